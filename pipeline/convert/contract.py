@@ -1,0 +1,42 @@
+"""What all of pipe's ONNX files have in common, and which there are."""
+
+import json
+from dataclasses import asdict
+from typing import NamedTuple
+
+from pipeline.bundle import Manifest
+
+INPUT, OUTPUT = "images", "logits"
+OPSET = 18  # the exporter's own, so nothing is converted; every TensorRT 10 reads it
+PRECISIONS = ("fp32", "fp16", "int8")
+
+
+class Form(NamedTuple):
+    """One ONNX file. int8 has two, since the graph that a CPU fuses is not one that TensorRT parses."""
+
+    precision: str
+    target: str
+
+    @classmethod
+    def of(cls, precision: str, target: str) -> "Form":
+        return cls(precision, target if precision == "int8" else "any")
+
+    def __str__(self) -> str:
+        return self.precision if self.target == "any" else f"{self.precision}-{self.target}"
+
+    @property
+    def file(self) -> str:
+        return f"onnx/{self}.onnx"
+
+
+FP32 = Form("fp32", "any")
+FORMS = (FP32, Form("fp16", "any"), Form("int8", "cpu"), Form("int8", "tensorrt"))
+
+
+def metadata(manifest: Manifest) -> dict[str, str]:
+    """What an ONNX file needs in order to be used away from its bundle."""
+    return {
+        "architecture": manifest.architecture.name,
+        "labels": json.dumps(manifest.labels.names if manifest.labels else None),
+        "preprocess": json.dumps(asdict(manifest.preprocess)),
+    }

@@ -1,0 +1,47 @@
+"""PyTorch to ONNX, in fp32 or fp16. Input and output are float32 either way."""
+
+import copy
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from pipeline.convert.contract import INPUT, OPSET, OUTPUT
+from pipeline.errors import PipeError, summarise
+from pipeline.preprocess import Preprocess
+
+
+class _HalfInside(nn.Module):
+    """Halving the model gives a valid graph, where the converters that work on ONNX files do not."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = copy.deepcopy(model).half()
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.model(images.half())
+        return logits.float()
+
+
+def to_onnx(model: nn.Module, preprocess: Preprocess, precision: str) -> onnx.ModelProto:
+    try:
+        program = torch.onnx.export(
+            (_HalfInside(model) if precision == "fp16" else model).eval(),
+            (torch.zeros(2, *preprocess.shape),),  # an example of one image would fix the batch size
+            input_names=[INPUT],
+            output_names=[OUTPUT],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = summarise(error.__cause__ or error)
+        raise PipeError(f"PyTorch cannot export this model ({cause}). --debug shows where.") from error
+    assert program is not None
+    exported: onnx.ModelProto = program.model_proto
+    for node in exported.graph.node:  # stack traces give away the paths of the exporting machine
+        kept = [entry for entry in node.metadata_props if not entry.key.endswith("stack_trace")]
+        del node.metadata_props[:]
+        node.metadata_props.extend(kept)
+    return exported

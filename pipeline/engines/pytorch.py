@@ -1,0 +1,95 @@
+"""PyTorch in eager mode, channels-last. In fp32 it is the reference for every other engine."""
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from pipeline import environment
+from pipeline.bundle import Bundle
+from pipeline.devices import CPU, CUDA, Device, nvidia_gpus, require_gpu
+from pipeline.engines.base import Engine, Setting
+from pipeline.errors import Unavailable
+from pipeline.feeds import CudaImages, Images
+from pipeline.preprocess import Floats
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _built_for_cuda() -> bool:
+    """Told by its files, because importing torch takes seconds."""
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/*torch_cuda*")))
+
+
+def torch_device(device: Device) -> "torch.device":
+    """The device for torch, once it is shown to work."""
+    import torch
+
+    TorchEngine.require(device)
+    if device.kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise Unavailable(
+            f"This torch is built for CUDA {torch.version.cuda} and cannot use the driver, which supports "
+            f"{nvidia_gpus()[0].cuda_driver}. Update the driver, or see docs/gpu.md, or pass --device cpu."
+        )
+    torch.cuda.set_device(device.index)
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", device.index)
+
+
+def to_tensor(images: Images, device: "torch.device", dtype: "torch.dtype | None" = None) -> "torch.Tensor":
+    import torch
+
+    tensor = torch.from_dlpack(images.owner) if isinstance(images, CudaImages) else torch.from_numpy(images)
+    return tensor.to(device, dtype).contiguous(memory_format=torch.channels_last)
+
+
+class TorchEngine(Engine):
+    reads = "weights"
+    precisions: ClassVar = {"cpu": ("fp32",), "cuda": ("fp32", "fp16")}
+
+    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+        import torch
+
+        from pipeline.models import weights
+
+        self._torch, self._device = torch, torch_device(setting.device)
+        self._dtype = torch.float16 if setting.precision == "fp16" else torch.float32
+        torch.set_num_threads(setting.threads or environment.default_threads())
+        self.options = {"channels_last": True, "threads": torch.get_num_threads()}
+        if self._device.type == "cuda":  # cuDNN's default for fp32 is TF32, which has ten bits of mantissa
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+            self.options |= {"tf32": False, "cuda_graphs": False}
+        model = weights.restore(bundle).to(self._device, self._dtype)
+        self._model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @staticmethod
+    def best_device() -> Device:
+        return CUDA if nvidia_gpus() and _built_for_cuda() else CPU
+
+    @staticmethod
+    def require(device: Device) -> None:
+        if device.kind == "dml":
+            raise Unavailable("PyTorch does not run on DirectML. Use --device cpu or cuda.")
+        if device.kind == "cuda":
+            require_gpu(device, "PyTorch on CUDA")
+            if not _built_for_cuda():
+                raise Unavailable(
+                    "This torch is built for CPUs only. Run `pip install --force-reinstall torch torchvision "
+                    "--index-url https://download.pytorch.org/whl/cu130`."
+                )
+
+    def put(self, images: Images) -> None:
+        self._source = images  # a copy on the GPU may still be reading it
+        self._images = to_tensor(images, self._device, self._dtype)
+
+    def run(self) -> None:
+        with self._torch.inference_mode():
+            self._logits: torch.Tensor = self._model(self._images)
+        if self._device.type == "cuda":
+            self._torch.cuda.current_stream(self._device).synchronize()
+
+    def logits(self) -> Floats:
+        return self._logits.float().cpu().numpy()

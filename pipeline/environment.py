@@ -1,0 +1,76 @@
+"""What this machine has: processor, memory and package versions. Imports none of the packages."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import pipeline
+from pipeline.devices import nvidia_gpus
+
+# Libraries that are published under several names.
+_DISTRIBUTIONS = {
+    "onnxruntime": ("onnxruntime-gpu", "onnxruntime-directml", "onnxruntime"),
+    "dali": ("nvidia-dali-cuda120", "nvidia-dali-cuda130"),
+    "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
+    "tensorrt_rtx": ("tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12"),
+}
+_REPORTED = ("torch", "torchvision", "timm", "onnx", "onnxscript", "numpy", "pillow", *_DISTRIBUTIONS)
+_CPU_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm")
+
+
+@functools.cache
+def distribution_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def version(library: str) -> str | None:
+    """The installed version of a library under any of its names, or None."""
+    return next(filter(None, map(distribution_version, _DISTRIBUTIONS.get(library, (library,)))), None)
+
+
+def versions(*libraries: str) -> dict[str, str | None]:
+    return {"pipe": pipeline.__version__} | {library: version(library) for library in libraries}
+
+
+def usable_cpus() -> int:
+    """How many logical CPUs this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_threads() -> int:
+    """One thread for each physical core: two that share a core's vector units slow each other."""
+    return min(usable_cpus(), psutil.cpu_count(logical=False) or usable_cpus())
+
+
+def _cpuinfo(key: str) -> str:
+    path = Path("/proc/cpuinfo")
+    match = re.search(rf"^(?:{key})\s*: (.*)$", path.read_text(), re.MULTILINE) if path.exists() else None
+    return match[1] if match else ""
+
+
+def cpu_name() -> str:
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
+
+
+def describe() -> dict[str, Any]:
+    flags = _cpuinfo("flags|Features").split()
+    return {
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "cpu": cpu_name(),
+        "cpu_features": [feature for feature in _CPU_FEATURES if feature in flags],
+        "cpus": usable_cpus(),
+        "memory_mb": psutil.virtual_memory().total // 10**6,
+        "gpus": [asdict(gpu) for gpu in nvidia_gpus()],
+        "versions": versions(*_REPORTED),
+    }

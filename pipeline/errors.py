@@ -1,0 +1,47 @@
+"""Failures that a user can act on. Each message gives the cause and the next step, on one line."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class PipeError(Exception):
+    """Something failed through no fault of the input."""
+
+    exit_status = 4
+
+
+class CheckFailed(PipeError):
+    """The work ran, and its result is not good enough to keep."""
+
+    exit_status = 1
+
+
+class BadInput(PipeError):
+    """A file, name or flag is wrong."""
+
+    exit_status = 2
+
+
+class Unavailable(PipeError):
+    """An engine, device or feed cannot run on this machine."""
+
+    exit_status = 3
+
+
+def near_matches(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests names like `name`, with a leading space, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=3)
+    return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def require_choice(what: str, name: str, choices: Collection[str]) -> None:
+    if name not in choices:
+        raise BadInput(f"Unknown {what} '{name}'. Choose from {', '.join(choices)}.")
+
+
+def summarise(error: BaseException) -> str:
+    """One line for any exception: ours whole, a library's by its type and first line."""
+    if isinstance(error, PipeError):
+        return str(error)
+    first_line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+    return f"{type(error).__name__}: {first_line[:300]}".rstrip(": ")

@@ -1,0 +1,84 @@
+"""How the library says what it is doing without knowing who listens. By default nobody does."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    activity: str
+    done: int = 0
+    total: int | None = None
+
+
+class Listener(Protocol):
+    def __call__(self, event: Note | Progress, /) -> None: ...
+
+
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+
+
+def listening(listener: Listener) -> AbstractContextManager[None]:
+    return _heard_by((*_listeners.get(), listener))
+
+
+def silenced() -> AbstractContextManager[None]:
+    return _heard_by(())
+
+
+@contextmanager
+def _heard_by(listeners: tuple[Listener, ...]) -> Iterator[None]:
+    token = _listeners.set(listeners)
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+@contextmanager
+def collecting_notes() -> Iterator[list[str]]:
+    """Keep the notes made inside the block, so that a result can carry them."""
+    notes: list[str] = []
+
+    def keep(event: Note | Progress) -> None:
+        if isinstance(event, Note) and event.text not in notes:
+            notes.append(event.text)
+
+    with listening(keep):
+        yield notes
+
+
+def emit(event: Note | Progress) -> None:
+    for listener in _listeners.get():
+        listener(event)
+
+
+def note(text: str) -> None:
+    emit(Note(text))
+
+
+def warn(text: str) -> None:
+    emit(Note(text, warning=True))
+
+
+def begin(activity: str) -> None:
+    """Announce work whose length is not known."""
+    emit(Progress(activity))
+
+
+def track(items: Iterable[T], activity: str, total: int) -> Iterator[T]:
+    emit(Progress(activity, 0, total))
+    for done, item in enumerate(items, start=1):
+        yield item
+        emit(Progress(activity, done, total))

@@ -1,0 +1,33 @@
+"""Feeds turn a Dataset and a Preprocess into batches."""
+
+from pipeline import environment
+from pipeline.data import Dataset
+from pipeline.devices import CPU, Device
+from pipeline.errors import require_choice
+from pipeline.feeds.base import Batch, CudaImages, Feed, Images
+from pipeline.feeds.dali import DaliFeed
+from pipeline.feeds.memory import MemoryFeed
+from pipeline.feeds.pillow import PillowFeed
+from pipeline.preprocess import Preprocess
+
+__all__ = ["FEEDS", "Batch", "CudaImages", "Feed", "Images", "default_feed", "open_feed"]
+
+FEEDS: dict[str, type[Feed]] = {"dali": DaliFeed, "pillow": PillowFeed, "memory": MemoryFeed}
+
+
+def default_feed() -> str:
+    return "dali" if environment.version("dali") else "pillow"
+
+
+def open_feed(
+    name: str,
+    dataset: Dataset,
+    preprocess: Preprocess,
+    batch_size: int,
+    device: Device = CPU,
+    workers: int | None = None,
+) -> Feed:
+    """A feed for an engine on `device`. With no `workers`, it has one for each CPU."""
+    require_choice("feed", name, FEEDS)
+    workers = environment.usable_cpus() if workers is None else max(workers, 1)
+    return FEEDS[name](dataset, preprocess, batch_size, device, workers)

@@ -1,0 +1,75 @@
+"""What every feed gives: batches of normalised images, each image exactly once, in the order asked."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.dataset import Dataset, Indices
+from pipeline.devices import Device
+from pipeline.errors import BadInput
+from pipeline.preprocess import Floats, Preprocess
+
+
+@dataclass(frozen=True)
+class CudaImages:
+    """Dense float32 NCHW images in GPU memory, completely written."""
+
+    address: int
+    shape: tuple[int, ...]
+    owner: Any
+    """Keeps the memory alive, and speaks DLPack."""
+
+
+Images = Floats | CudaImages
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Images
+    indices: Indices
+    unreadable: dict[int, str] = field(default_factory=dict)
+    """By index in the data set, why a blank picture stands in for an image."""
+
+    def whole(self) -> Images:
+        """The images, provided that every one could be read."""
+        if self.unreadable:
+            raise BadInput(next(iter(self.unreadable.values())))
+        return self.images
+
+
+class Feed(ABC):
+    def __init__(
+        self, dataset: Dataset, preprocess: Preprocess, batch_size: int, device: Device, workers: int
+    ) -> None:
+        self.dataset = dataset
+        self.preprocess = preprocess
+        self.batch_size = batch_size
+        self.device = device
+        self.workers = workers
+
+    def __len__(self) -> int:
+        return -(-len(self.dataset) // self.batch_size)
+
+    @property
+    def decodes_on(self) -> str:
+        return "cpu"
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the pictures are in memory at the model's size already, as CIFAR's are."""
+        images = self.dataset.images
+        same_size = not isinstance(images, list) and images.shape[1:3] == self.preprocess.size
+        return same_size and self.preprocess.crop_fraction == 1
+
+    def batches(self, order: Indices | None = None) -> Iterator[Batch]:
+        """One pass over `order`, or over every image. The last batch may be short; none is padded."""
+        order = np.arange(len(self.dataset)) if order is None else order
+        return self._batches(
+            [order[at : at + self.batch_size] for at in range(0, len(order), self.batch_size)]
+        )
+
+    @abstractmethod
+    def _batches(self, groups: list[Indices]) -> Iterator[Batch]: ...

@@ -1,0 +1,106 @@
+"""The DALI feed: decodes on the GPU for an engine on CUDA, and with DALI's CPU operators otherwise."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pipeline import environment
+from pipeline.data.dataset import Dataset, Indices
+from pipeline.devices import Device
+from pipeline.errors import BadInput, Unavailable
+from pipeline.feeds.base import Batch, CudaImages, Feed, Images
+from pipeline.feeds.dali_graph import define_graph
+from pipeline.feeds.routing import bytes_for_dali, uncompressed
+from pipeline.preprocess import Pixels, Preprocess
+
+_BATCHES_AHEAD = 2
+
+
+def require_dali() -> None:
+    if not environment.version("dali"):
+        raise Unavailable(
+            "DALI is not installed. On Linux run `pip install nvidia-dali-cuda120`; Windows and macOS "
+            "have no DALI, so use --feed pillow there."
+        )
+
+
+class DaliFeed(Feed):
+    """Hands DALI each batch itself, since DALI's readers wrap or pad the last one."""
+
+    def __init__(
+        self, dataset: Dataset, preprocess: Preprocess, batch_size: int, device: Device, workers: int
+    ) -> None:
+        require_dali()
+        super().__init__(dataset, preprocess, batch_size, device, workers)
+        self._on_gpu = device.kind == "cuda"
+        self._idle_pipeline: Any = None
+
+    @property
+    def decodes_on(self) -> str:
+        return "gpu" if self._on_gpu else "cpu"
+
+    def _batches(self, groups: list[Indices]) -> Iterator[Batch]:
+        # A pass that is abandoned takes its pipeline with it, along with the batches still inside.
+        pipeline, self._idle_pipeline = self._idle_pipeline or self._build(), None
+        inside: deque[dict[int, str]] = deque()
+        done, distrust_until = 0, 0
+        while done < len(groups):
+            try:
+                for ahead in range(done + len(inside), min(done + _BATCHES_AHEAD + 1, len(groups))):
+                    samples, unreadable = self._samples(groups[ahead], distrust=ahead < distrust_until)
+                    pipeline.feed_input("source", samples)
+                    pipeline.schedule_run()
+                    inside.append(unreadable)
+                (output,) = pipeline.outputs()
+            except RuntimeError:
+                if done < distrust_until:
+                    raise
+                # One file with a sound header and a broken body ruins the pipeline. Pillow can name it.
+                pipeline, distrust_until = self._build(), done + _BATCHES_AHEAD + 1
+                inside.clear()
+                continue
+            yield Batch(self._images(output.as_tensor()), groups[done], inside.popleft())
+            done += 1
+        self._idle_pipeline = pipeline
+
+    def _build(self) -> Any:
+        from nvidia.dali import Pipeline, fn, types
+
+        encoded = isinstance(self.dataset.images, list)
+        pipeline = Pipeline(
+            batch_size=self.batch_size,
+            num_threads=self.workers,
+            device_id=self.device.index if self._on_gpu else None,
+            prefetch_queue_depth=1,  # each batch is scheduled by hand
+            exec_dynamic=True,  # outputs stay valid for as long as they are held
+        )
+        with pipeline:
+            layout = {"ndim": 1} if encoded else {"ndim": 3, "layout": "HWC"}
+            source = fn.external_source(name="source", dtype=types.UINT8, **layout)
+            pipeline.set_outputs(
+                define_graph(
+                    source, self.preprocess, encoded=encoded, fitted=self.is_fitted, on_gpu=self._on_gpu
+                )
+            )
+        pipeline.build()
+        return pipeline
+
+    def _samples(self, indices: Indices, *, distrust: bool) -> tuple[Pixels | list[Pixels], dict[int, str]]:
+        if not isinstance(self.dataset.images, list):
+            return self.dataset.images[indices], {}
+        samples, unreadable = [], {}
+        for index in indices:
+            try:
+                content = bytes_for_dali(self.dataset.images[index], distrust=distrust)
+            except BadInput as error:
+                content, unreadable[int(index)] = uncompressed(Image.new("RGB", (8, 8))), str(error)
+            samples.append(np.frombuffer(content, np.uint8))
+        return samples, unreadable
+
+    def _images(self, tensor: Any) -> Images:
+        if self._on_gpu:  # outputs() without a stream has already waited for the GPU
+            return CudaImages(tensor.data_ptr(), tuple(tensor.shape()), tensor)
+        return np.asarray(tensor)

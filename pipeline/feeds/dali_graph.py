@@ -1,0 +1,61 @@
+"""One DALI graph for the CPU and the GPU. The device is its only difference."""
+
+from typing import Any
+
+from pipeline.preprocess import Preprocess
+
+_FILTERS = {
+    "bilinear": "INTERP_LINEAR",
+    "bicubic": "INTERP_CUBIC",
+    "lanczos": "INTERP_LANCZOS3",
+    "nearest": "INTERP_NN",
+}
+
+
+def define_graph(source: Any, preprocess: Preprocess, *, encoded: bool, fitted: bool, on_gpu: bool) -> Any:
+    """From encoded files or HWC pictures, which may be `fitted` to its size already, to a model's input."""
+    from nvidia.dali import fn, types
+
+    if encoded:
+        shape = fn.peek_image_shape(source)  # like the decoder, it follows the EXIF orientation
+        # Without fancy upsampling, nvJPEG's chroma differs from libjpeg's, and so from Pillow's.
+        pictures = fn.decoders.image(source, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True)
+    else:
+        shape = source.shape()
+        pictures = source.gpu() if on_gpu else source
+    if not fitted:
+        pictures = _fit(pictures, shape[0], shape[1], preprocess)
+    if preprocess.channel_order == "bgr":
+        pictures = fn.color_space_conversion(pictures, image_type=types.RGB, output_type=types.BGR)
+    mean, std = preprocess.in_grey_levels()
+    return fn.crop_mirror_normalize(
+        pictures, mean=mean.tolist(), std=std.tolist(), dtype=types.FLOAT, output_layout="CHW"
+    )
+
+
+def _fit(pictures: Any, height: Any, width: Any, preprocess: Preprocess) -> Any:
+    from nvidia.dali import fn, math, types
+
+    def pair(rows: Any, columns: Any) -> Any:
+        return fn.cast(fn.stack(rows, columns), dtype=types.FLOAT)
+
+    rows, columns = preprocess.axes(height, width, larger=math.max)
+    resized, start = pair(rows.resized, columns.resized), pair(rows.start, columns.start)
+    interpolation = getattr(types, _FILTERS[preprocess.interpolation])
+    if preprocess.may_pad:
+        return fn.slice(
+            fn.resize(pictures, size=resized, interp_type=interpolation),
+            start=fn.cast(start, dtype=types.INT32),
+            shape=list(preprocess.size),
+            axis_names="HW",
+            out_of_bounds_policy="pad",
+            fill_values=list(preprocess.pad_colour),
+        )
+    # One resize of the window, placed in source pixels. DALI's own resize and centre crop round
+    # otherwise than torchvision does, which shifts the picture and changes one label in twenty.
+    size = [float(side) for side in preprocess.size]
+    step = pair(height, width) / resized
+    end = start + types.Constant(size, dtype=types.FLOAT, device="cpu")
+    return fn.resize(
+        pictures, size=size, roi_start=start * step, roi_end=end * step, interp_type=interpolation
+    )

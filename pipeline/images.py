@@ -1,0 +1,61 @@
+"""Finding image files, and reading one as the upright RGB picture that a viewer shows."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from pipeline.errors import BadInput
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
+    *(".tif", ".tiff", ".avif", ".ppm", ".pgm"),
+)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder was left by an operating system or an editor."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) and not is_litter(name)
+
+
+def find_images(folder: Path) -> list[str]:
+    """The image files at any depth under `folder`, in a fixed order. Links are followed, each once."""
+    found: list[str] = []
+    visited: set[str] = set()
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=refuse):
+        real = os.path.realpath(parent)
+        if real in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_litter(name))
+        found += [f"{parent}{os.sep}{name}" for name in sorted(names) if is_image_name(name)]
+    return found
+
+
+def read_image(path: str) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image)
+    except UnidentifiedImageError as error:
+        raise BadInput(f"{path} is not an image that can be read. Replace or remove it.") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise BadInput(f"Cannot read {path}: {cause}. Replace or remove it.") from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,1 @@
+"""Accuracy, time and memory: measured here for every engine alike."""

@@ -1,0 +1,73 @@
+"""Scores a stream of logits. It keeps a few numbers for each image, and none for each class."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.dataset import Indices
+from pipeline.errors import PipeError
+from pipeline.preprocess import Floats
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    top1: float
+    top5: float | None
+    """None with five classes or fewer, where it could not be missed."""
+    balanced_top1: float
+    """The mean recall of the classes that have images."""
+    loss: float
+    """The mean cross-entropy."""
+
+
+def log_softmax(logits: Floats) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    log_probabilities: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return log_probabilities
+
+
+def require_finite(logits: Floats) -> None:
+    if not np.isfinite(logits).all():
+        raise PipeError("The model's outputs are not finite. Check its weights, or use a wider --precision.")
+
+
+class Scorer:
+    def __init__(self, images: int, targets: Indices | None) -> None:
+        self._targets = targets
+        self._classes = 0
+        self._times_seen = np.zeros(images, np.int64)
+        self._top_labels = np.zeros(images, np.int64)
+        self._in_top5 = np.zeros(images, np.bool_)
+        self._losses = np.zeros(images)
+
+    def add(self, indices: Indices, logits: Floats) -> None:
+        require_finite(logits)
+        np.add.at(self._times_seen, indices, 1)
+        self._top_labels[indices] = logits.argmax(axis=1)
+        self._classes = logits.shape[1]
+        if self._targets is not None:
+            targets = self._targets[indices, None]
+            right = np.take_along_axis(logits, targets, axis=1)
+            # Ties go to the lower index, as in argmax, so that equal logits do not all count as right.
+            ahead = (logits > right) | ((logits == right) & (np.arange(self._classes) < targets))
+            self._in_top5[indices] = ahead.sum(axis=1) < 5
+            self._losses[indices] = -np.take_along_axis(log_softmax(logits), targets, axis=1)[:, 0]
+
+    def top_labels(self) -> Indices:
+        if wrong := int((self._times_seen != 1).sum()):
+            raise PipeError(f"The feed gave {wrong} image(s) twice or not at all. Try another --feed.")
+        return self._top_labels
+
+    def accuracy(self) -> Accuracy | None:
+        if self._targets is None:
+            return None
+        right = self.top_labels() == self._targets
+        counts = np.bincount(self._targets)
+        recalls = np.bincount(self._targets, weights=right)[counts > 0] / counts[counts > 0]
+        return Accuracy(
+            top1=float(right.mean()),
+            top5=float(self._in_top5.mean()) if self._classes > 5 else None,
+            balanced_top1=float(recalls.mean()),
+            loss=float(self._losses.mean()),
+        )

@@ -1,0 +1,1 @@
+"""PyTorch models. `architecture` is light; the other modules import torch."""

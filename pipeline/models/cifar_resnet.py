@@ -1,0 +1,74 @@
+"""The CIFAR ResNets of He et al., "Deep Residual Learning for Image Recognition" (2016), section 4.2."""
+
+import re
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeline.errors import BadInput
+from pipeline.models.architecture import Architecture
+from pipeline.preprocess import Preprocess
+
+NAMES = tuple(f"cifar_resnet{depth}" for depth in (8, 14, 20, 32, 44, 56, 110))
+PREPROCESS = Preprocess(size=(32, 32), mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.2435, 0.2616))
+
+
+class Block(nn.Module):
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.added_channels = channels - in_channels
+        self.conv1 = nn.Conv2d(in_channels, channels, 3, 2 if self.added_channels else 1, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(channels)
+        self.conv2 = nn.Conv2d(channels, channels, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(channels)
+
+    def forward(self, features: Tensor) -> Tensor:
+        residual = self.bn2(self.conv2(self.bn1(self.conv1(features)).relu_()))
+        if self.added_channels:  # the paper's option A: subsample, and pad the channels with zeros
+            each_side = self.added_channels // 2
+            features = functional.pad(features[:, :, ::2, ::2], (0, 0, 0, 0, each_side, each_side))
+        return functional.relu(residual + features, inplace=True)
+
+
+class CifarResNet(nn.Module):
+    def __init__(self, depth: int, classes: int) -> None:
+        super().__init__()
+
+        def stage(in_channels: int, channels: int) -> nn.Sequential:
+            rest = (Block(channels, channels) for _ in range(depth // 6 - 1))
+            return nn.Sequential(Block(in_channels, channels), *rest)
+
+        self.conv1 = nn.Conv2d(3, 16, 3, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(16)
+        self.layer1 = stage(16, 16)
+        self.layer2 = stage(16, 32)
+        self.layer3 = stage(32, 64)
+        self.linear = nn.Linear(64, classes)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(images)).relu_())))
+        logits: Tensor = self.linear(features.mean((2, 3)))
+        return logits
+
+
+def depth_of(name: str) -> int | None:
+    """The depth in a name such as cifar_resnet20, or None for a name of another family."""
+    if not (match := re.fullmatch(r"cifar_resnet(\d+)", name)):
+        return None
+    depth = int(match[1])
+    if depth % 6 != 2 or not 8 <= depth <= 1202:
+        raise BadInput(f"There is no {name}: the depth must be 6n+2, as in 8, 14, 20, 32 or 56, up to 1202.")
+    return depth
+
+
+def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
+    return Architecture(name, classes), PREPROCESS
+
+
+def build(architecture: Architecture) -> nn.Module:
+    depth = depth_of(architecture.name)
+    assert depth is not None
+    return CifarResNet(depth, architecture.classes, **architecture.args)

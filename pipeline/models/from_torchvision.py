@@ -1,0 +1,83 @@
+"""torchvision's classifiers, as `torchvision/NAME` or `torchvision/NAME.WEIGHTS`."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torchvision import models
+
+from pipeline.errors import BadInput, near_matches
+from pipeline.labels import Labels
+from pipeline.models.architecture import Architecture
+from pipeline.models.pretrained import Pretrained, download_failed
+from pipeline.preprocess import Preprocess
+
+PREFIX = "torchvision/"
+# Their auxiliary heads serve only training, and their published weights rescale the input inside.
+_INCEPTIONS = ("googlenet", "inception_v3")
+AUXILIARY_HEADS = ("AuxLogits.", "aux1.", "aux2.")
+
+
+def names() -> list[str]:
+    return list(models.list_models(models))
+
+
+def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
+    builder, weights = _find(name)
+    preprocess = _preprocess(weights.transforms())
+    args: dict[str, Any] = {}
+    if builder in _INCEPTIONS:
+        args = {"aux_logits": False, "transform_input": True, "init_weights": False}
+    elif builder.startswith("vit_"):
+        args = {"image_size": preprocess.size[0]}
+    return Architecture(name, classes, args), preprocess
+
+
+def build(architecture: Architecture) -> nn.Module:
+    builder, _ = _find(architecture.name)
+    model: nn.Module = models.get_model(builder, num_classes=architecture.classes, **architecture.args)
+    return model
+
+
+def pretrained(name: str) -> Pretrained:
+    from pipeline.models.from_timm import imagenet_labels
+
+    builder, weights = _find(name)
+    try:
+        published = models.get_model(builder, weights=weights).state_dict()
+    except (OSError, RuntimeError) as error:
+        raise download_failed(name, error) from error
+    categories = tuple(weights.meta["categories"])
+    architecture, preprocess = describe(name, len(categories))
+    model = build(architecture)
+    model.load_state_dict({key: t for key, t in published.items() if not key.startswith(AUXILIARY_HEADS)})
+    # torchvision names ImageNet's classes but ships no synsets, which are what its folders are called.
+    synsets = imagenet_labels().synsets if len(categories) == 1000 else None
+    architecture = replace(architecture, name=f"{PREFIX}{builder}.{weights.name}")
+    return Pretrained(model, architecture, preprocess, Labels(categories, synsets))
+
+
+def _find(name: str) -> tuple[str, Any]:
+    builder, _, tag = name.removeprefix(PREFIX).partition(".")
+    if builder not in names():
+        hint = near_matches(name, [PREFIX + known for known in names()])
+        raise BadInput(f"torchvision has no classifier '{builder}'.{hint or ' See its list_models().'}")
+    choices = models.get_model_weights(builder).__members__
+    if (tag.upper() or "DEFAULT") not in choices:
+        raise BadInput(f"{PREFIX}{builder} has no weights '{tag}'. Choose from {', '.join(choices)}.")
+    return builder, choices[tag.upper() or "DEFAULT"]
+
+
+def _preprocess(transforms: Any) -> Preprocess:
+    side, frame = transforms.crop_size[0], transforms.resize_size[0]
+    fraction = side / frame
+    if math.floor(side / fraction) != frame:  # the frame is found by dividing and rounding down
+        fraction = math.nextafter(fraction, 0)
+    return Preprocess(
+        size=(side, side),
+        mean=tuple(transforms.mean),
+        std=tuple(transforms.std),
+        crop_fraction=fraction,
+        interpolation=transforms.interpolation.value,
+    )

@@ -1,0 +1,24 @@
+"""A model together with what must travel with its weights."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from pipeline.errors import BadInput, summarise
+from pipeline.labels import Labels
+from pipeline.models.architecture import Architecture
+from pipeline.preprocess import Preprocess
+
+
+class Pretrained(NamedTuple):
+    model: nn.Module
+    architecture: Architecture
+    preprocess: Preprocess
+    labels: Labels | None
+
+
+def download_failed(name: str, error: Exception) -> BadInput:
+    return BadInput(
+        f"Could not get the weights of {name} ({summarise(error)}). Check the network, or fetch them "
+        f"elsewhere and run `pipe load FILE --arch {name}`."
+    )

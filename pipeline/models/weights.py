@@ -1,0 +1,27 @@
+"""A model's weights in a bundle."""
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from pipeline.bundle import WEIGHTS, Bundle, Recipe
+from pipeline.models import catalogue
+
+
+def serialise(model: nn.Module) -> bytes:
+    # Copies, because safetensors refuses tensors that share memory or are channels-last.
+    plain = torch.contiguous_format
+    state = {key: t.to("cpu", memory_format=plain, copy=True) for key, t in model.state_dict().items()}
+    return safetensors.torch.save(state)
+
+
+def store(bundle: Bundle, weights: bytes) -> None:
+    with bundle.writing(WEIGHTS, Recipe()) as (draft, _):
+        draft.write_bytes(weights)
+
+
+def restore(bundle: Bundle) -> nn.Module:
+    """The bundle's model, on the CPU and ready for inference."""
+    model = catalogue.build(bundle.manifest.architecture)
+    model.load_state_dict(safetensors.torch.load_file(bundle.verified(WEIGHTS)))
+    return model.eval()

@@ -1,0 +1,158 @@
+"""How a picture becomes a model's input. Every feed takes its geometry and arithmetic from here."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.errors import BadInput, require_choice
+
+RESIZE_MODES = ("crop", "squash", "pad")
+INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
+CHANNEL_ORDERS = ("rgb", "bgr")
+MAX_SIDE = 8192
+
+Pixels = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+
+class Axis(NamedTuple):
+    """One axis of the picture: its length once resized, and where the model's window starts in that.
+
+    A negative start means padding. The fields are integers, or integer nodes of a DALI graph.
+    """
+
+    resized: Any
+    start: Any
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    size: tuple[int, int]
+    """Height and width."""
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resize: str = "crop"
+    crop_fraction: float = 1.0
+    interpolation: str = "bilinear"
+    channel_order: str = "rgb"
+    """The order of the model's input channels, and so of `mean` and `std`."""
+    pixel_range: int = 1
+    """Pixels are scaled to 0..pixel_range before mean and std apply."""
+
+    def __post_init__(self) -> None:
+        require_choice("--resize", self.resize, RESIZE_MODES)
+        require_choice("--interpolation", self.interpolation, INTERPOLATIONS)
+        require_choice("--channel-order", self.channel_order, CHANNEL_ORDERS)
+        require_choice("--pixel-range", str(self.pixel_range), ("1", "255"))
+        if len(self.size) != 2 or not all(1 <= side <= MAX_SIDE for side in self.size):
+            raise BadInput(f"--size takes sides from 1 to {MAX_SIDE} pixels, as in 224 or 240x320.")
+        if not 0.1 <= self.crop_fraction <= 2:
+            raise BadInput(f"--crop-fraction {self.crop_fraction:g} is out of range. Use one such as 0.875.")
+        for flag, values in (("--mean", self.mean), ("--std", self.std)):
+            if len(values) != 3 or not all(map(math.isfinite, values)):
+                raise BadInput(f"{flag} takes three numbers, one for each channel, as in 0.5,0.5,0.5.")
+        if min(self.std) <= 0:
+            raise BadInput("--std must be above zero for every channel.")
+        if max(self.mean) > self.pixel_range:
+            raise BadInput(
+                f"--mean {max(self.mean):g} lies outside pixels of 0..{self.pixel_range}. "
+                "For a mean and std in grey levels, add --pixel-range 255."
+            )
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Preprocess":
+        return cls(**fields | {name: tuple(fields[name]) for name in ("size", "mean", "std")})
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (3, *self.size)
+
+    def axes(self, height: Any, width: Any, larger: Callable[[Any, Any], Any] = max) -> tuple[Axis, Axis]:
+        """Where the model's window lies in a picture of this size, rounded as torchvision rounds.
+
+        Branch-free integer arithmetic, so that a DALI graph can run the very same lines.
+        """
+        frame_h, frame_w = (math.floor(side / self.crop_fraction) for side in self.size)
+        same_aspect_h, same_aspect_w = height * frame_w // width, width * frame_h // height
+        resized_h, resized_w = height * 0 + frame_h, width * 0 + frame_w  # nodes, if the sides are
+        if self.resize == "crop":
+            resized_h, resized_w = larger(same_aspect_h, frame_h), larger(same_aspect_w, frame_w)
+        elif self.resize == "pad":
+            resized_h = larger(-larger(-same_aspect_h, -frame_h), 1)
+            resized_w = larger(-larger(-same_aspect_w, -frame_w), 1)
+
+        def centred(resized: Any, window: int) -> Axis:
+            excess, lack = larger(resized - window, 0), larger(window - resized, 0)
+            half = excess // 2
+            return Axis(resized, half + (excess & half & 1) - lack // 2)  # a half rounds to even
+
+        return centred(resized_h, self.size[0]), centred(resized_w, self.size[1])
+
+    @property
+    def may_pad(self) -> bool:
+        return self.resize == "pad" or self.crop_fraction > 1
+
+    @property
+    def pad_colour(self) -> tuple[int, ...]:
+        """The mean colour as RGB, which the model sees as zero."""
+        colour = tuple(max(0, round(mean * 255 / self.pixel_range)) for mean in self.mean)
+        return colour[::-1] if self.channel_order == "bgr" else colour
+
+    def in_grey_levels(self) -> tuple[Floats, Floats]:
+        """Mean and std for pixels of 0..255."""
+        scale = 255 / self.pixel_range
+        return np.array(self.mean, np.float32) * scale, np.array(self.std, np.float32) * scale
+
+    def normalise(self, pictures: Pixels) -> Floats:
+        """RGB pictures (NHWC) to the model's input (NCHW)."""
+        ordered = pictures[..., ::-1] if self.channel_order == "bgr" else pictures
+        mean, std = self.in_grey_levels()
+        images = ordered.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        images -= mean[:, None, None]
+        images /= std[:, None, None]
+        return images
+
+    def flags(self) -> dict[str, str]:
+        """Each field as the flag that sets it."""
+
+        def spell(name: str, value: Any) -> str:
+            if name == "size":
+                return "x".join(map(str, dict.fromkeys(value)))
+            numbers = value if isinstance(value, tuple) else (value,)
+            return value if isinstance(value, str) else ",".join(f"{number:g}" for number in numbers)
+
+        return {
+            name: f"--{name.replace('_', '-')} {spell(name, value)}" for name, value in asdict(self).items()
+        }
+
+
+@dataclass(frozen=True)
+class PreprocessChanges:
+    """The preprocessing flags that the user gave."""
+
+    size: tuple[int, int] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    resize: str | None = None
+    crop_fraction: float | None = None
+    interpolation: str | None = None
+    channel_order: str | None = None
+    pixel_range: int | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def apply(self, base: Preprocess) -> Preprocess:
+        """`base` with these changes. A mean or std that stays keeps its meaning under the new ones."""
+        scale = (self.pixel_range or base.pixel_range) / base.pixel_range
+        step = -1 if self.channel_order not in (None, base.channel_order) else 1
+        carried: dict[str, Any] = {
+            name: tuple(value * scale for value in getattr(base, name))[::step] for name in ("mean", "std")
+        }
+        if self.resize in ("squash", "pad") and self.resize != base.resize:
+            carried["crop_fraction"] = 1.0  # these are asked for to keep the whole frame
+        return replace(base, **carried | self.given())

@@ -1,0 +1,117 @@
+"""Which images train, judge, calibrate and score a model, so that it is scored on ones it never saw.
+
+The bundle keeps a content hash of every image that has shaped it, under `roles/`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline import events
+from pipeline.bundle import Bundle, Recipe
+from pipeline.data import FAKE, Data, Dataset
+from pipeline.data.dataset import Indices
+from pipeline.errors import BadInput
+from pipeline.labels import Labels
+
+TRAINING, JUDGING, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))
+CALIBRATION_IMAGES = 256
+_SCORED_SHARE, _JUDGED_SHARE = 0.2, 0.1
+
+
+class TrainingRoles(NamedTuple):
+    training: Dataset
+    judging: Dataset
+    carved: bool
+
+
+def record(bundle: Bundle, role: str, images: Dataset, *, carved: bool = False) -> None:
+    settings = {"source": images.source, "split": images.split, "images": len(images), "carved": carved}
+    recipe = Recipe(settings=settings | {"fingerprint": images.fingerprint})
+    if not bundle.is_current(role, recipe):
+        with bundle.writing(role, recipe) as (draft, _):
+            draft.write_bytes("".join(f"{digest}\n" for digest in images.digests).encode())
+
+
+def recorded(bundle: Bundle, *roles: str) -> set[str]:
+    """The hashes of the images that have had any of these roles."""
+    present = [role for role in roles if role in bundle.manifest.files]
+    return {digest for role in present for digest in bundle.verified(role).read_text().split()}
+
+
+def recorded_source(bundle: Bundle, role: str) -> str | None:
+    entry = bundle.manifest.files.get(role)
+    return str(entry.made_from.settings["source"]) if entry else None
+
+
+def for_training(data: Data) -> TrainingRoles:
+    images = data.first_of("train", "val")
+    if images.targets is None:
+        raise BadInput(f"{data.source} has no labels to train on. Put its images in a folder for each class.")
+    if len(data.readers) > 1:
+        judging = data.first_of(*(name for name in ("val", "test") if name != images.split))
+        if judging.split == data.first_of("test", "val").split:
+            events.note(
+                f"The {judging.split} split both picks the best epoch and is scored, which flatters the "
+                "score a little. With train, val and test splits, each has one role."
+            )
+        return TrainingRoles(images, judging, carved=False)
+
+    scored, judged = round(len(images) * _SCORED_SHARE), round(len(images) * _JUDGED_SHARE)
+    if not judged:
+        raise BadInput(f"{data.source} has only {len(images)} images, too few to hold some out. Add more.")
+    _, judging_part, training_part = map(
+        np.sort, np.split(images.stratified_order(), [scored, scored + judged])
+    )
+    events.note(
+        f"{data.source} has one split, so it is carved with a fixed seed: {len(training_part):,} images "
+        f"train, {judged:,} pick the best epoch and {scored:,} are kept for scoring."
+    )
+    return TrainingRoles(images.take(training_part), images.take(judging_part), carved=True)
+
+
+def for_scoring(bundle: Bundle, data: Data, split: str | None = None) -> Dataset:
+    """The held-out split, or what training left over of a folder that had to serve every role."""
+    images = data.split(split) if split else data.first_of("test", "val")
+    training = bundle.manifest.files.get(TRAINING)
+    if training and training.made_from.settings["carved"] and len(data.readers) == 1 and not split:
+        return images.without(recorded(bundle, TRAINING, JUDGING)) or images
+    return images
+
+
+def for_calibration(bundle: Bundle, data: Data, scored: Dataset | None) -> tuple[Dataset, bool]:
+    """Images to calibrate on, and whether they had to be carved from the `scored` ones."""
+    if data.source == FAKE:
+        raise BadInput(
+            "int8 ranges taken from fake images do not hold on real ones. Name real --calibration."
+        )
+    # More than are needed, but not the whole split: each candidate is read to learn whether it is scored.
+    candidates = data.first_of("train", "val").sample(8 * CALIBRATION_IMAGES)
+    if unscored := candidates.without(set(scored.digests if scored else ())):
+        return (unscored.without(recorded(bundle, JUDGING)) or unscored).sample(CALIBRATION_IMAGES), False
+    return candidates.sample(min(CALIBRATION_IMAGES, max(1, len(candidates) // 5))), True
+
+
+def targets_for(bundle: Bundle, images: Dataset) -> Indices | None:
+    """Each image's class as the model numbers them, or None if the images have no labels."""
+    if images.targets is None:
+        return None
+    labels, outputs = bundle.manifest.labels, bundle.manifest.architecture.classes
+    if labels is None and len(images.classes) == outputs:
+        mapping = ", ".join(f"{index} = {name}" for index, name in enumerate(images.classes[:12]))
+        events.note(
+            f"The model has no labels, so it takes the data's in order: {mapping}{', ...' * (outputs > 12)}."
+        )
+        return images.targets
+    if labels is None and not all(map(str.isdecimal, images.classes)):
+        raise BadInput(
+            f"The model has {outputs:,} outputs and no labels, and {images.describe()} has "
+            f"{len(images.classes):,} classes. Load the model again with --labels FILE."
+        )
+    return renumber(images, labels or Labels(tuple(map(str, range(outputs)))))
+
+
+def renumber(images: Dataset, labels: Labels) -> Indices:
+    assert images.targets is not None
+    present, positions = np.unique(images.targets, return_inverse=True)
+    return np.array(labels.indices_of([images.classes[index] for index in present]), np.int64)[positions]

@@ -1,0 +1,104 @@
+"""An object that lives in a process of its own, so that its crash or its memory costs nobody else.
+
+`multiprocessing` would fork, or import the user's main script again; a plain child does neither.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import IO, Any, Self, cast
+
+from pipeline import events
+from pipeline.errors import PipeError, summarise
+
+# -P and the parent's own search path: a user's pipeline.py in the working folder must not be found.
+_START = "import sys; sys.path[:] = sys.argv[1:]; from pipeline.worker import serve; serve()"
+
+
+class Worker:
+    """Makes `factory(*args)` in a child. Between calls the child blocks on a pipe, and uses no CPU."""
+
+    def __init__(
+        self, factory: Callable[..., object], *args: object, env: Mapping[str, str] | None = None
+    ) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in close)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, **(env or {})},
+        )
+        self._requests = cast(IO[bytes], self._process.stdin)
+        self._replies = cast(IO[bytes], self._process.stdout)
+        try:
+            self._exchange((factory, args))
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, method: str, *args: object) -> Any:
+        """Call a method of the object. Its events arrive here, and any failure as a PipeError."""
+        return self._exchange((method, args))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for stream in (self._requests, self._replies, self._log):
+            with suppress(OSError):
+                stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _exchange(self, request: object) -> Any:
+        try:
+            _send(self._requests, request)
+            while isinstance(reply := pickle.load(self._replies), events.Note | events.Progress):
+                events.emit(reply)
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
+            raise PipeError(self._cause_of_death()) from error
+        if isinstance(reply, PipeError):
+            raise reply
+        return reply
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        if self._process.returncode == -9:
+            return "Its process was killed, most likely for lack of memory. Try a smaller --batch-size."
+        return " ".join([f"Its process died with status {self._process.returncode}.", *last_words])
+
+
+def _send(stream: IO[bytes], message: object) -> None:
+    pickle.dump(message, stream, protocol=pickle.HIGHEST_PROTOCOL)
+    stream.flush()
+
+
+def serve() -> None:
+    """The child's side: make the object, then answer calls until the parent goes away."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what libraries print goes to the log, not between the replies
+    target: object = None
+    with events.listening(lambda event: _send(replies, event)), suppress(EOFError):
+        while True:
+            action, args = pickle.load(sys.stdin.buffer)
+            try:
+                if target is None:
+                    target, reply = action(*args), None
+                else:
+                    reply = getattr(target, action)(*args)
+            except Exception as error:
+                reply = error if isinstance(error, PipeError) else PipeError(summarise(error))
+                reply.add_note(traceback.format_exc())
+            _send(replies, reply)

@@ -1,0 +1,76 @@
+"""Which rows a benchmark has."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pipeline import events
+from pipeline.convert.contract import PRECISIONS
+from pipeline.devices import CPU, CUDA, DML, Device
+from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, objection
+from pipeline.errors import Unavailable
+from stages.options import AUTO, RunOptions, device_for
+
+
+@dataclass(frozen=True)
+class Candidate:
+    setting: Setting
+    demanded: bool
+    """Its engine or device was asked for by name, so it is an error if it cannot run."""
+
+
+def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> list[Candidate]:
+    """What was named, crossed with what matters on this machine for whatever was not."""
+    found: dict[Setting, Candidate] = {}
+    for engine, device, demanded in _places(options, everything):
+        precisions = options.precisions or [
+            precision
+            for precision in ENGINES[engine].precisions.get(device.kind, PRECISIONS[:1])
+            if (everything or (device.kind, precision) not in ENGINES[engine].unusual)
+            and (with_int8 or precision != "int8")
+        ]
+        sizes, threads = options.batch_sizes or [DEFAULT_BATCH_SIZE], options.threads or [None]
+        for setting in itertools.starmap(
+            Setting, itertools.product([engine], [device], precisions, sizes, threads)
+        ):
+            found[setting] = Candidate(setting, demanded)
+    # A senseless row is shown if its engine was named, or if there would be nothing else to show.
+    sensible = [each for each in found.values() if options.engines or not objection(each.setting)]
+    return sensible or list(found.values())
+
+
+def is_reference(setting: Setting) -> bool:
+    return (setting.engine, setting.precision) == ("torch", "fp32")
+
+
+def reference_for(settings: list[Setting]) -> Setting:
+    """PyTorch in fp32: on the GPU where the other rows use one and torch can, and else on the CPU."""
+    gpu = next((setting.device for setting in settings if setting.device.kind == "cuda"), None)
+    device = gpu if gpu and ENGINES["torch"].best_device() == CUDA else CPU
+    return replace(settings[0], engine="torch", device=device, precision="fp32")
+
+
+def _places(options: RunOptions, everything: bool) -> Iterator[tuple[str, Device, bool]]:
+    for engine in options.engines or ENGINES:
+        if everything and not options.devices:
+            kinds = ENGINES[engine].precisions
+            for device in (device for device in (CPU, CUDA, DML) if device.kind in kinds):
+                yield engine, device, bool(options.engines) and device == device_for(engine, AUTO)
+            continue
+        for name in options.devices or [AUTO]:
+            device = device_for(engine, name)
+            cause = _why_not(engine, device)
+            # --device cuda asks for CUDA, not for every engine that could use it.
+            device_fails = name != AUTO and all(_why_not(other, device) for other in ENGINES)
+            if options.engines or device_fails or not cause:
+                yield engine, device, bool(options.engines) or name != AUTO
+            elif device.kind in ENGINES[engine].precisions:
+                events.note(f"Left out {engine}: {cause}")
+
+
+def _why_not(engine: str, device: Device) -> str | None:
+    try:
+        ENGINES[engine].require(device)
+    except Unavailable as error:
+        return str(error)
+    return None

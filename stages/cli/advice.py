@@ -1,0 +1,28 @@
+"""What to type next."""
+
+import shlex
+
+from pipeline.bundle import Bundle
+from pipeline.data import DIGITS
+from stages.cli.terminal import Terminal, short
+
+
+def next_steps(terminal: Terminal, bundle: Bundle) -> None:
+    path = shlex.quote(short(bundle.path).replace("\\", "/"))
+    data = "" if bundle.manifest.data else " --data FOLDER"
+    export = (f"pipe export {path}{data}", "write ONNX files")
+    bench = (f"pipe bench {path}{data}", "compare accuracy and speed")
+    predict = (f"pipe predict IMAGE --bundle {path}", "label your images")
+    steps = {"train": [export], "load": [bench, predict], "export": [bench], "build": [bench]}.get(
+        terminal.command, [predict]
+    )
+    if bundle.manifest.data == DIGITS:
+        steps += [
+            ("pipe run --data my-photos", "train on your own data, with a folder for each class"),
+            ("pipe run timm/resnet50.a1_in1k --data imagenet", "start from a published model"),
+        ]
+    width = max(len(command) for command, _ in steps)
+    terminal.say()
+    terminal.say("Next:", "bold")
+    for command, purpose in steps:
+        terminal.say(f"  {command:<{width}}  # {purpose}")

@@ -1,0 +1,106 @@
+"""Runs one command, and turns whatever goes wrong into one line and an exit status."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+import traceback
+import warnings
+from contextlib import redirect_stdout, suppress
+from typing import Annotated
+
+import typer
+
+import pipeline
+from pipeline import events
+from pipeline.errors import BadInput, PipeError, summarise
+from stages.cli import commands
+from stages.cli.groups import expand_groups
+from stages.cli.terminal import Terminal
+
+INTERRUPTED = 130
+_PATH_FAULTS = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ELOOP,
+)
+
+app = typer.Typer(
+    help="Take an image classifier to the fastest engine that kept its accuracy. Start with `pipe run`.",
+    context_settings={"help_option_names": ["-h", "--help"]},
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _name, _command in commands.BY_NAME.items():
+    app.command(_name)(expand_groups(_command))
+
+
+@app.callback(invoke_without_command=True)
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"pipe {pipeline.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def invoke(arguments: list[str]) -> int:
+    # Read here as well, since they also govern how a fault in the other arguments is reported.
+    as_json, debug = "--json" in arguments, "--debug" in arguments
+    command = next((word for word in arguments if not word.startswith("-")), "")
+    _prepare_process(debug=debug)
+    terminal = Terminal(command, as_json=as_json and not {"-h", "--help"} & {*arguments})
+    message, status = None, 0
+    try:
+        with events.listening(terminal), redirect_stdout(sys.stderr if terminal.as_json else sys.stdout):
+            status = app(arguments, prog_name="pipe", standalone_mode=False, obj=terminal) or 0
+    except (KeyboardInterrupt, typer.Abort):
+        status = INTERRUPTED
+    except Exception as error:
+        if debug:
+            traceback.print_exc()
+        failure = _as_pipe_error(error, command if command in commands.BY_NAME else None)
+        message, status = str(failure), failure.exit_status
+    with suppress(BrokenPipeError):
+        terminal.finish(
+            "Interrupted. The files that were finished are kept." if status == INTERRUPTED else message
+        )
+    return status
+
+
+def _prepare_process(*, debug: bool) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if not debug:
+        logging.disable(logging.CRITICAL)
+        warnings.simplefilter("ignore")
+        warnings.showwarning = lambda *_, **__: None  # some libraries put their own filters in front
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _as_pipe_error(error: Exception, command: str | None) -> PipeError:
+    if isinstance(error, PipeError):
+        return error
+    if hasattr(error, "format_message"):  # a usage error, whose class differs between versions of typer
+        cause = " ".join(error.format_message().split())
+        return BadInput(
+            f"{cause}{'.' * (cause[-1] not in '.?)')} See `pipe {command or ''} --help`.".replace("  ", " ")
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return PipeError("The disk is full. Free some space, and run the command again.")
+    if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:
+        return BadInput(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
+    if isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
+        return PipeError("Out of memory. Try a smaller --batch-size or --size.")
+    return PipeError(
+        f"Internal error ({summarise(error)}). Run again with --debug, and report the traceback."
+    )

@@ -1,0 +1,323 @@
+"""The commands. Each turns flags into a stage's options, calls the stage, and shows its result."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeline import environment, workspace
+from pipeline.bundle import Bundle
+from pipeline.data import DIGITS
+from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
+from pipeline.errors import BadInput, PipeError
+from pipeline.files import write_json
+from stages import bench, build, doctor, export, load, predict, run, train
+from stages.cli import advice, flags, render
+from stages.cli.flags import (
+    BundleFlags,
+    DataFlags,
+    DestinationFlags,
+    MakeFlags,
+    PreprocessFlags,
+    RunFlags,
+    TimingFlags,
+    TrainingFlags,
+    one,
+)
+from stages.cli.terminal import Terminal
+from stages.job import Job
+from stages.options import DataOptions, RunOptions, device_for, require_range
+
+
+def run_command(
+    terminal: Terminal,
+    *,
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="[SOURCE]", help="timm/NAME, torchvision/NAME, a checkpoint or a bundle."),
+    ] = None,
+    bundle: Annotated[Path | None, flags.option("DIR", "A bundle to start from, in place of SOURCE.")] = None,
+    data: DataFlags,
+    arch: flags.Arch = None,
+    labels: flags.Labels = None,
+    training: TrainingFlags,
+    preprocess: PreprocessFlags,
+    destination: DestinationFlags,
+    make: MakeFlags,
+    running: RunFlags,
+    timing: TimingFlags,
+    everything: flags.Everything = False,
+    save: flags.Save = None,
+) -> None:
+    """Train or load, export, build and benchmark.
+
+    With no SOURCE it trains first, on --data or else on the built-in digits.
+
+    Example: pipe run timm/resnet50.a1_in1k --data imagenet/
+    """
+    options, data_options, timing_options = running.options(), data.options(), timing.options()
+    changes = preprocess.options()
+    _require_writable(save)
+    run.check_inputs(data_options, make.options())
+    if source and bundle:
+        raise BadInput(f"Both {source} and --bundle {bundle} are named. Name one.")
+    if source or bundle:
+        _refuse("only when pipe trains", **vars(training))
+    if bundle or (source and workspace.is_bundle(workspace.locate(Path(source)))):
+        _refuse("only to a new bundle", arch=arch, labels=labels, **vars(preprocess), **vars(destination))
+        opened = workspace.open_bundle(bundle or Path(str(source)))
+    elif source:
+        opened = load.load(source, load.LoadOptions(arch, labels, data.data, changes, destination.options()))
+    else:
+        _refuse("only to a model that is loaded", labels=labels)
+        opened = train.train(
+            train.TrainOptions(
+                data=DIGITS if data.data is None else data.data,
+                arch=arch,
+                **vars(training),
+                limit=data.limit,
+                workers=data.workers,
+                device=next((device for device in options.devices if not device.startswith("dml")), None),
+                preprocess=changes,
+                destination=destination.options(),
+            )
+        )
+    render.bundle(terminal, opened)
+    done = run.run(Job(opened, data_options, make.options()), options, timing_options, everything=everything)
+    render.artifacts(terminal, opened, done.artifacts)
+    _conclude(terminal, opened, done.outcome, save)
+
+
+def train_command(
+    terminal: Terminal,
+    *,
+    data: flags.Data = None,
+    arch: flags.Arch = None,
+    training: TrainingFlags,
+    batch_size: Annotated[int | None, flags.option("N", "Images in a batch. Default: up to 128.")] = None,
+    limit: flags.Limit = None,
+    feed: flags.Feed = None,
+    workers: flags.Workers = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    preprocess: PreprocessFlags,
+    destination: DestinationFlags,
+) -> None:
+    """Train a model, and keep its best weights in a bundle.
+
+    Example: pipe train --data cifar-10-batches-py --arch cifar_resnet20
+    """
+    options = train.TrainOptions(
+        data=DIGITS if data is None else data,
+        arch=arch,
+        **vars(training),
+        batch_size=batch_size,
+        limit=limit,
+        feed=one("--feed", DataFlags(feed=feed, workers=workers).options().feeds),
+        workers=workers,
+        device=one("--device", flags.names("--device", device)),
+        threads=one("--threads", flags.counts("--threads", threads)),
+        preprocess=preprocess.options(),
+        destination=destination.options(),
+    )
+    bundle = train.train(options)
+    render.bundle(terminal, bundle)
+    advice.next_steps(terminal, bundle)
+
+
+def load_command(
+    terminal: Terminal,
+    *,
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="timm/NAME, torchvision/NAME or a checkpoint.")
+    ],
+    arch: flags.Arch = None,
+    labels: flags.Labels = None,
+    data: flags.Data = None,
+    preprocess: PreprocessFlags,
+    destination: DestinationFlags,
+) -> None:
+    """Make a bundle from a published model or a checkpoint.
+
+    Example: pipe load best.pth --arch resnet50 --labels classes.txt --size 224
+    """
+    bundle = load.load(
+        source, load.LoadOptions(arch, labels, data, preprocess.options(), destination.options())
+    )
+    render.bundle(terminal, bundle)
+    advice.next_steps(terminal, bundle)
+
+
+def export_command(
+    terminal: Terminal,
+    *,
+    bundle: BundleFlags,
+    precision: flags.Precision = None,
+    data: flags.Data = None,
+    make: MakeFlags,
+) -> None:
+    """Write ONNX files, each checked against PyTorch.
+
+    Example: pipe export --precision fp16,int8 --calibration photos/train
+    """
+    precisions = RunFlags(precision=precision).options().precisions
+    job = Job(bundle.open(), DataOptions(data), make.options())
+    render.artifacts(terminal, job.bundle, export.export(job, precisions))
+    advice.next_steps(terminal, job.bundle)
+
+
+def build_command(
+    terminal: Terminal,
+    *,
+    bundle: BundleFlags,
+    precision: flags.Precision = None,
+    batch_size: flags.BatchSize = None,
+    device: flags.Device = None,
+    data: flags.Data = None,
+    make: MakeFlags,
+) -> None:
+    """Build TensorRT engines.
+
+    Example: pipe build --precision fp16 --batch-size 1,32
+    """
+    options = RunFlags(device=device, precision=precision, batch_size=batch_size).options()
+    job = Job(bundle.open(), DataOptions(data), make.options())
+    gpu = device_for("trt", one("--device", options.devices))
+    render.artifacts(terminal, job.bundle, build.build(job, options.precisions, options.batch_sizes, gpu))
+    advice.next_steps(terminal, job.bundle)
+
+
+def bench_command(
+    terminal: Terminal,
+    *,
+    bundle: BundleFlags,
+    data: DataFlags,
+    running: RunFlags,
+    timing: TimingFlags,
+    everything: flags.Everything = False,
+    make: MakeFlags,
+    save: flags.Save = None,
+) -> None:
+    """Measure accuracy, latency and throughput, a row each.
+
+    --engine, --device, --precision, --batch-size, --threads and --feed take comma lists.
+
+    Example: pipe bench --data photos --engine torch,ort --batch-size 1,32
+    """
+    options, timing_options = running.options(), timing.options()
+    _require_writable(save)
+    job = Job(bundle.open(), data.options(), make.options())
+    _conclude(terminal, job.bundle, bench.bench(job, options, timing_options, everything=everything), save)
+
+
+def eval_command(
+    terminal: Terminal,
+    *,
+    bundle: BundleFlags,
+    data: DataFlags,
+    running: RunFlags,
+    everything: flags.Everything = False,
+    make: MakeFlags,
+    save: flags.Save = None,
+) -> None:
+    """Measure accuracy and loss alone, in bench's rows.
+
+    Example: pipe eval --data photos --engine ort --precision fp32,int8
+    """
+    options = running.options()
+    _require_writable(save)
+    job = Job(bundle.open(), data.options(), make.options())
+    _conclude(terminal, job.bundle, bench.evaluate(job, options, everything=everything), save)
+
+
+def predict_command(
+    terminal: Terminal,
+    *,
+    paths: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
+    bundle: flags.BundleOption = None,
+    top: Annotated[int, flags.option("N", "How many labels to print. Default: 5.")] = 5,
+    running: RunFlags,
+    feed: flags.Feed = None,
+    workers: flags.Workers = None,
+    data: flags.Data = None,
+    make: MakeFlags,
+) -> None:
+    """Print each image's top labels, with probabilities.
+
+    It runs on ONNX Runtime in fp32 unless told otherwise.
+
+    Example: pipe predict cat.jpg holiday/ --top 3
+    """
+    options, data_options = running.options(), DataFlags(data, feed=feed, workers=workers).options()
+    require_range("--top", top, 1)
+    one("--feed", data_options.feeds)
+    setting = _one_setting(options)
+    images = predict.list_images(paths)
+    job = Job(predict.choose_bundle(bundle), data_options, make.options())
+    terminal.fields |= {
+        "bundle": str(job.bundle.path),
+        "engine": setting.engine,
+        "precision": setting.precision,
+    }
+    terminal.fields["device"] = str(setting.device)
+    errors = render.predictions(terminal, predict.predict(job, images, setting, top))
+    if errors:
+        raise BadInput(
+            errors[0] if len(errors) == 1 else f"{len(errors):,} images could not be read. {errors[0]}"
+        )
+
+
+def doctor_command(terminal: Terminal) -> None:
+    """Try each engine, device and feed, and say how to mend the rest.
+
+    Example: pipe doctor
+    """
+    checks = doctor.doctor()
+    render.checks(terminal, checks, environment.describe())
+    if failed := [check for check in checks if check.status == "failed"]:
+        raise PipeError(f"{failed[0].name} should work here, and does not. {failed[0].detail}")
+
+
+BY_NAME: dict[str, Callable[..., None]] = {
+    "run": run_command,
+    "train": train_command,
+    "load": load_command,
+    "export": export_command,
+    "build": build_command,
+    "bench": bench_command,
+    "eval": eval_command,
+    "predict": predict_command,
+    "doctor": doctor_command,
+}
+
+
+def _one_setting(options: RunOptions) -> Setting:
+    engine = one("--engine", options.engines) or "ort"
+    return Setting(
+        engine,
+        device_for(engine, one("--device", options.devices)),
+        one("--precision", options.precisions) or "fp32",
+        one("--batch-size", options.batch_sizes) or DEFAULT_BATCH_SIZE,
+        one("--threads", options.threads),
+    )
+
+
+def _refuse(when: str, **given: object) -> None:
+    for name, value in given.items():
+        if value is not None and value is not False:
+            raise BadInput(f"--{name.replace('_', '-')} applies {when}. Leave it out.")
+
+
+def _require_writable(save: Path | None) -> None:
+    if save and (save.is_dir() or any(parent.is_file() for parent in save.parents)):
+        raise BadInput(f"Cannot write a file at {save}. Give --save a name such as result.json.")
+
+
+def _conclude(terminal: Terminal, bundle: Bundle, outcome: bench.Outcome, save: Path | None) -> None:
+    render.outcome(terminal, outcome)
+    if save:
+        write_json(save, outcome.result.to_json())
+    if outcome.error:
+        raise outcome.error
+    advice.next_steps(terminal, bundle)

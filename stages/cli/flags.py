@@ -1,0 +1,177 @@
+"""Every flag, declared once, and how its text becomes a stage's option."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from pipeline import workspace
+from pipeline.bundle import Bundle
+from pipeline.errors import BadInput
+from pipeline.preprocess import PreprocessChanges
+from stages.options import DataOptions, Destination, MakeOptions, RunOptions, Timing
+
+T = TypeVar("T")
+
+
+def option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def switch(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+Arch = Annotated[str | None, option("NAME", "cifar_resnet20, resnet50, torchvision/NAME, timm/NAME...")]
+Labels = Annotated[
+    str | None, option("PATH", "A text or JSON file of class names, or a data set to take them from.")
+]
+Data = Annotated[str | None, option("DATA", "digits, fake, a folder of class folders, or CIFAR's batches.")]
+Limit = Annotated[int | None, option("N", "Use a seeded sample of N images across the classes.")]
+Feed = Annotated[str | None, option("FEED", "dali, pillow or memory.")]
+Workers = Annotated[int | None, option("N", "Threads that decode. Default: one for each CPU.")]
+Engine = Annotated[str | None, option("ENGINE", "torch, ort or trt.")]
+Device = Annotated[str | None, option("DEVICE", "auto, cpu, cuda[:N] or dml[:N].")]
+Precision = Annotated[str | None, option("PRECISION", "fp32, fp16 or int8.")]
+BatchSize = Annotated[str | None, option("N", "Images in a batch. Default: 32.")]
+Threads = Annotated[str | None, option("N", "Threads that compute. Default: one for each core.")]
+BundleOption = Annotated[Path | None, option("DIR", "The bundle. Default: the newest under artifacts/.")]
+Everything = Annotated[bool, switch("--all", "Run every engine, device and precision.")]
+Save = Annotated[Path | None, option("FILE", "Write the result to this file too.")]
+
+
+@dataclass
+class BundleFlags:
+    named: Annotated[Path | None, typer.Argument(metavar="[BUNDLE]", help="The same as --bundle.")] = None
+    bundle: BundleOption = None
+
+    def open(self) -> Bundle:
+        if self.named and self.bundle:
+            raise BadInput(f"Two bundles are named, {self.named} and {self.bundle}. Name one.")
+        return workspace.open_bundle(self.named or self.bundle)
+
+
+@dataclass
+class DestinationFlags:
+    out: Annotated[Path | None, option("DIR", "Where the bundle goes. Default: under artifacts/.")] = None
+    overwrite: Annotated[bool, switch("--overwrite", "Replace the bundle that is there.")] = False
+
+    def options(self) -> Destination:
+        return Destination(self.out, self.overwrite)
+
+
+@dataclass
+class MakeFlags:
+    calibration: Annotated[str | None, option("DATA", "Images for int8. Default: the training split.")] = None
+    force: Annotated[bool, switch("--force", "Remake ONNX files and engines even if they are current.")] = (
+        False
+    )
+
+    def options(self) -> MakeOptions:
+        return MakeOptions(self.calibration, self.force)
+
+
+@dataclass
+class DataFlags:
+    data: Data = None
+    split: Annotated[str | None, option("SPLIT", "The split to score. Default: test, or else val.")] = None
+    limit: Limit = None
+    feed: Feed = None
+    workers: Workers = None
+
+    def options(self) -> DataOptions:
+        return DataOptions(self.data, self.split, self.limit, names("--feed", self.feed), self.workers)
+
+
+@dataclass
+class RunFlags:
+    engine: Engine = None
+    device: Device = None
+    precision: Precision = None
+    batch_size: BatchSize = None
+    threads: Threads = None
+
+    def options(self) -> RunOptions:
+        return RunOptions(
+            names("--engine", self.engine),
+            names("--device", self.device),
+            names("--precision", self.precision),
+            counts("--batch-size", self.batch_size),
+            counts("--threads", self.threads),
+        )
+
+
+@dataclass
+class TimingFlags:
+    warmup: Annotated[int | None, option("N", "Batches to run before timing.")] = None
+    iterations: Annotated[
+        int | None, option("N", "Batches to time. Default: at least 10, and a second's worth.")
+    ] = None
+
+    def options(self) -> Timing:
+        return Timing(self.warmup, self.iterations)
+
+
+@dataclass
+class TrainingFlags:
+    epochs: Annotated[int | None, option("N", "Passes over the training images. Default: 20.")] = None
+    lr: Annotated[float | None, option("X", "The peak learning rate.")] = None
+    seed: Annotated[int | None, option("N", "Seeds the weights, the order and the augmentation.")] = None
+
+
+@dataclass
+class PreprocessFlags:
+    size: Annotated[str | None, option("N|HxW", "The model's input size.")] = None
+    resize: Annotated[str | None, option("MODE", "crop, squash or pad.")] = None
+    crop_fraction: Annotated[float | None, option("X", "The input size over the resized size.")] = None
+    interpolation: Annotated[str | None, option("FILTER", "bilinear, bicubic, lanczos or nearest.")] = None
+    mean: Annotated[str | None, option("A,B,C", "Subtracted from each channel.")] = None
+    std: Annotated[str | None, option("A,B,C", "Divides each channel.")] = None
+    channel_order: Annotated[str | None, option("ORDER", "rgb or bgr.")] = None
+    pixel_range: Annotated[
+        str | None, option("1|255", "The top of the pixel scale, before mean and std.")
+    ] = None
+
+    def options(self) -> PreprocessChanges:
+        sides = _values("--size", self.size and self.size.lower().replace("x", ","), int, "N or HxW")
+        if len(sides) > 2:
+            raise BadInput(f"--size takes N or HxW, not '{self.size}'.")
+        pixel_range = self.pixel_range and self.pixel_range.removeprefix("0..").removeprefix("0-")
+        return PreprocessChanges(
+            size=(sides[0], sides[-1]) if sides else None,
+            mean=_per_channel("--mean", self.mean),
+            std=_per_channel("--std", self.std),
+            resize=one("--resize", names("--resize", self.resize)),
+            crop_fraction=self.crop_fraction,
+            interpolation=one("--interpolation", names("--interpolation", self.interpolation)),
+            channel_order=one("--channel-order", names("--channel-order", self.channel_order)),
+            pixel_range=one("--pixel-range", _values("--pixel-range", pixel_range, int, "1 or 255")),
+        )
+
+
+def names(flag: str, text: str | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_values(flag, text, str.lower, "names")))
+
+
+def counts(flag: str, text: str | None) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(_values(flag, text, int, "whole numbers")))
+
+
+def one(flag: str, values: tuple[T, ...]) -> T | None:
+    if len(values) > 1:
+        raise BadInput(f"{flag} takes one value in this command, not a list.")
+    return values[0] if values else None
+
+
+def _per_channel(flag: str, text: str | None) -> tuple[float, ...] | None:
+    values = _values(flag, text and text.strip("[]() "), float, "numbers with commas between them")
+    return values * 3 if len(values) == 1 else values or None
+
+
+def _values(flag: str, text: str | None, convert: Callable[[str], T], expected: str) -> tuple[T, ...]:
+    try:
+        return () if text is None else tuple(convert(part.strip()) for part in text.split(","))
+    except ValueError:
+        raise BadInput(f"{flag} takes {expected}, not '{text}'.") from None

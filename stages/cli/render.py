@@ -1,0 +1,130 @@
+"""Each result in its two forms: words and tables for people, and fields of the JSON document."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from pipeline.bundle import Bundle
+from pipeline.devices import nvidia_gpus
+from stages.bench import Outcome
+from stages.cli import tables
+from stages.cli.terminal import Terminal, plain, short
+from stages.doctor import Check
+from stages.export import Artifact
+from stages.predict import Prediction
+
+_FEWEST_FOR_P99 = 100
+
+
+def bundle(terminal: Terminal, bundle: Bundle) -> None:
+    manifest, training = bundle.manifest, bundle.manifest.training
+    terminal.fields |= {
+        "bundle": str(bundle.path),
+        "architecture": manifest.architecture.name,
+        "labels": manifest.labels.names if manifest.labels else None,
+        "preprocess": asdict(manifest.preprocess),
+        "history": training["history"] if training else [],
+    }
+    classes = f"{manifest.architecture.classes:,} classes{'' if manifest.labels else ' with no labels'}"
+    terminal.say(f"{short(bundle.path)}: {manifest.architecture.name}, {classes}.", "bold")
+    if training:
+        best = training["history"][training["best_epoch"] - 1]
+        terminal.say(
+            f"It holds the weights of epoch {best['epoch']}, with a val top-1 of {best['val_top1']:.2%}."
+        )
+    else:
+        terminal.say(f"Preprocessing: {' '.join(manifest.preprocess.flags().values())}")
+
+
+def artifacts(terminal: Terminal, bundle: Bundle, made: list[Artifact]) -> None:
+    terminal.fields |= {
+        "bundle": str(bundle.path),
+        "artifacts": [asdict(artifact) | {"path": str(artifact.path)} for artifact in made],
+    }
+    if not made:
+        return
+    table = tables.new("file", ">size", "")
+    for artifact in made:
+        if check := artifact.details.get("check"):
+            remark = f"logits off PyTorch's by {_share(check['relative_error'])}"
+        else:
+            remark = "built" if nvidia_gpus() else "built, not run: no GPU here"
+        name = artifact.path.relative_to(bundle.path).as_posix()
+        table.add_row(plain(name), tables.size(artifact.bytes), remark + " (reused)" * artifact.reused)
+    terminal.say()
+    terminal.show(table)
+
+
+def outcome(terminal: Terminal, outcome: Outcome) -> None:
+    result = outcome.result
+    terminal.fields |= result.to_json()
+    ran = [row for row in result.rows if row.status == "ok"]
+    if ran:
+        data = result.data
+        split = "" if data["split"] == "all" else f" ({data['split']})"
+        terminal.say()
+        terminal.say(f"{data['images']:,} images of {short(data['source'])}{split}", "bold")
+        for table in tables.of_rows(ran, terminal.width):
+            terminal.show(table)
+            terminal.say()
+        for device, hardware in {row.device: row.hardware for row in ran}.items():
+            terminal.say(f"{device}: {hardware}", "dim")
+        fewest = min(row.timed_batches or _FEWEST_FOR_P99 for row in ran)
+        if fewest < _FEWEST_FOR_P99:
+            terminal.say(
+                f"Percentiles rest on as few as {fewest} batches. For a firm p99, raise --iterations.", "dim"
+            )
+        for note in dict.fromkeys(row.options["note"] for row in ran if "note" in row.options):
+            terminal.say(note, "dim")
+    by_cause: dict[tuple[str, str | None], list[str]] = {}
+    for row in result.rows:
+        if row.status != "ok":
+            by_cause.setdefault((row.status, row.reason), []).append(row.id)
+    for (status, reason), ids in by_cause.items():
+        said_below = outcome.error is not None and reason == str(outcome.error)
+        terminal.say(
+            f"{status.capitalize()} {', '.join(ids)}{'.' if said_below else f': {reason}'}", "yellow"
+        )
+    if outcome.saved_as:
+        terminal.say(f"Saved as {short(outcome.saved_as)}", "dim")
+
+
+def predictions(terminal: Terminal, found: Iterable[Prediction]) -> list[str]:
+    """Show each as it comes, and return the errors."""
+    errors = []
+    listed = terminal.fields["predictions"] = []
+    for prediction in found:
+        if prediction.error:
+            errors.append(prediction.error)
+        if terminal.as_json:
+            unused = "top" if prediction.error else "error"
+            listed.append({key: value for key, value in asdict(prediction).items() if key != unused})
+            continue
+        terminal.say(prediction.image, "bold")
+        if prediction.error:
+            terminal.say(f"  {prediction.error}", "red")
+        for guess in prediction.top:
+            terminal.say(f"  {guess.probability:7.2%}  {guess.label}")
+    return errors
+
+
+def checks(terminal: Terminal, found: list[Check], machine: dict[str, Any]) -> None:
+    terminal.fields |= {"environment": machine, "checks": list(map(asdict, found))}
+    features = ", ".join(machine["cpu_features"])
+    terminal.say(f"{machine['cpu']}, {machine['cpus']} CPUs{f' ({features})' if features else ''}", "bold")
+    for gpu in machine["gpus"]:
+        terminal.say(f"{gpu['name']}, {gpu['memory_mb']:,} MB, driver for CUDA {gpu['cuda_driver']}", "bold")
+    versions = {"Python": machine["python"], **machine["versions"]}
+    terminal.say(", ".join(f"{name} {version}" for name, version in versions.items() if version), "dim")
+    table = tables.new("what", "device", "status", "")
+    styles = {"ok": "green", "unavailable": "yellow", "failed": "red"}
+    for check in found:
+        table.add_row(
+            check.name, check.device, plain(check.status, styles[check.status]), plain(check.detail)
+        )
+    terminal.say()
+    terminal.show(table)
+
+
+def _share(fraction: float) -> str:
+    return "under 0.01%" if fraction < 1e-4 else f"{fraction:.2%}"

@@ -1,0 +1,131 @@
+"""`pipe doctor`: what works here, each thing proved by a tiny real run in a process of its own."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from pipeline import events, tensorrt_library
+from pipeline.bundle import Bundle, Manifest
+from pipeline.convert.contract import FP32
+from pipeline.data import FAKE, Dataset, open_data
+from pipeline.devices import CPU, CUDA, DML, Device, require_gpu
+from pipeline.engines import ENGINES, Setting
+from pipeline.errors import PipeError, Unavailable, summarise
+from pipeline.feeds import CudaImages, open_feed
+from pipeline.preprocess import Floats, Preprocess
+from pipeline.worker import Worker
+from stages.build import artifact_for, plan
+from stages.export import Exporter
+from stages.job import Job
+
+_BATCH = 4
+_COLOUR = (200, 120, 40)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    device: str | None
+    status: Literal["ok", "unavailable", "failed"]
+    detail: str
+    """What was run, or else the cause and how to mend it."""
+
+
+def doctor() -> list[Check]:
+    with tempfile.TemporaryDirectory() as folder:
+        trials = list(_trials(Path(folder)))
+        checks = []
+        for name, device, trial in events.track(trials, "Trying each engine and feed", len(trials)):
+            where = str(device) if device else None
+            try:
+                with events.silenced():
+                    checks.append(Check(name, where, "ok", trial()))
+            except Unavailable as error:
+                checks.append(Check(name, where, "unavailable", str(error)))
+            except PipeError as error:
+                checks.append(Check(name, where, "failed", str(error)))
+            except Exception as error:  # a broken install is just what is being looked for
+                advice = "Install pipe again in a fresh virtual environment."
+                checks.append(Check(name, where, "failed", f"{summarise(error)}. {advice}"))
+    return checks
+
+
+def _trials(folder: Path) -> Iterator[tuple[str, Device | None, Callable[[], str]]]:
+    model = _TinyModel(folder / "bundle")
+    for name, engine in ENGINES.items():
+        for device in (device for device in (CPU, CUDA, DML) if device.kind in engine.precisions):
+            yield name, device, partial(model.try_engine, Setting(name, device, "fp32", _BATCH))
+    yield "trt build", None, model.try_build
+    photo = folder / "photo.jpg"
+    Image.new("RGB", (96, 64), _COLOUR).save(photo, quality=95)
+    for feed, device in (("pillow", CPU), ("memory", CPU), ("dali", CPU), ("dali", CUDA)):
+        yield feed, device, partial(_try_feed, feed, device, photo)
+
+
+class _TinyModel:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._exporter: Exporter | None = None
+
+    def try_engine(self, setting: Setting) -> str:
+        ENGINES[setting.engine].require(setting.device)
+        from pipeline.convert.parity import LIMITS, relative_error
+
+        exporter = self._prepared()
+        with Worker(_Probe) as probe:
+            logits = probe.call(
+                "infer", setting, self._path, artifact_for(exporter, setting).path, self._images
+            )
+        if not (error := relative_error(logits, self._expected)) <= LIMITS["fp32"]:
+            raise PipeError(f"Its logits are off by {error:.1%}. Update the driver and the package.")
+        return "ran a small ResNet, and its logits are right"
+
+    def try_build(self) -> str:
+        library = tensorrt_library.require()
+        return f"{library} built an engine of {plan(self._prepared(), FP32.precision, _BATCH, CUDA).bytes:,} bytes"
+
+    def _prepared(self) -> Exporter:
+        if self._exporter is None:
+            import torch
+
+            from pipeline.models import catalogue, weights
+
+            architecture, preprocess = catalogue.describe("cifar_resnet8", classes=10)
+            model = catalogue.build(architecture).eval()
+            bundle = Bundle.create(self._path, Manifest(architecture, None, preprocess))
+            weights.store(bundle, weights.serialise(model))
+            images = open_data(FAKE).first_of().sample(_BATCH)
+            self._images = np.asarray(next(open_feed("pillow", images, preprocess, _BATCH).batches()).images)
+            self._expected = model(torch.from_numpy(self._images)).detach().numpy()
+            self._exporter = Exporter(Job(bundle))
+        return self._exporter
+
+
+def _try_feed(feed: str, device: Device, photo: Path) -> str:
+    if device == CUDA:
+        require_gpu(device, "DALI on CUDA")
+    with Worker(_Probe) as probe:
+        colour = probe.call("decode", feed, device, photo)
+    if not np.allclose(colour, _COLOUR, atol=3):
+        raise PipeError(f"It read the colour {_COLOUR} as {colour.round().tolist()}. Install it again.")
+    return "decoded and resized a JPEG, and its colour is right"
+
+
+class _Probe:
+    def infer(self, setting: Setting, bundle: Path, artifact: Path, images: Floats) -> Floats:
+        return ENGINES[setting.engine](setting, Bundle(bundle), artifact).infer(images)
+
+    def decode(self, feed: str, device: Device, photo: Path) -> Floats:
+        in_grey_levels = Preprocess((32, 32), mean=(0, 0, 0), std=(1, 1, 1), pixel_range=255)
+        (batch,) = open_feed(
+            feed, Dataset("doctor", "all", [str(photo)]), in_grey_levels, 1, device
+        ).batches()
+        images = batch.whole()
+        pixels = np.array(images.owner.as_cpu()) if isinstance(images, CudaImages) else images
+        return np.asarray(pixels.mean(axis=(0, 2, 3)))
