@@ -1,7 +1,7 @@
 """The bundle: the one folder that every stage reads and writes. docs/formats.md gives its format."""
 
 import json
-import shutil
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -20,7 +20,7 @@ from pipeline.preprocess import Preprocess
 FORMAT = 1
 MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
-_FOLDERS = ("onnx", "engines", "roles", "results")
+_FILE_NAME = re.compile(r"((onnx|engines|roles|results)/)?\w[\w.-]*")
 
 
 def now() -> str:
@@ -66,6 +66,8 @@ class Manifest:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Manifest":
         names, synsets = document["labels"], document["synsets"]
+        if strays := [name for name in document["files"] if not _FILE_NAME.fullmatch(name)]:
+            raise ValueError(f"it names {strays[0]}, which is no place for a bundle's file")
         return cls(
             architecture=Architecture(**document["architecture"]),
             labels=Labels(tuple(names), tuple(synsets) if synsets else None) if names else None,
@@ -102,10 +104,13 @@ class Bundle:
     @classmethod
     def create(cls, path: Path, manifest: Manifest) -> "Bundle":
         """Start a bundle in `path`. Of what is there already, only another bundle's files are removed."""
-        replaces_one = (path / MANIFEST).exists()
+        try:
+            old_files = read_manifest(path).files
+        except BadInput:
+            old_files = {}
         files.write_json(path / MANIFEST, manifest.to_json())
-        for name in _FOLDERS if replaces_one else ():
-            shutil.rmtree(path / name, ignore_errors=True)
+        for name in old_files:
+            (path / name).unlink(missing_ok=True)
         return cls(path)
 
     @property

@@ -20,6 +20,8 @@ class Progress:
     activity: str
     done: int = 0
     total: int | None = None
+    minor: bool = False
+    """Worth showing to someone who waits, but not worth a line in a log."""
 
 
 class Listener(Protocol):
@@ -72,9 +74,9 @@ def warn(text: str) -> None:
     emit(Note(text, warning=True))
 
 
-def begin(activity: str) -> None:
+def begin(activity: str, *, minor: bool = False) -> None:
     """Announce work whose length is not known."""
-    emit(Progress(activity))
+    emit(Progress(activity, minor=minor))
 
 
 def track(items: Iterable[T], activity: str, total: int) -> Iterator[T]:

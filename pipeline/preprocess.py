@@ -65,7 +65,8 @@ class Preprocess:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Preprocess":
-        return cls(**fields | {name: tuple(fields[name]) for name in ("size", "mean", "std")})
+        tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("size", "mean", "std")}
+        return cls(**fields | tuples)
 
     @property
     def shape(self) -> tuple[int, int, int]:

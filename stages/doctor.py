@@ -88,7 +88,8 @@ class _TinyModel:
 
     def try_build(self) -> str:
         library = tensorrt_library.require()
-        return f"{library} built an engine of {plan(self._prepared(), FP32.precision, _BATCH, CUDA).bytes:,} bytes"
+        built = plan(self._prepared(), FP32.precision, _BATCH, CUDA)
+        return f"{library} built an engine of {built.bytes:,} bytes"
 
     def _prepared(self) -> Exporter:
         if self._exporter is None:

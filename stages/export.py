@@ -24,6 +24,8 @@ from stages.job import Job
 if TYPE_CHECKING:
     from torch import nn
 
+    from pipeline.convert.quantise import Ranges
+
 # Raise it with any change to what is written, so that older files are made again.
 _REVISION = 1
 
@@ -56,7 +58,7 @@ class Exporter:
 
     def __init__(self, job: Job, *, recalibrate: bool = False) -> None:
         self.job, self.bundle = job, job.bundle
-        self._recalibrate = recalibrate or job.given_calibration is not None or job.make_options.force
+        self._recalibrate = recalibrate or job.inputs.calibration is not None or job.inputs.make.force
         self._prefers_given_data = recalibrate
         self._outcomes: dict[str, Artifact | PipeError] = {}
 
@@ -119,7 +121,7 @@ class Exporter:
         return self._describe(name, precision, target, reused=reused)
 
     def _is_current(self, name: str, recipe: Recipe) -> bool:
-        return not self.job.make_options.force and self.bundle.is_current(name, recipe)
+        return not self.job.inputs.make.force and self.bundle.is_current(name, recipe)
 
     def _describe(self, name: str, precision: str, target: str, *, reused: bool) -> Artifact:
         record, path = self.bundle.manifest.files[name], self.bundle.path / name
@@ -148,13 +150,7 @@ class Exporter:
 
         images, reference, origin = self._check_batch
         if form.precision == "int8":
-            feed = open_feed(
-                "pillow", self._calibration[0], self.bundle.preprocess, quantise.CALIBRATION_BATCH
-            )
-            batches = events.track(feed.batches(), f"Calibrating {form}", len(feed))
-            model = quantise.quantise(
-                self.onnx(FP32).path, draft, form.target, (np.asarray(batch.whole()) for batch in batches)
-            )
+            model = quantise.quantise(self.onnx(FP32).path, self._ranges, form.target)
         else:
             model = to_onnx.to_onnx(self._model, self.bundle.preprocess, form.precision)
         onnx.helper.set_model_props(
@@ -167,6 +163,14 @@ class Exporter:
         onnx.save(model, draft)
         events.begin(f"Checking {form} against PyTorch")
         return {"check": parity.check(draft, form, images, reference) | {"data": origin}}
+
+    @cached_property
+    def _ranges(self) -> "Ranges":
+        from pipeline.convert.quantise import CALIBRATION_BATCH, calibrate
+
+        feed = open_feed("pillow", self._calibration[0], self.bundle.preprocess, CALIBRATION_BATCH)
+        batches = events.track(feed.batches(), "Calibrating int8", len(feed))
+        return calibrate(self.onnx(FP32).path, (np.asarray(batch.whole()) for batch in batches))
 
     @cached_property
     def _model(self) -> "nn.Module":
@@ -200,7 +204,7 @@ class Exporter:
     @cached_property
     def _calibration_source(self) -> Data | None:
         job = self.job
-        given = job.given_calibration or (job.given_data if self._prefers_given_data else None)
+        given = job.inputs.calibration or (job.inputs.data if self._prefers_given_data else None)
         return given or job.reopen(roles.recorded_source(self.bundle, roles.CALIBRATION)) or job.data
 
     @cached_property
@@ -214,8 +218,8 @@ class Exporter:
         roles.record(self.bundle, roles.CALIBRATION, images, carved=carved)
         origin = f"{len(images):,} images of {images.describe()}"
         events.note(
-            f"No other images are at hand, so a seeded {origin} calibrate int8 and are not scored beside it. "
-            "To score them all, name others with --calibration."
+            f"With no others at hand, int8 is calibrated on {origin}, picked with a fixed seed and never "
+            "scored beside it. To score every image, name others with --calibration."
             if carved
             else f"int8 is calibrated on {origin}."
         )

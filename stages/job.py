@@ -10,28 +10,31 @@ from pipeline.errors import BadInput
 from stages.options import DataOptions, MakeOptions
 
 
+class Inputs:
+    """The data that the user named. It is opened at once, so that a slip is answered before any long work."""
+
+    def __init__(self, data: DataOptions | None = None, make: MakeOptions | None = None) -> None:
+        self.options, self.make = data or DataOptions(), make or MakeOptions()
+        self.data = None if self.options.data is None else open_data(self.options.data)
+        self.calibration = None if self.make.calibration is None else open_data(self.make.calibration)
+        if self.data and self.options.split:
+            self.data.split(self.options.split)
+
+
 @dataclass
 class Job:
     bundle: Bundle
-    data_options: DataOptions = field(default_factory=DataOptions)
-    make_options: MakeOptions = field(default_factory=MakeOptions)
-
-    def __post_init__(self) -> None:
-        # What the user named is opened at once, so that a slip is answered before any long work.
-        given = self.data_options.data, self.make_options.calibration
-        self.given_data, self.given_calibration = (
-            None if name is None else open_data(name) for name in given
-        )
+    inputs: Inputs = field(default_factory=Inputs)
 
     @cached_property
     def data(self) -> Data | None:
         """The data that was named, or else the bundle's."""
-        return self.given_data or self.reopen(self.bundle.manifest.data)
+        return self.inputs.data or self.reopen(self.bundle.manifest.data)
 
     @cached_property
     def held_out(self) -> Dataset | None:
         """The images that accuracy is scored on, before any --limit."""
-        return self.data and roles.for_scoring(self.bundle, self.data, self.data_options.split)
+        return roles.for_scoring(self.bundle, self.data, self.inputs.options.split) if self.data else None
 
     def reopen(self, source: str | None) -> Data | None:
         """Data that the bundle names. It may be gone, since bundles travel."""
@@ -43,5 +46,5 @@ class Job:
 
     def remember_data(self) -> None:
         """Make the data that was named the bundle's own, unless it has some."""
-        if self.given_data and self.bundle.manifest.data is None:
-            self.bundle.update(data=self.given_data.source)
+        if self.inputs.data and self.bundle.manifest.data is None:
+            self.bundle.update(data=self.inputs.data.source)

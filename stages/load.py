@@ -30,7 +30,7 @@ def load(source: str, options: LoadOptions) -> Bundle:
     is_file = _is_checkpoint(source, options.arch)
     labels = _read_labels(options.labels) if options.labels is not None else None
     data = open_data(options.data).source if options.data is not None else None
-    events.begin(f"Loading {source}")
+    events.begin(f"Loading {source}", minor=True)
     from pipeline.models import catalogue, weights
 
     loaded = _open(source, options.arch if is_file else None)

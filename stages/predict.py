@@ -39,7 +39,7 @@ class Prediction:
 
 
 def list_images(paths: Sequence[Path]) -> list[str]:
-    """The files named, and the images in the folders named. A missing one fails alone, if others are there."""
+    """The files named, and the images in the folders named. Among others, a missing file fails alone."""
     if not any(path.exists() for path in paths):
         raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
     images = []
@@ -63,7 +63,7 @@ def predict(job: Job, images: list[str], setting: Setting, top: int = 5) -> Iter
     """One prediction for each image, in order, as each batch is done."""
     if reason := objection(setting):
         raise BadInput(reason)
-    bundle, options = job.bundle, job.data_options
+    bundle, options = job.bundle, job.inputs.options
     # Pillow unless told otherwise: it starts at once, and gives the pixels that the model's authors used.
     (feed_name,) = options.feeds or ("pillow",)
     dataset = Dataset("images", WHOLE, images)

@@ -6,7 +6,6 @@ from functools import partial
 
 from pipeline import events, tensorrt_library
 from pipeline.convert.contract import FORMS
-from pipeline.data import open_data
 from pipeline.devices import CUDA, Device
 from pipeline.engines import DEFAULT_BATCH_SIZE
 from pipeline.errors import BadInput, PipeError, Unavailable
@@ -14,21 +13,13 @@ from stages.bench import Outcome, compare_rows
 from stages.build import plan
 from stages.export import Artifact, Exporter
 from stages.job import Job
-from stages.options import DataOptions, MakeOptions, RunOptions, Timing
+from stages.options import RunOptions, Timing
 
 
 @dataclass(frozen=True)
 class Run:
     artifacts: list[Artifact]
     outcome: Outcome
-
-
-def check_inputs(data: DataOptions, make: MakeOptions) -> None:
-    """Answer a slip in what the later stages will read before the training, not after it."""
-    if make.calibration is not None:
-        open_data(make.calibration)
-    if data.data is not None and data.split is not None:
-        open_data(data.data).split(data.split)
 
 
 def run(job: Job, options: RunOptions, timing: Timing, *, everything: bool = False) -> Run:

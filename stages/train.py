@@ -1,9 +1,9 @@
 """`pipe train`: trains a model, and leaves a bundle with the weights of its best epoch."""
 
+import itertools
 import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from pipeline.images import read_image
 from pipeline.labels import Labels
 from pipeline.preprocess import Preprocess, PreprocessChanges
 from stages.options import MAX_THREADS, Destination, device_for, require_range
-
-if TYPE_CHECKING:
-    from pipeline.training.loop import Epoch
 
 _SMALL_SIDE = 64
 _MIN_STEPS_PER_EPOCH = 16
@@ -56,7 +53,7 @@ class TrainOptions:
 def train(options: TrainOptions) -> Bundle:
     device = device_for("torch", options.device)
     TorchEngine.require(device)
-    events.begin(f"Reading {options.data}")
+    events.begin(f"Reading {options.data}", minor=True)
     data = open_data(options.data)
     training, judging, carved = roles.for_training(data)
     labels = _labels_of(training, judging)
@@ -98,28 +95,23 @@ def train(options: TrainOptions) -> Bundle:
     )
     events.note(f"Images are prepared with {' '.join(preprocess.flags().values())}.")
     settings = asdict(hyper) | {"feed": feed, "device": str(device), "limit": options.limit}
-    bundle: Bundle | None = None
-    history: list[Epoch] = []
-    for epoch in Trainer(model, labelled(training), hyper, torch_device(device)).epochs(labelled(judging)):
-        if bundle is None:  # only now, so that a run that fails at its start replaces nothing
-            bundle, best = (
-                Bundle.create(path, Manifest(architecture, labels, preprocess, data=data.source)),
-                epoch,
-            )
-            roles.record(bundle, roles.TRAINING, training, carved=carved)
-            roles.record(bundle, roles.JUDGING, judging, carved=carved)
-        if epoch is best or epoch.beats(best):
+    trainer = Trainer(model, labelled(training), hyper, torch_device(device))
+    epochs = trainer.epochs(labelled(judging))
+    best = first = next(epochs)  # before the bundle is made, so a false start replaces nothing
+    bundle = Bundle.create(path, Manifest(architecture, labels, preprocess, data=data.source))
+    roles.record(bundle, roles.TRAINING, training, carved=carved)
+    roles.record(bundle, roles.JUDGING, judging, carved=carved)
+    history = []
+    for epoch in itertools.chain([first], epochs):
+        if epoch is first or epoch.beats(best):
             best = epoch
             weights.store(bundle, weights.serialise(model))
-        history.append(epoch)
-        bundle.update(
-            training={"settings": settings, "best_epoch": best.epoch, "history": list(map(asdict, history))}
-        )
+        history.append(asdict(epoch))
+        bundle.update(training={"settings": settings, "best_epoch": best.epoch, "history": history})
         events.note(
-            f"Epoch {epoch.epoch:>{len(str(hyper.epochs))}}  train loss {epoch.train_loss:.3f}  "
-            f"val loss {epoch.val_loss:.3f}  val top-1 {epoch.val_top1:7.2%}  {epoch.images_per_s:,.0f} images/s"
+            f"Epoch {epoch.epoch:>2}  train loss {epoch.train_loss:.3f}  val loss {epoch.val_loss:.3f}  "
+            f"val top-1 {epoch.val_top1:7.2%}  {epoch.images_per_s:,.0f} images/s"
         )
-    assert bundle is not None
     return bundle
 
 

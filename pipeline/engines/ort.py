@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU, CUDA and DirectML, with its input and output bound on the device."""
 
+import sys
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -84,11 +85,12 @@ class OrtEngine(Engine):
     def require(device: Device) -> None:
         if device.kind == "cuda":
             require_gpu(device, "ONNX Runtime on CUDA")
+        if device.kind == "dml" and sys.platform != "win32":
+            raise Unavailable("DirectML exists only on Windows. Here, use --device cpu or cuda.")
         package = _PACKAGES.get(device.kind)
         if package and not environment.distribution_version(package):
-            need = "DirectML needs Windows and" if device.kind == "dml" else "ONNX Runtime on CUDA needs"
             raise Unavailable(
-                f"{need} {package}. To install it, run `pip uninstall onnxruntime "
+                f"ONNX Runtime on {device.kind} needs {package}. Run `pip uninstall onnxruntime "
                 f"{' '.join(_PACKAGES.values())}`, then `pip install {package}`."
             )
 
@@ -102,7 +104,7 @@ class OrtEngine(Engine):
             # A binding reads raw memory, so any other layout would give wrong answers in silence.
             self._input = self._values.ortvalue_from_numpy(np.ascontiguousarray(images, np.float32), *place)
             self._binding.bind_ortvalue_input(INPUT, self._input)
-        self._count = count = images.shape[0]
+        count = images.shape[0]
         if count not in self._outputs:
             shape = [count, self._classes]
             self._outputs[count] = self._values.ortvalue_from_shape_and_type(shape, np.float32, *place)

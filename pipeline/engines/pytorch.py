@@ -41,8 +41,9 @@ def torch_device(device: Device) -> "torch.device":
 
 def to_tensor(images: Images, device: "torch.device", dtype: "torch.dtype | None" = None) -> "torch.Tensor":
     import torch
+    from torch.utils.dlpack import from_dlpack
 
-    tensor = torch.from_dlpack(images.owner) if isinstance(images, CudaImages) else torch.from_numpy(images)
+    tensor = from_dlpack(images.owner) if isinstance(images, CudaImages) else torch.from_numpy(images)
     return tensor.to(device, dtype).contiguous(memory_format=torch.channels_last)
 
 

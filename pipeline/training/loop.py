@@ -121,5 +121,5 @@ class Trainer:
 
     def _diverged(self, number: int) -> CheckFailed:
         return CheckFailed(
-            f"The loss stopped being finite in epoch {number}. Train again with an --lr below {self._hyper.lr:g}."
+            f"The loss stopped being finite in epoch {number}. Use an --lr below {self._hyper.lr:g}."
         )

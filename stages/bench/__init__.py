@@ -65,10 +65,12 @@ def compare_rows(
             _provide(reference, exporter)
             entries.insert(0, reference)
 
-        images = _without_calibration(images, calibrated_on).sample(job.data_options.limit)
+        images = _without_calibration(images, calibrated_on).sample(job.inputs.options.limit)
         if alive:
             _remark_on_data(bundle, images)
-        workload = Workload(bundle.path, images, roles.targets_for(bundle, images), job.data_options.workers)
+        workload = Workload(
+            bundle.path, images, roles.targets_for(bundle, images), job.inputs.options.workers
+        )
         measure(entries, workload, timing)
         rows = [entry.row for entry in entries]
         reference_row = reference.row if reference and reference.alive else None
@@ -91,7 +93,7 @@ def compare_rows(
 def _plan(
     exporter: Exporter, images: Dataset, options: RunOptions, *, everything: bool, is_eval: bool
 ) -> list[Entry]:
-    feeds = exporter.job.data_options.feeds or (default_feed(),)
+    feeds = exporter.job.inputs.options.feeds or (default_feed(),)
     if "dali" in feeds:
         require_dali()
     with_int8 = "int8" in exporter.resolve(options.precisions)

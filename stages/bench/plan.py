@@ -36,6 +36,8 @@ def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> lis
             found[setting] = Candidate(setting, demanded)
     # A senseless row is shown if its engine was named, or if there would be nothing else to show.
     sensible = [each for each in found.values() if options.engines or not objection(each.setting)]
+    if not sensible and not options.devices:  # such as int8 beside a GPU that has no TensorRT
+        return candidates(replace(options, devices=(str(CPU),)), everything=everything, with_int8=with_int8)
     return sensible or list(found.values())
 
 

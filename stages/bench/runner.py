@@ -1,7 +1,8 @@
 """One row's engine and feed. Each lives in a Worker of its own."""
 
-import time
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,22 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import Bundle
+from pipeline.data import FAKE
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines import ENGINES, Setting
-from pipeline.feeds import open_feed
+from pipeline.feeds import Batch, open_feed
 from pipeline.measure import clock
-from pipeline.measure.accuracy import Accuracy, Scorer
+from pipeline.measure.accuracy import Scorer
+from pipeline.measure.clock import Span
 from pipeline.measure.memory import peak_memory_mb
+from stages.options import Timing
 
-_SHORTEST_FED_SECONDS = 0.5
+ROUNDS = 5
+_WARM_UP = Span(calls=2, seconds=0.25)
+_ENGINE_ROUND = Span(calls=2, seconds=0.25)
+_FED_ROUND_SECONDS = 0.1
+_SHORTEST_PART_SECONDS = 2  # a feed takes a batch's time to start, which must stay a small share
+_SLOW_CALL_SECONDS = 0.1  # past this, the caches that another row's turn left cold do not show
 
 
 @dataclass(frozen=True)
@@ -37,43 +46,80 @@ class RowRunner:
         self._feed = open_feed(
             feed, workload.images, bundle.preprocess, setting.batch_size, setting.device, workload.workers
         )
+        self._scorer = Scorer(len(workload.images), workload.targets)
+        self._parts = [np.arange(len(workload.images))]
+        self._durations: list[float] = []
+        self._fed_images, self._fed_seconds = 0, 0.0
 
-    def options(self) -> dict[str, Any]:
-        return self._engine.options | {"decode": self._feed.decodes_on, "workers": self._feed.workers}
+    def score(self) -> None:
+        self._label(
+            events.track(self._feed.batches(), f"Scoring {self._setting}", len(self._feed)), scores=True
+        )
 
-    def warm_up(self, span: clock.Span) -> None:
-        """Leave a full batch in place, having run the short last one too: a new shape can mean new kernels."""
-        if remainder := len(self._workload.images) % self._setting.batch_size:
-            self._put(remainder)
-            clock.time_calls(self._engine.run, clock.Span(min(span.calls, 1)))
-        self.put_full_batch()
-        clock.time_calls(self._engine.run, span)
-
-    def score(self, activity: str, timed: bool) -> tuple[Indices, Accuracy | None, float]:
-        """Each image's top label, the accuracy, and images per second from the feed's source to labels."""
-        scorer = Scorer(len(self._workload.images), self._workload.targets)
-        start = time.perf_counter()
-        for batch in events.track(self._feed.batches(), activity, len(self._feed)):
-            scorer.add(batch.indices, self._engine.infer(batch.whole()))
-        passes = [time.perf_counter() - start]
-        if timed and passes[0] < _SHORTEST_FED_SECONDS:  # too short to trust, so time more passes
-            passes = clock.time_calls(self._label_all, clock.Span(1, _SHORTEST_FED_SECONDS))
-        return scorer.top_labels(), scorer.accuracy(), clock.rate(len(self._workload.images), passes)
-
-    def put_full_batch(self) -> None:
-        self._put(self._setting.batch_size)
-
-    def time_round(self, settle: clock.Span, span: clock.Span) -> list[float]:
-        clock.time_calls(self._engine.run, settle)
-        return clock.time_calls(self._engine.run, span)
-
-    def peak_memory_mb(self) -> float:
+    def warm_up(self, timing: Timing) -> float:
+        """Get ready for the rounds, and return the memory that this took."""
+        span, batch_size = (
+            _WARM_UP if timing.warmup is None else Span(timing.warmup),
+            self._setting.batch_size,
+        )
+        if short_batch := len(self._workload.images) % batch_size:  # a new shape can mean new kernels
+            self._put(short_batch)
+            clock.time_calls(self._engine.run, Span(min(span.calls, 1)))
+        self._put(batch_size)
+        one_batch = min(clock.time_calls(self._engine.run, span), default=0)
+        one_batch += min(clock.time_calls(lambda: self._put(batch_size), Span(1)))
+        # A long pass is scored a part in each round, so that drift touches every row's fed rate alike.
+        count = np.clip(
+            one_batch * len(self._feed) // _SHORTEST_PART_SECONDS, 1, min(ROUNDS, len(self._feed))
+        )
+        cuts = [math.ceil(len(self._feed) * part / count) * batch_size for part in range(1, int(count))]
+        self._parts = np.split(self._parts[0], cuts)
         return peak_memory_mb()
+
+    def take_turn(self, number: int, timing: Timing) -> None:
+        """One round: time the way from files to labels, and then the engine alone."""
+        self._time_fed(self._parts[number % len(self._parts)], scores=number < len(self._parts))
+        span = Span(len(range(number, timing.iterations, ROUNDS))) if timing.iterations else _ENGINE_ROUND
+        self._put(self._setting.batch_size)
+        if span.calls and min(self._durations, default=0) < _SLOW_CALL_SECONDS:
+            self._engine.run()
+        self._durations += clock.time_calls(self._engine.run, span)
+
+    def findings(self) -> dict[str, Any]:
+        """The fields of the row."""
+        accuracy, top_labels = self._scorer.accuracy(), self._scorer.top_labels()
+        found = (asdict(accuracy) if accuracy else {}) | {
+            "options": self._engine.options
+            | {"decode": self._feed.decodes_on, "workers": self._feed.workers},
+            "images": len(top_labels),
+            "top_labels": top_labels.tolist(),
+            "peak_memory_mb": peak_memory_mb(),
+        }
+        if self._durations:
+            has_source = self._workload.images.source != FAKE
+            found |= {
+                "latency_ms": clock.percentiles_ms(self._durations),
+                "timed_batches": len(self._durations),
+                "images_per_s": clock.rate(self._setting.batch_size, self._durations),
+                "fed_images_per_s": self._fed_images / self._fed_seconds if has_source else None,
+            }
+        return found
+
+    def _time_fed(self, part: Indices, *, scores: bool) -> None:
+        passes = clock.time_calls(lambda: self._label(self._feed.batches(part), scores=scores), Span(1))
+        rest = Span(0, _FED_ROUND_SECONDS - passes[0])
+        passes += clock.time_calls(lambda: self._label(self._feed.batches(part), scores=False), rest)
+        self._fed_images += len(part) * len(passes)
+        self._fed_seconds += sum(passes)
+
+    def _label(self, batches: Iterable[Batch], *, scores: bool) -> None:
+        for batch in batches:
+            logits = self._engine.infer(batch.whole())
+            if scores:
+                self._scorer.add(batch.indices, logits)
+            else:
+                logits.argmax(axis=1)
 
     def _put(self, count: int) -> None:
         (batch,) = self._feed.batches(np.arange(count) % len(self._workload.images))
         self._engine.put(batch.whole())
-
-    def _label_all(self) -> None:
-        for batch in self._feed.batches():
-            self._engine.infer(batch.whole()).argmax(axis=1)

@@ -92,9 +92,8 @@ def _as_pipe_error(error: Exception, command: str | None) -> PipeError:
         return error
     if hasattr(error, "format_message"):  # a usage error, whose class differs between versions of typer
         cause = " ".join(error.format_message().split())
-        return BadInput(
-            f"{cause}{'.' * (cause[-1] not in '.?)')} See `pipe {command or ''} --help`.".replace("  ", " ")
-        )
+        usage = f"pipe {command} --help" if command else "pipe --help"
+        return BadInput(f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See `{usage}`.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return PipeError("The disk is full. Free some space, and run the command again.")
     if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:

@@ -26,7 +26,7 @@ from stages.cli.flags import (
     one,
 )
 from stages.cli.terminal import Terminal
-from stages.job import Job
+from stages.job import Inputs, Job
 from stages.options import DataOptions, RunOptions, device_for, require_range
 
 
@@ -35,7 +35,7 @@ def run_command(
     *,
     source: Annotated[
         str | None,
-        typer.Argument(metavar="[SOURCE]", help="timm/NAME, torchvision/NAME, a checkpoint or a bundle."),
+        typer.Argument(metavar="SOURCE", help="timm/NAME, torchvision/NAME, a checkpoint or a bundle."),
     ] = None,
     bundle: Annotated[Path | None, flags.option("DIR", "A bundle to start from, in place of SOURCE.")] = None,
     data: DataFlags,
@@ -56,10 +56,9 @@ def run_command(
 
     Example: pipe run timm/resnet50.a1_in1k --data imagenet/
     """
-    options, data_options, timing_options = running.options(), data.options(), timing.options()
-    changes = preprocess.options()
+    options, timing_options, changes = running.options(), timing.options(), preprocess.options()
     _require_writable(save)
-    run.check_inputs(data_options, make.options())
+    inputs = Inputs(data.options(), make.options())
     if source and bundle:
         raise BadInput(f"Both {source} and --bundle {bundle} are named. Name one.")
     if source or bundle:
@@ -84,7 +83,7 @@ def run_command(
             )
         )
     render.bundle(terminal, opened)
-    done = run.run(Job(opened, data_options, make.options()), options, timing_options, everything=everything)
+    done = run.run(Job(opened, inputs), options, timing_options, everything=everything)
     render.artifacts(terminal, opened, done.artifacts)
     _conclude(terminal, opened, done.outcome, save)
 
@@ -162,7 +161,7 @@ def export_command(
     Example: pipe export --precision fp16,int8 --calibration photos/train
     """
     precisions = RunFlags(precision=precision).options().precisions
-    job = Job(bundle.open(), DataOptions(data), make.options())
+    job = Job(inputs=Inputs(DataOptions(data), make.options()), bundle=bundle.open())
     render.artifacts(terminal, job.bundle, export.export(job, precisions))
     advice.next_steps(terminal, job.bundle)
 
@@ -182,7 +181,7 @@ def build_command(
     Example: pipe build --precision fp16 --batch-size 1,32
     """
     options = RunFlags(device=device, precision=precision, batch_size=batch_size).options()
-    job = Job(bundle.open(), DataOptions(data), make.options())
+    job = Job(inputs=Inputs(DataOptions(data), make.options()), bundle=bundle.open())
     gpu = device_for("trt", one("--device", options.devices))
     render.artifacts(terminal, job.bundle, build.build(job, options.precisions, options.batch_sizes, gpu))
     advice.next_steps(terminal, job.bundle)
@@ -207,7 +206,7 @@ def bench_command(
     """
     options, timing_options = running.options(), timing.options()
     _require_writable(save)
-    job = Job(bundle.open(), data.options(), make.options())
+    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
     _conclude(terminal, job.bundle, bench.bench(job, options, timing_options, everything=everything), save)
 
 
@@ -227,7 +226,7 @@ def eval_command(
     """
     options = running.options()
     _require_writable(save)
-    job = Job(bundle.open(), data.options(), make.options())
+    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
     _conclude(terminal, job.bundle, bench.evaluate(job, options, everything=everything), save)
 
 
@@ -254,7 +253,7 @@ def predict_command(
     one("--feed", data_options.feeds)
     setting = _one_setting(options)
     images = predict.list_images(paths)
-    job = Job(predict.choose_bundle(bundle), data_options, make.options())
+    job = Job(inputs=Inputs(data_options, make.options()), bundle=predict.choose_bundle(bundle))
     terminal.fields |= {
         "bundle": str(job.bundle.path),
         "engine": setting.engine,

@@ -44,7 +44,7 @@ Save = Annotated[Path | None, option("FILE", "Write the result to this file too.
 
 @dataclass
 class BundleFlags:
-    named: Annotated[Path | None, typer.Argument(metavar="[BUNDLE]", help="The same as --bundle.")] = None
+    named: Annotated[Path | None, typer.Argument(metavar="BUNDLE", help="The same as --bundle.")] = None
     bundle: BundleOption = None
 
     def open(self) -> Bundle:

@@ -18,9 +18,9 @@ class _EveryCommand:
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """For typer: `command` with each dataclass parameter replaced by its fields, less the first, the Terminal."""
+    """`command` as typer sees it: no Terminal, and each dataclass parameter replaced by its fields."""
     _, *own = inspect.signature(command).parameters.values()
-    groups = {p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)}
 
     def fields(group: Any) -> list[inspect.Parameter]:
         return list(inspect.signature(group).parameters.values())
@@ -29,7 +29,7 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     def expanded(context: typer.Context, **flags: Any) -> None:
         made = {
             name: group(**{f.name: flags[f.name] for f in fields(group)}) for name, group in groups.items()
-        }  # type: ignore[operator]
+        }
         command(context.obj, **{p.name: made[p.name] if p.name in made else flags[p.name] for p in own})
 
     parameters = [inspect.Parameter("context", _KEYWORD, annotation=typer.Context)]

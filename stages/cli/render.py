@@ -63,7 +63,8 @@ def outcome(terminal: Terminal, outcome: Outcome) -> None:
         data = result.data
         split = "" if data["split"] == "all" else f" ({data['split']})"
         terminal.say()
-        terminal.say(f"{data['images']:,} images of {short(data['source'])}{split}", "bold")
+        heading = f"{data['images']:,} images of {short(data['source'])}{split}"
+        terminal.say(", ".join([heading, *tables.shared_settings(ran)]), "bold")
         for table in tables.of_rows(ran, terminal.width):
             terminal.show(table)
             terminal.say()

@@ -48,14 +48,17 @@ def _latency(percentile: str) -> Column:
     )
 
 
-_ALWAYS_NAMED = [
+_NAMES = [
     Column("engine", lambda row: row.engine),
     Column("device", lambda row: row.device),
     Column("precision", lambda row: row.precision),
+]
+# Columns where they differ between rows, and else part of the heading.
+_SETTINGS = [
     Column(">batch", lambda row: str(row.batch_size)),
     Column("feed", lambda row: row.feed),
+    Column(">threads", lambda row: str(row.options["threads"]) if "threads" in row.options else None),
 ]
-_THREADS = Column(">threads", lambda row: str(row.options.get("threads", "-")))
 _ACCURACY = [
     Column(">top-1", lambda row: _percent(row.top1)),
     Column(">top-5", lambda row: _percent(row.top5) or (None if row.top1 is None else "n/a")),
@@ -72,11 +75,17 @@ _COST = [
 ]
 
 
+def _varies(column: Column, rows: list[Row]) -> bool:
+    return len(set(map(column.cell, rows)) - {None}) > 1
+
+
+def shared_settings(rows: list[Row]) -> list[str]:
+    constant = ((column, next(filter(None, map(column.cell, rows)), None)) for column in _SETTINGS)
+    return [f"{c.header.lstrip('>')} {value}" for c, value in constant if value and not _varies(c, rows)]
+
+
 def of_rows(rows: list[Row], width: int) -> list[Table]:
     """One table, or where that is too wide, several that each name the rows again."""
-
-    def varies(column: Column) -> bool:
-        return len(set(map(column.cell, rows))) > 1
 
     def needs(columns: list[Column]) -> int:
         texts = ([*c.header.lstrip(">").split("\n"), *(c.cell(row) or "-" for row in rows)] for c in columns)
@@ -88,11 +97,11 @@ def of_rows(rows: list[Row], width: int) -> list[Table]:
             made.add_row(*(column.cell(row) or "-" for column in columns))
         return made
 
-    names = _ALWAYS_NAMED + [_THREADS] * varies(_THREADS)
+    names = _NAMES + [column for column in _SETTINGS if _varies(column, rows)]
     accuracy, cost = ([c for c in part if any(map(c.cell, rows))] for part in (_ACCURACY, _COST))
     if needs(names + accuracy + cost) <= width:
         return [table(names + accuracy + cost)]
-    names_again = list(filter(varies, names)) or names[:1]
+    names_again = [column for column in names if _varies(column, rows)] or names[:1]
     parts = [list(names)]
     for column in accuracy + cost:
         starts_speed = column is cost[0] and len(cost) > 1

@@ -94,7 +94,7 @@ class Terminal:
             return
         self._activity, self._shown_at = event.activity, time.monotonic()
         if not self._err.is_interactive:  # a log gets a line for each step, and for long counts only
-            if event.total is None or not is_new:
+            if not is_new or (event.total is None and not event.minor):
                 count = f": {event.done:,} of {event.total:,}" if event.total else "..."
                 self._err.print(plain(event.activity + count), soft_wrap=True)
         elif is_new:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# tensorrt where there is an NVIDIA driver, and rtx where there is none. Set it empty for neither.
+TENSORRT_EXTRA ?= $$($(PYTHON) scripts/choose_extra.py)
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALLED := .venv/.installed
+
+.PHONY: demo test lint test-slow bench
+
+demo: $(INSTALLED)
+	$(BIN)/pipe run
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/int8_against_torch.py $(DATA)
+
+$(INSTALLED): pyproject.toml
+	@extra=$(TENSORRT_EXTRA) && set -x && \
+		$(PYTHON) -m venv .venv && \
+		$(BIN)/python -m pip install --editable ".[dev$${extra:+,$$extra}]"
+	@touch $@

@@ -1,0 +1,132 @@
+import json
+from dataclasses import replace
+
+import psutil
+import pytest
+from PIL import Image
+
+from pipeline import roles
+from pipeline.data import open_data
+from pipeline.errors import BadInput
+from pipeline.labels import Labels
+from pipeline.worker import Worker
+from stages.bench import bench, evaluate, schedule
+from stages.job import Inputs, Job
+from stages.options import DataOptions, MakeOptions, RunOptions, Timing
+from tests.helpers import check_schema
+
+ORT = RunOptions(("ort",), ("cpu",), ("fp32",))
+QUICK = Timing(warmup=1, iterations=7)
+
+
+def job(bundle, calibration=None, **data):
+    return Job(bundle, Inputs(DataOptions(**data), MakeOptions(calibration)))
+
+
+@pytest.fixture
+def digit_folders(tmp_path):
+    """Fifty test digits, with no zeros or ones, so that folder order is not the class index."""
+    images = open_data("digits").split("test")
+    for number, index in enumerate((images.targets > 1).nonzero()[0][:50]):
+        folder = tmp_path / "folders" / str(images.targets[index])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(images.images[index]).save(folder / f"{number}.png")
+    return tmp_path / "folders"
+
+
+def test_the_score_is_the_same_at_any_batch_size_and_feed(digits, demo):
+    options = replace(ORT, batch_sizes=(1, 100, 1000))
+    result = evaluate(job(digits, feeds=("pillow", "memory")), options).result
+    assert len({row.id for row in result.rows}) == 6
+    assert all(row.top_labels == demo.json["rows"][0]["top_labels"] for row in result.rows)
+    assert (result.reference, result.rows[0].agreement, result.rows[0].latency_ms) == (None, None, None)
+
+
+def test_bench_adds_the_reference_and_takes_turns(digits, monkeypatch):
+    calls = []
+
+    class Watched(Worker):
+        def call(self, method, *args):
+            calls.append((method, id(self)))
+            return super().call(method, *args)
+
+    monkeypatch.setattr(schedule, "Worker", Watched)
+    outcome = bench(job(digits, limit=20), ORT, QUICK)
+    reference, row = outcome.result.rows
+    assert (outcome.result.reference, reference.engine) == (reference.id, "torch")
+    assert (row.agreement, row.images, row.timed_batches) == (1, 20, 7)
+    turns = [worker for method, worker in calls if method == "take_turn"]
+    assert turns == turns[:2] * 5
+    assert turns[0] != turns[1]
+    check_schema(saved := json.loads(outcome.saved_as.read_text()))
+    assert saved == outcome.result.to_json()
+
+
+def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch):
+    from pipeline.devices import CPU
+    from pipeline.engines import Setting
+    from stages.bench import runner
+
+    monkeypatch.setattr(runner, "_SHORTEST_PART_SECONDS", 1e-9)
+    images = open_data("digits").split("test")
+    workload = runner.Workload(digits.path, images, images.targets, None)
+    row = runner.RowRunner(workload, Setting("ort", CPU, "fp32"), "pillow", digits.path / "onnx/fp32.onnx")
+    row.warm_up(QUICK)
+    for number in range(runner.ROUNDS):
+        row.take_turn(number, QUICK)
+    assert list(map(len, row._parts)) == [96, 64, 96, 64, 35]
+    assert row.findings()["top_labels"] == demo.json["rows"][0]["top_labels"]
+
+
+def test_a_crash_costs_one_row(digits, monkeypatch):
+    class CrashesOnTorch(Worker):
+        def __init__(self, factory, workload, setting, *rest):
+            super().__init__(factory, workload, setting, *rest)
+            self.doomed = setting.engine == "torch"
+
+        def call(self, method, *args):
+            if self.doomed and method == "take_turn" and args[0] == 2:
+                self._process.kill()
+            return super().call(method, *args)
+
+    monkeypatch.setattr(schedule, "Worker", CrashesOnTorch)
+    outcome = bench(job(digits), ORT, QUICK)
+    crashed, survivor = outcome.result.rows
+    assert (crashed.status, crashed.top1, outcome.error.exit_status) == ("failed", None, 4)
+    assert (survivor.status, survivor.agreement, outcome.result.reference) == ("ok", None, None)
+    assert not psutil.Process().children()
+
+
+def test_without_data_there_is_speed_and_no_accuracy(digits, notes):
+    digits.update(data="/gone/away")
+    _, row = bench(job(digits), ORT, QUICK).result.rows
+    assert (row.top1, row.loss, row.fed_images_per_s, row.agreement) == (None, None, None, 1)
+    assert row.images_per_s > 0
+    assert "no accuracy was measured" in " ".join(notes)
+    with pytest.raises(BadInput, match="labelled images"):
+        evaluate(job(digits), ORT)
+
+
+def test_no_row_is_scored_on_calibration_images(digits, digit_folders):
+    both = replace(ORT, precisions=("fp32", "int8"))
+    result = evaluate(job(digits, str(digit_folders), data=str(digit_folders)), both).result
+    assert len(roles.recorded(digits, roles.CALIBRATION)) == 10
+    assert [row.images for row in result.rows] == [40, 40]
+    assert min(row.top1 for row in result.rows) > 0.9
+
+    # Unless int8 is named, eval would rather score every image.
+    result = evaluate(job(digits, data=str(digit_folders)), replace(ORT, precisions=())).result
+    assert [(row.precision, row.images) for row in result.rows] == [("fp32", 50)]
+
+
+def test_warns_of_trained_on_images_and_of_chance(digits, notes):
+    digits.update(labels=Labels(tuple("1234567890")))
+    evaluate(job(digits, split="train", limit=100), replace(ORT, engines=("torch",)))
+    assert "trained on 100 of the 100" in " ".join(notes)
+    assert "near chance" in " ".join(notes)
+
+
+def test_an_unreadable_image_ends_the_command_by_name(digits, digit_folders):
+    (digit_folders / "2/broken.png").write_text("not an image")
+    with pytest.raises(BadInput, match=r"broken\.png"):
+        evaluate(job(digits, data=str(digit_folders)), ORT)

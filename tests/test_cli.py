@@ -1,0 +1,154 @@
+"""The command line, run as a user runs it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from pipeline import environment, tensorrt_library
+from pipeline.data import open_data
+from stages.cli import commands
+from tests.helpers import needs_no_gpu, needs_tensorrt, pipe
+
+HEAVY = {"torch", "timm", "onnx", "onnxruntime", "sklearn", "nvidia", "tensorrt_rtx"}
+
+
+def imported(done):
+    return set(re.findall(r"^import time:.*\| +(\w+)$", done.stderr, re.MULTILINE))
+
+
+@pytest.fixture
+def seven(tmp_path):
+    images = open_data("digits").split("train")
+    (tmp_path / "pictures").mkdir()
+    Image.fromarray(images.images[images.targets == 7][0]).save(tmp_path / "pictures/[bold]seven.png")
+    return tmp_path / "pictures/[bold]seven.png"
+
+
+def test_run_with_no_arguments_goes_through_every_stage(demo):
+    document = demo.json
+    assert len(document["history"]) == 20
+    assert len(document["artifacts"]) == (7 if tensorrt_library.installed() else 4)
+    assert all(Path(artifact["path"]).is_file() for artifact in document["artifacts"])
+    assert {row["engine"] for row in document["rows"]} >= {"torch", "ort"}
+    for row in document["rows"]:
+        assert (row["status"], row["images"]) == ("ok", 355)
+        assert min(row["top1"], row["agreement"]) >= 0.97
+        assert row["latency_ms"]["p50"] <= row["latency_ms"]["p90"] <= row["latency_ms"]["p99"]
+        assert min(row["images_per_s"], row["fed_images_per_s"], row["peak_memory_mb"]) > 0
+        assert row["feed"] == ("dali" if environment.version("dali") else "pillow")
+        assert (row["hardware"] == document["environment"]["cpu"]) == (row["device"] == "cpu")
+    assert "pipe run --data my-photos" in demo.stderr
+
+
+def test_the_stages_follow_one_another_with_no_arguments(tmp_path):
+    trained = pipe("train", "--epochs", 4, cwd=tmp_path)
+    exported = pipe("export", cwd=tmp_path)
+    benched = pipe("bench", "--save", "out/result.json", cwd=tmp_path, env={"COLUMNS": "80"})
+    assert "Using the newest bundle, artifacts/digits-cifar_resnet8" in benched.stderr
+    assert "Exporting" not in benched.stderr
+    for done in (trained, exported, benched):
+        assert "pipe run --data my-photos" in done.stdout
+        assert "\x1b" not in done.stdout + done.stderr
+    for row in json.loads((tmp_path / "out/result.json").read_text())["rows"]:
+        (line,) = re.findall(
+            rf"^{row['engine']} +{row['device']} +{row['precision']} .*%$", benched.stdout, re.M
+        )
+        assert line.split()[3] == f"{row['top1']:.2%}"
+        assert len(line) <= 80
+
+
+@pytest.mark.parametrize("command", commands.BY_NAME)
+def test_help_has_an_example_and_imports_nothing_heavy(command, tmp_path):
+    done = pipe(command, "--help", cwd=tmp_path, python_flags=["-X", "importtime"])
+    assert f"Example: pipe {command}" in done.stdout
+    assert imported(done) & (HEAVY | {"typer"}) == {"typer"}
+
+
+def test_predict_on_onnx_runtime_never_imports_torch(digits, seven, tmp_path):
+    done = pipe("predict", seven, "--bundle", "digits", cwd=tmp_path, python_flags=["-X", "importtime"])
+    name, *guesses = done.stdout.splitlines()
+    assert (name, len(guesses), guesses[0].split()[1]) == (str(seven), 5, "7")
+    assert imported(done) & HEAVY == {"onnxruntime"}
+
+
+@pytest.mark.parametrize("flags", [("--engine", "torch"), ("--precision", "int8", "--device", "cpu")])
+def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_path, flags):
+    (seven.parent / "a.jpg").write_text("not an image")
+    arguments = "predict", "pictures", "gone.png", "--bundle", digits.path, "--top", 99, "--json"
+    bad, good, gone = pipe(*arguments, *flags, cwd=tmp_path, status=2).json["predictions"]
+    assert "a.jpg" in bad["error"]
+    assert "gone.png" in gone["error"]
+    assert (good["top"][0]["index"], good["top"][0]["label"]) == (7, "7")
+    assert sum(guess["probability"] for guess in good["top"]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("frobnicate", "No such command"),
+        ("bench --no-such-flag", "--no-such-flag"),
+        ("bench --engine tensorflow", "torch, ort, trt"),
+        ("bench --device gpu", "cuda[:N]"),
+        ("bench --batch-size 0", "from 1"),
+        ("bench --batch-size 1,x", "whole numbers"),
+        ("bench --data nowhere", "'nowhere' does not exist"),
+        ("bench --save artifacts", "Cannot write"),
+        ("eval nowhere", "nowhere does not exist"),
+        ("eval --data digits --split dev", "train, val, test"),
+        ("export artifacts", "not a bundle"),
+        ("export --precision int4", "fp32, fp16, int8"),
+        ("load", "SOURCE"),
+        ("load gone.pth", "gone.pth does not exist"),
+        ("load artifacts/digits/weights.safetensors", "--arch"),
+        ("load artifacts/digits/bundle.json --arch cifar_resnet8", "not a checkpoint"),
+        ("load timm/resnet18 --size 1x2x3", "N or HxW"),
+        ("predict gone.jpg", "gone.jpg does not exist"),
+        ("predict artifacts", "no images"),
+        ("train --data digit", "Did you mean digits"),
+        ("train --out artifacts/digits", "--overwrite"),
+        ("train --epochs 0", "--epochs"),
+        ("run timm/resnet18 --epochs 3", "only when pipe trains"),
+        ("run artifacts/digits --size 64", "only to a new bundle"),
+        ("run --calibration nowhere", "does not exist"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(digits, tmp_path, arguments, message):
+    done = pipe(*arguments.split(), "--json", cwd=tmp_path, status=2)
+    assert message in done.json["error"]
+    assert done.stderr == f"Error: {done.json['error']}\n"
+
+
+@needs_no_gpu
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        pytest.param("bench --engine trt", "built, but needs an NVIDIA GPU to run", marks=needs_tensorrt),
+        ("bench --engine ort --device cuda", "needs an NVIDIA GPU"),
+        ("eval --device cuda:1", "needs an NVIDIA GPU"),
+        ("train --device cuda", "needs an NVIDIA GPU"),
+        ("predict pictures --bundle digits --device cuda", "needs an NVIDIA GPU"),
+    ],
+)
+def test_a_gpu_that_is_not_there_is_status_3_and_no_figure(digits, seven, tmp_path, arguments, message):
+    document = pipe(*arguments.split(), "--json", cwd=tmp_path, status=3).json
+    assert message in document["error"]
+    assert all(row["status"] == "skipped" and row["latency_ms"] is None for row in document.get("rows", []))
+
+
+def test_a_senseless_combination_is_a_skipped_row(digits, tmp_path):
+    arguments = "eval", "--engine", "torch,ort", "--precision", "int8", "--device", "cpu", "--json"
+    skipped, ran = pipe(*arguments, cwd=tmp_path).json["rows"]
+    assert (skipped["status"], ran["status"]) == ("skipped", "ok")
+    assert "--engine ort" in skipped["reason"]
+
+
+@needs_no_gpu
+def test_doctor(tmp_path):
+    checks = {(c["name"], c["device"]): c for c in pipe("doctor", "--json", cwd=tmp_path).json["checks"]}
+    assert {checks[name, "cpu"]["status"] for name in ("torch", "ort", "pillow", "memory")} == {"ok"}
+    assert {checks[name, "cuda"]["status"] for name in ("torch", "ort", "trt", "dali")} == {"unavailable"}
+    assert (checks["trt build", None]["status"] == "ok") == (tensorrt_library.installed() == "tensorrt_rtx")
+    assert not list(tmp_path.iterdir())

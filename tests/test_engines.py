@@ -1,0 +1,90 @@
+"""The contract that every engine keeps, on every device that this machine has."""
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline import environment
+from pipeline.convert.contract import FP32, Form
+from pipeline.convert.parity import relative_error
+from pipeline.data import open_data
+from pipeline.devices import CPU, CUDA, Device
+from pipeline.engines import ENGINES, Setting
+from pipeline.engines.ort import open_session
+from pipeline.errors import PipeError, Unavailable
+from pipeline.feeds import CudaImages, open_feed
+from pipeline.models import weights
+from stages.build import artifact_for
+from stages.export import Exporter
+from stages.job import Job
+from tests import tensorrt_double
+from tests.helpers import needs_no_gpu
+
+TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.15}
+DOUBLE = "double"
+CASES = [
+    pytest.param(
+        (name, kind, precision), id=f"{name}-{kind}-{precision}", marks=[pytest.mark.gpu] * (kind == "cuda")
+    )
+    for name, engine in ENGINES.items()
+    for kind, precisions in engine.precisions.items()
+    for precision in precisions
+] + [pytest.param(("trt", DOUBLE, "fp32"), id="trt-double")]
+
+
+@pytest.fixture(params=CASES)
+def setting_and_engine(request, digits, monkeypatch):
+    name, kind, precision = request.param
+    setting = Setting(name, CPU if kind == DOUBLE else Device(kind), precision)
+    if kind == DOUBLE:
+        tensorrt_double.install(monkeypatch, setting.batch_size)
+        return setting, ENGINES[name](setting, digits, digits.path / Form.of(precision, "tensorrt").file)
+    try:
+        ENGINES[name].require(setting.device)
+    except Unavailable as error:
+        pytest.skip(str(error))
+    return setting, ENGINES[name](setting, digits, artifact_for(Exporter(Job(digits)), setting).path)
+
+
+def test_contract(setting_and_engine, digits):
+    setting, engine = setting_and_engine
+    dataset = open_data("digits").split("test")
+    images = next(open_feed("pillow", dataset, digits.preprocess, 64).batches()).images
+    expected = weights.restore(digits)(torch.from_numpy(images)).detach().numpy()
+
+    def is_right(logits, part):
+        fits = logits.dtype == np.float32 and logits.shape == expected[part].shape
+        return fits and relative_error(logits, expected[part]) < TOLERANCE[setting.precision]
+
+    # Any batch size in any order, and earlier answers stay as they were.
+    parts = [slice(0, 32), slice(32, 33), slice(33, 40), slice(32, 64)]
+    answers = [engine.infer(images[part]) for part in parts]
+    assert all(map(is_right, answers, parts))
+
+    channels_last = np.ascontiguousarray(images[:8].transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    assert is_right(engine.infer(channels_last), slice(8))
+
+    engine.put(images[8:16].copy())
+    for _ in range(3):
+        engine.run()
+    assert is_right(engine.logits(), slice(8, 16))
+
+    if environment.version("dali"):
+        feed = open_feed("dali", dataset, digits.preprocess, 32, setting.device)
+        assert is_right(engine.infer(next(feed.batches()).images), slice(32))
+
+
+def test_trt_reads_a_batch_on_the_device_in_place(digits, monkeypatch):
+    tensorrt_double.install(monkeypatch, largest_batch=4)
+    engine = ENGINES["trt"](Setting("trt", CUDA, "fp32", 4), digits, digits.path / FP32.file)
+    images = np.random.default_rng(0).normal(size=(3, 3, 8, 8)).astype(np.float32)
+    in_place = engine.infer(CudaImages(images.ctypes.data, images.shape, images))
+    np.testing.assert_array_equal(in_place, engine.infer(images))
+    with pytest.raises(PipeError, match="logged cause"):
+        engine.put(np.zeros((5, 3, 8, 8), np.float32))
+
+
+@needs_no_gpu
+def test_onnx_runtime_may_not_run_on_the_cpu_in_place_of_cuda(digits):
+    with pytest.raises(Unavailable, match="CUDAExecutionProvider"):
+        open_session(digits.path / FP32.file, CUDA)

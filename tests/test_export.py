@@ -1,0 +1,146 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from pipeline import environment, roles
+from pipeline.bundle import Bundle
+from pipeline.convert import parity, to_onnx
+from pipeline.convert.contract import FORMS, FP32, Form
+from pipeline.engines.ort import open_session
+from pipeline.errors import BadInput, CheckFailed
+from pipeline.models import weights
+from stages.export import Exporter, export
+from stages.job import Inputs, Job
+from stages.options import DataOptions, MakeOptions
+from tests.helpers import colour_folders
+
+
+def remade(bundle, precisions=(), **make):
+    artifacts = export(Job(bundle, Inputs(make=MakeOptions(**make))), precisions)
+    return [artifact.path.stem for artifact in artifacts if not artifact.reused]
+
+
+def quantised(bundle, target):
+    graph = onnx.load(bundle.path / Form("int8", target).file).graph
+    return graph, {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_each_file_stands_alone_and_takes_any_batch(digits, form, tmp_path):
+    alone = shutil.copy(digits.path / form.file, tmp_path / "alone.onnx")
+    session = open_session(alone)
+    for count in (1, 5, 100):
+        (logits,) = session.run(["logits"], {"images": np.zeros((count, 3, 8, 8), np.float32)})
+        assert (logits.shape, logits.dtype) == ((count, 10), np.float32)
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["labels"]) == list("0123456789")
+    assert json.loads(metadata["preprocess"])["size"] == [8, 8]
+    assert b"site-packages" not in alone.read_bytes()
+
+
+def test_fp16_holds_its_weights_in_half(digits):
+    tensors = onnx.load(digits.path / "onnx/fp16.onnx").graph.initializer
+    assert {tensor.data_type for tensor in tensors if len(tensor.dims) == 4} == {onnx.TensorProto.FLOAT16}
+
+
+def test_int8_for_cpus_fuses_and_cannot_saturate(digits, tmp_path):
+    import onnxruntime
+
+    _, tensors = quantised(digits, "cpu")
+    assert max(np.abs(tensor).max() for tensor in tensors.values() if tensor.ndim == 4) <= 64
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(digits.path / "onnx/int8-cpu.onnx", options, ["CPUExecutionProvider"])
+    operators = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
+    assert (operators.count("QLinearConv"), operators.count("QLinearAdd")) == (7, 3)
+
+
+def test_int8_for_tensorrt_is_symmetric(digits):
+    graph, tensors = quantised(digits, "tensorrt")
+    zero_points = [tensors[node.input[2]] for node in graph.node if node.op_type == "DequantizeLinear"]
+    assert len(zero_points) >= 16
+    assert all(point.dtype == np.int8 and not point.any() for point in zero_points)
+
+
+def test_only_what_is_stale_is_remade(digits, tmp_path, monkeypatch):
+    assert remade(digits) == []
+    (digits.path / "onnx/int8-cpu.onnx").write_bytes(b"damaged")
+    assert remade(digits) == ["int8-cpu"]
+    assert remade(digits, calibration=str(digit_files(tmp_path / "other"))) == ["int8-cpu", "int8-tensorrt"]
+    assert remade(digits) == []
+    real = environment.version
+    monkeypatch.setattr(environment, "version", lambda name: "99" if name == "onnxruntime" else real(name))
+    assert remade(digits) == ["int8-cpu", "int8-tensorrt"]
+    assert remade(digits, ["fp32"], force=True) == ["fp32"]
+
+
+def digit_files(folder):
+    from PIL import Image
+
+    from pipeline.data import open_data
+
+    folder.mkdir()
+    for number, picture in enumerate(open_data("digits").split("train").sample(40).images):
+        Image.fromarray(picture).save(folder / f"{number}.png")
+    return folder
+
+
+def test_new_weights_or_preprocessing_make_every_file_stale(digits, monkeypatch):
+    class Remaking(Exception):
+        pass
+
+    def stop(*_):
+        raise Remaking
+
+    monkeypatch.setattr(to_onnx, "to_onnx", stop)
+    original = digits.preprocess
+    digits.update(preprocess=replace(original, channel_order="bgr"))
+    with pytest.raises(Remaking):
+        remade(digits, ["int8"])
+    digits.update(preprocess=original)
+    model = weights.restore(digits)
+    model.linear.bias.data += 1
+    weights.store(digits, weights.serialise(model))
+    with pytest.raises(Remaking):
+        remade(digits, ["int8"])
+
+
+def test_scoring_other_data_keeps_the_int8_file(digits, tmp_path):
+    job = Job(digits, Inputs(DataOptions(str(colour_folders(tmp_path / "other", 5)))))
+    assert Exporter(job).onnx(Form("int8", "cpu")).reused
+
+
+def test_a_wrong_file_is_not_kept(digits, monkeypatch):
+    wrong = onnx.load(digits.path / FP32.file)
+    head = next(tensor for tensor in wrong.graph.initializer if tensor.name == "linear.weight")
+    head.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(head) * np.float32(1.01), head.name))
+    monkeypatch.setattr(to_onnx, "to_onnx", lambda *_: wrong)
+    with pytest.raises(CheckFailed, match="off PyTorch's by"):
+        remade(digits, ["fp32"], force=True)
+    assert Bundle(digits.path).is_intact(FP32.file)
+    assert len(list((digits.path / "onnx").iterdir())) == 4
+
+
+def test_a_fixed_batch_size_fails_the_check(digits, tmp_path):
+    fixed = onnx.load(digits.path / FP32.file)
+    images = np.ones((4, 3, 8, 8), np.float32)
+    (logits,) = open_session(digits.path / FP32.file).run(None, {"images": images})
+    fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 4
+    onnx.save(fixed, tmp_path / "fixed.onnx")
+    with pytest.raises(CheckFailed, match="does not run"):
+        parity.check(tmp_path / "fixed.onnx", FP32, images, logits)
+
+
+def test_int8_is_never_calibrated_on_nothing(digits, notes):
+    files = {name: record for name, record in digits.manifest.files.items() if name != roles.CALIBRATION}
+    digits.update(data=None, files=files)
+    assert [artifact.precision for artifact in export(Job(digits))] == ["fp32", "fp16"]
+    assert "Left out int8" in notes[0]
+    for calibration in (None, "fake"):
+        with pytest.raises(BadInput, match="--calibration"):
+            remade(digits, ["int8"], calibration=calibration)

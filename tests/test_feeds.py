@@ -1,0 +1,135 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pipeline.data import Dataset
+from pipeline.devices import CUDA
+from pipeline.errors import BadInput
+from pipeline.feeds import open_feed
+from pipeline.images import find_images
+from pipeline.preprocess import Preprocess
+from tests.helpers import FEEDS, needs_dali, needs_gpu, photo
+
+GREY_LEVELS = Preprocess((48, 48), (0, 0, 0), (1, 1, 1), "crop", 0.875, "bicubic", pixel_range=255)
+
+
+def files(paths):
+    return Dataset("test", "all", list(map(str, paths)))
+
+
+def read_all(feed, dataset, preprocess=GREY_LEVELS, batch_size=4):
+    return np.concatenate([b.whole() for b in open_feed(feed, dataset, preprocess, batch_size).batches()])
+
+
+def difference(dataset, preprocess):
+    """For each image, the mean distance between the two feeds."""
+    return np.abs(read_all("dali", dataset, preprocess) - read_all("pillow", dataset, preprocess)).mean(
+        (1, 2, 3)
+    )
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    for seed, (width, height) in enumerate(np.random.default_rng(0).integers(50, 300, (23, 2))):
+        photo(width, height, seed).save(folder / f"{seed}.{'png' if seed % 3 else 'jpg'}")
+    return files(find_images(folder))
+
+
+@pytest.fixture(params=["files", "arrays"])
+def numbered(request, tmp_path):
+    """Eleven pictures, each filled with its own number."""
+    pictures = np.arange(11, dtype=np.uint8)[:, None, None, None] * np.ones((20, 30, 3), np.uint8)
+    if request.param == "arrays":
+        return Dataset("test", "all", pictures)
+    for number, picture in enumerate(pictures):
+        Image.fromarray(picture).save(tmp_path / f"{number:02}.png")
+    return files(find_images(tmp_path))
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.parametrize("batch_size", [1, 4, 11, 64])
+def test_every_image_comes_once_and_in_the_order_asked(feed, batch_size, numbered):
+    opened = open_feed(feed, numbered, GREY_LEVELS, batch_size)
+    next(opened.batches())  # an abandoned pass must leave nothing behind
+    for order in (np.arange(11), np.random.default_rng(0).permutation(11)):
+        batches = list(opened.batches(order))  # held together: no buffer may be reused under them
+        assert [index for batch in batches for index in batch.indices] == order.tolist()
+        assert [round(image.mean()) for batch in batches for image in batch.images] == order.tolist()
+
+
+@needs_dali
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"interpolation": "bilinear", "size": (33, 57)},
+        {"interpolation": "lanczos", "channel_order": "bgr"},
+        {"resize": "squash"},
+        {"resize": "pad", "crop_fraction": 1.0, "mean": (10, 100, 200), "channel_order": "bgr"},
+        {"crop_fraction": 1.15},
+    ],
+    ids=str,
+)
+def test_dali_sees_what_pillow_sees(photos, change):
+    assert difference(photos, replace(GREY_LEVELS, **change)).max() < 0.5
+
+
+@needs_dali
+@pytest.mark.parametrize("folder", ["imagenet/train", "images/exif"])
+def test_dali_sees_what_pillow_sees_in_real_photos(real_data, folder):
+    resnet = replace(GREY_LEVELS, size=(224, 224), crop_fraction=0.95)
+    assert difference(files(find_images(real_data / folder)), resnet).max() <= 0.5
+
+
+@pytest.mark.gpu
+@needs_gpu
+@needs_dali
+def test_dali_on_the_gpu_sees_what_pillow_sees(photos):
+    batches = open_feed("dali", photos, GREY_LEVELS, 4, CUDA).batches()
+    images = np.concatenate([np.array(batch.images.owner.as_cpu()) for batch in batches])
+    assert np.abs(images - read_all("pillow", photos)).mean((1, 2, 3)).max() <= 0.5
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+def test_unusual_files_give_the_picture_that_a_viewer_shows(feed, tmp_path):
+    upright = photo(48, 48)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    on_its_side = upright.transpose(Image.Transpose.ROTATE_90)
+    on_its_side.save(tmp_path / "0.jpg", exif=turned, quality=100, subsampling=0)
+    on_its_side.save(tmp_path / "1.png", exif=turned)
+    upright.convert("CMYK").save(tmp_path / "2.jpg", quality=100)
+    upright.save(tmp_path / "3.JPEG", "PNG")
+    upright.save(tmp_path / "4.webp", lossless=True)
+    grey = np.asarray(upright)[..., 0]
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "5.png")
+    *colour, deep = read_all(feed, files(find_images(tmp_path)), replace(GREY_LEVELS, crop_fraction=1))
+    assert np.abs(np.array(colour) - np.asarray(upright).transpose(2, 0, 1)).mean((1, 2, 3)).max() < 1
+    assert (deep == grey).all()
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.parametrize("fault", ["empty", "text", "cut off", "broken body", "missing"])
+def test_an_unreadable_file_is_named_and_costs_no_other(feed, fault, photos, tmp_path):
+    bad = tmp_path / "bad.png"
+    photo(64, 64).save(bad, "JPEG" if fault == "cut off" else "PNG")
+    whole = bad.read_bytes()
+    damaged = {
+        "text": b"hello",
+        "cut off": whole[:-400],
+        "broken body": whole[:60] + bytes(300) + whole[360:],
+    }
+    bad.write_bytes(damaged.get(fault, b""))
+    if fault == "missing":
+        bad.unlink()
+    batches = list(
+        open_feed(feed, files([*photos.images[:17], bad, *photos.images[17:]]), GREY_LEVELS, 4).batches()
+    )
+    assert [index for batch in batches for index in batch.unreadable] == [17]
+    with pytest.raises(BadInput, match=r"bad\.png"):
+        batches[4].whole()
+    others = np.delete(np.concatenate([batch.images for batch in batches]), 17, axis=0)
+    assert np.abs(others - read_all(feed, photos)).mean() < 0.1

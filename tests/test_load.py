@@ -1,0 +1,134 @@
+import argparse
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+
+from pipeline.errors import BadInput
+from pipeline.feeds.pillow import fit
+from pipeline.models import catalogue, weights
+from pipeline.preprocess import PreprocessChanges
+from stages.load import LoadOptions, load
+from tests.helpers import colour_folders, photo
+
+RESNET8 = LoadOptions(arch="cifar_resnet8")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def fresh(name="cifar_resnet8", classes=3):
+    return catalogue.build(catalogue.describe(name, classes)[0]).eval()
+
+
+@pytest.mark.parametrize(("depth", "count"), [(20, 269_722), (32, 464_154), (56, 853_018), (110, 1_727_962)])
+def test_cifar_resnets_have_the_papers_sizes(depth, count):
+    assert sum(p.numel() for p in fresh(f"cifar_resnet{depth}", 10).parameters()) == count
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda state: torch.save(state, "m.pt"),
+        lambda state: safetensors.torch.save_file(state, "m.safetensors"),
+        lambda state: torch.save(
+            {"state_dict": {f"module._orig_mod.{k}": v for k, v in state.items()}, "a": argparse.Namespace()},
+            "m.pth",
+        ),
+    ],
+)
+def test_a_checkpoint_gives_its_own_model(save, notes):
+    model, images = fresh(classes=7), torch.randn(2, 3, 32, 32)
+    save(model.state_dict())
+    options = LoadOptions("cifar_resnet8", preprocess=PreprocessChanges(size=(32, 32)))
+    assert torch.equal(weights.restore(load(str(next(Path().glob("m.*"))), options))(images), model(images))
+    assert "Assuming --mean 0.4914,0.4822,0.4465" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("saved", "asked", "message"), [(8, 14, "missing: layer1.1.bn1"), (14, 8, "left over: layer1.1.bn1")]
+)
+def test_a_key_that_does_not_fit_is_named(saved, asked, message):
+    torch.save(fresh(f"cifar_resnet{saved}").state_dict(), "m.pt")
+    with pytest.raises(BadInput, match=message):
+        load("m.pt", LoadOptions(f"cifar_resnet{asked}"))
+    assert not Path("artifacts").exists()
+
+
+def test_a_checkpoint_runs_no_code():
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, ("made",)
+
+    torch.save({"state_dict": MakesAFolder()}, "m.pt")
+    with pytest.raises(BadInput, match="holds code"):
+        load("m.pt", RESNET8)
+    assert not Path("made").exists()
+
+
+def test_the_same_model_keeps_its_bundle_and_another_gets_its_own():
+    torch.save(fresh().state_dict(), "m.pt")
+    first = load("m.pt", RESNET8)
+    assert load("m.pt", RESNET8).path == first.path
+    torch.save(fresh().state_dict(), "m.pt")
+    assert load("m.pt", RESNET8).path.name == "m-2"
+
+
+def test_labels_come_from_a_data_set_and_must_match_the_head(tmp_path):
+    torch.save(fresh().state_dict(), "m.pt")
+    colour_folders(tmp_path / "data", 1)
+    assert load("m.pt", LoadOptions("cifar_resnet8", "data")).manifest.labels.names == (
+        "blue",
+        "green",
+        "red",
+    )
+    with pytest.raises(BadInput, match="10 labels, and the model has 3"):
+        load("m.pt", LoadOptions("cifar_resnet8", "digits"))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet81", "Did you mean resnet18"),
+        ("cifar_resnet21", r"6n\+2"),
+        ("timm/resnet50.a1_in1kk", r"Did you mean timm/resnet50\.a1_in1k"),
+        ("torchvision/resnet50.V3", "IMAGENET1K_V2"),
+    ],
+)
+def test_an_unknown_architecture(name, message):
+    with pytest.raises(BadInput, match=message):
+        catalogue.describe(name, 10)
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v3_small", "googlenet", "shufflenet_v2_x2_0"])
+def test_torchvision_models_give_torchvisions_answers(name, monkeypatch):
+    """Seeded weights stand in for the download, which needs a network."""
+    torch.manual_seed(0)
+    state = torchvision.models.get_model(
+        name, **{"init_weights": False} if name == "googlenet" else {}
+    ).state_dict()
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
+    published, picture = torchvision.models.get_model_weights(name).DEFAULT, photo(333, 250)
+    theirs = published.transforms()(picture)[None]
+
+    bundle = load(f"torchvision/{name}", LoadOptions())
+    ours = bundle.preprocess.normalise(fit(picture, bundle.preprocess)[None])
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert torch.equal(
+        weights.restore(bundle)(theirs), torchvision.models.get_model(name, weights=published).eval()(theirs)
+    )
+    assert bundle.label(1) == "goldfish"
+    assert bundle.manifest.labels.indices_of(["n01443537"]) == [1]
+
+
+def test_every_torchvision_model_resizes_to_its_published_frame():
+    for name in torchvision.models.list_models(torchvision.models):
+        for published in torchvision.models.get_model_weights(name):
+            _, preprocess = catalogue.describe(f"torchvision/{name}.{published.name}", 1000)
+            assert preprocess.axes(500, 500)[0].resized == published.transforms().resize_size[0]

@@ -1,0 +1,70 @@
+"""Which rows run, on machines of each kind."""
+
+import sys
+
+import pytest
+
+from pipeline import devices, environment, tensorrt_library
+from pipeline.engines import objection, ort, pytorch
+from stages.bench import plan
+from stages.options import RunOptions
+
+
+@pytest.fixture
+def rows_on(monkeypatch):
+    def rows(machine, everything=False, **named):
+        gpus = (devices.Gpu("GPU", 1, "13.0"),) if "nvidia" in machine else ()
+        for module in (devices, ort, pytorch, tensorrt_library):
+            monkeypatch.setattr(module, "nvidia_gpus", lambda: gpus)
+        packages = ["onnxruntime-directml" if "windows" in machine else "onnxruntime-gpu"]
+        packages += ["tensorrt"] * ("bare" not in machine)
+        monkeypatch.setattr(
+            environment, "distribution_version", lambda name: "1" if name in packages else None
+        )
+        monkeypatch.setattr(pytorch, "_built_for_cuda", lambda: "windows" not in machine)
+        with monkeypatch.context() as during:
+            during.setattr(sys, "platform", "win32" if "windows" in machine else "linux")
+            found = plan.candidates(RunOptions(**named), everything=everything, with_int8=True)
+        return ", ".join(
+            f"{c.setting.engine} {c.setting.device} {c.setting.precision}"
+            + ("?" if objection(c.setting) else "!" * c.demanded)
+            for c in found
+        )
+
+    return rows
+
+
+# "!" marks a row that must run, and "?" one that makes no sense.
+@pytest.mark.parametrize(
+    ("machine", "named", "expected"),
+    [
+        ("plain", {}, "torch cpu fp32, ort cpu fp32, ort cpu int8"),
+        ("windows", {}, "torch cpu fp32, ort dml fp32, ort dml fp16"),
+        (
+            "nvidia",
+            {},
+            "torch cuda fp32, torch cuda fp16, ort cuda fp32, ort cuda fp16, "
+            "trt cuda fp32, trt cuda fp16, trt cuda int8",
+        ),
+        ("nvidia", {"precisions": ("int8",)}, "trt cuda int8"),
+        ("bare nvidia", {"precisions": ("int8",)}, "ort cpu int8!"),
+        ("nvidia", {"devices": ("cpu",)}, "torch cpu fp32!, ort cpu fp32!, ort cpu int8!"),
+        ("bare nvidia", {"devices": ("cuda",), "precisions": ("fp16",)}, "torch cuda fp16!, ort cuda fp16!"),
+        ("plain", {"devices": ("cuda",), "precisions": ("int8",)}, "trt cuda int8!"),
+        ("plain", {"devices": ("dml",), "precisions": ("fp32",)}, "ort dml fp32!"),
+        ("plain", {"engines": ("torch", "ort"), "precisions": ("int8",)}, "torch cpu int8?, ort cpu int8!"),
+        (
+            "plain",
+            {"engines": ("ort",), "devices": ("auto", "cpu"), "precisions": ("fp16",)},
+            "ort cpu fp16!",
+        ),
+    ],
+)
+def test_rows(rows_on, machine, named, expected):
+    assert rows_on(machine, **named) == expected
+
+
+def test_all_lists_what_cannot_run_but_does_not_demand_it(rows_on):
+    assert (
+        rows_on("plain", everything=True, precisions=("int8",)) == "ort cpu int8, ort dml int8, trt cuda int8"
+    )

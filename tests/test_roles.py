@@ -1,0 +1,58 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from pipeline import roles
+from pipeline.bundle import Bundle, Manifest
+from pipeline.data import open_data
+from pipeline.errors import BadInput
+from pipeline.models.architecture import Architecture
+from pipeline.preprocess import Preprocess
+from tests.helpers import colour_folders
+
+UNLABELLED = Manifest(Architecture("cifar_resnet8", 3), None, Preprocess((16, 16), (0, 0, 0), (1, 1, 1)))
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return Bundle.create(tmp_path / "bundle", UNLABELLED)
+
+
+def test_one_folder_is_carved_and_stays_so_when_it_moves_and_grows(bundle, tmp_path, notes):
+    training, judging, carved = roles.for_training(open_data(str(colour_folders(tmp_path / "a", 20))))
+    roles.record(bundle, roles.TRAINING, training, carved=carved)
+    roles.record(bundle, roles.JUDGING, judging, carved=carved)
+    assert "42 images train, 6 pick the best epoch and 12 are kept" in notes[0]
+
+    moved = shutil.move(tmp_path / "a", tmp_path / "b")
+    shutil.copy(colour_folders(tmp_path / "c", 1, seed=1) / "red/0.png", moved / "red/00.png")
+    data = open_data(str(moved))
+    scored = roles.for_scoring(bundle, data)
+    assert len(scored) == 13
+    assert set(scored.digests).isdisjoint(training.digests + judging.digests)
+    assert set(roles.for_calibration(bundle, data, scored)[0].digests) == set(training.digests)
+
+
+def test_a_copy_of_a_scored_image_does_not_calibrate(bundle, tmp_path):
+    colour_folders(tmp_path / "data/train", 3)
+    colour_folders(tmp_path / "data/val", 2, seed=1)
+    shutil.copy(tmp_path / "data/val/red/0.png", tmp_path / "data/train/red/copy.png")
+    data = open_data(str(tmp_path / "data"))
+    images, carved = roles.for_calibration(bundle, data, roles.for_scoring(bundle, data))
+    assert (len(images), images.split, carved) == (9, "train", False)
+
+
+def test_calibration_takes_a_fifth_of_the_only_folder(bundle, tmp_path):
+    data = open_data(str(colour_folders(tmp_path / "data", 10)))
+    images, carved = roles.for_calibration(bundle, data, roles.for_scoring(bundle, data))
+    assert (len(images), carved) == (6, True)
+
+
+def test_a_model_with_no_labels_takes_the_datas_only_if_the_counts_match(bundle, tmp_path, notes):
+    images = open_data(str(colour_folders(tmp_path / "data", 1))).first_of()
+    assert roles.targets_for(bundle, images).tolist() == [0, 1, 2]
+    assert "0 = blue, 1 = green, 2 = red" in notes[0]
+    bundle.update(architecture=replace(UNLABELLED.architecture, classes=4))
+    with pytest.raises(BadInput, match="--labels"):
+        roles.targets_for(bundle, images)
