@@ -91,7 +91,7 @@ def train(options: TrainOptions) -> Bundle:
 
     events.note(
         f"Training {architecture.name} from scratch on {device}: {len(training):,} images of "
-        f"{len(labels.names):,} classes, with {len(judging):,} more to pick the best epoch."
+        f"{len(labels.names):,} classes, and {len(judging):,} more to pick the best epoch."
     )
     events.note(f"Images are prepared with {' '.join(preprocess.flags().values())}.")
     settings = asdict(hyper) | {"feed": feed, "device": str(device), "limit": options.limit}

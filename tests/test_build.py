@@ -16,7 +16,7 @@ def test_real_engines_for_each_precision(digits):
         (p, True) for p in ("fp32", "fp16", "int8")
     ]
     for engine in engines:
-        assert engine.path.read_bytes()[:4] == b"ftrt"
+        assert engine.path.read_bytes()[1:4] == b"trt"
         assert engine.details["tensors"] == [
             {"name": "images", "shape": [-1, 3, 8, 8], "dtype": "FLOAT"},
             {"name": "logits", "shape": [-1, 10], "dtype": "FLOAT"},

@@ -78,7 +78,7 @@ def test_predict_on_onnx_runtime_never_imports_torch(digits, seven, tmp_path):
 def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_path, flags):
     (seven.parent / "a.jpg").write_text("not an image")
     arguments = "predict", "pictures", "gone.png", "--bundle", digits.path, "--top", 99, "--json"
-    bad, good, gone = pipe(*arguments, *flags, cwd=tmp_path, status=2).json["predictions"]
+    good, bad, gone = pipe(*arguments, *flags, cwd=tmp_path, status=2).json["predictions"]
     assert "a.jpg" in bad["error"]
     assert "gone.png" in gone["error"]
     assert (good["top"][0]["index"], good["top"][0]["label"]) == (7, "7")

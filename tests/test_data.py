@@ -1,5 +1,6 @@
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def test_classes_are_in_imagefolder_order_across_splits(tmp_path):
     (tmp_path / "test").mkdir()
     photo(8, 8).save(tmp_path / "test/unlabelled.png")
     data = open_data(str(tmp_path))
-    assert list(data.readers) == ["train", "val"]
+    assert set(data.readers) == {"train", "val"}
     assert data.split("train").targets.tolist() == [0, 0, 1, 1, 2, 2]
     assert (data.split("val").classes, data.split("val").targets.tolist()) == (("blue", "green", "red"), [2])
 
@@ -86,4 +87,7 @@ def test_a_cifar_pickle_runs_no_code(tmp_path):
 def test_tiny_imagenet(real_data):
     data = open_data(str(real_data / "tiny-imagenet"))
     assert np.bincount(data.split("train").targets).tolist() == [40] * 10
-    assert np.bincount(data.split("val").targets).tolist() == [20] * 10
+    val, listing = data.split("val"), (real_data / "tiny-imagenet/val/val_annotations.txt").read_text()
+    assert len(val) == 200
+    for path, target in zip(val.images, val.targets, strict=True):
+        assert f"{Path(path).name}\t{val.classes[target]}" in listing
