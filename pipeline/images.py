@@ -1,6 +1,7 @@
 """Finding image files, and reading one as the upright RGB picture that a viewer shows."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,14 @@ def is_image_name(name: str) -> bool:
 
 def find_images(folder: Path) -> list[str]:
     """The image files at any depth under `folder`, in a fixed order. Links are followed, each once."""
-    found: list[str] = []
+    return list(_walk(folder))
+
+
+def has_images(folder: Path) -> bool:
+    return any(_walk(folder))
+
+
+def _walk(folder: Path) -> Iterator[str]:
     visited: set[str] = set()
 
     def refuse(error: OSError) -> None:
@@ -38,8 +46,7 @@ def find_images(folder: Path) -> list[str]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_litter(name))
-        found += [f"{parent}{os.sep}{name}" for name in sorted(names) if is_image_name(name)]
-    return found
+        yield from (f"{parent}{os.sep}{name}" for name in sorted(names) if is_image_name(name))
 
 
 def read_image(path: str) -> Image.Image:

@@ -16,6 +16,8 @@ from pipeline.labels import Labels
 
 TRAINING, JUDGING, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))
 CALIBRATION_IMAGES = 256
+# More than are needed, but not the whole split: each candidate is read to learn whether it is scored.
+_CANDIDATES = 8 * CALIBRATION_IMAGES
 _SCORED_SHARE, _JUDGED_SHARE = 0.2, 0.1
 
 
@@ -39,30 +41,22 @@ def recorded(bundle: Bundle, *roles: str) -> set[str]:
     return {digest for role in present for digest in bundle.verified(role).read_text().split()}
 
 
-def recorded_source(bundle: Bundle, role: str) -> str | None:
-    entry = bundle.manifest.files.get(role)
-    return str(entry.made_from.settings["source"]) if entry else None
-
-
 def for_training(data: Data) -> TrainingRoles:
     images = data.first_of("train", "val")
     if images.targets is None:
         raise BadInput(f"{data.source} has no labels to train on. Put its images in a folder for each class.")
     if len(data.readers) > 1:
         judging = data.first_of(*(name for name in ("val", "test") if name != images.split))
-        if judging.split == data.first_of("test", "val").split:
-            events.note(
-                f"The {judging.split} split both picks the best epoch and is scored, which flatters the "
-                "score a little. With train, val and test splits, each has one role."
-            )
         return TrainingRoles(images, judging, carved=False)
 
+    order = images.stratified_order()[::-1]
+    kept_for_training = order[np.unique(images.targets[order], return_index=True)[1]]  # one of each class
+    spare = order[~np.isin(order, kept_for_training)][::-1]
     scored, judged = round(len(images) * _SCORED_SHARE), round(len(images) * _JUDGED_SHARE)
-    if not judged:
-        raise BadInput(f"{data.source} has only {len(images)} images, too few to hold some out. Add more.")
-    _, judging_part, training_part = map(
-        np.sort, np.split(images.stratified_order(), [scored, scored + judged])
-    )
+    if not judged or len(spare) < scored + judged:
+        raise BadInput(f"{data.source} has too few images in each class to hold some out. Add more.")
+    judging_part = np.sort(spare[scored : scored + judged])
+    training_part = np.setdiff1d(order, spare[: scored + judged])
     events.note(
         f"{data.source} has one split, so it is carved with a fixed seed: {len(training_part):,} images "
         f"train, {judged:,} pick the best epoch and {scored:,} are kept for scoring."
@@ -85,11 +79,20 @@ def for_calibration(bundle: Bundle, data: Data, scored: Dataset | None) -> tuple
         raise BadInput(
             "int8 ranges taken from fake images do not hold on real ones. Name real --calibration."
         )
-    # More than are needed, but not the whole split: each candidate is read to learn whether it is scored.
-    candidates = data.first_of("train", "val").sample(8 * CALIBRATION_IMAGES)
+    candidates = data.first_of("train", "val").sample(_CANDIDATES)
     if unscored := candidates.without(set(scored.digests if scored else ())):
         return (unscored.without(recorded(bundle, JUDGING)) or unscored).sample(CALIBRATION_IMAGES), False
     return candidates.sample(min(CALIBRATION_IMAGES, max(1, len(candidates) // 5))), True
+
+
+def find_calibration(bundle: Bundle, data: Data) -> Dataset | None:
+    """The very images that the bundle was calibrated on, if `data` still has them all."""
+    wanted, split = bundle.verified(CALIBRATION).read_text().split(), data.first_of("train", "val")
+    for pool in (split.sample(_CANDIDATES), split):
+        places = {digest: index for index, digest in enumerate(pool.digests)}
+        if places.keys() >= set(wanted):
+            return pool.take(np.array([places[digest] for digest in wanted]))
+    return None
 
 
 def targets_for(bundle: Bundle, images: Dataset) -> Indices | None:

@@ -32,6 +32,10 @@ def main() -> None:
     if driver := driver_version():
         if int(driver.partition(".")[0]) < OLDEST_DRIVER:
             sys.exit(TOO_OLD.format(driver=driver, oldest=OLDEST_DRIVER))
+        if platform.system() == "Windows":
+            print(
+                "On Windows, PyPI's torch has no CUDA. docs/gpu.md gives the lines for it.", file=sys.stderr
+            )
         print("tensorrt")
     elif platform.system() != "Darwin" and platform.machine().lower() in ("x86_64", "amd64"):
         print("rtx")

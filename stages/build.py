@@ -65,6 +65,7 @@ def artifact_for(exporter: Exporter, setting: Setting) -> Artifact:
                 "The TensorRT engine is built, but needs an NVIDIA GPU to run. Copy the bundle to a machine "
                 "that has one, or use --engine ort."
             )
+        engine.require(setting.device)
         return built
     engine.require(setting.device)
     return exporter.weights if engine.reads == "weights" else exporter.onnx(Form.of(setting.precision, "cpu"))

@@ -14,6 +14,7 @@ from pipeline import events, tensorrt_library
 from pipeline.bundle import Bundle, Manifest
 from pipeline.convert.contract import FP32
 from pipeline.data import FAKE, Dataset, open_data
+from pipeline.data.dataset import WHOLE
 from pipeline.devices import CPU, CUDA, DML, Device, require_gpu
 from pipeline.engines import ENGINES, Setting
 from pipeline.errors import PipeError, Unavailable, summarise
@@ -124,9 +125,9 @@ class _Probe:
 
     def decode(self, feed: str, device: Device, photo: Path) -> Floats:
         in_grey_levels = Preprocess((32, 32), mean=(0, 0, 0), std=(1, 1, 1), pixel_range=255)
-        (batch,) = open_feed(
-            feed, Dataset("doctor", "all", [str(photo)]), in_grey_levels, 1, device
-        ).batches()
-        images = batch.whole()
-        pixels = np.array(images.owner.as_cpu()) if isinstance(images, CudaImages) else images
+        opened = open_feed(feed, Dataset("doctor", WHOLE, [str(photo)]), in_grey_levels, 1, device)
+        images = next(opened.batches()).whole()
+        if opened.decoder_failures:
+            raise PipeError("It cannot decode a plain JPEG. Update the driver, and install it again.")
+        pixels = images.to_host() if isinstance(images, CudaImages) else images
         return np.asarray(pixels.mean(axis=(0, 2, 3)))

@@ -26,6 +26,11 @@ class Job:
     bundle: Bundle
     inputs: Inputs = field(default_factory=Inputs)
 
+    def __post_init__(self) -> None:
+        training = self.bundle.manifest.training
+        if training and (done := len(training["history"])) < (planned := training["settings"]["epochs"]):
+            events.warn(f"This model's training has run only {done} of its {planned} epochs.")
+
     @cached_property
     def data(self) -> Data | None:
         """The data that was named, or else the bundle's."""
@@ -45,6 +50,6 @@ class Job:
             return None
 
     def remember_data(self) -> None:
-        """Make the data that was named the bundle's own, unless it has some."""
-        if self.inputs.data and self.bundle.manifest.data is None:
-            self.bundle.update(data=self.inputs.data.source)
+        """Make the data that was named the bundle's own, if it has none and this has labels."""
+        if self.bundle.manifest.data is None and self.held_out and self.held_out.targets is not None:
+            self.bundle.update(data=self.held_out.source)

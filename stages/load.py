@@ -82,7 +82,7 @@ def _is_checkpoint(source: str, arch: str | None) -> bool:
     if path.is_file():
         if path.suffix.lower() == ".onnx":
             raise BadInput(f"{source} is an ONNX file. Load the PyTorch checkpoint that it was made from.")
-        if arch is None:
+        if not arch:
             raise BadInput(f"Say which architecture {source} holds, as in --arch resnet50 or cifar_resnet20.")
         return True
     if source.startswith(("timm/", "torchvision/")):

@@ -1,7 +1,7 @@
 """`pipe predict`: the top labels of image files. On ONNX Runtime it never imports torch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +63,8 @@ def predict(job: Job, images: list[str], setting: Setting, top: int = 5) -> Iter
     """One prediction for each image, in order, as each batch is done."""
     if reason := objection(setting):
         raise BadInput(reason)
+    if ENGINES[setting.engine].reads != "plan":  # a plan for so few images would have to be built anew
+        setting = replace(setting, batch_size=min(setting.batch_size, len(images)))
     bundle, options = job.bundle, job.inputs.options
     # Pillow unless told otherwise: it starts at once, and gives the pixels that the model's authors used.
     (feed_name,) = options.feeds or ("pillow",)

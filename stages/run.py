@@ -24,7 +24,7 @@ class Run:
 
 def run(job: Job, options: RunOptions, timing: Timing, *, everything: bool = False) -> Run:
     """Export, build and benchmark. A file that cannot be made is reported, and the rest goes on."""
-    exporter = Exporter(job, recalibrate=True)
+    exporter = Exporter(job, calibrates_on_data=True)
     precisions = exporter.resolve(options.precisions)
     steps: list[Callable[[], Artifact]] = [
         partial(exporter.onnx, form) for form in FORMS if form.precision in precisions

@@ -12,14 +12,15 @@ from pipeline.bundle import Bundle, Manifest
 from pipeline.data import DIGITS, Dataset, open_data
 from pipeline.engines import MAX_BATCH_SIZE
 from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.errors import BadInput
-from pipeline.feeds import default_feed, open_feed
+from pipeline.errors import BadInput, require_choice
+from pipeline.feeds import FEEDS, default_feed, open_feed
 from pipeline.feeds.memory import fits_in_memory
 from pipeline.images import read_image
 from pipeline.labels import Labels
 from pipeline.preprocess import Preprocess, PreprocessChanges
 from stages.options import MAX_THREADS, Destination, device_for, require_range
 
+_HIGHEST_LR = 1e30  # any more overflows float32
 _SMALL_SIDE = 64
 _MIN_STEPS_PER_EPOCH = 16
 
@@ -45,9 +46,12 @@ class TrainOptions:
         require_range("--seed", self.seed, 0, 2**63 - 1)
         require_range("--batch-size", self.batch_size, 2, MAX_BATCH_SIZE)
         require_range("--limit", self.limit, 2)
+        require_range("--workers", self.workers, 0, MAX_THREADS)
+        if self.feed is not None:
+            require_choice("feed", self.feed, FEEDS)
         require_range("--threads", self.threads, 1, MAX_THREADS)
-        if self.lr is not None and not 0 < self.lr < math.inf:
-            raise BadInput(f"--lr takes a number above zero, not {self.lr:g}.")
+        if self.lr is not None and not 0 < self.lr <= _HIGHEST_LR:
+            raise BadInput(f"--lr takes a number above zero, such as 0.1, not {self.lr:g}.")
 
 
 def train(options: TrainOptions) -> Bundle:
@@ -93,6 +97,7 @@ def train(options: TrainOptions) -> Bundle:
         f"Training {architecture.name} from scratch on {device}: {len(training):,} images of "
         f"{len(labels.names):,} classes, and {len(judging):,} more to pick the best epoch."
     )
+    events.note(f"Classes: {', '.join(labels.names[:12])}{', ...' * (len(labels.names) > 12)}.")
     events.note(f"Images are prepared with {' '.join(preprocess.flags().values())}.")
     settings = asdict(hyper) | {"feed": feed, "device": str(device), "limit": options.limit}
     trainer = Trainer(model, labelled(training), hyper, torch_device(device))
@@ -120,7 +125,7 @@ def _labels_of(training: Dataset, judging: Dataset) -> Labels:
     assert judging.targets is not None
     if len(untrained := np.setdiff1d(judging.targets, training.targets)):
         raise BadInput(
-            f"The class '{judging.classes[untrained[0]]}' has no images to train on in {training.describe()}. "
+            f"The class '{judging.classes[untrained[0]]}' has no images to train on in {training.source}. "
             "Add some, or remove the class."
         )
     present = np.unique(training.targets)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from pipeline import events
+from pipeline import events  # before any test imports ONNX Runtime, as it switches telemetry off
 from pipeline.bundle import Bundle
 from tests.helpers import pipe
 

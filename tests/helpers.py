@@ -41,14 +41,15 @@ def check_schema(document):
     jsonschema.validate(document, json.loads((ROOT / "docs/schema.json").read_text()))
 
 
-def pipe(*arguments, cwd, status=0, env=None, python_flags=()):
+def pipe(*arguments, cwd, status=0, env=None, python_flags=(), stdout=subprocess.PIPE):
     """Run the command line as a user would."""
     done = subprocess.run(
         [sys.executable, "-P", *python_flags, "-m", "stages", *map(str, arguments)],
         cwd=cwd,
         env={key: value for key, value in os.environ.items() if key != "COLUMNS"}
         | {"PYTHONPATH": str(ROOT), **(env or {})},
-        capture_output=True,
+        stdout=stdout,
+        stderr=subprocess.PIPE,
         text=True,
         check=False,
     )

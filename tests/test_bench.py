@@ -1,3 +1,4 @@
+import contextlib
 import json
 from dataclasses import replace
 
@@ -7,10 +8,13 @@ from PIL import Image
 
 from pipeline import roles
 from pipeline.data import open_data
-from pipeline.errors import BadInput
+from pipeline.devices import CPU, DML
+from pipeline.engines import Setting
+from pipeline.errors import BadInput, PipeError
 from pipeline.labels import Labels
+from pipeline.results import Row
 from pipeline.worker import Worker
-from stages.bench import bench, evaluate, schedule
+from stages.bench import bench, evaluate, runner, schedule
 from stages.job import Inputs, Job
 from stages.options import DataOptions, MakeOptions, RunOptions, Timing
 from tests.helpers import check_schema
@@ -63,10 +67,6 @@ def test_bench_adds_the_reference_and_takes_turns(digits, monkeypatch):
 
 
 def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch):
-    from pipeline.devices import CPU
-    from pipeline.engines import Setting
-    from stages.bench import runner
-
     monkeypatch.setattr(runner, "_SHORTEST_PART_SECONDS", 1e-9)
     images = open_data("digits").split("test")
     workload = runner.Workload(digits.path, images, images.targets, None)
@@ -130,3 +130,30 @@ def test_an_unreadable_image_ends_the_command_by_name(digits, digit_folders):
     (digit_folders / "2/broken.png").write_text("not an image")
     with pytest.raises(BadInput, match=r"broken\.png"):
         evaluate(job(digits, data=str(digit_folders)), ORT)
+
+
+def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkeypatch, notes):
+    alive = []
+
+    class FillsTheGpu(contextlib.AbstractContextManager):
+        def __init__(self, _factory, _workload, setting, *_):
+            if alive or setting.precision == "int8":
+                raise PipeError("out of memory")
+            alive.append(self)
+
+        def call(self, method, *_):
+            return {"warm_up": 1.0, "findings": {"images": 1}}.get(method)
+
+        def __exit__(self, *_):
+            alive.clear()
+
+    monkeypatch.setattr(schedule, "Worker", FillsTheGpu)
+    settings = [Setting("ort", DML, precision) for precision in ("fp32", "int8", "fp16")]
+    entries = [schedule.Entry(setting, Row.of(setting, "pillow")) for setting in settings]
+    schedule.measure(entries, None, QUICK)
+    assert [(entry.row.status, entry.row.images) for entry in entries] == [
+        ("ok", 1),
+        ("failed", None),
+        ("ok", 1),
+    ]
+    assert "timed in groups" in notes[0]

@@ -1,6 +1,7 @@
 """The command line, run as a user runs it."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -110,6 +111,9 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("train --data digit", "Did you mean digits"),
         ("train --out artifacts/digits", "--overwrite"),
         ("train --epochs 0", "--epochs"),
+        ("train --lr 1e39", "--lr"),
+        ("train --data ~nobody-at-all/x", "does not exist"),
+        ("load artifacts/digits/weights.safetensors --arch=", "--arch"),
         ("run timm/resnet18 --epochs 3", "only when pipe trains"),
         ("run artifacts/digits --size 64", "only to a new bundle"),
         ("run --calibration nowhere", "does not exist"),
@@ -152,3 +156,12 @@ def test_doctor(tmp_path):
     assert {checks[name, "cuda"]["status"] for name in ("torch", "ort", "trt", "dali")} == {"unavailable"}
     assert (checks["trt build", None]["status"] == "ok") == (tensorrt_library.installed() == "tensorrt_rtx")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_closed_pipe_is_no_failed_check_and_loses_no_result(digits, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = "eval", "--engine", "ort", "--precision", "fp32", "--save", "kept.json"
+    pipe(*arguments, cwd=tmp_path, stdout=writer, status=141)
+    os.close(writer)
+    assert json.loads((tmp_path / "kept.json").read_text())["rows"][0]["images"] == 355

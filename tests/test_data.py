@@ -91,3 +91,20 @@ def test_tiny_imagenet(real_data):
     assert len(val) == 200
     for path, target in zip(val.images, val.targets, strict=True):
         assert f"{Path(path).name}\t{val.classes[target]}" in listing
+
+
+def test_a_folder_with_no_images_is_no_class(tmp_path):
+    (tmp_path / "old/empty").mkdir(parents=True)
+    photo(8, 8).save(tmp_path / "loose.png")
+    assert open_data(str(tmp_path)).first_of().images == [str(tmp_path / "loose.png")]
+    assert open_data(str(colour_folders(tmp_path, 1))).first_of().classes == ("blue", "green", "red")
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"), [(("seg_train", "seg_test"), "If they are splits"), (("train", "dev"), ": dev. ")]
+)
+def test_splits_under_other_names_get_a_warning(tmp_path, notes, splits, message):
+    for split in splits:
+        colour_folders(tmp_path / split, 1)
+    open_data(str(tmp_path))
+    assert message in notes[0]

@@ -9,8 +9,8 @@ from pipeline.convert.contract import FP32, Form
 from pipeline.convert.parity import relative_error
 from pipeline.data import open_data
 from pipeline.devices import CPU, CUDA, Device
-from pipeline.engines import ENGINES, Setting
-from pipeline.engines.ort import open_session
+from pipeline.engines import ENGINES, Setting, ort
+from pipeline.engines.ort_session import open_session
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds import CudaImages, open_feed
 from pipeline.models import weights
@@ -21,7 +21,7 @@ from tests import tensorrt_double
 from tests.helpers import needs_no_gpu
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.15}
-DOUBLE = "double"
+DOUBLE, PADDED = "double", "padded"  # GPU code paths, run on the CPU
 CASES = [
     pytest.param(
         (name, kind, precision), id=f"{name}-{kind}-{precision}", marks=[pytest.mark.gpu] * (kind == "cuda")
@@ -29,13 +29,18 @@ CASES = [
     for name, engine in ENGINES.items()
     for kind, precisions in engine.precisions.items()
     for precision in precisions
-] + [pytest.param(("trt", DOUBLE, "fp32"), id="trt-double")]
+] + [
+    pytest.param(("trt", DOUBLE, "fp32"), id="trt-double"),
+    pytest.param(("ort", PADDED, "fp32"), id="ort-padded"),
+]
 
 
 @pytest.fixture(params=CASES)
 def setting_and_engine(request, digits, monkeypatch):
     name, kind, precision = request.param
-    setting = Setting(name, CPU if kind == DOUBLE else Device(kind), precision)
+    setting = Setting(name, CPU if kind in (DOUBLE, PADDED) else Device(kind), precision)
+    if kind == PADDED:
+        monkeypatch.setattr(ort, "_ONE_SHAPE", ("cpu",))
     if kind == DOUBLE:
         tensorrt_double.install(monkeypatch, setting.batch_size)
         return setting, ENGINES[name](setting, digits, digits.path / Form.of(precision, "tensorrt").file)

@@ -4,15 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
+from PIL import Image
 
 from pipeline import environment, roles
 from pipeline.bundle import Bundle
 from pipeline.convert import parity, to_onnx
 from pipeline.convert.contract import FORMS, FP32, Form
-from pipeline.engines.ort import open_session
-from pipeline.errors import BadInput, CheckFailed
+from pipeline.data import open_data
+from pipeline.engines.ort_session import open_session
+from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights
 from stages.export import Exporter, export
 from stages.job import Inputs, Job
@@ -49,8 +52,6 @@ def test_fp16_holds_its_weights_in_half(digits):
 
 
 def test_int8_for_cpus_fuses_and_cannot_saturate(digits, tmp_path):
-    import onnxruntime
-
     _, tensors = quantised(digits, "cpu")
     assert max(np.abs(tensor).max() for tensor in tensors.values() if tensor.ndim == 4) <= 64
     options = onnxruntime.SessionOptions()
@@ -80,10 +81,6 @@ def test_only_what_is_stale_is_remade(digits, tmp_path, monkeypatch):
 
 
 def digit_files(folder):
-    from PIL import Image
-
-    from pipeline.data import open_data
-
     folder.mkdir()
     for number, picture in enumerate(open_data("digits").split("train").sample(40).images):
         Image.fromarray(picture).save(folder / f"{number}.png")
@@ -144,3 +141,27 @@ def test_int8_is_never_calibrated_on_nothing(digits, notes):
     for calibration in (None, "fake"):
         with pytest.raises(BadInput, match="--calibration"):
             remade(digits, ["int8"], calibration=calibration)
+
+
+def test_int8_is_remade_from_the_very_images_or_not_at_all(digits, tmp_path):
+    form, folder = Form("int8", "cpu"), digit_files(tmp_path / "calibration")
+    remade(digits, ["int8"], calibration=str(folder))
+    before = digits.hashes(roles.CALIBRATION, form.file)
+    other_data = Inputs(DataOptions("digits"), MakeOptions())
+
+    Image.new("RGB", (8, 8)).save(folder / "added.png")
+    (digits.path / form.file).unlink()
+    assert not Exporter(Job(digits, other_data)).onnx(form).reused
+    assert digits.hashes(roles.CALIBRATION, form.file) == before
+
+    (folder / "0.png").unlink()
+    (digits.path / form.file).unlink()
+    with pytest.raises(Unavailable, match="no longer all in"):
+        Exporter(Job(digits, other_data)).onnx(form)
+
+
+def test_only_labelled_data_becomes_the_bundles_own(digits):
+    digits.update(data=None)
+    for name, remembered in (("fake", None), ("digits", "digits")):
+        assert all(artifact.reused for artifact in export(Job(digits, Inputs(DataOptions(name)))))
+        assert digits.manifest.data == remembered

@@ -7,7 +7,7 @@ from PIL import Image
 from pipeline.data import Dataset
 from pipeline.devices import CUDA
 from pipeline.errors import BadInput
-from pipeline.feeds import open_feed
+from pipeline.feeds import dali, open_feed, routing
 from pipeline.images import find_images
 from pipeline.preprocess import Preprocess
 from tests.helpers import FEEDS, needs_dali, needs_gpu, photo
@@ -20,7 +20,10 @@ def files(paths):
 
 
 def read_all(feed, dataset, preprocess=GREY_LEVELS, batch_size=4):
-    return np.concatenate([b.whole() for b in open_feed(feed, dataset, preprocess, batch_size).batches()])
+    opened = open_feed(feed, dataset, preprocess, batch_size)
+    images = np.concatenate([batch.whole() for batch in opened.batches()])
+    assert not opened.decoder_failures
+    return images
 
 
 def difference(dataset, preprocess):
@@ -88,8 +91,9 @@ def test_dali_sees_what_pillow_sees_in_real_photos(real_data, folder):
 @needs_gpu
 @needs_dali
 def test_dali_on_the_gpu_sees_what_pillow_sees(photos):
-    batches = open_feed("dali", photos, GREY_LEVELS, 4, CUDA).batches()
-    images = np.concatenate([np.array(batch.images.owner.as_cpu()) for batch in batches])
+    feed = open_feed("dali", photos, GREY_LEVELS, 4, CUDA)
+    images = np.concatenate([batch.images.to_host() for batch in feed.batches()])
+    assert not feed.decoder_failures
     assert np.abs(images - read_all("pillow", photos)).mean((1, 2, 3)).max() <= 0.5
 
 
@@ -133,3 +137,16 @@ def test_an_unreadable_file_is_named_and_costs_no_other(feed, fault, photos, tmp
         batches[4].whole()
     others = np.delete(np.concatenate([batch.images for batch in batches]), 17, axis=0)
     assert np.abs(others - read_all(feed, photos)).mean() < 0.1
+
+
+@needs_dali
+def test_it_is_said_when_pillow_has_to_stand_in_for_dali(photos, monkeypatch, notes):
+    def spoil(path, *, distrust):
+        return routing.bytes_for_dali(path, distrust=True) if distrust else b"not an image"
+
+    monkeypatch.setattr(dali, "bytes_for_dali", spoil)
+    feed = open_feed("dali", photos, GREY_LEVELS, 4)
+    images = np.concatenate([batch.whole() for batch in feed.batches()])
+    assert np.abs(images - read_all("pillow", photos)).mean() < 0.5
+    assert feed.decoder_failures == 2
+    assert "Pillow decodes it instead" in notes[0]

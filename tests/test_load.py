@@ -132,3 +132,9 @@ def test_every_torchvision_model_resizes_to_its_published_frame():
         for published in torchvision.models.get_model_weights(name):
             _, preprocess = catalogue.describe(f"torchvision/{name}.{published.name}", 1000)
             assert preprocess.axes(500, 500)[0].resized == published.transforms().resize_size[0]
+
+
+def test_a_sigmoid_head_is_refused():
+    torch.save(fresh(classes=1).state_dict(), "m.pt")
+    with pytest.raises(BadInput, match="one output"):
+        load("m.pt", RESNET8)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from pipeline import devices, environment, tensorrt_library
-from pipeline.engines import objection, ort, pytorch
+from pipeline.engines import objection, ort, ort_session, pytorch
 from stages.bench import plan
 from stages.options import RunOptions
 
@@ -22,6 +22,9 @@ def rows_on(monkeypatch):
             environment, "distribution_version", lambda name: "1" if name in packages else None
         )
         monkeypatch.setattr(pytorch, "_built_for_cuda", lambda: "windows" not in machine)
+        monkeypatch.setattr(
+            ort_session, "start_failure", lambda _: "no adapter" if "headless" in machine else None
+        )
         with monkeypatch.context() as during:
             during.setattr(sys, "platform", "win32" if "windows" in machine else "linux")
             found = plan.candidates(RunOptions(**named), everything=everything, with_int8=True)
@@ -39,6 +42,8 @@ def rows_on(monkeypatch):
     ("machine", "named", "expected"),
     [
         ("plain", {}, "torch cpu fp32, ort cpu fp32, ort cpu int8"),
+        ("headless windows", {}, "torch cpu fp32, ort cpu fp32, ort cpu int8"),
+        ("windows nvidia", {}, "torch cpu fp32, ort dml fp32, ort dml fp16"),
         ("windows", {}, "torch cpu fp32, ort dml fp32, ort dml fp16"),
         (
             "nvidia",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from timm.data import create_transform
 
 from pipeline.errors import BadInput
@@ -43,8 +44,6 @@ def test_pad_keeps_the_whole_frame_between_bands_of_the_mean():
 
 
 def test_a_sliver_is_cropped_from_its_middle():
-    from PIL import Image
-
     column = np.zeros((60_000, 1, 3), np.uint8)
     column[29_000:31_000] = 200
     assert (fit(Image.fromarray(column), replace(BASE, size=(1024, 1024))) == 200).all()

@@ -56,3 +56,10 @@ def test_a_model_with_no_labels_takes_the_datas_only_if_the_counts_match(bundle,
     bundle.update(architecture=replace(UNLABELLED.architecture, classes=4))
     with pytest.raises(BadInput, match="--labels"):
         roles.targets_for(bundle, images)
+
+
+def test_carving_leaves_every_class_an_image_to_train_on(tmp_path):
+    colour_folders(tmp_path, 20)
+    colour_folders(tmp_path, 1, seed=1, classes={f"rare{n}": (99, 99, 99) for n in range(20)})
+    training, judging, _ = roles.for_training(open_data(str(tmp_path)))
+    assert (len(set(training.targets)), len(training), len(judging)) == (23, 56, 8)

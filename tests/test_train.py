@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pipeline import events, workspace
 from pipeline.bundle import WEIGHTS, Bundle
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.training.augment import shift_and_mirror
@@ -64,3 +65,14 @@ def test_augmentation_gives_every_shifted_window_and_nothing_else(mirror):
     windows += [window.flip(2) for window in windows if mirror]
     made = shift_and_mirror(image.expand(500, -1, -1, -1), mirror=mirror)
     assert {tuple(each.flatten().tolist()) for each in made} == {tuple(w.flatten().tolist()) for w in windows}
+
+
+def test_an_interrupted_run_leaves_its_best_weights_and_says_so(colours, notes):
+    def interrupt(event):
+        if isinstance(event, events.Progress) and event.activity.startswith("Epoch 3"):
+            raise KeyboardInterrupt
+
+    with events.listening(interrupt), pytest.raises(KeyboardInterrupt):
+        train(colours)
+    assert Job(workspace.open_bundle(None)).bundle.is_intact(WEIGHTS)
+    assert "only 2 of its 4 epochs" in notes[-1]

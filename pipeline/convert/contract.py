@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipeline.bundle import Manifest
 
-INPUT, OUTPUT = "images", "logits"
+INPUT, OUTPUT, BATCH_AXIS = "images", "logits", "batch"
 OPSET = 18  # the exporter's own, so nothing is converted; every TensorRT 10 reads it
 PRECISIONS = ("fp32", "fp16", "int8")
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from pipeline.convert.contract import INPUT, Form
-from pipeline.engines.ort import open_session
+from pipeline.engines.ort_session import open_session
 from pipeline.errors import CheckFailed, summarise
 from pipeline.preprocess import Floats
 
@@ -36,7 +36,8 @@ def check(path: Path, form: Form, images: Floats, reference: Floats) -> dict[str
 
     try:
         onnx.checker.check_model(path, full_check=True)
-        session = open_session(path)
+        # Fused into a CPU's integer kernels, TensorRT's form would saturate where it does not on a GPU.
+        session = open_session(path, optimise=form.target != "tensorrt")
         (together,) = session.run(None, {INPUT: images})
         alone = np.concatenate([session.run(None, {INPUT: image[None]})[0] for image in images])
     except Exception as error:  # ONNX Runtime's exceptions share no base class

@@ -6,7 +6,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from pipeline.convert.contract import INPUT, OPSET, OUTPUT
+from pipeline.convert.contract import BATCH_AXIS, INPUT, OPSET, OUTPUT
 from pipeline.errors import PipeError, summarise
 from pipeline.preprocess import Preprocess
 
@@ -30,7 +30,7 @@ def to_onnx(model: nn.Module, preprocess: Preprocess, precision: str) -> onnx.Mo
             (torch.zeros(2, *preprocess.shape),),  # an example of one image would fix the batch size
             input_names=[INPUT],
             output_names=[OUTPUT],
-            dynamic_shapes=({0: "batch"},),
+            dynamic_shapes=({0: BATCH_AXIS},),
             opset_version=OPSET,
             dynamo=True,
             verbose=False,

@@ -26,7 +26,8 @@ class PlanBuilder:
         config = builder.create_builder_config()
         if hasattr(trt.BuilderFlag, "TF32"):  # on by default, which would make fp32 a 19-bit type
             config.clear_flag(trt.BuilderFlag.TF32)
-        if on_gpu and hasattr(config, "set_compute_capability"):  # RTX's default targets leave out Turing
+        rtx_on_gpu = on_gpu and hasattr(config, "set_compute_capability")
+        if rtx_on_gpu:  # RTX's default targets leave out Turing
             config.num_compute_capabilities = 1
             config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
         images, profile = network.get_input(0), builder.create_optimization_profile()
@@ -36,10 +37,9 @@ class PlanBuilder:
 
         plan = builder.build_serialized_network(network, config)
         if plan is None:
-            raise PipeError(
-                f"TensorRT could not build {source.name}: {logger.cause()}. Try a smaller --batch-size, "
-                "or another --precision."
-            )
+            advice = "Try a smaller --batch-size, or another --precision."
+            advice += " On a data-centre GPU, run `pip install tensorrt`." if rtx_on_gpu else ""
+            raise PipeError(f"TensorRT could not build {source.name}: {logger.cause()}. {advice}")
         destination.write_bytes(memoryview(plan))
         # With no GPU a plan cannot be opened again to ask.
         tensors = [images, *map(network.get_output, range(network.num_outputs))]

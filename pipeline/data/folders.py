@@ -8,7 +8,7 @@ import numpy as np
 from pipeline import events
 from pipeline.data.dataset import WHOLE, Data, Dataset
 from pipeline.errors import BadInput
-from pipeline.images import find_images, is_image_name, is_litter
+from pipeline.images import find_images, has_images, is_image_name, is_litter
 
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -31,7 +31,8 @@ def read(root: Path) -> Data | None:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_litter(path.name) and path.is_dir())
+    """Those that hold an image at some depth. No other is a split or a class."""
+    return sorted(p for p in folder.iterdir() if not is_litter(p.name) and p.is_dir() and has_images(p))
 
 
 def read_split(root: Path, split: str, folder: Path, classes: tuple[str, ...]) -> Dataset:
@@ -54,7 +55,22 @@ def _split_folders(root: Path) -> dict[str, Path]:
     if len(splits) < len(named):
         names = ", ".join(folder.name for folder in named)
         raise BadInput(f"{root} has two folders for one split ({names}). Merge or rename them.")
+    others = ", ".join(folder.name for folder in folders if folder not in named)
+    if splits and others:
+        events.warn(f"Left out of {root}: {others}. The splits must be called train, val and test.")
+    elif others and _look_like_splits(folders):
+        events.warn(
+            f"Taking {others} as the classes of {root}, though each holds the same folders. "
+            "If they are splits, call them train, val and test."
+        )
     return splits
+
+
+def _look_like_splits(folders: list[Path]) -> bool:
+    if len(folders) > len(set(_SPLIT_NAMES.values())):
+        return False
+    first, *rest = ([inner.name for inner in subfolders(folder)] for folder in folders)
+    return len(first) > 1 and all(names == first for names in rest)
 
 
 def _loose_images(folder: Path) -> int:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from pipeline import environment
 from pipeline.devices import Device
-from pipeline.engines.pytorch import torch_device
+from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.preprocess import Floats
 
 
@@ -23,6 +23,11 @@ class CudaMemory(Protocol):
         """Fill `values` from the start of a buffer, and wait for it."""
 
     def synchronise(self) -> None: ...
+
+
+def require(device: Device) -> None:
+    if not environment.version("pycuda"):
+        TorchEngine.require(device)
 
 
 def open_memory(device: Device) -> CudaMemory:

@@ -1,6 +1,5 @@
 """ONNX Runtime on the CPU, CUDA and DirectML, with its input and output bound on the device."""
 
-import sys
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,43 +8,15 @@ import numpy as np
 from pipeline import environment
 from pipeline.bundle import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
-from pipeline.devices import CPU, CUDA, DML, Device, nvidia_gpus, require_gpu
+from pipeline.devices import CPU, CUDA, DML, Device, nvidia_gpus
+from pipeline.engines import ort_session
 from pipeline.engines.base import Engine, Setting
-from pipeline.errors import Unavailable
 from pipeline.feeds import CudaImages, Images
 from pipeline.preprocess import Floats
 
-_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "dml": "DmlExecutionProvider"}
-_PACKAGES = {"cuda": "onnxruntime-gpu", "dml": "onnxruntime-directml"}
-_ONLY_FATAL = 4
-
-
-def open_session(path: Path, device: Device = CPU, threads: int | None = None) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or environment.default_threads()
-    options.log_severity_level = _ONLY_FATAL  # errors arrive as exceptions anyway
-    # Idle threads would otherwise spin, and take the cores from the feed and from other rows.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    provider = _PROVIDERS[device.kind]
-    provider_options = {} if device == CPU else {"device_id": device.index}
-    if device.kind == "cuda":
-        onnxruntime.preload_dlls()  # finds the CUDA libraries that came with torch
-        provider_options["use_tf32"] = 0
-    if device.kind == "dml":
-        options.enable_mem_pattern = False
-        options.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
-    session = onnxruntime.InferenceSession(
-        path, options, [(provider, provider_options)], enable_fallback=False
-    )
-    # A provider that fails to start is dropped with no error, and the CPU runs in its place.
-    if session.get_providers()[0] != provider:
-        raise Unavailable(
-            f"ONNX Runtime could not start its {provider}. Check that the driver is recent and that "
-            f"{_PACKAGES[device.kind]} is the only onnxruntime package installed, or pass --device cpu."
-        )
-    return session
+# At each new shape CUDA plans every convolution again, and DirectML compiles only a graph of known shapes.
+# So there a short batch is padded, and the padding's logits are dropped.
+_ONE_SHAPE = ("cuda", "dml")
 
 
 class OrtEngine(Engine):
@@ -61,58 +32,63 @@ class OrtEngine(Engine):
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
         from onnxruntime import OrtValue
 
-        self._values, self._device = OrtValue, setting.device
-        self._classes = bundle.manifest.architecture.classes
-        self._session = open_session(artifact, setting.device, setting.threads)
+        device = setting.device
+        self._values, self._classes = OrtValue, bundle.manifest.architecture.classes
+        self._fixed_batch = setting.batch_size if device.kind in _ONE_SHAPE else None
+        tf32 = setting.precision != "fp32"  # turning it off also bars fp16 convolutions from Tensor Cores
+        self._session = ort_session.open_session(
+            artifact, device, threads=setting.threads, fixed_batch=self._fixed_batch, tf32=tf32
+        )
         self._binding = self._session.io_binding()
         self._outputs: dict[int, Any] = {}
+        self._place = (device.kind, device.index)
         self.options = {
             "provider": self._session.get_providers()[0],
             "threads": self._session.get_session_options().intra_op_num_threads,
         }
-        if setting.device.kind == "cuda":
-            self.options |= {"tf32": False, "cuda_graphs": False}
-        if setting.device == CPU and setting.precision == "fp16":
+        if device.kind == "cuda":
+            self.options |= {"tf32": tf32, "cuda_graphs": False}
+        elif device.kind == "dml" and device.index:  # from Python, buffers are always made on adapter 0
+            self._place = ("cpu", 0)
+            self.options["note"] = f"On {device}, latency includes the copies to and from the adapter."
+        elif device == CPU and setting.precision == "fp16":
             self.options["note"] = "ONNX Runtime computes in fp32 wherever the CPU has no fp16 kernel."
 
     @staticmethod
     def best_device() -> Device:
-        if nvidia_gpus() and environment.distribution_version(_PACKAGES["cuda"]):
+        if nvidia_gpus() and environment.distribution_version(ort_session.PACKAGES["cuda"]):
             return CUDA
-        return DML if environment.distribution_version(_PACKAGES["dml"]) else CPU
+        # Every Windows install has the package, with or without a GPU.
+        has_dml = environment.distribution_version(ort_session.PACKAGES["dml"])
+        return DML if has_dml and not ort_session.start_failure(DML) else CPU
 
     @staticmethod
     def require(device: Device) -> None:
-        if device.kind == "cuda":
-            require_gpu(device, "ONNX Runtime on CUDA")
-        if device.kind == "dml" and sys.platform != "win32":
-            raise Unavailable("DirectML exists only on Windows. Here, use --device cpu or cuda.")
-        package = _PACKAGES.get(device.kind)
-        if package and not environment.distribution_version(package):
-            raise Unavailable(
-                f"ONNX Runtime on {device.kind} needs {package}. Run `pip uninstall onnxruntime "
-                f"{' '.join(_PACKAGES.values())}`, then `pip install {package}`."
-            )
+        ort_session.require_package(device)
 
     def put(self, images: Images) -> None:
-        place = (self._device.kind, self._device.index)
+        self._count = images.shape[0]
+        size = self._fixed_batch or self._count
+        if self._count < size:
+            on_host = images.to_host() if isinstance(images, CudaImages) else images
+            images = np.pad(on_host, [(0, size - self._count), (0, 0), (0, 0), (0, 0)])
         self._input: Any
         if isinstance(images, CudaImages):
             self._input = images
-            self._binding.bind_input(INPUT, *place, np.float32, images.shape, images.address)
+            self._binding.bind_input(INPUT, *self._place, np.float32, images.shape, images.address)
         else:
             # A binding reads raw memory, so any other layout would give wrong answers in silence.
-            self._input = self._values.ortvalue_from_numpy(np.ascontiguousarray(images, np.float32), *place)
+            dense = np.ascontiguousarray(images, np.float32)
+            self._input = self._values.ortvalue_from_numpy(dense, *self._place)
             self._binding.bind_ortvalue_input(INPUT, self._input)
-        count = images.shape[0]
-        if count not in self._outputs:
-            shape = [count, self._classes]
-            self._outputs[count] = self._values.ortvalue_from_shape_and_type(shape, np.float32, *place)
-        self._binding.bind_ortvalue_output(OUTPUT, self._outputs[count])
+        if size not in self._outputs:
+            shape = [size, self._classes]
+            self._outputs[size] = self._values.ortvalue_from_shape_and_type(shape, np.float32, *self._place)
+        self._binding.bind_ortvalue_output(OUTPUT, self._outputs[size])
 
     def run(self) -> None:
         self._session.run_with_iobinding(self._binding)
         self._binding.synchronize_outputs()
 
     def logits(self) -> Floats:
-        return np.array(self._binding.copy_outputs_to_cpu()[0])
+        return np.array(self._binding.copy_outputs_to_cpu()[0][: self._count])

@@ -39,12 +39,12 @@ def torch_device(device: Device) -> "torch.device":
     return torch.device("cuda", device.index)
 
 
-def to_tensor(images: Images, device: "torch.device", dtype: "torch.dtype | None" = None) -> "torch.Tensor":
+def to_tensor(images: Images, device: "torch.device") -> "torch.Tensor":
     import torch
     from torch.utils.dlpack import from_dlpack
 
     tensor = from_dlpack(images.owner) if isinstance(images, CudaImages) else torch.from_numpy(images)
-    return tensor.to(device, dtype).contiguous(memory_format=torch.channels_last)
+    return tensor.to(device)
 
 
 class TorchEngine(Engine):
@@ -83,14 +83,15 @@ class TorchEngine(Engine):
                 )
 
     def put(self, images: Images) -> None:
-        self._source = images  # a copy on the GPU may still be reading it
-        self._images = to_tensor(images, self._device, self._dtype)
+        self._images = to_tensor(images, self._device)
 
     def run(self) -> None:
         with self._torch.inference_mode():
-            self._logits: torch.Tensor = self._model(self._images)
+            # Converted on the clock, since the other engines take float32 NCHW too.
+            images = self._images.to(self._dtype).contiguous(memory_format=self._torch.channels_last)
+            self._logits: torch.Tensor = self._model(images).float()
         if self._device.type == "cuda":
             self._torch.cuda.current_stream(self._device).synchronize()
 
     def logits(self) -> Floats:
-        return self._logits.float().cpu().numpy()
+        return self._logits.cpu().numpy()

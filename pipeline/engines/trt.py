@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class TrtEngine(Engine):
         self._runtime = trt.Runtime(self._logger)  # it must outlive the engine, and the engine the context
         self._engine = self._runtime.deserialize_cuda_engine(artifact.read_bytes())
         self._expect(self._engine is not None, f"open {artifact.name}")
-        self._context = self._engine.create_execution_context()
+        self._context = self._engine.create_execution_context(*self._runtime_config(trt))
         self._expect(self._context is not None, "make an execution context")
 
         self._classes = bundle.manifest.architecture.classes
@@ -50,6 +50,7 @@ class TrtEngine(Engine):
     def require(device: Device) -> None:
         tensorrt_library.require()
         require_gpu(device, "TensorRT")
+        cuda_memory.require(device)
 
     def put(self, images: Images) -> None:
         self._expect(self._context.set_input_shape(INPUT, images.shape), f"take a batch of {images.shape}")
@@ -69,6 +70,15 @@ class TrtEngine(Engine):
         logits = np.empty((self._images.shape[0], self._classes), np.float32)
         self._memory.download(self._output, logits)
         return logits
+
+    def _runtime_config(self, trt: Any) -> list[Any]:
+        """Unless told otherwise, RTX runs slow general kernels while it compiles those for a new shape."""
+        if not hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
+            return []
+        self._config = self._engine.create_runtime_config()  # it must outlive the context
+        eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        self._config.dynamic_shapes_kernel_specialization_strategy = eager
+        return [self._config]
 
     def _expect(self, succeeded: bool, action: str) -> None:
         if not succeeded:

@@ -20,7 +20,10 @@ class CudaImages:
     address: int
     shape: tuple[int, ...]
     owner: Any
-    """Keeps the memory alive, and speaks DLPack."""
+    """DALI's tensor, which keeps the memory alive and speaks DLPack."""
+
+    def to_host(self) -> Floats:
+        return np.array(self.owner.as_cpu())
 
 
 Images = Floats | CudaImages
@@ -49,6 +52,8 @@ class Feed(ABC):
         self.batch_size = batch_size
         self.device = device
         self.workers = workers
+        self.decoder_failures = 0
+        """How often its own decoder gave up, so that Pillow had to take a few batches."""
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.batch_size)

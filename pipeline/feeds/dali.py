@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline import environment
+from pipeline import environment, events
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.devices import Device
-from pipeline.errors import BadInput, Unavailable
+from pipeline.errors import BadInput, Unavailable, summarise
 from pipeline.feeds.base import Batch, CudaImages, Feed, Images
 from pipeline.feeds.dali_graph import define_graph
 from pipeline.feeds.routing import bytes_for_dali, uncompressed
@@ -55,10 +55,12 @@ class DaliFeed(Feed):
                     pipeline.schedule_run()
                     inside.append(unreadable)
                 (output,) = pipeline.outputs()
-            except RuntimeError:
+            except RuntimeError as error:
                 if done < distrust_until:
                     raise
                 # One file with a sound header and a broken body ruins the pipeline. Pillow can name it.
+                self.decoder_failures += 1
+                events.warn(f"DALI failed on a batch, so Pillow decodes it instead ({summarise(error)}).")
                 pipeline, distrust_until = self._build(), done + _BATCHES_AHEAD + 1
                 inside.clear()
                 continue

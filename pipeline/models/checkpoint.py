@@ -26,6 +26,11 @@ def load_checkpoint(path: Path, arch: str) -> Pretrained:
     architecture, preprocess = catalogue.describe(arch, classes=2)
     state = _read_state(path)
     architecture = replace(architecture, classes=_count_classes(state, architecture))
+    if architecture.classes < 2:
+        raise BadInput(
+            f"{path} has one output, and pipe takes a softmax over two or more. For a sigmoid head, put a "
+            "row of zeros in front of its weight and bias, which gives the same probabilities."
+        )
     if architecture.args.get("aux_logits") is False:
         from pipeline.models.from_torchvision import AUXILIARY_HEADS
 

@@ -111,7 +111,9 @@ class Trainer:
         self._model.eval()
         scorer = Scorer(len(judging.targets), judging.targets)
         for batch in events.track(judging.feed.batches(), f"Validating epoch {number}", len(judging.feed)):
-            logits = self._model(to_tensor(batch.whole(), self._device))
+            logits = self._model(
+                to_tensor(batch.whole(), self._device).contiguous(memory_format=torch.channels_last)
+            )
             if not logits.isfinite().all():
                 raise self._diverged(number)
             scorer.add(batch.indices, logits.cpu().numpy())

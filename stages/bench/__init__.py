@@ -52,11 +52,8 @@ def compare_rows(
         images = job.held_out or open_data(FAKE).first_of()
         roles.targets_for(bundle, images)  # if the classes do not match, say so before the long work
         entries = _plan(exporter, images, options, everything=everything, is_eval=timing is None)
-        calibrated_on: set[str] = set()
         for entry in entries:
             _provide(entry, exporter)
-            if entry.alive and entry.setting.precision == "int8":
-                calibrated_on |= roles.recorded(bundle, roles.CALIBRATION)
         alive = [entry for entry in entries if entry.alive]
         reference = next((entry for entry in alive if plan.is_reference(entry.setting)), None)
         if timing and alive and reference is None:
@@ -65,7 +62,9 @@ def compare_rows(
             _provide(reference, exporter)
             entries.insert(0, reference)
 
-        images = _without_calibration(images, calibrated_on).sample(job.inputs.options.limit)
+        if any(entry.setting.precision == "int8" for entry in alive):
+            images = _without_calibration(images, exporter.calibration.digests())
+        images = images.sample(job.inputs.options.limit)
         if alive:
             _remark_on_data(bundle, images)
         workload = Workload(
@@ -97,11 +96,12 @@ def _plan(
     if "dali" in feeds:
         require_dali()
     with_int8 = "int8" in exporter.resolve(options.precisions)
-    if with_int8 and is_eval and not (options.precisions or everything):
-        with_int8 = exporter.calibration_digests().isdisjoint(images.digests)
-        if not with_int8:
+    if with_int8 and not (options.precisions or everything):
+        left = len(images.without(exporter.calibration.digests()))
+        if not left or (is_eval and left < len(images)):
+            with_int8 = False
             events.note(
-                "Left out int8, so that every image is scored: it would calibrate on some of them. "
+                "Left out int8, so that every image is scored: it calibrates on some of them. "
                 "Add --calibration with other images, or --precision int8."
             )
     if not everything and options == RunOptions():
@@ -140,10 +140,14 @@ def _remark_on_data(bundle: Bundle, images: Dataset) -> None:
         cause = "These are generated images" if images.source == FAKE else "These images have no labels"
         events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
         return
-    trained_on = roles.recorded(bundle, roles.TRAINING)
+    trained_on, judged_on = (roles.recorded(bundle, role) for role in (roles.TRAINING, roles.JUDGING))
     if seen := sum(digest in trained_on for digest in images.digests):
         events.warn(
-            f"The model was trained on {seen:,} of the {len(images):,} scored images, which flatters it."
+            f"The model was trained on {seen:,} of the {len(images):,} scored images: it is flattered."
+        )
+    if seen := sum(digest in judged_on for digest in images.digests):
+        events.note(
+            f"{seen:,} of the scored images picked the best epoch, which flatters the score a little."
         )
 
 

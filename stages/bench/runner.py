@@ -88,9 +88,10 @@ class RowRunner:
     def findings(self) -> dict[str, Any]:
         """The fields of the row."""
         accuracy, top_labels = self._scorer.accuracy(), self._scorer.top_labels()
+        feed = self._feed
+        failures = {"decoder_failures": feed.decoder_failures} if feed.decoder_failures else {}
         found = (asdict(accuracy) if accuracy else {}) | {
-            "options": self._engine.options
-            | {"decode": self._feed.decodes_on, "workers": self._feed.workers},
+            "options": self._engine.options | {"decode": feed.decodes_on, "workers": feed.workers} | failures,
             "images": len(top_labels),
             "top_labels": top_labels.tolist(),
             "peak_memory_mb": peak_memory_mb(),

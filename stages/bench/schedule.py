@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from pipeline import environment, events
-from pipeline.devices import Device, nvidia_gpus
+from pipeline.devices import CPU, Device, nvidia_gpus
 from pipeline.engines import Setting
 from pipeline.errors import BadInput, PipeError, Unavailable
 from pipeline.results import Row
@@ -87,6 +87,11 @@ def _start_group(
             largest_mb = max(largest_mb, worker.call("warm_up", timing))
             processes.enter_context(until_warm.pop_all())
             group.append((entry, worker))
+        if group and entry.row.status == "failed" and entry.setting.device != CPU:
+            # The others may have filled the GPU's memory, so it gets another try, first in the next group.
+            entry.row.status, entry.row.reason, entry.error = "ok", None, None
+            waiting.appendleft(entry)
+            break
     return group
 
 

@@ -21,8 +21,8 @@ def next_steps(terminal: Terminal, bundle: Bundle) -> None:
             ("pipe run --data my-photos", "train on your own data, with a folder for each class"),
             ("pipe run timm/resnet50.a1_in1k --data imagenet", "start from a published model"),
         ]
-    width = max(len(command) for command, _ in steps)
     terminal.say()
     terminal.say("Next:", "bold")
     for command, purpose in steps:
-        terminal.say(f"  {command:<{width}}  # {purpose}")
+        terminal.say(f"  # {purpose}", "dim")
+        terminal.say(f"  {command}")

@@ -28,6 +28,7 @@ _PATH_FAULTS = (
     errno.EISDIR,
     errno.EEXIST,
     errno.ELOOP,
+    errno.ENAMETOOLONG,
 )
 
 app = typer.Typer(

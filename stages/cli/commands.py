@@ -1,5 +1,6 @@
 """The commands. Each turns flags into a stage's options, calls the stage, and shows its result."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -84,8 +85,7 @@ def run_command(
         )
     render.bundle(terminal, opened)
     done = run.run(Job(opened, inputs), options, timing_options, everything=everything)
-    render.artifacts(terminal, opened, done.artifacts)
-    _conclude(terminal, opened, done.outcome, save)
+    _conclude(terminal, opened, done.outcome, save, done.artifacts)
 
 
 def train_command(
@@ -113,7 +113,7 @@ def train_command(
         **vars(training),
         batch_size=batch_size,
         limit=limit,
-        feed=one("--feed", DataFlags(feed=feed, workers=workers).options().feeds),
+        feed=one("--feed", flags.names("--feed", feed)),
         workers=workers,
         device=one("--device", flags.names("--device", device)),
         threads=one("--threads", flags.counts("--threads", threads)),
@@ -309,14 +309,25 @@ def _refuse(when: str, **given: object) -> None:
 
 
 def _require_writable(save: Path | None) -> None:
-    if save and (save.is_dir() or any(parent.is_file() for parent in save.parents)):
+    folder = save and next(parent for parent in save.absolute().parents if parent.exists())
+    if save and folder and (save.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK)):
         raise BadInput(f"Cannot write a file at {save}. Give --save a name such as result.json.")
 
 
-def _conclude(terminal: Terminal, bundle: Bundle, outcome: bench.Outcome, save: Path | None) -> None:
-    render.outcome(terminal, outcome)
-    if save:
-        write_json(save, outcome.result.to_json())
+def _conclude(
+    terminal: Terminal,
+    bundle: Bundle,
+    outcome: bench.Outcome,
+    save: Path | None,
+    artifacts: list[export.Artifact] | None = None,
+) -> None:
+    try:
+        if save:
+            write_json(save, outcome.result.to_json())
+    finally:  # in this order, so that neither a closed pipe nor a failed write loses the result
+        if artifacts is not None:
+            render.artifacts(terminal, bundle, artifacts)
+        render.outcome(terminal, outcome)
     if outcome.error:
         raise outcome.error
     advice.next_steps(terminal, bundle)

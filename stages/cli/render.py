@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline.bundle import Bundle
+from pipeline.data.dataset import WHOLE
 from pipeline.devices import nvidia_gpus
 from stages.bench import Outcome
 from stages.cli import tables
@@ -61,7 +62,7 @@ def outcome(terminal: Terminal, outcome: Outcome) -> None:
     ran = [row for row in result.rows if row.status == "ok"]
     if ran:
         data = result.data
-        split = "" if data["split"] == "all" else f" ({data['split']})"
+        split = "" if data["split"] == WHOLE else f" ({data['split']})"
         terminal.say()
         heading = f"{data['images']:,} images of {short(data['source'])}{split}"
         terminal.say(", ".join([heading, *tables.shared_settings(ran)]), "bold")

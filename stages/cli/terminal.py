@@ -5,7 +5,7 @@ import sys
 import time
 import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich import progress
 from rich.console import Console, RenderableType
@@ -14,6 +14,7 @@ from rich.text import Text
 from pipeline import events, results
 from pipeline.files import to_json
 
+CLOSED_PIPE = 141
 _PIPED_WIDTH = 200
 _SECONDS_BETWEEN_DRAWS = 0.2
 _SECONDS_BETWEEN_PIPED_LINES = 30
@@ -29,9 +30,19 @@ def short(path: Path | str) -> str:
     return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else str(path)
 
 
-def _console(stream: Any) -> Console:
-    width = None if stream.isatty() or "COLUMNS" in os.environ else _PIPED_WIDTH
-    return Console(file=stream, width=width, highlight=False, markup=False, emoji=False)
+class _Console(Console):
+    def __init__(self, stream: TextIO) -> None:
+        width = None if stream.isatty() or "COLUMNS" in os.environ else _PIPED_WIDTH
+        super().__init__(file=stream, width=width, highlight=False, markup=False, emoji=False)
+
+    def sentence(self, text: Text) -> None:
+        """Wrapped between words for a person, and whole for a program."""
+        self.print(text, soft_wrap=not self.is_terminal)
+
+    def on_broken_pipe(self) -> None:
+        """As in `pipe predict photos | head`. rich would exit 1, which means that a check failed."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        raise SystemExit(CLOSED_PIPE)
 
 
 class Terminal:
@@ -42,8 +53,8 @@ class Terminal:
         self.fields: dict[str, Any] = {}
         """The JSON document so far. A command that fails still gives what it has."""
         self._stdout = sys.stdout
-        self._err = _console(sys.stderr)
-        self._out = self._err if as_json else _console(sys.stdout)
+        self._err = _Console(sys.stderr)
+        self._out = self._err if as_json else _Console(sys.stdout)
         self._said: set[str] = set()
         self._activity, self._shown_at = "", 0.0
         # It is drawn by hand, as a thread that redraws would disturb the timings.
@@ -69,19 +80,20 @@ class Terminal:
         elif event.text not in self._said:
             self._said.add(event.text)
             text = plain(f"Warning: {event.text}", "yellow") if event.warning else plain(event.text, "dim")
-            self._err.print(text, soft_wrap=True)
+            self._err.sentence(text)
 
     def say(self, text: str = "", style: str = "") -> None:
-        self.show(plain(text, style), soft_wrap=True)
-
-    def show(self, renderable: RenderableType, *, soft_wrap: bool = False) -> None:
         self._clear_bar()
-        self._out.print(renderable, soft_wrap=soft_wrap)
+        self._out.sentence(plain(text, style))
+
+    def show(self, renderable: RenderableType) -> None:
+        self._clear_bar()
+        self._out.print(renderable)
 
     def finish(self, error: str | None) -> None:
         self._clear_bar()
         if error:
-            self._err.print(plain(f"Error: {error}", "red"), soft_wrap=True)
+            self._err.sentence(plain(f"Error: {error}", "red"))
         if self.as_json:
             document = results.document(self.command) | self.fields | ({"error": error} if error else {})
             self._stdout.write(to_json(document))
@@ -96,7 +108,7 @@ class Terminal:
         if not self._err.is_interactive:  # a log gets a line for each step, and for long counts only
             if not is_new or (event.total is None and not event.minor):
                 count = f": {event.done:,} of {event.total:,}" if event.total else "..."
-                self._err.print(plain(event.activity + count), soft_wrap=True)
+                self._err.sentence(plain(event.activity + count))
         elif is_new:
             for task in self._bar.task_ids:
                 self._bar.remove_task(task)
