@@ -71,22 +71,28 @@ def read_labels(path: Path) -> Labels:
         text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8, with a label on each line.") from error
-    lines = _json_names(path, text) if path.suffix.lower() == ".json" else text.splitlines()
-    lines = [line.strip() for line in lines if line.strip()]
+    if path.suffix.lower() == ".json":
+        return Labels(_json_names(path, text))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     pairs = [match for line in lines if (match := re.fullmatch(r"(n\d{8})\s+(.+)", line))]
     if lines and len(pairs) == len(lines):
         return Labels(tuple(pair[2] for pair in pairs), tuple(pair[1] for pair in pairs))
     return Labels(tuple(lines))
 
 
-def _json_names(path: Path, text: str) -> list[str]:
-    advice = f'{path} must hold a JSON list of names, or a map such as {{"0": "cat", "1": "dog"}}.'
+def _json_names(path: Path, text: str) -> tuple[str, ...]:
+    def refuse(cause: str) -> BadInput:
+        return BadInput(f'{path} {cause}. Give a list of names, or a map such as {{"0": "cat", "1": "dog"}}.')
+
     try:
         names = json.loads(text)
-        if isinstance(names, dict):
-            names = [names[str(index)] for index in range(len(names))]
-    except (ValueError, KeyError) as error:
-        raise BadInput(advice) from error
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise BadInput(advice)
-    return names
+    except json.JSONDecodeError as error:
+        raise refuse(f"is not valid JSON at line {error.lineno}, column {error.colno}") from error
+    if isinstance(names, dict):
+        names = [names.get(str(index)) for index in range(len(names))]
+    if not isinstance(names, list):
+        raise refuse("holds neither a list nor a map")
+    for index, name in enumerate(names):
+        if not isinstance(name, str) or not name.strip():
+            raise refuse(f"has no name for class {index}")
+    return tuple(name.strip() for name in names)

@@ -23,6 +23,8 @@ from stages.options import MAX_THREADS, Destination, device_for, require_range
 _HIGHEST_LR = 1e30  # any more overflows float32
 _SMALL_SIDE = 64
 _MIN_STEPS_PER_EPOCH = 16
+# In a smaller batch threads gain little, and on a busy machine their waiting for each other costs tenfold.
+_FEWEST_PIXELS_TO_SHARE = 8192
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,6 @@ def train(options: TrainOptions) -> Bundle:
     from pipeline.training.loop import Hyperparameters, Labelled, Trainer
 
     torch.manual_seed(seed := options.seed or 0)
-    torch.set_num_threads(options.threads or environment.default_threads())
     architecture, usual = catalogue.describe(arch, len(labels.names))
     is_small_net = architecture.name.startswith("cifar_resnet")
     preprocess = options.preprocess.apply(_fitted_to(training, usual) if is_small_net else usual)
@@ -80,8 +81,10 @@ def train(options: TrainOptions) -> Bundle:
     catalogue.require_fit(model, architecture, preprocess)
     batch_size = options.batch_size or int(np.clip(len(training) // _MIN_STEPS_PER_EPOCH, 8, 128))
     batch_size = min(batch_size, len(training))
+    is_tiny = is_small_net and batch_size * math.prod(preprocess.size) < _FEWEST_PIXELS_TO_SHARE
+    torch.set_num_threads(options.threads or (1 if is_tiny else environment.default_threads()))
     hyper = Hyperparameters(
-        epochs=options.epochs or 20,
+        epochs=options.epochs or 30,
         lr=options.lr or (0.2 if is_small_net else 0.05) * math.sqrt(batch_size / 128),
         batch_size=batch_size,
         seed=seed,
@@ -108,7 +111,7 @@ def train(options: TrainOptions) -> Bundle:
     roles.record(bundle, roles.JUDGING, judging, carved=carved)
     history = []
     for epoch in itertools.chain([first], epochs):
-        if epoch is first or epoch.beats(best):
+        if epoch.val_top1 >= best.val_top1:  # a tie goes to the later, as its rate has fallen further
             best = epoch
             weights.store(bundle, weights.serialise(model))
         history.append(asdict(epoch))

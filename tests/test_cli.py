@@ -30,7 +30,7 @@ def seven(tmp_path):
 
 def test_run_with_no_arguments_goes_through_every_stage(demo):
     document = demo.json
-    assert len(document["history"]) == 20
+    assert len(document["history"]) == 30
     assert len(document["artifacts"]) == (7 if tensorrt_library.installed() else 4)
     assert all(Path(artifact["path"]).is_file() for artifact in document["artifacts"])
     assert {row["engine"] for row in document["rows"]} >= {"torch", "ort"}

@@ -45,3 +45,18 @@ def test_a_doubtful_class_is_refused(name, message):
 def test_label_files(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert read_labels(tmp_path / name).names == ("cat", "café")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('["cat",]', "line 1"),
+        ('{"0": "cat", "2": "dog"}', "class 1"),
+        ('["cat", ""]', "class 1"),
+        ("3", "neither"),
+    ],
+)
+def test_a_faulty_json_file_says_where(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(BadInput, match=message):
+        read_labels(tmp_path / "a.json")

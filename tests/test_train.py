@@ -37,7 +37,7 @@ def test_a_seed_gives_the_same_weights(colours):
 
 
 def test_the_bundle_holds_the_best_epoch(digits):
-    best = max(digits.manifest.training["history"], key=lambda epoch: (epoch["val_top1"], -epoch["val_loss"]))
+    best = max(digits.manifest.training["history"], key=lambda epoch: (epoch["val_top1"], epoch["epoch"]))
     job = Job(digits, Inputs(DataOptions(split="val")))
     (row,) = evaluate(job, RunOptions(("ort",), ("cpu",), ("fp32",))).result.rows
     assert (row.top1, row.loss) == pytest.approx((best["val_top1"], best["val_loss"]), abs=2e-3)

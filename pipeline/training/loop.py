@@ -43,9 +43,6 @@ class Epoch:
     val_top1: float
     images_per_s: float
 
-    def beats(self, other: "Epoch") -> bool:
-        return (self.val_top1, -self.val_loss) > (other.val_top1, -other.val_loss)
-
 
 class Labelled(NamedTuple):
     feed: Feed

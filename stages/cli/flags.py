@@ -116,7 +116,7 @@ class TimingFlags:
 
 @dataclass
 class TrainingFlags:
-    epochs: Annotated[int | None, option("N", "Passes over the training images. Default: 20.")] = None
+    epochs: Annotated[int | None, option("N", "Passes over the training images. Default: 30.")] = None
     lr: Annotated[float | None, option("X", "The peak learning rate.")] = None
     seed: Annotated[int | None, option("N", "Seeds the weights, the order and the augmentation.")] = None
 
