@@ -20,7 +20,9 @@ from pipeline.preprocess import Preprocess
 FORMAT = 1
 MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
-_FILE_NAME = re.compile(r"((onnx|engines|roles|results)/)?\w[\w.-]*")
+LAST, BEST = "checkpoints/last.pt", "checkpoints/best.pt"
+TENSORBOARD = "tensorboard"
+_FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|results)/)?\w[\w.-]*")
 
 
 def now() -> str:
@@ -109,8 +111,9 @@ class Bundle:
         except BadInput:
             old_files = {}
         files.write_json(path / MANIFEST, manifest.to_json())
-        for name in old_files:
-            (path / name).unlink(missing_ok=True)
+        curves = path.glob(f"{TENSORBOARD}/events.out.tfevents.*") if old_files else ()
+        for old in (*(path / name for name in old_files), *curves):
+            old.unlink(missing_ok=True)
         return cls(path)
 
     @property

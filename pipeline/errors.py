@@ -28,6 +28,12 @@ class Unavailable(PipeError):
     exit_status = 3
 
 
+class Stopped(PipeError):
+    """The work was interrupted, and has been saved."""
+
+    exit_status = 130
+
+
 def near_matches(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests names like `name`, with a leading space, or nothing."""
     close = difflib.get_close_matches(name, list(known), n=3)
@@ -37,6 +43,12 @@ def near_matches(name: str, known: Iterable[str]) -> str:
 def require_choice(what: str, name: str, choices: Collection[str]) -> None:
     if name not in choices:
         raise BadInput(f"Unknown {what} '{name}'. Choose from {', '.join(choices)}.")
+
+
+def require_range(flag: str, value: int | None, lowest: int, highest: int | None = None) -> None:
+    if value is not None and not lowest <= value <= (highest or value):
+        span = f"from {lowest} to {highest:,}" if highest else f"of {lowest} or more"
+        raise BadInput(f"{flag} takes a number {span}, not {value}.")
 
 
 def summarise(error: BaseException) -> str:

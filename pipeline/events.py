@@ -22,6 +22,10 @@ class Progress:
     total: int | None = None
     minor: bool = False
     """Worth showing to someone who waits, but not worth a line in a log."""
+    figures: str = ""
+    """The latest readings, such as a loss."""
+    logged: bool | None = None
+    """Whether a log gets this line. None leaves it to the listener's own pace."""
 
 
 class Listener(Protocol):
@@ -79,7 +83,7 @@ def begin(activity: str, *, minor: bool = False) -> None:
     emit(Progress(activity, minor=minor))
 
 
-def track(items: Iterable[T], activity: str, total: int) -> Iterator[T]:
+def track(items: Iterable[T], activity: str, total: int | None) -> Iterator[T]:
     emit(Progress(activity, 0, total))
     for done, item in enumerate(items, start=1):
         yield item

@@ -1,5 +1,7 @@
 """Hashing and atomic writing."""
 
+import codecs
+import errno
 import hashlib
 import json
 import os
@@ -8,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from pipeline.errors import BadInput
 
 
 def sha256(path: Path) -> str:
@@ -31,6 +35,19 @@ def publish(draft: Path, path: Path) -> None:
     with draft.open("r+b") as file:
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def read_text(path: Path) -> str:
+    """A file that a person wrote: UTF-8, or what Windows saves, which starts with a byte-order mark."""
+    raw = path.read_bytes()
+    try:
+        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def to_json(document: Any) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -49,12 +50,27 @@ def _walk(folder: Path) -> Iterator[str]:
         yield from (f"{parent}{os.sep}{name}" for name in sorted(names) if is_image_name(name))
 
 
-def read_image(path: str) -> Image.Image:
+def read_image(path: str, enough: int | None = None) -> Image.Image:
+    """With `enough`, a large JPEG is decoded several times faster, with no side under that many pixels."""
+    with _opened(path) as image:
+        if enough:
+            image.draft(None, (enough, enough))
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+def stored_size(path: str) -> tuple[int, int]:
+    """Width and height from the header alone, before any EXIF rotation."""
+    with _opened(path) as image:
+        return image.size
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+            yield image
     except UnidentifiedImageError as error:
         raise BadInput(f"{path} is not an image that can be read. Replace or remove it.") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

@@ -1,6 +1,5 @@
 """A model's class names, and how a data set's classes are matched to them."""
 
-import codecs
 import json
 import re
 import unicodedata
@@ -9,7 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipeline import files
 from pipeline.errors import BadInput, near_matches
+
+_SYNSET = r"n\d{8}"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,19 @@ class Labels:
         return [index_of(name) for name in classes]
 
 
+def is_synset(name: str) -> bool:
+    return re.fullmatch(_SYNSET, name) is not None
+
+
+def imagenet_names() -> dict[str, str]:
+    """The name of each of ImageNet's synsets, from the table that timm ships."""
+    from timm.data import ImageNetInfo
+
+    return dict(ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)) | dict(
+        ImageNetInfo("imagenet-1k").label_descriptions(as_dict=True)
+    )
+
+
 def _fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
 
@@ -66,15 +81,11 @@ def _positions(pairs: Iterable[tuple[str, int]]) -> dict[str, set[int]]:
 
 def read_labels(path: Path) -> Labels:
     """A text file with a name on each line (after a synset, if any), or a JSON list or index-to-name map."""
-    raw = path.read_bytes()
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8, with a label on each line.") from error
+    text = files.read_text(path)
     if path.suffix.lower() == ".json":
         return Labels(_json_names(path, text))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    pairs = [match for line in lines if (match := re.fullmatch(r"(n\d{8})\s+(.+)", line))]
+    pairs = [match for line in lines if (match := re.fullmatch(rf"({_SYNSET})\s+(.+)", line))]
     if lines and len(pairs) == len(lines):
         return Labels(tuple(pair[2] for pair in pairs), tuple(pair[1] for pair in pairs))
     return Labels(tuple(lines))

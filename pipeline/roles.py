@@ -6,11 +6,12 @@ The bundle keeps a content hash of every image that has shaped it, under `roles/
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline import events
 from pipeline.bundle import Bundle, Recipe
-from pipeline.data import FAKE, Data, Dataset
-from pipeline.data.dataset import Indices
+from pipeline.data import FAKE, Data, Dataset, fake
+from pipeline.data.dataset import Indices, ranks_within_class
 from pipeline.errors import BadInput
 from pipeline.labels import Labels
 
@@ -42,26 +43,42 @@ def recorded(bundle: Bundle, *roles: str) -> set[str]:
 
 
 def for_training(data: Data) -> TrainingRoles:
+    if data.source == FAKE:
+        events.note("These images are generated and their labels mean nothing, so only the speed counts.")
+        data = fake.with_labels()
     images = data.first_of("train", "val")
     if images.targets is None:
         raise BadInput(f"{data.source} has no labels to train on. Put its images in a folder for each class.")
-    if len(data.readers) > 1:
-        judging = data.first_of(*(name for name in ("val", "test") if name != images.split))
-        return TrainingRoles(images, judging, carved=False)
+    others = [name for name in ("val", "test") if name in data.readers and name != images.split]
+    if others and (others[0] == "val" or data.judged_on_test):
+        return TrainingRoles(images, data.split(others[0]), carved=False)
 
-    order = images.stratified_order()[::-1]
-    kept_for_training = order[np.unique(images.targets[order], return_index=True)[1]]  # one of each class
-    spare = order[~np.isin(order, kept_for_training)][::-1]
-    scored, judged = round(len(images) * _SCORED_SHARE), round(len(images) * _JUDGED_SHARE)
-    if not judged or len(spare) < scored + judged:
+    judged = _share_of_each_class(images, _JUDGED_SHARE, np.zeros(len(images), np.bool_))
+    scored = _share_of_each_class(images, 0 if others else _SCORED_SHARE, judged)
+    if not judged.any() or not (others or scored.any()):
         raise BadInput(f"{data.source} has too few images in each class to hold some out. Add more.")
-    judging_part = np.sort(spare[scored : scored + judged])
-    training_part = np.setdiff1d(order, spare[: scored + judged])
+    training = ~(judged | scored)
     events.note(
-        f"{data.source} has one split, so it is carved with a fixed seed: {len(training_part):,} images "
-        f"train, {judged:,} pick the best epoch and {scored:,} are kept for scoring."
+        f"{data.source} has no validation split, so one is carved with a fixed seed: {training.sum():,} "
+        f"images train, {judged.sum():,} pick the best epoch"
+        + ("." if others else f" and {scored.sum():,} are kept for scoring.")
     )
-    return TrainingRoles(images.take(training_part), images.take(judging_part), carved=True)
+    return TrainingRoles(
+        images.take(np.flatnonzero(training)), images.take(np.flatnonzero(judged)), carved=True
+    )
+
+
+def _share_of_each_class(images: Dataset, share: float, taken: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """A seeded pick among those not `taken`. Even a rare class gives one, but none gives its last."""
+    assert images.targets is not None
+    order = images.stratified_order()
+    free = order[~taken[order]]
+    counts = np.bincount(images.targets)
+    wanted = np.maximum(np.round(counts * share), share > 0)
+    wanted = np.minimum(wanted, np.bincount(images.targets[free], minlength=len(counts)) - 1)
+    picked = np.zeros_like(taken)
+    picked[free] = ranks_within_class(images.targets[free]) < wanted[images.targets[free]]
+    return picked
 
 
 def for_scoring(bundle: Bundle, data: Data, split: str | None = None) -> Dataset:

@@ -46,6 +46,9 @@ class Worker:
         """Call a method of the object. Its events arrive here, and any failure as a PipeError."""
         return self._exchange((method, args))
 
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
     def close(self) -> None:
         self._process.kill()
         self._process.wait()

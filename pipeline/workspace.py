@@ -2,9 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from pipeline import events
 from pipeline.bundle import MANIFEST, WEIGHTS, Bundle
@@ -12,20 +14,31 @@ from pipeline.errors import BadInput
 from pipeline.images import is_litter
 
 ARTIFACTS = Path("artifacts")
+_CLAIM = ".training.lock"
+
+
+class Busy(BadInput):
+    """Another process is training in that folder."""
 
 
 def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
-def newest_bundle(suits: Callable[[Bundle], bool] = lambda _: True) -> Bundle | None:
+def newest_bundle(
+    suits: Callable[[Bundle], bool] = lambda _: True, *, with_weights: bool = True
+) -> Bundle | None:
     bundles = []
     for manifest in ARTIFACTS.glob(f"*/{MANIFEST}"):
         try:
             bundles.append(Bundle(manifest.parent))
         except BadInput as error:
             events.warn(f"Passed over a bundle: {error}")
-    usable = [bundle for bundle in bundles if WEIGHTS in bundle.manifest.files and suits(bundle)]
+    usable = [
+        bundle
+        for bundle in bundles
+        if (WEIGHTS in bundle.manifest.files or not with_weights) and suits(bundle)
+    ]
     newest = max(usable, key=lambda bundle: bundle.manifest.created, default=None)
     if newest:
         events.note(f"Using the newest bundle, {ARTIFACTS / newest.path.name}.")
@@ -64,7 +77,9 @@ def place_for(
     if out is None:
         stem = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
         places = (ARTIFACTS / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
-        out = next(filter(may_take, places))
+        out = next(place for place in places if may_take(place) and not _is_claimed(place))
+    elif _is_claimed(out):
+        raise _busy(out)
     elif not may_take(out):
         if is_bundle(out):
             raise BadInput(f"{out} already holds a bundle. Add --overwrite, or choose another --out.")
@@ -73,3 +88,37 @@ def place_for(
     if not existing.is_dir():
         raise BadInput(f"{existing} is a file, so {out} cannot be made. Choose another --out.")
     return out
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. If no bundle comes of it, the folder is not left behind."""
+    is_new = not path.exists()
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(path / _CLAIM).acquire(blocking=False)
+    except Timeout:
+        raise _busy(path) from None
+    try:
+        with held:
+            yield
+    finally:
+        if not is_bundle(path):
+            with suppress(OSError):
+                (path / _CLAIM).unlink(missing_ok=True)
+                if is_new:
+                    path.rmdir()
+
+
+def _is_claimed(path: Path) -> bool:
+    if not (path / _CLAIM).is_file():
+        return False
+    try:
+        with FileLock(path / _CLAIM).acquire(blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
+def _busy(path: Path) -> Busy:
+    return Busy(f"Another run is training in {path}. Wait for it, or choose another --out.")

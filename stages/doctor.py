@@ -101,7 +101,7 @@ class _TinyModel:
             architecture, preprocess = catalogue.describe("cifar_resnet8", classes=10)
             model = catalogue.build(architecture).eval()
             bundle = Bundle.create(self._path, Manifest(architecture, None, preprocess))
-            weights.store(bundle, weights.serialise(model))
+            weights.store(bundle, weights.serialise(model.state_dict()))
             images = open_data(FAKE).first_of().sample(_BATCH)
             self._images = np.asarray(next(open_feed("pillow", images, preprocess, _BATCH).batches()).images)
             self._expected = model(torch.from_numpy(self._images)).detach().numpy()

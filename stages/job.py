@@ -28,8 +28,12 @@ class Job:
 
     def __post_init__(self) -> None:
         training = self.bundle.manifest.training
-        if training and (done := len(training["history"])) < (planned := training["settings"]["epochs"]):
-            events.warn(f"This model's training has run only {done} of its {planned} epochs.")
+        if training and not training["finished"]:
+            done = training["history"][-1]["epoch"] if training["history"] else 0
+            events.warn(
+                f"This model's training has run only {done} of its {training['settings']['epochs']} epochs. "
+                "`pipe train --resume` continues it."
+            )
 
     @cached_property
     def data(self) -> Data | None:

@@ -1,13 +1,14 @@
 """`pipe load`: a bundle from a hub model or a checkpoint."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipeline import events, workspace
 from pipeline.bundle import WEIGHTS, Bundle, Manifest, now
-from pipeline.data import DIGITS, open_data
+from pipeline.data import NAMES, open_data
+from pipeline.data.cifar import ARCHIVE_SUFFIXES
 from pipeline.errors import BadInput
 from pipeline.labels import Labels, read_labels
 from pipeline.preprocess import PreprocessChanges
@@ -24,6 +25,7 @@ class LoadOptions:
     data: str | None = None
     preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
     destination: Destination = field(default_factory=Destination)
+    model_args: dict[str, Any] = field(default_factory=dict)
 
 
 def load(source: str, options: LoadOptions) -> Bundle:
@@ -33,7 +35,7 @@ def load(source: str, options: LoadOptions) -> Bundle:
     events.begin(f"Loading {source}", minor=True)
     from pipeline.models import catalogue, weights
 
-    loaded = _open(source, options.arch if is_file else None)
+    loaded = _open(source, options, is_file=is_file)
     preprocess = options.preprocess.apply(loaded.preprocess)
     catalogue.require_fit(loaded.model, loaded.architecture, preprocess)
     if labels and len(labels.names) != loaded.architecture.classes:
@@ -52,7 +54,7 @@ def load(source: str, options: LoadOptions) -> Bundle:
 
     origin = str(Path(source).resolve()) if is_file else source
     manifest = Manifest(loaded.architecture, labels or loaded.labels, preprocess, origin, data)
-    content = weights.serialise(loaded.model)
+    content = weights.serialise(loaded.model.state_dict())
 
     def is_same(bundle: Bundle) -> bool:
         old = bundle.manifest
@@ -93,17 +95,23 @@ def _is_checkpoint(source: str, arch: str | None) -> bool:
     raise BadInput(f"{source} {cause}. Name a checkpoint file, timm/NAME or torchvision/NAME.")
 
 
-def _open(source: str, checkpoint_arch: str | None) -> "Pretrained":
+def _open(source: str, options: LoadOptions, *, is_file: bool) -> "Pretrained":
     from pipeline.models import catalogue, checkpoint
 
-    if checkpoint_arch:
-        return checkpoint.load_checkpoint(Path(source), checkpoint_arch)
-    return catalogue.pretrained(source)
+    args = options.model_args
+    if options.preprocess.size:
+        usual, _ = catalogue.describe(str(options.arch) if is_file else source, classes=2)
+        args = catalogue.configure(replace(usual, args={}), options.preprocess.size, args).args
+    if is_file:
+        return checkpoint.load_checkpoint(Path(source), options.arch, args)
+    return catalogue.pretrained(source, args)
 
 
 def _read_labels(source: str) -> Labels:
-    if Path(source).is_file():
+    is_archive = source.lower().endswith(ARCHIVE_SUFFIXES)
+    if Path(source).is_file() and not is_archive:
         return read_labels(Path(source))
-    if source != DIGITS and not Path(source).is_dir():
+    if source not in NAMES and not Path(source).exists():
         raise BadInput(f"The labels '{source}' do not exist. Name a text or JSON file, or a data set.")
-    return Labels(open_data(source).first_of("test", "val").classes)
+    data = open_data(source)
+    return data.labels(data.first_of("test", "val").classes)

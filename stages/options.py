@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline.convert.contract import PRECISIONS
 from pipeline.devices import Device
 from pipeline.engines import ENGINES, MAX_BATCH_SIZE
-from pipeline.errors import BadInput, require_choice
+from pipeline.errors import require_choice, require_range
 from pipeline.feeds import FEEDS
 
 AUTO = "auto"
@@ -77,9 +77,3 @@ class Timing:
 
 def device_for(engine: str, name: str | None) -> Device:
     return ENGINES[engine].best_device() if name in (None, AUTO) else Device.parse(str(name))
-
-
-def require_range(flag: str, value: int | None, lowest: int, highest: int | None = None) -> None:
-    if value is not None and not lowest <= value <= (highest or value):
-        span = f"from {lowest} to {highest:,}" if highest else f"of {lowest} or more"
-        raise BadInput(f"{flag} takes a number {span}, not {value}.")

@@ -1,54 +1,99 @@
-"""CIFAR-10 and CIFAR-100, as the official archives unpack."""
+"""CIFAR-10 and CIFAR-100: the official archives, packed or unpacked."""
 
+import gzip
+import io
 import pickle
+import tarfile
+import zlib
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatch
 from functools import partial
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data.dataset import Data, Dataset
 from pipeline.errors import BadInput, summarise
 
-# The metadata file, the keys of its names and of the labels, and each split's files.
-_VARIANTS = (
-    ("batches.meta", "label_names", "labels", {"train": "data_batch_[1-5]", "test": "test_batch"}),
-    ("meta", "fine_label_names", "fine_labels", {"train": "train", "test": "test"}),
-)
+ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _UNPACKED_NAMES = ("", "cifar-10-batches-py", "cifar-100-python")
+
+
+class _Variant(NamedTuple):
+    meta: str
+    names_key: str
+    labels_key: str
+    splits: dict[str, str]
+    """The pattern of each split's files."""
+
+
+_VARIANTS = (
+    _Variant("batches.meta", "label_names", "labels", {"train": "data_batch_[1-5]", "test": "test_batch"}),
+    _Variant("meta", "fine_label_names", "fine_labels", {"train": "train", "test": "test"}),
+)
+_PATTERNS = [pattern for variant in _VARIANTS for pattern in (variant.meta, *variant.splits.values())]
+
+_Files = Mapping[str, Callable[[], bytes]]
+"""How to read each file, by name."""
 
 
 def read(root: Path) -> Data | None:
     for folder in (root / name for name in _UNPACKED_NAMES):
-        for meta, names_key, labels_key, patterns in _VARIANTS:
-            batches = {split: sorted(filter(Path.is_file, folder.glob(p))) for split, p in patterns.items()}
-            if not any(batches.values()):
-                continue
-            if not (folder / meta).is_file():
-                raise BadInput(f"{folder} has CIFAR batches but no '{meta}'. Unpack the whole archive.")
-            classes = tuple(_unpickle(folder / meta, names_key)[0])
-            readers = {
-                split: partial(_read_split, folder, split, paths, labels_key, classes)
-                for split, paths in batches.items()
-                if paths
-            }
-            return Data(str(folder), readers)
+        found = [path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()]
+        if data := _recognise(folder, {path.name: path.read_bytes for path in found}):
+            return data
+    packed = [path for path in root.glob("cifar-*") if path.name.endswith(ARCHIVE_SUFFIXES)]
+    return read_archive(packed[0]) if len(packed) == 1 else None
+
+
+def read_archive(path: Path) -> Data:
+    """Straight into memory: nothing is written."""
+    found = {}
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                name = PurePosixPath(member.name).name
+                wanted = member.isfile() and any(fnmatch(name, pattern) for pattern in _PATTERNS)
+                if wanted and (file := archive.extractfile(member)):
+                    found[name] = partial(bytes, file.read())
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise BadInput(f"{path} is damaged or cut short. Download it again.") from error
+    if data := _recognise(path, found):
+        return data
+    raise BadInput(f"{path} is not the Python version of CIFAR. Unpack it, and name the folder.")
+
+
+def _recognise(place: Path, found: _Files) -> Data | None:
+    for variant in _VARIANTS:
+        batches = {split: sorted(n for n in found if fnmatch(n, p)) for split, p in variant.splits.items()}
+        if not any(batches.values()):
+            continue
+        if variant.meta not in found:
+            raise BadInput(f"{place} has CIFAR batches but no '{variant.meta}'. Use the whole archive.")
+        (classes,) = _unpickle(place / variant.meta, found[variant.meta](), variant.names_key)
+        readers = {
+            split: partial(_read_split, place, split, {n: found[n] for n in names}, variant, tuple(classes))
+            for split, names in batches.items()
+            if names
+        }
+        return Data(str(place), readers, judged_on_test=True)
     return None
 
 
 def _read_split(
-    folder: Path, split: str, paths: list[Path], labels_key: str, classes: tuple[str, ...]
+    place: Path, split: str, batches: _Files, variant: _Variant, classes: tuple[str, ...]
 ) -> Dataset:
     pictures, targets = [], []
-    for path in paths:
-        rows, labels = map(np.asarray, _unpickle(path, "data", labels_key))
+    for name, content in batches.items():
+        rows, labels = map(np.asarray, _unpickle(place / name, content(), "data", variant.labels_key))
         fits = rows.dtype == np.uint8 and rows.shape == (labels.size, 3 * 32 * 32)
         if not fits or not np.isin(labels, range(len(classes))).all():
-            raise BadInput(f"{path} does not hold 32 x 32 images with a label each. Unpack it again.")
+            raise BadInput(f"{place / name} does not hold 32 x 32 images with a label each. Get it again.")
         pictures.append(rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
         targets.append(labels.astype(np.int64).ravel())
     images = np.ascontiguousarray(np.concatenate(pictures))
-    return Dataset(str(folder), split, images, np.concatenate(targets), classes)
+    return Dataset(str(place), split, images, np.concatenate(targets), classes)
 
 
 class _ArraysOnly(pickle.Unpickler):
@@ -70,13 +115,13 @@ class _ArraysOnly(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _unpickle(path: Path, *keys: str) -> list[Any]:
+def _unpickle(path: Path, raw: bytes, *keys: str) -> list[Any]:
     def text(value: Any) -> Any:
         return value.decode() if isinstance(value, bytes) else value
 
-    with path.open("rb") as file:
-        try:
-            content = {text(key): value for key, value in _ArraysOnly(file, encoding="latin1").load().items()}
-            return [list(map(text, v)) if isinstance(v := content[key], list) else v for key in keys]
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise BadInput(f"{path} is not a CIFAR file ({summarise(error)}). Unpack it again.") from error
+    try:
+        loaded = _ArraysOnly(io.BytesIO(raw), encoding="latin1").load()
+        content = {text(key): value for key, value in loaded.items()}
+        return [list(map(text, v)) if isinstance(v := content[key], list) else v for key in keys]
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise BadInput(f"{path} is not a CIFAR file ({summarise(error)}). Get it again.") from error

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import BadInput
+from pipeline.labels import Labels, imagenet_names, is_synset
 from pipeline.preprocess import Pixels
 
 Indices = NDArray[np.int64]
@@ -66,7 +67,7 @@ class Dataset:
         if not isinstance(self.images, list):
             return [_digest(picture.tobytes()) for picture in self.images]
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda path: _digest(Path(path).read_bytes()), self.images))
+            return list(pool.map(content_digest, self.images))
 
     @property
     def fingerprint(self) -> str:
@@ -86,6 +87,10 @@ class Data:
     """For each split, how to list it. Listing waits until a split is wanted, since it can be long."""
     mirror: bool = True
     """Whether a mirrored image still shows the same class."""
+    synset_names: Callable[[], Mapping[str, str]] = dict
+    """Reads the set's own names for classes that go by WordNet id."""
+    judged_on_test: bool = False
+    """Whether published figures train on all of `train`, so that none of it may be held out."""
     _read: dict[str, Dataset] = field(default_factory=dict, repr=False)
 
     def split(self, name: str) -> Dataset:
@@ -96,6 +101,15 @@ class Data:
         if not len(self._read[name]):
             raise BadInput(f"There are no images in {self._read[name].describe()}. Add some, or remove it.")
         return self._read[name]
+
+    def labels(self, classes: tuple[str, ...]) -> Labels:
+        """These classes as a model's labels. WordNet ids get their names, where all are known."""
+        if not all(map(is_synset, classes)):
+            return Labels(classes)
+        names = self.synset_names() or imagenet_names()
+        if not all(synset in names for synset in classes):
+            return Labels(classes)
+        return Labels(tuple(names[synset] for synset in classes), classes)
 
     def first_of(self, *names: str) -> Dataset:
         """The first of these splits that exists, or else whichever there is."""
@@ -108,6 +122,10 @@ def ranks_within_class(targets: Indices) -> Indices:
     ranks = np.empty_like(by_class)
     ranks[by_class] = np.arange(len(targets)) - np.searchsorted(targets[by_class], targets[by_class])
     return ranks
+
+
+def content_digest(path: str) -> str:
+    return _digest(Path(path).read_bytes())
 
 
 def _digest(content: bytes) -> str:

@@ -1,13 +1,26 @@
-"""Seeded patches of colour with no labels, for timing and checking a model that has no data."""
+"""Seeded patches of colour, for timing and checking a model that has no data."""
 
 import numpy as np
 
 from pipeline.data.dataset import WHOLE, Data, Dataset
+from pipeline.preprocess import Pixels
 
 NAME = "fake"
 
 
 def read() -> Data:
-    patches = np.random.default_rng(0).integers(0, 256, size=(64, 8, 8, 3), dtype=np.uint8)
-    pictures = patches.repeat(8, axis=1).repeat(8, axis=2)
-    return Data(NAME, {WHOLE: lambda: Dataset(NAME, WHOLE, pictures)})
+    return Data(NAME, {WHOLE: lambda: Dataset(NAME, WHOLE, _pictures(64, seed=0))})
+
+
+def with_labels() -> Data:
+    """For training, which needs labels. They mean nothing."""
+
+    def split(name: str, count: int, seed: int) -> Dataset:
+        return Dataset(NAME, name, _pictures(count, seed), np.arange(count) % 10, tuple("0123456789"))
+
+    return Data(NAME, {"train": lambda: split("train", 1280, 1), "val": lambda: split("val", 130, 2)})
+
+
+def _pictures(count: int, seed: int) -> Pixels:
+    patches = np.random.default_rng(seed).integers(0, 256, size=(count, 8, 8, 3), dtype=np.uint8)
+    return patches.repeat(8, axis=1).repeat(8, axis=2)

@@ -5,24 +5,39 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline import files
 from pipeline.data import folders
 from pipeline.data.dataset import Data, Dataset
 from pipeline.errors import BadInput
 
 
 def read(root: Path) -> Data | None:
+    if (root / "tiny-imagenet-200").is_dir():  # as the archive unpacks
+        root /= "tiny-imagenet-200"
     listing = root / "val" / "val_annotations.txt"
     if not (listing.is_file() and (root / "val" / "images").is_dir() and (root / "train").is_dir()):
         return None
     classes = tuple(folder.name for folder in folders.subfolders(root / "train"))
-    train = partial(folders.read_split, root, "train", root / "train", classes)
-    return Data(str(root), {"train": train, "val": partial(_read_listed, root, listing, classes)})
+    readers = {
+        "train": partial(folders.read_split, root, "train", root / "train", classes),
+        "val": partial(_read_listed, root, listing, classes),
+    }
+    return Data(str(root), readers, synset_names=partial(_read_words, root / "words.txt"))
+
+
+def _read_words(path: Path) -> dict[str, str]:
+    lines = _lines(path) if path.is_file() else []
+    return {pair[0]: pair[1].strip() for line in lines if len(pair := line.split(maxsplit=1)) == 2}
+
+
+def _lines(path: Path) -> list[str]:
+    return files.read_text(path).splitlines()
 
 
 def _read_listed(root: Path, listing: Path, classes: tuple[str, ...]) -> Dataset:
     index_of = {name: index for index, name in enumerate(classes)}
     paths, targets = [], []
-    for number, line in enumerate(listing.read_text("utf-8-sig", errors="replace").splitlines(), start=1):
+    for number, line in enumerate(_lines(listing), start=1):
         if not (fields := line.split()):
             continue
         if len(fields) < 2 or fields[1] not in index_of:

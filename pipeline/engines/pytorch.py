@@ -39,7 +39,7 @@ def torch_device(device: Device) -> "torch.device":
     return torch.device("cuda", device.index)
 
 
-def to_tensor(images: Images, device: "torch.device") -> "torch.Tensor":
+def _to_tensor(images: Images, device: "torch.device") -> "torch.Tensor":
     import torch
     from torch.utils.dlpack import from_dlpack
 
@@ -73,7 +73,10 @@ class TorchEngine(Engine):
     @staticmethod
     def require(device: Device) -> None:
         if device.kind == "dml":
-            raise Unavailable("PyTorch does not run on DirectML. Use --device cpu or cuda.")
+            raise Unavailable(
+                "DirectML is served by ONNX Runtime alone, since torch-directml pins an old torch. "
+                "Give PyTorch --device cpu or cuda, and run the model with `--engine ort --device dml`."
+            )
         if device.kind == "cuda":
             require_gpu(device, "PyTorch on CUDA")
             if not _built_for_cuda():
@@ -83,7 +86,7 @@ class TorchEngine(Engine):
                 )
 
     def put(self, images: Images) -> None:
-        self._images = to_tensor(images, self._device)
+        self._images = _to_tensor(images, self._device)
 
     def run(self) -> None:
         with self._torch.inference_mode():

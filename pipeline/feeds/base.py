@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.augment import Draws, select
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.devices import Device
 from pipeline.errors import BadInput
@@ -43,6 +44,19 @@ class Batch:
         return self.images
 
 
+class Group(NamedTuple):
+    """What one batch is to hold."""
+
+    indices: Indices
+    draws: Draws
+
+
+def is_fitted(dataset: Dataset, preprocess: Preprocess) -> bool:
+    """Whether the pictures are in memory at the model's size already, as CIFAR's are."""
+    same_size = not isinstance(dataset.images, list) and dataset.images.shape[1:3] == preprocess.size
+    return same_size and preprocess.crop_fraction == 1
+
+
 class Feed(ABC):
     def __init__(
         self, dataset: Dataset, preprocess: Preprocess, batch_size: int, device: Device, workers: int
@@ -62,19 +76,14 @@ class Feed(ABC):
     def decodes_on(self) -> str:
         return "cpu"
 
-    @property
-    def is_fitted(self) -> bool:
-        """Whether the pictures are in memory at the model's size already, as CIFAR's are."""
-        images = self.dataset.images
-        same_size = not isinstance(images, list) and images.shape[1:3] == self.preprocess.size
-        return same_size and self.preprocess.crop_fraction == 1
+    def batches(self, order: Indices | None = None, draws: Draws | None = None) -> Iterator[Batch]:
+        """One pass over `order`, or over every image. The last batch may be short; none is padded.
 
-    def batches(self, order: Indices | None = None) -> Iterator[Batch]:
-        """One pass over `order`, or over every image. The last batch may be short; none is padded."""
+        `draws` augments the images, and has a row for each place in the order.
+        """
         order = np.arange(len(self.dataset)) if order is None else order
-        return self._batches(
-            [order[at : at + self.batch_size] for at in range(0, len(order), self.batch_size)]
-        )
+        parts = (slice(at, at + self.batch_size) for at in range(0, len(order), self.batch_size))
+        return self._batches([Group(order[part], select(draws or {}, part)) for part in parts])
 
     @abstractmethod
-    def _batches(self, groups: list[Indices]) -> Iterator[Batch]: ...
+    def _batches(self, groups: list[Group]) -> Iterator[Batch]: ...

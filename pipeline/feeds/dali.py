@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image
 
 from pipeline import environment, events
+from pipeline.augment import Draws
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.devices import Device
 from pipeline.errors import BadInput, Unavailable, summarise
-from pipeline.feeds.base import Batch, CudaImages, Feed, Images
+from pipeline.feeds.base import Batch, CudaImages, Feed, Group, Images, is_fitted
 from pipeline.feeds.dali_graph import define_graph
 from pipeline.feeds.routing import bytes_for_dali, uncompressed
 from pipeline.preprocess import Pixels, Preprocess
@@ -36,22 +37,29 @@ class DaliFeed(Feed):
         require_dali()
         super().__init__(dataset, preprocess, batch_size, device, workers)
         self._on_gpu = device.kind == "cuda"
-        self._idle_pipeline: Any = None
+        self._idle_pipelines: dict[tuple[str, ...], Any] = {}
 
     @property
     def decodes_on(self) -> str:
         return "gpu" if self._on_gpu else "cpu"
 
-    def _batches(self, groups: list[Indices]) -> Iterator[Batch]:
+    def _batches(self, groups: list[Group]) -> Iterator[Batch]:
+        if not groups:
+            return
+        draws = groups[0].draws
         # A pass that is abandoned takes its pipeline with it, along with the batches still inside.
-        pipeline, self._idle_pipeline = self._idle_pipeline or self._build(), None
+        pipeline = self._idle_pipelines.pop(tuple(draws), None) or self._build(draws)
         inside: deque[dict[int, str]] = deque()
         done, distrust_until = 0, 0
         while done < len(groups):
             try:
                 for ahead in range(done + len(inside), min(done + _BATCHES_AHEAD + 1, len(groups))):
-                    samples, unreadable = self._samples(groups[ahead], distrust=ahead < distrust_until)
+                    samples, unreadable = self._samples(
+                        groups[ahead].indices, distrust=ahead < distrust_until
+                    )
                     pipeline.feed_input("source", samples)
+                    for kind, rows in groups[ahead].draws.items():
+                        pipeline.feed_input(kind, rows)
                     pipeline.schedule_run()
                     inside.append(unreadable)
                 (output,) = pipeline.outputs()
@@ -61,14 +69,14 @@ class DaliFeed(Feed):
                 # One file with a sound header and a broken body ruins the pipeline. Pillow can name it.
                 self.decoder_failures += 1
                 events.warn(f"DALI failed on a batch, so Pillow decodes it instead ({summarise(error)}).")
-                pipeline, distrust_until = self._build(), done + _BATCHES_AHEAD + 1
+                pipeline, distrust_until = self._build(draws), done + _BATCHES_AHEAD + 1
                 inside.clear()
                 continue
-            yield Batch(self._images(output.as_tensor()), groups[done], inside.popleft())
+            yield Batch(self._images(output.as_tensor()), groups[done].indices, inside.popleft())
             done += 1
-        self._idle_pipeline = pipeline
+        self._idle_pipelines[tuple(draws)] = pipeline
 
-    def _build(self) -> Any:
+    def _build(self, draws: Draws) -> Any:
         from nvidia.dali import Pipeline, fn, types
 
         encoded = isinstance(self.dataset.images, list)
@@ -82,9 +90,11 @@ class DaliFeed(Feed):
         with pipeline:
             layout = {"ndim": 1} if encoded else {"ndim": 3, "layout": "HWC"}
             source = fn.external_source(name="source", dtype=types.UINT8, **layout)
+            drawn = {kind: fn.external_source(name=kind, ndim=rows.ndim - 1) for kind, rows in draws.items()}
+            fitted = is_fitted(self.dataset, self.preprocess)
             pipeline.set_outputs(
                 define_graph(
-                    source, self.preprocess, encoded=encoded, fitted=self.is_fitted, on_gpu=self._on_gpu
+                    source, self.preprocess, drawn, encoded=encoded, fitted=fitted, on_gpu=self._on_gpu
                 )
             )
         pipeline.build()

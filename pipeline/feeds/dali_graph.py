@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pipeline import augment
+from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP
 from pipeline.preprocess import Preprocess
 
 _FILTERS = {
@@ -12,8 +14,13 @@ _FILTERS = {
 }
 
 
-def define_graph(source: Any, preprocess: Preprocess, *, encoded: bool, fitted: bool, on_gpu: bool) -> Any:
-    """From encoded files or HWC pictures, which may be `fitted` to its size already, to a model's input."""
+def define_graph(
+    source: Any, preprocess: Preprocess, drawn: dict[str, Any], *, encoded: bool, fitted: bool, on_gpu: bool
+) -> Any:
+    """From encoded files or HWC pictures, which may be `fitted` to its size already, to a model's input.
+
+    `drawn` has a node for each kind of augmentation.
+    """
     from nvidia.dali import fn, types
 
     if encoded:
@@ -23,13 +30,53 @@ def define_graph(source: Any, preprocess: Preprocess, *, encoded: bool, fitted: 
     else:
         shape = source.shape()
         pictures = source.gpu() if on_gpu else source
-    if not fitted:
+    if RESIZED_CROP in drawn:
+        pictures = _resized_crop(pictures, shape, drawn[RESIZED_CROP], preprocess)
+    elif not fitted:
         pictures = _fit(pictures, shape[0], shape[1], preprocess)
+    if PAD_CROP in drawn:
+        pictures = _padded_window(pictures, drawn[PAD_CROP], preprocess)
+    if CUTOUT in drawn:
+        hole = fn.cast(drawn[CUTOUT], dtype=types.FLOAT)
+        colour = list(map(float, preprocess.pad_colour))
+        pictures = fn.erase(pictures, anchor=hole[:2], shape=hole[2:], axis_names="HW", fill_value=colour)
     if preprocess.channel_order == "bgr":
         pictures = fn.color_space_conversion(pictures, image_type=types.RGB, output_type=types.BGR)
     mean, std = preprocess.in_grey_levels()
     return fn.crop_mirror_normalize(
-        pictures, mean=mean.tolist(), std=std.tolist(), dtype=types.FLOAT, output_layout="CHW"
+        pictures,
+        mean=mean.tolist(),
+        std=std.tolist(),
+        mirror=drawn.get(MIRROR, 0),
+        dtype=types.FLOAT,
+        output_layout="CHW",
+    )
+
+
+def _padded_window(pictures: Any, start: Any, preprocess: Preprocess) -> Any:
+    from nvidia.dali import fn
+
+    return fn.slice(
+        pictures,
+        start=start,
+        shape=list(preprocess.size),
+        axis_names="HW",
+        out_of_bounds_policy="pad",
+        fill_values=list(preprocess.pad_colour),
+    )
+
+
+def _resized_crop(pictures: Any, shape: Any, drawn: Any, preprocess: Preprocess) -> Any:
+    from nvidia.dali import fn, math, types
+
+    sides = fn.cast(shape, dtype=types.FLOAT)
+    top, left, tall, wide = augment.window(sides[0], sides[1], drawn, smaller=math.min)
+    return fn.resize(
+        pictures,
+        size=[float(side) for side in preprocess.size],
+        roi_start=fn.stack(top, left),
+        roi_end=fn.stack(top + tall, left + wide),
+        interp_type=getattr(types, _FILTERS[preprocess.interpolation]),
     )
 
 
@@ -43,14 +90,8 @@ def _fit(pictures: Any, height: Any, width: Any, preprocess: Preprocess) -> Any:
     resized, start = pair(rows.resized, columns.resized), pair(rows.start, columns.start)
     interpolation = getattr(types, _FILTERS[preprocess.interpolation])
     if preprocess.may_pad:
-        return fn.slice(
-            fn.resize(pictures, size=resized, interp_type=interpolation),
-            start=fn.cast(start, dtype=types.INT32),
-            shape=list(preprocess.size),
-            axis_names="HW",
-            out_of_bounds_policy="pad",
-            fill_values=list(preprocess.pad_colour),
-        )
+        whole = fn.resize(pictures, size=resized, interp_type=interpolation)
+        return _padded_window(whole, fn.cast(start, dtype=types.INT32), preprocess)
     # One resize of the window, placed in source pixels. DALI's own resize and centre crop round
     # otherwise than torchvision does, which shifts the picture and changes one label in twenty.
     size = [float(side) for side in preprocess.size]

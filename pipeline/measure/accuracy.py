@@ -54,6 +54,14 @@ class Scorer:
             self._in_top5[indices] = ahead.sum(axis=1) < 5
             self._losses[indices] = -np.take_along_axis(log_softmax(logits), targets, axis=1)[:, 0]
 
+    def merge(self, other: "Scorer") -> None:
+        """Take in the images that another process scored."""
+        self._classes = max(self._classes, other._classes)
+        self._times_seen += other._times_seen
+        self._top_labels += other._top_labels
+        self._in_top5 |= other._in_top5
+        self._losses += other._losses
+
     def top_labels(self) -> Indices:
         if wrong := int((self._times_seen != 1).sum()):
             raise PipeError(f"The feed gave {wrong} image(s) twice or not at all. Try another --feed.")

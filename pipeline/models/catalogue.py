@@ -1,7 +1,10 @@
 """Models by name. timm and torchvision take seconds to import, so each waits until a name needs it."""
 
 import importlib
-from typing import Protocol, cast
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -19,26 +22,63 @@ HUBS = ("torchvision", "timm")
 class Family(Protocol):
     def describe(self, name: str, classes: int) -> tuple[Architecture, Preprocess]: ...
     def build(self, architecture: Architecture) -> nn.Module: ...
+    def size_args(self, name: str, size: tuple[int, int]) -> dict[str, Any]: ...
 
 
 class Hub(Family, Protocol):
     def names(self) -> list[str]: ...
-    def pretrained(self, name: str) -> Pretrained: ...
+    def pretrained(self, name: str, args: dict[str, Any]) -> Pretrained: ...
 
 
 def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
     """The architecture of this name, and the preprocessing that is usual for it."""
-    name = _full_name(name)
+    name = full_name(name)
     return _family(name).describe(name, classes)
+
+
+def configure(architecture: Architecture, size: tuple[int, int], args: dict[str, Any]) -> Architecture:
+    """With the user's arguments, and with the size if the constructor has to know it."""
+    sized = _family(architecture.name).size_args(architecture.name, size)
+    return replace(architecture, args=architecture.args | sized | args)
 
 
 def build(architecture: Architecture) -> nn.Module:
     """The model with fresh random weights."""
-    return _family(architecture.name).build(architecture)
+    try:
+        return _family(architecture.name).build(architecture)
+    except (TypeError, ValueError, AssertionError, LookupError, AttributeError, RuntimeError) as error:
+        if not architecture.args:
+            raise
+        args = ", ".join(f"{name}={value!r}" for name, value in architecture.args.items())
+        raise BadInput(
+            f"{architecture.name} cannot be made with {args} ({summarise(error)}). "
+            "Check --model-arg and --size."
+        ) from error
 
 
-def pretrained(name: str) -> Pretrained:
-    loaded = _hub(name.partition("/")[0]).pretrained(name)
+def outline(architecture: Architecture) -> nn.Module:
+    """The model for its shapes alone, made in no time where its constructor allows."""
+    with suppress(RuntimeError, NotImplementedError, BadInput), torch.device("meta"):
+        return build(architecture)
+    return build(architecture)
+
+
+def recognisable() -> Iterator[tuple[str, dict[str, Any]]]:
+    """The names and arguments to try on a checkpoint that names none, commonest first."""
+    for name in cifar_resnet.NAMES:
+        yield from ((name, {}), (name, {"shortcut": "projection"}))
+    for name in sorted(_hub("torchvision").names(), key=lambda name: ("resne" not in name, "regnet" in name)):
+        yield f"torchvision/{name}", {}
+
+
+def pretrained(name: str, args: dict[str, Any] | None = None) -> Pretrained:
+    name = full_name(name)
+    if name.partition("/")[0] not in HUBS:
+        raise BadInput(f"No weights are published for {name}. Train it from scratch with --arch {name}.")
+    if args:  # a wrong one is then told from a failed download
+        usual, _ = describe(name, classes=2)
+        outline(replace(usual, args=usual.args | args))
+    loaded = _hub(name.partition("/")[0]).pretrained(name, args or {})
     if loaded.architecture.classes < 2:
         raise BadInput(f"{name} has no classifier head. Choose weights that were trained on classes.")
     return loaded
@@ -56,7 +96,7 @@ def require_fit(model: nn.Module, architecture: Architecture, preprocess: Prepro
         ) from error
 
 
-def _full_name(name: str) -> str:
+def full_name(name: str) -> str:
     if name.partition("/")[0] in HUBS or cifar_resnet.depth_of(name):
         return name
     known = list(cifar_resnet.NAMES)

@@ -1,11 +1,12 @@
 """The CIFAR ResNets of He et al., "Deep Residual Learning for Image Recognition" (2016), section 4.2."""
 
 import re
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, require_choice
 from pipeline.models.architecture import Architecture
 from pipeline.preprocess import Preprocess
 
@@ -14,29 +15,36 @@ PREPROCESS = Preprocess(size=(32, 32), mean=(0.4914, 0.4822, 0.4465), std=(0.247
 
 
 class Block(nn.Module):
-    def __init__(self, in_channels: int, channels: int) -> None:
+    def __init__(self, in_channels: int, channels: int, shortcut: str) -> None:
         super().__init__()
         self.added_channels = channels - in_channels
         self.conv1 = nn.Conv2d(in_channels, channels, 3, 2 if self.added_channels else 1, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(channels)
         self.conv2 = nn.Conv2d(channels, channels, 3, 1, 1, bias=False)
         self.bn2 = nn.BatchNorm2d(channels)
+        self.shortcut = None
+        if self.added_channels and shortcut == "projection":  # the paper's option B
+            projection = nn.Conv2d(in_channels, channels, 1, 2, bias=False)
+            self.shortcut = nn.Sequential(projection, nn.BatchNorm2d(channels))
 
     def forward(self, features: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(features)).relu_()))
-        if self.added_channels:  # the paper's option A: subsample, and pad the channels with zeros
+        if self.shortcut is not None:
+            features = self.shortcut(features)
+        elif self.added_channels:  # option A: subsample, and pad the channels with zeros
             each_side = self.added_channels // 2
             features = functional.pad(features[:, :, ::2, ::2], (0, 0, 0, 0, each_side, each_side))
         return functional.relu(residual + features, inplace=True)
 
 
 class CifarResNet(nn.Module):
-    def __init__(self, depth: int, classes: int) -> None:
+    def __init__(self, depth: int, classes: int, shortcut: str = "pad") -> None:
         super().__init__()
+        require_choice("shortcut", shortcut, ("pad", "projection"))
 
         def stage(in_channels: int, channels: int) -> nn.Sequential:
-            rest = (Block(channels, channels) for _ in range(depth // 6 - 1))
-            return nn.Sequential(Block(in_channels, channels), *rest)
+            rest = (Block(channels, channels, shortcut) for _ in range(depth // 6 - 1))
+            return nn.Sequential(Block(in_channels, channels, shortcut), *rest)
 
         self.conv1 = nn.Conv2d(3, 16, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(16)
@@ -66,6 +74,10 @@ def depth_of(name: str) -> int | None:
 
 def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
     return Architecture(name, classes), PREPROCESS
+
+
+def size_args(name: str, size: tuple[int, int]) -> dict[str, Any]:
+    return {}
 
 
 def build(architecture: Architecture) -> nn.Module:

@@ -31,16 +31,22 @@ def build(architecture: Architecture) -> nn.Module:
     return model
 
 
-def pretrained(name: str) -> Pretrained:
+def size_args(name: str, size: tuple[int, int]) -> dict[str, Any]:
+    config = _config(name)
+    is_rebuilt = config.get("fixed_input_size") and size != tuple(config["input_size"][1:])
+    return {"img_size": size[0] if size[0] == size[1] else list(size)} if is_rebuilt else {}
+
+
+def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
     if not any(_config(name).get(place) for place in ("hf_hub_id", "url")):
         raise BadInput(f"timm publishes no weights for {name}. Train it with `pipe train --arch {name}`.")
     try:
-        model = timm.create_model(name.removeprefix(PREFIX), pretrained=True)
+        model = timm.create_model(name.removeprefix(PREFIX), pretrained=True, **args)
     except Exception as error:  # each HTTP library underneath has exceptions of its own
         raise download_failed(name, error) from error
     config = model.pretrained_cfg
     subset = infer_imagenet_subset(config)
-    architecture = Architecture(name, model.num_classes)
+    architecture = Architecture(name, model.num_classes, args)
     return Pretrained(model, architecture, _preprocess(config), imagenet_labels(subset) if subset else None)
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import nn
 from torchvision import models
+from torchvision.models.vision_transformer import interpolate_embeddings
 
 from pipeline.errors import BadInput, near_matches
 from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
 from pipeline.models.pretrained import Pretrained, download_failed
+from pipeline.models.transfer import misfits
 from pipeline.preprocess import Preprocess
 
 PREFIX = "torchvision/"
@@ -40,7 +42,14 @@ def build(architecture: Architecture) -> nn.Module:
     return model
 
 
-def pretrained(name: str) -> Pretrained:
+def size_args(name: str, size: tuple[int, int]) -> dict[str, Any]:
+    builder, _ = _find(name)
+    if builder.startswith("vit_"):
+        return {"image_size": size[0]}
+    return {"input_size": list(size)} if builder.startswith("maxvit") and size != (224, 224) else {}
+
+
+def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
     from pipeline.models.from_timm import imagenet_labels
 
     builder, weights = _find(name)
@@ -50,8 +59,17 @@ def pretrained(name: str) -> Pretrained:
         raise download_failed(name, error) from error
     categories = tuple(weights.meta["categories"])
     architecture, preprocess = describe(name, len(categories))
-    model = build(architecture)
-    model.load_state_dict({key: t for key, t in published.items() if not key.startswith(AUXILIARY_HEADS)})
+    architecture = replace(architecture, args=architecture.args | args)
+    model: Any = build(architecture)
+    if builder.startswith("vit_") and model.image_size != preprocess.size[0]:
+        published = interpolate_embeddings(model.image_size, model.patch_size, published)
+    if not architecture.args.get("aux_logits"):
+        published = {key: t for key, t in published.items() if not key.startswith(AUXILIARY_HEADS)}
+    elif builder == "googlenet":  # torchvision drops these heads, whose published weights are untrained
+        published = {k: t for k, t in model.state_dict().items() if k.startswith(AUXILIARY_HEADS)} | published
+    if found := misfits(published, model.state_dict()):
+        raise BadInput(f"The weights of {name} no longer fit. Keys {found}. Check --model-arg and --size.")
+    model.load_state_dict(published)
     # torchvision names ImageNet's classes but ships no synsets, which are what its folders are called.
     synsets = imagenet_labels().synsets if len(categories) == 1000 else None
     architecture = replace(architecture, name=f"{PREFIX}{builder}.{weights.name}")

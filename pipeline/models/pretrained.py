@@ -20,5 +20,5 @@ class Pretrained(NamedTuple):
 def download_failed(name: str, error: Exception) -> BadInput:
     return BadInput(
         f"Could not get the weights of {name} ({summarise(error)}). Check the network, or fetch them "
-        f"elsewhere and run `pipe load FILE --arch {name}`."
+        f"elsewhere and name the file in its place, with --arch {name}."
     )

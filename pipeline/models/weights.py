@@ -8,11 +8,12 @@ from pipeline.bundle import WEIGHTS, Bundle, Recipe
 from pipeline.models import catalogue
 
 
-def serialise(model: nn.Module) -> bytes:
+def serialise(state: dict[str, torch.Tensor]) -> bytes:
     # Copies, because safetensors refuses tensors that share memory or are channels-last.
     plain = torch.contiguous_format
-    state = {key: t.to("cpu", memory_format=plain, copy=True) for key, t in model.state_dict().items()}
-    return safetensors.torch.save(state)
+    return safetensors.torch.save(
+        {key: t.to("cpu", memory_format=plain, copy=True) for key, t in state.items()}
+    )
 
 
 def store(bundle: Bundle, weights: bytes) -> None:

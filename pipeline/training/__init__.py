@@ -1,1 +1,1 @@
-"""The training loop and its parts. These modules import torch."""
+"""The training loop and its parts. `settings`, `history`, `schedule`, `sampling` and `seat` need no torch."""

@@ -1,124 +1,199 @@
-"""Nesterov SGD on a one-cycle schedule, channels-last, with mixed precision on CUDA."""
+"""The training loop: channels-last, in mixed precision if asked, and the same on one rank or many."""
 
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import nullcontext
+from threading import Event
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from pipeline import events
 from pipeline.data.dataset import Indices
-from pipeline.engines.pytorch import to_tensor
 from pipeline.errors import CheckFailed
-from pipeline.feeds import Feed
+from pipeline.feeds.tensors import TensorFeed
 from pipeline.measure.accuracy import Accuracy, Scorer
-from pipeline.training.augment import shift_and_mirror
+from pipeline.models import blocks
+from pipeline.training import optimiser, sampling, schedule
+from pipeline.training.checkpoints import Checkpoint
+from pipeline.training.history import Epoch, Position, Tally
+from pipeline.training.settings import Settings
+from pipeline.training.team import Team
 
-_WARM_UP_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class Hyperparameters:
-    epochs: int
-    lr: float
-    """The peak of the schedule."""
-    batch_size: int
-    seed: int
-    mirror: bool
-    momentum: float = 0.9
-    weight_decay: float = 5e-4
-    label_smoothing: float = 0.1
-
-
-@dataclass(frozen=True)
-class Epoch:
-    epoch: int
-    train_loss: float
-    val_loss: float
-    val_top1: float
-    images_per_s: float
+_AUXILIARY_WEIGHT = 0.3  # Szegedy et al., "Going Deeper with Convolutions"
+_STEPS_BETWEEN_GPU_READINGS = 10  # each reading makes the host wait for the GPU
 
 
 class Labelled(NamedTuple):
-    feed: Feed
+    feed: TensorFeed
     targets: Indices
+    size: tuple[int, int]
+
+
+class Diverged(CheckFailed):
+    """The loss, the weights or the outputs are no longer finite."""
 
 
 class Trainer:
     def __init__(
-        self, model: nn.Module, training: Labelled, hyper: Hyperparameters, device: torch.device
+        self, model: nn.Module, training: Labelled, settings: Settings, team: Team, *, compiled: bool = False
     ) -> None:
-        self._model: nn.Module = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._training, self._hyper, self._device = training, hyper, device
-        # Whole batches only: batch norm cannot learn from a last one of a single image.
-        self._steps_per_epoch = len(training.targets) // hyper.batch_size
-        self._optimiser = torch.optim.SGD(
-            model.parameters(), hyper.lr, hyper.momentum, weight_decay=hyper.weight_decay, nesterov=True
-        )
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimiser, self._one_cycle)
-        on_cuda = device.type == "cuda"
-        has_bf16 = on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = torch.float16 if on_cuda and not has_bf16 else torch.bfloat16
-        self._autocast = torch.autocast(device.type, dtype, enabled=on_cuda)
-        self._scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        self._training, self._settings, self._team, self._device = training, settings, team, team.device
+        self.model: nn.Module = model.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.position = Position()
+        self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
+        self.classes = 0
+        self._optimiser = optimiser.make(model, settings)
+        dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
+        self._autocast = torch.autocast(self._device.type, dtype, enabled=settings.precision != "fp32")
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.precision == "fp16")
+        self._shared = None if team.is_alone else self._share(model)
+        forward = model if self._shared is None else self._shared
+        self._forward: Any = torch.compile(forward, dynamic=False) if compiled else forward
 
-    def epochs(self, judging: Labelled) -> Iterator[Epoch]:
-        """Train, and pause after each epoch while the model holds that epoch's weights."""
-        for number in range(1, self._hyper.epochs + 1):
-            start = time.perf_counter()
-            loss = self._train_epoch(number)
-            speed = self._steps_per_epoch * self._hyper.batch_size / (time.perf_counter() - start)
+    def checkpoint(self) -> Checkpoint:
+        state = self.model.state_dict()
+        if not all(tensor.isfinite().all() for tensor in state.values()):
+            raise Diverged
+        moments = optimiser.state_of(self._optimiser, self.model)
+        return Checkpoint(state, moments, self.position, self._scaler.state_dict())
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.model.load_state_dict(checkpoint.model)
+        optimiser.restore(self._optimiser, self.model, checkpoint.optimizer)
+        if checkpoint.scaler:
+            self._scaler.load_state_dict(checkpoint.scaler)
+        self.position = checkpoint.position
+
+    def rest_of_epoch(self, stop: Event, read_every: int | None = None) -> Iterator[bool]:
+        """Train, pausing between steps with the tally the same on every rank. A pause says if to stop."""
+        settings, tally, training = self._settings, self.position.tally, self._training
+        epoch, seat = self.position.epochs_done + 1, self._team.seat
+        order, draws = sampling.epoch_share(
+            training.targets, training.size, settings, seat, epoch, tally.steps
+        )
+        targets = torch.from_numpy(training.targets[order]).to(self._device)
+        batches = zip(
+            self._timed(training.feed.tensors(order, draws), tally),
+            targets.split(settings.batch_size // seat.ranks),
+            strict=False,
+        )
+        blocks.set_training(self.model)
+        pace = _STEPS_BETWEEN_GPU_READINGS if self._device.type == "cuda" else 1
+        sums, since = torch.zeros(6, dtype=torch.float64, device=self._device), time.perf_counter()
+        for step in range(tally.steps + 1, self.steps_per_epoch + 1):
+            self._seed(epoch, step)
+            self._step(batches, self._rate(step), sums)
+            if step % pace and step % (read_every or pace) and step < self.steps_per_epoch:
+                continue
+            sums[0].item()  # waits for the device, so that the time counts its work
+            sums[4], sums[5] = stop.is_set(), (time.perf_counter() - since) / seat.ranks
+            images, loss, top1, top5, stops, seconds = self._team.sum(sums)
             if not math.isfinite(loss):
-                raise self._diverged(number)
-            accuracy = self._validate(judging, number)
-            yield Epoch(number, loss, accuracy.loss, accuracy.top1, speed)
+                raise Diverged
+            tally.steps, tally.seconds = step, tally.seconds + seconds
+            tally.images, tally.loss = tally.images + images, tally.loss + loss
+            tally.top1, tally.top5 = tally.top1 + top1, tally.top5 + top5
+            yield bool(stops)
+            sums, since = sums.zero_(), time.perf_counter()
+        next(batches, None)  # lets the feed end its pass, and keep its pipeline for the next
 
-    def _one_cycle(self, step: int) -> float:
-        progress = (step + 0.5) / (self._hyper.epochs * self._steps_per_epoch)
-        return max(0.0, min(progress / _WARM_UP_SHARE, (1 - progress) / (1 - _WARM_UP_SHARE)))
+    def validate(self, judging: Labelled, stop: Event) -> Accuracy | None:
+        """`judging.feed` holds this rank's share of the images. None if any rank was asked to stop."""
+        self._team.share_buffers(self.model)
+        self.model.eval()
+        mine = np.arange(len(judging.targets))[self._team.seat.rank :: self._team.seat.ranks]
+        scorer, done, is_finite = Scorer(len(judging.targets), judging.targets), 0, True
+        for images in judging.feed.tensors(np.arange(len(mine))):
+            events.emit(events.Progress(f"Validating epoch {self.position.epochs_done + 1}", done, len(mine)))
+            with torch.no_grad():
+                logits = self.model(images).cpu().numpy()
+            is_finite = bool(np.isfinite(logits).all())
+            if stop.is_set() or not is_finite:
+                break
+            scorer.add(mine[done : done + len(logits)], logits)
+            done += len(logits)
+        scorers, finite, whole = zip(*self._team.gather((scorer, is_finite, done == len(mine))), strict=True)
+        if not all(finite):
+            raise Diverged
+        total = Scorer(len(judging.targets), judging.targets)
+        for each in scorers:
+            total.merge(each)
+        return total.accuracy() if all(whole) else None
 
-    def _train_epoch(self, number: int) -> float:
-        hyper, steps = self._hyper, self._steps_per_epoch
-        order = np.random.default_rng([hyper.seed, number]).permutation(len(self._training.targets))
-        batches = self._training.feed.batches(order[: steps * hyper.batch_size])
-        self._model.train()
-        total = torch.zeros((), device=self._device)
-        for batch in events.track(batches, f"Epoch {number} of {hyper.epochs}", steps):
-            images = shift_and_mirror(to_tensor(batch.whole(), self._device), mirror=hyper.mirror)
-            # This copy waits for the stream, so the feed's buffer has been read before it is let go.
-            targets = torch.from_numpy(self._training.targets[batch.indices]).to(self._device)
-            with self._autocast:
-                logits = self._model(images)
-                loss = functional.cross_entropy(logits, targets, label_smoothing=hyper.label_smoothing)
-            self._optimiser.zero_grad()
-            self._scaler.scale(loss).backward()
-            self._scaler.step(self._optimiser)
-            self._scaler.update()
-            self._schedule.step()
-            total += loss.detach()
-        return total.item() / steps
-
-    @torch.inference_mode()
-    def _validate(self, judging: Labelled, number: int) -> Accuracy:
-        self._model.eval()
-        scorer = Scorer(len(judging.targets), judging.targets)
-        for batch in events.track(judging.feed.batches(), f"Validating epoch {number}", len(judging.feed)):
-            logits = self._model(
-                to_tensor(batch.whole(), self._device).contiguous(memory_format=torch.channels_last)
-            )
-            if not logits.isfinite().all():
-                raise self._diverged(number)
-            scorer.add(batch.indices, logits.cpu().numpy())
-        accuracy = scorer.accuracy()
-        assert accuracy is not None
-        return accuracy
-
-    def _diverged(self, number: int) -> CheckFailed:
-        return CheckFailed(
-            f"The loss stopped being finite in epoch {number}. Use an --lr below {self._hyper.lr:g}."
+    def close_epoch(self, accuracy: Accuracy) -> Epoch:
+        tally = self.position.tally
+        epoch = Epoch(
+            epoch=self.position.epochs_done + 1,
+            lr=self._rate(self.steps_per_epoch),
+            train_loss=tally.loss / tally.images,
+            train_top1=tally.top1 / tally.images,
+            train_top5=None if accuracy.top5 is None else tally.top5 / tally.images,
+            val_loss=accuracy.loss,
+            val_top1=accuracy.top1,
+            val_top5=accuracy.top5,
+            val_balanced_top1=accuracy.balanced_top1,
+            images_per_s=tally.images / tally.seconds,
+            data_ms=tally.data_ms,
+            step_ms=tally.step_ms,
         )
+        self.position = Position(epoch.epoch, Tally(), [*self.position.history, epoch])
+        return epoch
+
+    def _step(self, batches: Iterator[tuple[Tensor, Tensor]], rate: float, sums: Tensor) -> None:
+        parts = self._settings.accumulate
+        for part in range(1, parts + 1):
+            images, targets = next(batches)
+            with self._shared.no_sync() if self._shared is not None and part < parts else nullcontext():
+                with self._autocast:
+                    output = self._forward(images)
+                    logits, *auxiliary = output if isinstance(output, tuple) else (output,)
+                    loss = self._loss(logits, targets)
+                    extra = [self._loss(each, targets) for each in auxiliary if each is not None]
+                self._scaler.scale((loss + _AUXILIARY_WEIGHT * sum(extra)) / parts).backward()
+            self.classes = logits.shape[1]
+            hits = logits.detach().topk(min(5, self.classes)).indices == targets[:, None]
+            sums[0] += len(targets)
+            sums[1:4] += torch.stack([loss.detach() * len(targets), hits[:, 0].sum(), hits.sum()])
+        for group in self._optimiser.param_groups:
+            group["lr"] = rate
+        self._scaler.step(self._optimiser)
+        self._scaler.update()
+        self._optimiser.zero_grad()
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(logits, targets, label_smoothing=self._settings.label_smoothing)
+
+    def _rate(self, step: int) -> float:
+        return schedule.rate(self._settings, self.position.epochs_done + (step - 0.5) / self.steps_per_epoch)
+
+    def _seed(self, epoch: int, step: int) -> None:
+        """Dropout then depends on the step alone, and a checkpoint needs no generator's state."""
+        entropy = [self._settings.seed, epoch, step, self._team.seat.rank]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _share(self, model: nn.Module) -> DistributedDataParallel:
+        on_cuda = self._device.type == "cuda"
+        return DistributedDataParallel(
+            model,
+            device_ids=[self._device] if on_cuda else None,
+            broadcast_buffers=False,  # only validation reads them
+            # This also stops the buckets being rebuilt after a first step, which reorders the sums.
+            find_unused_parameters=self._settings.deterministic or not on_cuda,
+        )
+
+    @staticmethod
+    def _timed(batches: Iterator[Tensor], tally: Tally) -> Iterator[Tensor]:
+        asked = time.perf_counter()
+        for images in batches:
+            tally.data_seconds += time.perf_counter() - asked
+            yield images
+            asked = time.perf_counter()

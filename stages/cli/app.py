@@ -8,18 +8,18 @@ import sys
 import traceback
 import warnings
 from contextlib import redirect_stdout, suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import pipeline
-from pipeline import events
-from pipeline.errors import BadInput, PipeError, summarise
-from stages.cli import commands
+from pipeline import events, files
+from pipeline.errors import BadInput, PipeError, Stopped, summarise
+from stages.cli import commands, config
 from stages.cli.groups import expand_groups
 from stages.cli.terminal import Terminal
 
-INTERRUPTED = 130
+INTERRUPTED = Stopped.exit_status
 _PATH_FAULTS = (
     errno.ENOENT,
     errno.EACCES,
@@ -53,13 +53,24 @@ def _before_any_command(
 
 
 def invoke(arguments: list[str]) -> int:
+    command = next((word for word in arguments if not word.startswith("-")), "")
+    wants_help = bool({"-h", "--help"} & {*arguments})
+    fault = None
+    try:
+        arguments = arguments if wants_help else _with_config(command, arguments)
+    except (BadInput, OSError) as error:
+        fault = error
     # Read here as well, since they also govern how a fault in the other arguments is reported.
     as_json, debug = "--json" in arguments, "--debug" in arguments
-    command = next((word for word in arguments if not word.startswith("-")), "")
     _prepare_process(debug=debug)
-    terminal = Terminal(command, as_json=as_json and not {"-h", "--help"} & {*arguments})
+    follows = (
+        command in ("train", "run") and os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ
+    )
+    terminal = Terminal(command, as_json=as_json and not wants_help and not follows)
     message, status = None, 0
     try:
+        if fault:
+            raise fault
         with events.listening(terminal), redirect_stdout(sys.stderr if terminal.as_json else sys.stdout):
             status = app(arguments, prog_name="pipe", standalone_mode=False, obj=terminal) or 0
     except (KeyboardInterrupt, typer.Abort):
@@ -69,11 +80,19 @@ def invoke(arguments: list[str]) -> int:
             traceback.print_exc()
         failure = _as_pipe_error(error, command if command in commands.BY_NAME else None)
         message, status = str(failure), failure.exit_status
+    if status == INTERRUPTED:
+        message = None if follows else message or "Interrupted. The files that were finished are kept."
     with suppress(BrokenPipeError):
-        terminal.finish(
-            "Interrupted. The files that were finished are kept." if status == INTERRUPTED else message
-        )
+        terminal.finish(message, is_fault=status != INTERRUPTED)
     return status
+
+
+def _with_config(command: str, arguments: list[str]) -> list[str]:
+    if command not in commands.BY_NAME or not any(word.startswith("--config") for word in arguments):
+        return arguments
+    after = arguments.index(command) + 1
+    group: Any = typer.main.get_command(app)
+    return [*arguments[:after], *config.expand(arguments[after:], group.commands[command].params)]
 
 
 def _prepare_process(*, debug: bool) -> None:
@@ -95,7 +114,7 @@ def _as_pipe_error(error: Exception, command: str | None) -> PipeError:
         cause = " ".join(error.format_message().split())
         usage = f"pipe {command} --help" if command else "pipe --help"
         return BadInput(f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See `{usage}`.")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if files.is_disk_full(error):
         return PipeError("The disk is full. Free some space, and run the command again.")
     if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:
         return BadInput(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")

@@ -9,11 +9,10 @@ import typer
 
 from pipeline import environment, workspace
 from pipeline.bundle import Bundle
-from pipeline.data import DIGITS
 from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
-from pipeline.errors import BadInput, PipeError
+from pipeline.errors import BadInput, PipeError, require_range
 from pipeline.files import write_json
-from stages import bench, build, doctor, export, load, predict, run, train
+from stages import bench, build, doctor, export, load, predict, run, summary, train
 from stages.cli import advice, flags, render
 from stages.cli.flags import (
     BundleFlags,
@@ -23,12 +22,12 @@ from stages.cli.flags import (
     PreprocessFlags,
     RunFlags,
     TimingFlags,
-    TrainingFlags,
     one,
 )
 from stages.cli.terminal import Terminal
+from stages.cli.training_flags import TrainingFlags
 from stages.job import Inputs, Job
-from stages.options import DataOptions, RunOptions, device_for, require_range
+from stages.options import DataOptions, RunOptions, device_for
 
 
 def run_command(
@@ -40,7 +39,9 @@ def run_command(
     ] = None,
     bundle: Annotated[Path | None, flags.option("DIR", "A bundle to start from, in place of SOURCE.")] = None,
     data: DataFlags,
+    config: flags.Config = None,
     arch: flags.Arch = None,
+    model_arg: flags.ModelArgs = None,
     labels: flags.Labels = None,
     training: TrainingFlags,
     preprocess: PreprocessFlags,
@@ -62,26 +63,40 @@ def run_command(
     inputs = Inputs(data.options(), make.options())
     if source and bundle:
         raise BadInput(f"Both {source} and --bundle {bundle} are named. Name one.")
-    if source or bundle:
+    named, model_args = bundle or (Path(source) if source else None), flags.model_args(model_arg)
+    if named and not training.resume:
         _refuse("only when pipe trains", **vars(training))
-    if bundle or (source and workspace.is_bundle(workspace.locate(Path(source)))):
-        _refuse("only to a new bundle", arch=arch, labels=labels, **vars(preprocess), **vars(destination))
-        opened = workspace.open_bundle(bundle or Path(str(source)))
-    elif source:
-        opened = load.load(source, load.LoadOptions(arch, labels, data.data, changes, destination.options()))
-    else:
+    if named is None or training.resume:
         _refuse("only to a model that is loaded", labels=labels)
-        opened = train.train(
-            train.TrainOptions(
-                data=DIGITS if data.data is None else data.data,
+        trained = train.train(
+            training.options(
+                named,
+                batch_size=_if_single(tuple(size for size in options.batch_sizes if size > 1)),
+                precision=None,
+                data=data.data,
                 arch=arch,
-                **vars(training),
+                model_args=model_args,
                 limit=data.limit,
+                feed=_if_single(inputs.options.feeds),
                 workers=data.workers,
                 device=next((device for device in options.devices if not device.startswith("dml")), None),
+                threads=_if_single(options.threads),
                 preprocess=changes,
                 destination=destination.options(),
             )
+        )
+        if trained is None:
+            return
+        opened = trained
+    elif bundle or workspace.is_bundle(workspace.locate(named)):
+        given = (
+            {"arch": arch, "model_arg": model_arg, "labels": labels} | vars(preprocess) | vars(destination)
+        )
+        _refuse("only to a new bundle", **given)
+        opened = workspace.open_bundle(named)
+    else:
+        opened = load.load(
+            str(source), load.LoadOptions(arch, labels, data.data, changes, destination.options(), model_args)
         )
     render.bundle(terminal, opened)
     done = run.run(Job(opened, inputs), options, timing_options, everything=everything)
@@ -91,10 +106,24 @@ def run_command(
 def train_command(
     terminal: Terminal,
     *,
+    named: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="FROM", help="With --resume: a bundle, or a checkpoint of the ImageNet example."
+        ),
+    ] = None,
+    bundle: Annotated[Path | None, flags.option("DIR", "The same as FROM.")] = None,
+    config: flags.Config = None,
     data: flags.Data = None,
     arch: flags.Arch = None,
+    model_arg: flags.ModelArgs = None,
     training: TrainingFlags,
-    batch_size: Annotated[int | None, flags.option("N", "Images in a batch. Default: up to 128.")] = None,
+    batch_size: Annotated[
+        int | None, flags.option("N", "The total over all ranks. Default: up to 128.")
+    ] = None,
+    precision: Annotated[
+        str | None, flags.option("PRECISION", "fp32, bf16 or fp16. Default: mixed on CUDA, and else fp32.")
+    ] = None,
     limit: flags.Limit = None,
     feed: flags.Feed = None,
     workers: flags.Workers = None,
@@ -103,15 +132,17 @@ def train_command(
     preprocess: PreprocessFlags,
     destination: DestinationFlags,
 ) -> None:
-    """Train a model, and keep its best weights in a bundle.
+    """Train or fine-tune a model, and keep its best weights in a bundle.
 
-    Example: pipe train --data cifar-10-batches-py --arch cifar_resnet20
+    Example: pipe train --data cifar10 --arch cifar_resnet20 --epochs 15
     """
-    options = train.TrainOptions(
-        data=DIGITS if data is None else data,
-        arch=arch,
-        **vars(training),
+    options = training.options(
+        BundleFlags(named, bundle).path(),
         batch_size=batch_size,
+        precision=one("--precision", flags.names("--precision", precision)),
+        data=data,
+        arch=arch,
+        model_args=flags.model_args(model_arg),
         limit=limit,
         feed=one("--feed", flags.names("--feed", feed)),
         workers=workers,
@@ -120,9 +151,9 @@ def train_command(
         preprocess=preprocess.options(),
         destination=destination.options(),
     )
-    bundle = train.train(options)
-    render.bundle(terminal, bundle)
-    advice.next_steps(terminal, bundle)
+    if trained := train.train(options):
+        render.bundle(terminal, trained)
+        advice.next_steps(terminal, trained)
 
 
 def load_command(
@@ -132,6 +163,7 @@ def load_command(
         str, typer.Argument(metavar="SOURCE", help="timm/NAME, torchvision/NAME or a checkpoint.")
     ],
     arch: flags.Arch = None,
+    model_arg: flags.ModelArgs = None,
     labels: flags.Labels = None,
     data: flags.Data = None,
     preprocess: PreprocessFlags,
@@ -141,8 +173,9 @@ def load_command(
 
     Example: pipe load best.pth --arch resnet50 --labels classes.txt --size 224
     """
+    changes, model_args = preprocess.options(), flags.model_args(model_arg)
     bundle = load.load(
-        source, load.LoadOptions(arch, labels, data, preprocess.options(), destination.options())
+        source, load.LoadOptions(arch, labels, data, changes, destination.options(), model_args)
     )
     render.bundle(terminal, bundle)
     advice.next_steps(terminal, bundle)
@@ -267,6 +300,30 @@ def predict_command(
         )
 
 
+def summary_command(
+    terminal: Terminal,
+    *,
+    source: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A bundle, a checkpoint or an architecture.")
+    ] = None,
+    bundle: flags.BundleOption = None,
+    arch: flags.Arch = None,
+    model_arg: flags.ModelArgs = None,
+    classes: Annotated[int | None, flags.option("N", "The number of outputs.")] = None,
+    size: flags.Size = None,
+) -> None:
+    """Print a model's layers, shapes, parameters and multiply-adds.
+
+    Example: pipe summary resnet50 --size 160
+    """
+    if bundle:
+        source = str(BundleFlags(Path(source) if source else None, bundle).open().path)
+    options = summary.SummaryOptions(
+        arch, flags.model_args(model_arg), classes, PreprocessFlags(size).options()
+    )
+    render.summary(terminal, summary.summary(source, options))
+
+
 def doctor_command(terminal: Terminal) -> None:
     """Try each engine, device and feed, and say how to mend the rest.
 
@@ -287,6 +344,7 @@ BY_NAME: dict[str, Callable[..., None]] = {
     "bench": bench_command,
     "eval": eval_command,
     "predict": predict_command,
+    "summary": summary_command,
     "doctor": doctor_command,
 }
 
@@ -300,6 +358,11 @@ def _one_setting(options: RunOptions) -> Setting:
         one("--batch-size", options.batch_sizes) or DEFAULT_BATCH_SIZE,
         one("--threads", options.threads),
     )
+
+
+def _if_single(values: tuple[flags.T, ...]) -> flags.T | None:
+    """On `run`, one value governs training too, and a list only the benchmark."""
+    return values[0] if len(values) == 1 else None
 
 
 def _refuse(when: str, **given: object) -> None:

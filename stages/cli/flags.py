@@ -1,5 +1,7 @@
 """Every flag, declared once, and how its text becomes a stage's option."""
 
+import ast
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,20 +17,33 @@ from stages.options import DataOptions, Destination, MakeOptions, RunOptions, Ti
 
 T = TypeVar("T")
 
+_SET_BY_PIPE = {
+    "num_classes": "The head is fitted to the data or the checkpoint.",
+    "in_chans": "Images always have three channels.",
+    **dict.fromkeys(("pretrained", "weights", "checkpoint_path"), "Use --pretrained."),
+}
+
 
 def option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
 
 def switch(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
+    return typer.Option(name, help=text, show_default=False)
 
 
 Arch = Annotated[str | None, option("NAME", "cifar_resnet20, resnet50, torchvision/NAME, timm/NAME...")]
+ModelArgs = Annotated[
+    list[str] | None, option("K=V", "An argument for the model's constructor. May be repeated.")
+]
+Config = Annotated[Path | None, option("FILE", "A TOML file of flags. Those that are typed win.")]
+Size = Annotated[str | None, option("N|HxW", "The model's input size.")]
 Labels = Annotated[
     str | None, option("PATH", "A text or JSON file of class names, or a data set to take them from.")
 ]
-Data = Annotated[str | None, option("DATA", "digits, fake, a folder of class folders, or CIFAR's batches.")]
+Data = Annotated[
+    str | None, option("DATA", "A folder, or digits, cifar10, cifar100, flowers102, tiny-imagenet or fake.")
+]
 Limit = Annotated[int | None, option("N", "Use a seeded sample of N images across the classes.")]
 Feed = Annotated[str | None, option("FEED", "dali, pillow or memory.")]
 Workers = Annotated[int | None, option("N", "Threads that decode. Default: one for each CPU.")]
@@ -47,10 +62,13 @@ class BundleFlags:
     named: Annotated[Path | None, typer.Argument(metavar="BUNDLE", help="The same as --bundle.")] = None
     bundle: BundleOption = None
 
-    def open(self) -> Bundle:
+    def path(self) -> Path | None:
         if self.named and self.bundle:
             raise BadInput(f"Two bundles are named, {self.named} and {self.bundle}. Name one.")
-        return workspace.open_bundle(self.named or self.bundle)
+        return self.named or self.bundle
+
+    def open(self) -> Bundle:
+        return workspace.open_bundle(self.path())
 
 
 @dataclass
@@ -115,15 +133,8 @@ class TimingFlags:
 
 
 @dataclass
-class TrainingFlags:
-    epochs: Annotated[int | None, option("N", "Passes over the training images. Default: 30.")] = None
-    lr: Annotated[float | None, option("X", "The peak learning rate.")] = None
-    seed: Annotated[int | None, option("N", "Seeds the weights, the order and the augmentation.")] = None
-
-
-@dataclass
 class PreprocessFlags:
-    size: Annotated[str | None, option("N|HxW", "The model's input size.")] = None
+    size: Size = None
     resize: Annotated[str | None, option("MODE", "crop, squash or pad.")] = None
     crop_fraction: Annotated[float | None, option("X", "The input size over the resized size.")] = None
     interpolation: Annotated[str | None, option("FILTER", "bilinear, bicubic, lanczos or nearest.")] = None
@@ -163,6 +174,27 @@ def one(flag: str, values: tuple[T, ...]) -> T | None:
     if len(values) > 1:
         raise BadInput(f"{flag} takes one value in this command, not a list.")
     return values[0] if values else None
+
+
+def model_args(pairs: list[str] | None) -> dict[str, Any]:
+    args = {}
+    for pair in pairs or ():
+        name, _, text = (part.strip() for part in pair.partition("="))
+        if not (name.isidentifier() and text):
+            raise BadInput(f"--model-arg takes NAME=VALUE, as in shortcut=projection, not '{pair}'.")
+        if name in _SET_BY_PIPE:
+            raise BadInput(f"--model-arg {name} is pipe's to set. {_SET_BY_PIPE[name]}")
+        args[name] = _literal(text)
+    return args
+
+
+def _literal(text: str) -> Any:
+    """As the bundle will store it. What is no number, list, true, false or none is a word."""
+    try:
+        value = ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (ValueError, SyntaxError, TypeError):
+        return text
 
 
 def _per_channel(flag: str, text: str | None) -> tuple[float, ...] | None:

@@ -13,6 +13,7 @@ from stages.cli.terminal import Terminal, plain, short
 from stages.doctor import Check
 from stages.export import Artifact
 from stages.predict import Prediction
+from stages.summary import Summary
 
 _FEWEST_FOR_P99 = 100
 
@@ -28,11 +29,11 @@ def bundle(terminal: Terminal, bundle: Bundle) -> None:
     }
     classes = f"{manifest.architecture.classes:,} classes{'' if manifest.labels else ' with no labels'}"
     terminal.say(f"{short(bundle.path)}: {manifest.architecture.name}, {classes}.", "bold")
-    if training:
-        best = training["history"][training["best_epoch"] - 1]
-        terminal.say(
-            f"It holds the weights of epoch {best['epoch']}, with a val top-1 of {best['val_top1']:.2%}."
-        )
+    if training and training["best_epoch"]:
+        best = next(epoch for epoch in training["history"] if epoch["epoch"] == training["best_epoch"])
+        top1, balanced = f"{best['val_top1']:.2%}", f"{best['val_balanced_top1']:.2%}"
+        aside = f" ({balanced} balanced)" if balanced != top1 else ""
+        terminal.say(f"It holds the weights of epoch {best['epoch']}, with a val top-1 of {top1}{aside}.")
     else:
         terminal.say(f"Preprocessing: {' '.join(manifest.preprocess.flags().values())}")
 
@@ -108,6 +109,28 @@ def predictions(terminal: Terminal, found: Iterable[Prediction]) -> list[str]:
         for guess in prediction.top:
             terminal.say(f"  {guess.probability:7.2%}  {guess.label}")
     return errors
+
+
+def summary(terminal: Terminal, found: Summary) -> None:
+    terminal.fields |= {
+        "architecture": found.architecture.name,
+        "preprocess": asdict(found.preprocess),
+        "layers": list(map(asdict, found.layers)),
+        "parameters": found.parameters,
+        "multiply_adds": found.multiply_adds,
+    }
+    table = tables.new(">block", "layer", "kind", "output", ">parameters", ">multiply-adds")
+    for layer in found.layers:
+        counts = (f"{count:,}" if count else "" for count in (layer.parameters, layer.multiply_adds))
+        shape = "x".join(map(str, layer.shape or ()))
+        table.add_row(str(layer.block or ""), plain(layer.name or "(model)"), layer.kind, shape, *counts)
+    terminal.show(table)
+    terminal.say()
+    terminal.say(f"{found.architecture.name}, {found.architecture.classes:,} classes.", "bold")
+    terminal.say(
+        f"{found.parameters:,} parameters, and {found.multiply_adds:,} multiply-adds for one image of "
+        f"{'x'.join(map(str, found.preprocess.size))}."
+    )
 
 
 def checks(terminal: Terminal, found: list[Check], machine: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -45,6 +46,17 @@ class _Console(Console):
         raise SystemExit(CLOSED_PIPE)
 
 
+class _Bar(progress.Progress):
+    """A progress bar with a line of figures under it."""
+
+    figures = ""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        if self.figures:
+            yield plain(self.figures)
+
+
 class Terminal:
     """Under --json, standard output holds one document, and all else goes to standard error."""
 
@@ -58,7 +70,7 @@ class Terminal:
         self._said: set[str] = set()
         self._activity, self._shown_at = "", 0.0
         # It is drawn by hand, as a thread that redraws would disturb the timings.
-        self._bar = progress.Progress(
+        self._bar = _Bar(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
@@ -90,10 +102,10 @@ class Terminal:
         self._clear_bar()
         self._out.print(renderable)
 
-    def finish(self, error: str | None) -> None:
+    def finish(self, error: str | None, *, is_fault: bool = True) -> None:
         self._clear_bar()
         if error:
-            self._err.sentence(plain(f"Error: {error}", "red"))
+            self._err.sentence(plain(f"Error: {error}", "red") if is_fault else plain(error, "yellow"))
         if self.as_json:
             document = results.document(self.command) | self.fields | ({"error": error} if error else {})
             self._stdout.write(to_json(document))
@@ -102,13 +114,15 @@ class Terminal:
     def _show_progress(self, event: events.Progress) -> None:
         is_new = event.activity != self._activity or not event.done
         interval = _SECONDS_BETWEEN_DRAWS if self._err.is_interactive else _SECONDS_BETWEEN_PIPED_LINES
-        if not is_new and time.monotonic() - self._shown_at < interval:
+        is_due = is_new or time.monotonic() - self._shown_at >= interval
+        is_logged = event.logged is not None and not self._err.is_interactive
+        if not (event.logged if is_logged else is_due):
             return
-        self._activity, self._shown_at = event.activity, time.monotonic()
+        self._activity, self._shown_at, self._bar.figures = event.activity, time.monotonic(), event.figures
         if not self._err.is_interactive:  # a log gets a line for each step, and for long counts only
-            if not is_new or (event.total is None and not event.minor):
+            if is_logged or not is_new or (event.total is None and not event.minor):
                 count = f": {event.done:,} of {event.total:,}" if event.total else "..."
-                self._err.sentence(plain(event.activity + count))
+                self._err.sentence(plain(f"{event.activity}{count}  {event.figures}".rstrip()))
         elif is_new:
             for task in self._bar.task_ids:
                 self._bar.remove_task(task)

@@ -1,0 +1,50 @@
+"""Oxford Flowers-102 (Nilsback and Zisserman): `jpg/`, with labels and splits in two MATLAB files."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.data.dataset import Data, Dataset, Indices
+from pipeline.errors import BadInput, summarise
+
+_LABELS, _SPLITS = "imagelabels.mat", "setid.mat"
+_SPLIT_KEYS = {"train": "trnid", "val": "valid", "test": "tstid"}
+
+
+def read(root: Path) -> Data | None:
+    present = {name: (root / name).exists() for name in (_LABELS, _SPLITS, "jpg")}
+    if not (present[_LABELS] or present[_SPLITS]):
+        return None
+    if not all(present.values()):
+        missing = " or ".join(name for name, is_there in present.items() if not is_there)
+        raise BadInput(f"{root} looks like Flowers-102, but has no {missing}. Add it, or use flowers102.")
+    return Data(str(root), {split: partial(_read_split, root, split) for split in _SPLIT_KEYS})
+
+
+def _read_split(root: Path, split: str) -> Dataset:
+    from torchvision.datasets import Flowers102  # the set itself only numbers its classes
+
+    classes = tuple(Flowers102.classes)
+    labels = _numbers(root / _LABELS, "labels", len(classes))
+    numbers = np.sort(_numbers(root / _SPLITS, _SPLIT_KEYS[split], len(labels)))
+    paths = [root / "jpg" / f"image_{number:05}.jpg" for number in numbers]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise BadInput(
+            f"{root / 'jpg'} lacks {len(missing):,} of the {split} images, such as {missing[0].name}. "
+            "Unpack 102flowers.tgz again."
+        )
+    return Dataset(str(root), split, list(map(str, paths)), labels[numbers - 1] - 1, classes)
+
+
+def _numbers(path: Path, key: str, highest: int) -> Indices:
+    """One variable of the file. MATLAB counts from 1."""
+    from scipy.io import loadmat
+
+    try:
+        numbers: Indices = loadmat(path, variable_names=[key])[key].astype(np.int64).ravel()
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise BadInput(f"Cannot read '{key}' from {path} ({summarise(error)}). Download it again.") from error
+    if not np.isin(numbers, range(1, highest + 1)).all():
+        raise BadInput(f"'{key}' in {path} has numbers outside 1 to {highest:,}. Download it again.")
+    return numbers

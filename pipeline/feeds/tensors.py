@@ -1,0 +1,39 @@
+"""What training takes from a feed: channels-last tensors on the model's device."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from pipeline.augment import Draws
+from pipeline.data.dataset import Indices
+from pipeline.feeds.base import CudaImages, Feed
+
+
+class TensorFeed(Protocol):
+    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+        """One pass over `order`, in batches. `draws` has a row for each place in it."""
+
+
+class Streamed:
+    """A feed that prepares each batch when it is wanted."""
+
+    def __init__(self, feed: Feed, device: torch.device) -> None:
+        self._feed, self._device = feed, device
+
+    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+        layout = torch.channels_last
+        for batch in self._feed.batches(order, draws):
+            images = batch.whole()
+            if isinstance(images, CudaImages):
+                copy = from_dlpack(images.owner).clone(memory_format=layout)
+                copied = torch.cuda.current_stream(self._device).record_event()
+                yield copy
+                copied.synchronize()  # DALI reuses the buffer once it is let go
+            elif self._device.type == "cuda":  # from pinned memory, a copy does not wait for the last step
+                on_device = torch.from_numpy(images).pin_memory().to(self._device, non_blocking=True)
+                yield on_device.contiguous(memory_format=layout)
+            else:
+                yield torch.from_numpy(images).contiguous(memory_format=layout)

@@ -1,0 +1,34 @@
+"""Moving weights from one model to another that may have a different head."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from pipeline.models import catalogue
+from pipeline.models.architecture import Architecture
+
+State = dict[str, Tensor]
+
+
+def head_of(model: nn.Module, architecture: Architecture) -> list[str]:
+    """The head's keys: whatever changes shape when the number of classes does."""
+    other = catalogue.build(replace(architecture, classes=2 + (architecture.classes == 2))).state_dict()
+    return [key for key, tensor in model.state_dict().items() if tensor.shape != other[key].shape]
+
+
+def misfits(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str:
+    """In words, the keys of `state` that are not as expected. Empty if it fits."""
+    faults = {
+        "missing": expected.keys() - state.keys(),
+        "left over": state.keys() - expected.keys(),
+        "of another shape": {
+            k for k in expected.keys() & state.keys() if state[k].shape != expected[k].shape
+        },
+    }
+    return "; ".join(f"{fault}: {_some(keys)}" for fault, keys in faults.items() if keys)
+
+
+def _some(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")

@@ -1,0 +1,29 @@
+"""A run's history in TensorBoard's format."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from torch.utils.tensorboard import SummaryWriter
+
+from pipeline.training.history import Epoch
+
+
+class Board:
+    """Starts empty, so that epochs which a resumed run repeats are not shown twice."""
+
+    def __init__(self, folder: Path) -> None:
+        for stale in folder.glob("events.out.tfevents.*"):
+            stale.unlink()
+        self._writer, self._shown = SummaryWriter(str(folder)), 0
+
+    def show(self, history: list[Epoch]) -> None:
+        for epoch in history[self._shown :]:
+            for name, value in asdict(epoch).items():
+                if name != "epoch" and value is not None:
+                    tag = name.replace("_", "/", 1) if name.startswith(("train_", "val_")) else f"run/{name}"
+                    self._writer.add_scalar(tag, value, epoch.epoch)
+        self._shown = len(history)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,50 @@
+"""All that a run needs to go on from where it was. docs/formats.md gives the file's fields."""
+
+import zipfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipeline.errors import BadInput, summarise
+from pipeline.training.history import Epoch, Position, Tally
+from pipeline.training.optimiser import NamedState
+
+FORMAT = 1
+
+
+@dataclass
+class Checkpoint:
+    model: dict[str, torch.Tensor]
+    optimizer: NamedState
+    position: Position
+    scaler: dict[str, Any] = field(default_factory=dict)
+
+
+def write(checkpoint: Checkpoint, run: str, path: Path) -> None:
+    content = vars(checkpoint) | {"position": asdict(checkpoint.position), "format": FORMAT, "run": run}
+    with path.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise error.__context__ or error from None
+
+
+def read(path: Path, run: str) -> Checkpoint:
+    """It is held to its own checksums, since a kill can leave it newer than the bundle's record of it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise ValueError("a checksum is wrong")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        if content["format"] > FORMAT:
+            raise ValueError("it is from a newer pipe")
+        if content["run"] != run:
+            raise ValueError("it is from another run")
+        stored = content["position"]
+        history = [Epoch(**epoch) for epoch in stored["history"]]
+        position = Position(stored["epochs_done"], Tally(**stored["tally"]), history)
+        return Checkpoint(content["model"], content["optimizer"], position, content["scaler"])
+    except Exception as error:  # a damaged archive can raise nearly anything
+        raise BadInput(f"Cannot continue from {path} ({summarise(error)}).") from error

@@ -1,0 +1,86 @@
+"""Checkpoints of the ImageNet example in pytorch/examples, with the settings that its script fixes."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from pipeline import events
+from pipeline.augment import MIRROR, RESIZED_CROP
+from pipeline.errors import BadInput, summarise
+from pipeline.models import catalogue, checkpoint, transfer
+from pipeline.models.pretrained import Pretrained
+from pipeline.preprocess import Preprocess
+from pipeline.training.checkpoints import Checkpoint
+from pipeline.training.history import Position
+
+_PREPROCESS = Preprocess((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop_fraction=0.875)
+_FIXED = {
+    "optimizer": "sgd",
+    "schedule": "step",
+    "warmup_epochs": 0.0,
+    "label_smoothing": 0.0,
+    "augment": (RESIZED_CROP, MIRROR),
+    "balance": False,
+    "epochs": 90,
+    "batch_size": 256,
+}
+
+
+class Continued(NamedTuple):
+    origin: Pretrained
+    settings: dict[str, Any]
+    checkpoint: Checkpoint
+
+
+def read(path: Path, arch: str | None, args: dict[str, Any], classes: int) -> Continued:
+    content = checkpoint.read(path)
+    if not (isinstance(content, dict) and {"epoch", "state_dict", "optimizer"} <= content.keys()):
+        raise BadInput(
+            f"{path} is not from the PyTorch ImageNet example, which saves an epoch, a state_dict and an "
+            f"optimizer. To start from its weights, use --pretrained {path}."
+        )
+    origin = checkpoint.model_in(path, content, arch, args)
+    try:
+        epochs_done = int(content["epoch"])
+        (group,) = content["optimizer"]["param_groups"]
+        settings = _FIXED | _optimiser_settings(group, content.get("scheduler") or {}, epochs_done)
+        names = [name for name, _ in origin.model.named_parameters()]
+        moments = {
+            name: dict(content["optimizer"]["state"].get(number, {}))
+            for name, number in zip(names, group["params"], strict=True)
+        }
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadInput(
+            f"{path} does not hold the example's SGD state ({summarise(error)}). To start from its weights, "
+            f"use --pretrained {path}."
+        ) from error
+
+    outputs, state = origin.architecture.classes, origin.model.state_dict()
+    if classes > outputs:
+        raise BadInput(f"{path} has {outputs:,} outputs, and the data {classes:,} classes. Check --data.")
+    architecture = replace(origin.architecture, classes=classes)
+    model = catalogue.build(architecture)
+    if classes < outputs:  # the script makes 1,000 outputs whatever the data
+        events.note(f"Keeping the first {classes:,} of {outputs:,} outputs, one for each class of the data.")
+        for key in transfer.head_of(model, architecture):
+            state[key] = state[key][:classes]
+            moments[key] = {k: v[:classes] for k, v in moments.get(key, {}).items() if torch.is_tensor(v)}
+    resumed = Checkpoint(state, moments, Position(epochs_done))
+    return Continued(Pretrained(model, architecture, _PREPROCESS, None), settings, resumed)
+
+
+def _optimiser_settings(group: dict[str, Any], scheduler: dict[str, Any], epochs_done: int) -> dict[str, Any]:
+    factor = scheduler.get("gamma", 0.1)
+    if scheduler and "step_size" not in scheduler:
+        raise ValueError("its schedule is not StepLR")
+    every = scheduler.get("step_size", 30)
+    # Before it had a scheduler, the script set the rate at the start of each epoch.
+    first_rate = group.get("initial_lr", group["lr"] / factor ** (max(epochs_done - 1, 0) // every))
+    return {
+        "lr": float(first_rate),
+        "step_every": every,
+        "step_factor": factor,
+        **{name: group[name] for name in ("momentum", "nesterov", "weight_decay")},
+    }

@@ -1,0 +1,35 @@
+"""Which images each step takes, and how they are augmented. The seed and the epoch alone decide."""
+
+import numpy as np
+
+from pipeline import augment
+from pipeline.augment import Draws
+from pipeline.data.dataset import Indices
+from pipeline.training.seat import Seat
+from pipeline.training.settings import Settings
+
+
+def steps_per_epoch(images: int, settings: Settings) -> int:
+    """Whole steps only: batch norm cannot learn from a last batch of one image."""
+    return images // settings.images_per_step
+
+
+def epoch_share(
+    targets: Indices, size: tuple[int, int], settings: Settings, seat: Seat, epoch: int, first_step: int = 0
+) -> tuple[Indices, Draws]:
+    """This rank's part of every batch from `first_step` on. Together the ranks see what one alone would."""
+    random = np.random.default_rng([settings.seed, epoch])
+    order = _balanced(targets, random) if settings.balance else random.permutation(len(targets))
+    draws = augment.draw(settings.augment, len(order), size, random)
+    steps = np.array([first_step, steps_per_epoch(len(targets), settings)])
+    places = np.arange(*steps * settings.images_per_step)[seat.rank :: seat.ranks]
+    return order[places], augment.select(draws, places)
+
+
+def _balanced(targets: Indices, random: np.random.Generator) -> Indices:
+    """As many images as there are, with every class equally often. None repeats before all its class has."""
+    counts = np.bincount(targets)
+    classes = np.split(np.argsort(targets, kind="stable"), np.cumsum(counts[counts > 0])[:-1])
+    each = -(-len(targets) // len(classes))
+    picked = np.concatenate([np.resize(random.permutation(members), each) for members in classes])
+    return random.permutation(picked)[: len(targets)]

@@ -1,0 +1,58 @@
+"""`--config FILE.toml`: its entries become flags in front of the typed ones, which therefore win."""
+
+import tomllib
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from pipeline import files
+from pipeline.errors import BadInput, near_matches
+
+_FLAG = "--config"
+
+
+def expand(arguments: list[str], parameters: list[Any]) -> list[str]:
+    """`arguments` follow the command's name, and `parameters` are that command's."""
+    options = {p.opts[0].removeprefix("--"): p for p in parameters if p.opts[0].startswith("--")}
+    if options.pop("config", None) is None:
+        return arguments
+    paths = [after for word, after in pairwise(arguments) if word == _FLAG]
+    paths += [word.partition("=")[2] for word in arguments if word.startswith(f"{_FLAG}=")]
+    if len(paths) > 1:
+        raise BadInput(f"{_FLAG} is given {len(paths)} times. Merge the files into one.")
+    return [*_flags_in(Path(paths[0]), options), *arguments] if paths else arguments
+
+
+def _flags_in(path: Path, options: dict[str, Any]) -> list[str]:
+    try:
+        entries = tomllib.loads(files.read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(
+            f'{path} is not valid TOML: {error}. Write lines such as arch = "resnet18".'
+        ) from error
+    words: dict[str, list[str]] = {}
+    for key, value in entries.items():
+        name = key.replace("_", "-")
+        if name in words:
+            raise BadInput(f"{path} gives --{name} twice. Remove one.")
+        if isinstance(value, dict) and name != "model-arg":
+            raise BadInput(f"{path} has a table [{key}]. Put its entries at the top, with no heading.")
+        if name not in options:
+            hint = near_matches(name, options) or " The keys are the command's flags, without the dashes."
+            raise BadInput(f"{path} has an unknown key '{key}'.{hint}")
+        words[name] = _as_flags(path, name, value, options[name])
+    return [word for flag in words.values() for word in flag]
+
+
+def _as_flags(path: Path, name: str, value: Any, option: Any) -> list[str]:
+    if option.is_flag != isinstance(value, bool):
+        wanted = "true or false, with no quotes" if option.is_flag else "a value, and not true or false"
+        raise BadInput(f"In {path}, {name} takes {wanted}.")
+    if option.is_flag:
+        return [f"--{name}"] if value else list(option.secondary_opts)
+    if isinstance(value, dict):
+        value = [f"{key}={each!r}" for key, each in value.items()]
+    values = [str(each) for each in (value if isinstance(value, list) else [value])]
+    if option.multiple:
+        return [f"--{name}={each}" for each in values]
+    return [f"--{name}={','.join(values) or ('none' if name == 'augment' else '')}"]

@@ -1,0 +1,97 @@
+"""The flags that `pipe train` and `pipe run` take for training, and how they become its options."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pipeline import augment
+from pipeline.training.settings import ALL, Settings
+from stages.cli import flags
+from stages.cli.flags import option, switch
+from stages.train import TrainOptions
+
+_AUGMENT_NAMES = {
+    "crop": augment.PAD_CROP,
+    "random-resized-crop": augment.RESIZED_CROP,
+    "flip": augment.MIRROR,
+}
+
+
+@dataclass
+class TrainingFlags:
+    pretrained: Annotated[
+        str | None, option("MODEL", "Fine-tune timm/NAME, torchvision/NAME, a bundle or a checkpoint.")
+    ] = None
+    freeze: Annotated[str | None, option("N|all", "Freeze the first N blocks, or all but the head.")] = None
+    epochs: Annotated[int | None, option("N", "Passes over the images. Default: 30, or 20 to fine-tune.")] = (
+        None
+    )
+    patience: Annotated[int | None, option("N", "Stop after N epochs with no gain. 0 never stops.")] = None
+    optimizer: Annotated[str | None, option("NAME", "sgd, adam or adamw.")] = None
+    lr: Annotated[float | None, option("X", "The peak learning rate.")] = None
+    momentum: Annotated[float | None, option("X", "SGD's momentum, or Adam's first beta. Default: 0.9.")] = (
+        None
+    )
+    nesterov: Annotated[bool | None, switch("--nesterov/--no-nesterov", "For SGD. Default: on.")] = None
+    weight_decay: Annotated[float | None, option("X", "Default: 5e-4 for sgd, 0.05 for adamw.")] = None
+    schedule: Annotated[str | None, option("NAME", "one-cycle, cosine or step.")] = None
+    warmup_epochs: Annotated[float | None, option("X", "How long the rate takes to rise to its peak.")] = None
+    step_every: Annotated[int | None, option("N", "Lower the rate after every N epochs.")] = None
+    step_at: Annotated[str | None, option("N,N", "Lower the rate after these epochs.")] = None
+    step_factor: Annotated[float | None, option("X", "What each step multiplies by. Default: 0.1.")] = None
+    label_smoothing: Annotated[float | None, option("X", "Default: 0.1.")] = None
+    accumulate: Annotated[int | None, option("N", "Sum the gradients of N batches in each step.")] = None
+    augment: Annotated[
+        str | None, option("KINDS", "Any of pad-crop, resized-crop, mirror and cutout; or none.")
+    ] = None
+    balance: Annotated[
+        bool | None, switch("--balance/--no-balance", "Draw every class equally often. Default: if uneven.")
+    ] = None
+    seed: Annotated[int | None, option("N", "Seeds the weights, the order and the augmentation.")] = None
+    deterministic: Annotated[bool, switch("--deterministic", "Use only kernels that repeat exactly.")] = False
+    compile: Annotated[bool, switch("--compile", "Train through torch.compile.")] = False
+    nproc: Annotated[int | None, option("N", "Train in N processes, each with a GPU if there are any.")] = (
+        None
+    )
+    log_every: Annotated[int | None, option("N", "In a pipe, a line every N steps. Default: 30 s.")] = None
+    resume: Annotated[bool, switch("--resume", "Continue a run from its last checkpoint.")] = False
+
+    def options(
+        self, resume_from: Path | None, batch_size: int | None, precision: str | None, **others: Any
+    ) -> TrainOptions:
+        read = {
+            "batch_size": batch_size,
+            "precision": precision,
+            "optimizer": self.optimizer and self.optimizer.lower(),
+            "schedule": self.schedule and _spelt(self.schedule).replace("onecycle", "one-cycle"),
+            "freeze": None if self.freeze is None else _blocks(self.freeze),
+            "step_at": tuple(sorted(flags.counts("--step-at", self.step_at))) or None,
+            "augment": None if self.augment is None else _kinds(self.augment),
+            "deterministic": self.deterministic or None,
+        }
+        return TrainOptions(
+            pretrained=self.pretrained,
+            chosen={
+                name: value for name, value in Settings.among(vars(self) | read).items() if value is not None
+            },
+            nproc=self.nproc,
+            compile=self.compile,
+            log_every=self.log_every,
+            resume=self.resume,
+            resume_from=resume_from,
+            **others,
+        )
+
+
+def _spelt(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
+def _blocks(text: str) -> int | str:
+    return int(text) if text.isdecimal() else ALL if text.lower() == ALL else text
+
+
+def _kinds(text: str) -> tuple[str, ...]:
+    """In a fixed order, so that two spellings of one setting compare equal."""
+    kinds = {_AUGMENT_NAMES.get(name, name) for name in flags.names("--augment", _spelt(text))}
+    return () if kinds == {augment.NONE} else tuple(sorted(kinds, reverse=True))

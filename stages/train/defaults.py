@@ -1,0 +1,147 @@
+"""What `pipe train` chooses where it was not told. docs/training.md lists these."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from pipeline import augment, environment, events
+from pipeline.data import DIGITS, Dataset
+from pipeline.errors import BadInput
+from pipeline.images import stored_size
+from pipeline.models.architecture import Architecture
+from pipeline.preprocess import Preprocess
+from pipeline.training.settings import ALL, Settings
+from pipeline.training.team import Team
+from stages.train.options import TrainOptions
+
+PRETRAINED = "timm/resnet18.a1_in1k"
+_SMALL_SIDE = 64
+_SMALLEST_FOR_PRETRAINED = 128
+_MIN_STEPS_PER_EPOCH = 16
+_UNBALANCED = 2
+# In a smaller batch threads gain little, and on a busy machine their waiting for each other costs tenfold.
+_FEWEST_PIXELS_TO_SHARE = 8192
+
+
+class Task(NamedTuple):
+    """What the defaults depend on."""
+
+    model: nn.Module
+    architecture: Architecture
+    images: Dataset
+    mirror: bool
+    fine_tunes: bool
+
+
+def with_model(options: TrainOptions, images: Dataset) -> TrainOptions:
+    if options.arch is not None or options.pretrained is not None:
+        return options
+    if not isinstance(images.images, list):
+        return replace(options, arch="cifar_resnet8" if images.source == DIGITS else "cifar_resnet20")
+    events.note(f"With no model named, {PRETRAINED} is fine-tuned. --arch NAME trains from scratch instead.")
+    side = int(np.clip(2 * max(_usual_size(images)) // 32 * 32, _SMALLEST_FOR_PRETRAINED, 224))
+    preprocess = replace(options.preprocess, size=options.preprocess.size or (side, side))
+    return replace(options, pretrained=PRETRAINED, preprocess=preprocess)
+
+
+def from_scratch(usual: Preprocess, architecture: Architecture, images: Dataset) -> Preprocess:
+    """A CIFAR ResNet takes small pictures at their own size."""
+    size = _usual_size(images)
+    return replace(usual, size=size) if _is_cifar_net(architecture) and max(size) <= _SMALL_SIDE else usual
+
+
+def whole_frame(usual: Preprocess) -> Preprocess:
+    """ImageNet's centre crop would cut off what one's own photos may be about."""
+    return replace(usual, resize="squash", crop_fraction=1.0)
+
+
+def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any]) -> Settings:
+    chosen = Settings(**given)
+    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in task.model.modules())
+    optimizer = given.get("optimizer", "sgd" if has_batch_norm and not task.fine_tunes else "adamw")
+    schedule = given.get("schedule", "step" if options.steps_given else "one-cycle")
+    epochs = given.get("epochs", 20 if task.fine_tunes else 30)
+    batch_size, accumulate = _batch_size(given, task, team.seat.ranks), chosen.accumulate
+    lr = _rate_at_128(optimizer, task, chosen, has_batch_norm) * math.sqrt(batch_size * accumulate / 128)
+    usual: dict[str, Any] = {
+        "epochs": epochs,
+        "patience": 5 if task.fine_tunes and "epochs" not in given else 0,
+        "optimizer": optimizer,
+        "lr": float(f"{lr:.2g}"),
+        "weight_decay": {"sgd": 5e-4, "adam": 0.0, "adamw": 0.05}[optimizer],
+        "schedule": schedule,
+        "warmup_epochs": epochs / {"one-cycle": 5, "cosine": 20, "step": math.inf}[schedule],
+        "step_every": math.ceil(epochs / 3) if schedule == "step" and not chosen.step_at else None,
+        "augment": _augment(task),
+        "balance": _is_unbalanced(task.images),
+        "precision": _precision(team.device),
+    }
+    return replace(Settings(**usual | given), batch_size=batch_size)
+
+
+def threads(architecture: Architecture, preprocess: Preprocess, batch_size: int, local_ranks: int) -> int:
+    is_tiny = (
+        _is_cifar_net(architecture) and batch_size * math.prod(preprocess.size) < _FEWEST_PIXELS_TO_SHARE
+    )
+    return 1 if is_tiny else max(1, environment.default_threads() // local_ranks)
+
+
+def _batch_size(given: dict[str, Any], task: Task, ranks: int) -> int:
+    accumulate, images = given.get("accumulate", 1), len(task.images)
+    usual = int(np.clip(images // _MIN_STEPS_PER_EPOCH, 8, 32 if task.fine_tunes else 128))
+    asked: int = given.get("batch_size", max(usual // ranks, 2) * ranks)
+    if asked % ranks or asked < 2 * ranks:
+        raise BadInput(
+            f"--batch-size is the total over {ranks} ranks, which take equal parts of two images or more. "
+            f"Use one such as {max(asked // ranks, 2) * ranks}."
+        )
+    most = images // (accumulate * ranks) * ranks
+    if most < 2 * ranks:
+        raise BadInput(
+            f"{images:,} images are too few for one step. Add more, or lower --accumulate or --nproc."
+        )
+    if most < asked and "batch_size" in given:
+        events.warn(f"With {images:,} images to train on, a batch holds {most:,} and not {asked:,}.")
+    return min(asked, most)
+
+
+def _rate_at_128(optimizer: str, task: Task, chosen: Settings, has_batch_norm: bool) -> float:
+    if task.fine_tunes:
+        return (0.01 if optimizer == "sgd" else 2e-4) * (5 if chosen.freeze == ALL else 1)
+    if optimizer == "sgd":
+        return 0.2 if _is_cifar_net(task.architecture) else 0.05 if has_batch_norm else 0.01
+    return 0.01 if _is_cifar_net(task.architecture) else 2e-3 if has_batch_norm else 3e-4
+
+
+def _augment(task: Task) -> tuple[str, ...]:
+    is_small = max(_usual_size(task.images)) <= _SMALL_SIDE
+    crop = augment.PAD_CROP if is_small or task.fine_tunes else augment.RESIZED_CROP
+    keeps_frame = task.fine_tunes and not is_small
+    return (crop,) * (not keeps_frame) + (augment.MIRROR,) * task.mirror
+
+
+def _is_unbalanced(images: Dataset) -> bool:
+    assert images.targets is not None
+    _, counts = np.unique(images.targets, return_counts=True)
+    return bool(counts.max() > _UNBALANCED * counts.min())
+
+
+def _precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def _is_cifar_net(architecture: Architecture) -> bool:
+    return architecture.name.startswith("cifar_resnet")
+
+
+def _usual_size(images: Dataset) -> tuple[int, int]:
+    if not isinstance(images.images, list):
+        return images.images.shape[1], images.images.shape[2]
+    width, height = np.median([stored_size(str(path)) for path in images.sample(9).images], axis=0)
+    return int(height), int(width)

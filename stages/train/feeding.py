@@ -1,0 +1,56 @@
+"""Which feed trains, and opening it for one rank."""
+
+import numpy as np
+
+from pipeline import environment, roles
+from pipeline.augment import RESIZED_CROP
+from pipeline.bundle import Manifest
+from pipeline.data import Dataset
+from pipeline.devices import Device
+from pipeline.errors import BadInput
+from pipeline.feeds import default_feed, open_feed, resident
+from pipeline.feeds.shrink import shrink
+from pipeline.feeds.tensors import Streamed, TensorFeed
+from pipeline.roles import TrainingRoles
+from pipeline.training.loop import Labelled
+from pipeline.training.settings import Settings
+from pipeline.training.team import Team
+
+MEMORY = "memory"
+
+
+def choose(
+    asked: str | None, images: TrainingRoles, manifest: Manifest, settings: Settings, team: Team
+) -> str:
+    needed = resident.bytes_to_hold(images.training, manifest.preprocess, settings.augment)
+    needed += resident.bytes_to_hold(images.judging, manifest.preprocess) // team.seat.ranks
+    fits = all(team.gather(needed <= resident.room(team.device, team.seat.local_ranks)))
+    if asked == MEMORY and not fits:
+        raise BadInput(f"The memory feed would need {needed / 1e9:.1f} GB. Use --feed {default_feed()}.")
+    # Crops from the files themselves are sharper than crops from a copy near the model's size.
+    wants_detail = RESIZED_CROP in settings.augment and isinstance(images.training.images, list)
+    return asked or (MEMORY if fits and not wants_detail else default_feed())
+
+
+def open_both(
+    name: str, images: TrainingRoles, manifest: Manifest, settings: Settings, team: Team, workers: int | None
+) -> tuple[Labelled, Labelled]:
+    """The feeds for training and for judging. The second holds only this rank's share."""
+    seat, preprocess, labels = team.seat, manifest.preprocess, manifest.labels
+    assert labels is not None
+    batch_size = settings.batch_size // seat.ranks
+    threads = max(1, environment.usable_cpus() // seat.local_ranks if workers is None else workers)
+
+    def feed(dataset: Dataset, kinds: tuple[str, ...] = ()) -> TensorFeed:
+        if name == MEMORY:
+            return resident.Resident(dataset, preprocess, batch_size, team.device, threads, kinds)
+        reduced = shrink(dataset, preprocess, threads, seat.local_rank / seat.local_ranks)
+        device = Device(team.device.type, team.device.index or 0)
+        return Streamed(open_feed(name, reduced, preprocess, batch_size, device, threads), team.device)
+
+    training, judging, _ = images
+    share = judging.take(np.arange(len(judging))[seat.rank :: seat.ranks])
+    return (
+        Labelled(feed(training, settings.augment), roles.renumber(training, labels), preprocess.size),
+        Labelled(feed(share), roles.renumber(judging, labels), preprocess.size),
+    )

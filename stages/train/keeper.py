@@ -1,0 +1,108 @@
+"""Writes a run into its bundle, in an order that a kill at any moment cannot spoil."""
+
+import json
+import shutil
+import uuid
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline import roles
+from pipeline.bundle import BEST, LAST, TENSORBOARD, Bundle, Manifest, Recipe, now
+from pipeline.errors import BadInput
+from pipeline.models import weights
+from pipeline.preprocess import Preprocess
+from pipeline.roles import TrainingRoles
+from pipeline.training import checkpoints
+from pipeline.training.board import Board
+from pipeline.training.checkpoints import Checkpoint
+from pipeline.training.history import Position
+from pipeline.training.settings import Settings
+
+CONFIG = "train.toml"
+
+
+class Keeper:
+    """A new bundle is made at the first save, so that a false start replaces nothing."""
+
+    def __init__(
+        self,
+        path: Path,
+        manifest: Manifest,
+        images: TrainingRoles,
+        used: dict[str, Any],
+        given: dict[str, Any],
+    ) -> None:
+        self.path, self._manifest, self._images = path, manifest, images
+        self._settings = Settings(**Settings.among(used))
+        self._training: dict[str, Any] = (
+            {"run": uuid.uuid4().hex, "given": given} | (manifest.training or {}) | {"settings": used}
+        )
+        self._opened: tuple[Bundle, Board] | None = None
+        fingerprints = {
+            roles.TRAINING: images.training.fingerprint,
+            roles.JUDGING: images.judging.fingerprint,
+        }
+        for role, fingerprint in fingerprints.items():
+            if (
+                role in manifest.files
+                and manifest.files[role].made_from.settings["fingerprint"] != fingerprint
+            ):
+                raise BadInput(
+                    f"The images in {manifest.data} are not those that this run began with. Name those with "
+                    f"--data, or start a new run with --pretrained {path}."
+                )
+
+    @property
+    def has_saved(self) -> bool:
+        return self._opened is not None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """The last checkpoint comes first. All else follows from it, and is made again on resuming."""
+        bundle, board = self._opened = self._opened or self._open()
+        with bundle.writing(LAST, Recipe()) as (draft, _):
+            checkpoints.write(checkpoint, self._training["run"], draft)
+        if checkpoint.position.is_at_best:
+            with bundle.writing(BEST, Recipe()) as (draft, _):
+                shutil.copyfile(bundle.path / LAST, draft)
+            weights.store(bundle, weights.serialise(checkpoint.model))
+        bundle.update(training=self._training | self._progress(checkpoint.position))
+        board.show(checkpoint.position.history)
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened[1].close()
+
+    def _open(self) -> tuple[Bundle, Board]:
+        if self._manifest.training:
+            bundle = Bundle(self.path)
+            bundle.update(created=now(), data=self._manifest.data)
+            for draft in self.path.glob("checkpoints/.draft-*"):  # left by a kill
+                draft.unlink()
+        else:
+            training = self._training | self._progress(Position())
+            bundle = Bundle.create(self.path, replace(self._manifest, training=training, created=now()))
+        roles.record(bundle, roles.TRAINING, self._images.training, carved=self._images.carved)
+        roles.record(bundle, roles.JUDGING, self._images.judging, carved=self._images.carved)
+        with bundle.writing(CONFIG, Recipe()) as (draft, _):
+            draft.write_text(_as_toml(self._training["settings"], bundle.preprocess), "utf-8", "replace")
+        return bundle, Board(bundle.path / TENSORBOARD)
+
+    def _progress(self, position: Position) -> dict[str, Any]:
+        return {
+            "finished": position.is_finished(self._settings),
+            "best_epoch": position.best and position.best.epoch,
+            "history": list(map(asdict, position.history)),
+        }
+
+
+def _as_toml(used: dict[str, Any], preprocess: Preprocess) -> str:
+    """A file with which `pipe train --config` repeats the run."""
+    flags = used | asdict(preprocess) | {"augment": used["augment"] or "none"}
+    flags["model_arg"] = [f"{name}={value!r}" for name, value in used["model_arg"].items()]
+    if used["schedule"] != "step":
+        flags = {name: value for name, value in flags.items() if not name.startswith("step_")}
+    kept = {name: value for name, value in flags.items() if value not in (None, (), [])}
+    return "".join(
+        f"{name.replace('_', '-')} = {json.dumps(v, ensure_ascii=False)}\n" for name, v in kept.items()
+    )

@@ -1,0 +1,80 @@
+"""What `pipe train` was asked for. None leaves a choice to the defaults."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline.devices import Device
+from pipeline.errors import BadInput, require_choice, require_range
+from pipeline.feeds import FEEDS
+from pipeline.preprocess import PreprocessChanges
+from pipeline.training.settings import Settings
+from stages.options import MAX_THREADS, Destination, device_for
+
+_STEP_SETTINGS = ("step_every", "step_at", "step_factor")
+_MAX_RANKS = 64
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    data: str | None = None
+    arch: str | None = None
+    pretrained: str | None = None
+    model_args: dict[str, Any] = field(default_factory=dict)
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The fields of Settings that were given."""
+    limit: int | None = None
+    feed: str | None = None
+    workers: int | None = None
+    device: str | None = None
+    threads: int | None = None
+    nproc: int | None = None
+    compile: bool = False
+    log_every: int | None = None
+    resume: bool = False
+    resume_from: Path | None = None
+    """A bundle, or a checkpoint of the PyTorch ImageNet example."""
+    preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
+    destination: Destination = field(default_factory=Destination)
+
+    def __post_init__(self) -> None:
+        Settings(**self.chosen)
+        require_range("--limit", self.limit, 2)
+        require_range("--workers", self.workers, 0, MAX_THREADS)
+        require_range("--threads", self.threads, 1, MAX_THREADS)
+        require_range("--nproc", self.nproc, 1, _MAX_RANKS)
+        require_range("--log-every", self.log_every, 1)
+        if self.feed is not None:
+            require_choice("feed", self.feed, FEEDS)
+        if self.resume_from and not self.resume:
+            raise BadInput(
+                f"To continue {self.resume_from}, add --resume. For other uses, put --data, --arch or "
+                "--pretrained before it."
+            )
+        if self.chosen.get("schedule", "step") != "step" and not self.resume and self.steps_given:
+            raise BadInput(
+                f"{flag_of(self.steps_given[0])} belongs to --schedule step. Leave one of them out."
+            )
+
+    @property
+    def steps_given(self) -> list[str]:
+        return [name for name in _STEP_SETTINGS if name in self.chosen]
+
+    @property
+    def resumed_bundle(self) -> Path | None:
+        return self.resume_from if self.resume_from and self.resume_from.is_dir() else None
+
+    def device_of(self, local_rank: int) -> Device:
+        """Each rank of a machine takes the next GPU."""
+        first = device_for("torch", self.device)
+        return replace(first, index=first.index + local_rank) if first.kind == "cuda" else first
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def slurm_name() -> str | None:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return f"slurm-{job}" if job.isdecimal() else None

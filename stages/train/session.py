@@ -1,0 +1,162 @@
+"""One rank's part in a run, from the data to the last epoch."""
+
+import shlex
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline import roles, workspace
+from pipeline.bundle import Manifest
+from pipeline.data import Data
+from pipeline.errors import BadInput, CheckFailed, Stopped
+from pipeline.labels import Labels
+from pipeline.models import blocks, catalogue, transfer
+from pipeline.roles import TrainingRoles
+from pipeline.training import interrupts, probe, runtime
+from pipeline.training.loop import Diverged, Labelled, Trainer
+from pipeline.training.settings import ALL, Settings
+from pipeline.training.team import Team
+from stages.train import defaults, feeding, start, words
+from stages.train.keeper import Keeper
+from stages.train.options import TrainOptions, slurm_name
+
+_SECONDS_BETWEEN_SAVES = 600  # within an epoch: the most that a kill can cost
+
+
+def run(options: TrainOptions, data: Data, team: Team) -> Path:
+    images, labels = _images(data, options.limit)
+    given = options.chosen
+    if not options.resume_from:
+        options = defaults.with_model(options, images.training)
+    torch.manual_seed(given.get("seed", 0))
+    begun = start.choose(options, images.training, labels, team)
+    model, manifest = begun.model, replace(begun.manifest, data=data.source)
+    catalogue.require_fit(model, manifest.architecture, manifest.preprocess)
+    task = defaults.Task(
+        model, manifest.architecture, images.training, data.mirror, options.pretrained is not None
+    )
+    settings = defaults.settings(options, task, team, begun.settings | given)
+    if settings.freeze:
+        head = transfer.head_of(model, manifest.architecture)
+        blocks.freeze(model, head, None if settings.freeze == ALL else int(settings.freeze))
+    feed = feeding.choose(options.feed, images, manifest, settings, team)
+    threads = options.threads or defaults.threads(
+        manifest.architecture, manifest.preprocess, settings.batch_size, team.seat.local_ranks
+    )
+    used = _used(options, manifest, team) | asdict(settings) | {"feed": feed, "threads": threads}
+
+    with ExitStack() as stack:
+        keepers: list[Keeper] = []
+
+        def settle_in() -> Path:
+            path = _claim(options, manifest, stack)
+            keepers.append(Keeper(path, manifest, images, used, given))
+            stack.callback(keepers[0].close)
+            return path
+
+        path = team.lead(settle_in)
+        words.introduce(path, manifest, settings, images, feed, team, begun.checkpoint)
+        stack.enter_context(runtime.prepared(threads, deterministic=settings.deterministic))
+        training, judging = feeding.open_both(feed, images, manifest, settings, team, options.workers)
+        model.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if begun.new_head:
+            probe.fit_head(model, begun.new_head, training, settings, team)
+        trainer = Trainer(model, training, settings, team, compiled=options.compile)
+
+        def save() -> None:
+            checkpoint = trainer.checkpoint()
+            team.lead(lambda: keepers[0].save(checkpoint))
+
+        if begun.checkpoint:
+            trainer.restore(begun.checkpoint)
+        if options.resumed_bundle:
+            save()
+        try:
+            is_whole = _train(trainer, judging, settings, team, save, options.log_every)
+        except Diverged:
+            has_saved = team.lead(lambda: keepers[0].has_saved)
+            raise CheckFailed(
+                words.divergence(trainer.position, settings, path if has_saved else None)
+            ) from None
+        if not is_whole:
+            raise Stopped(
+                f"Stopped and saved {words.place(trainer.position)}. Continue with "
+                f"`pipe train {shlex.quote(str(path))} --resume`."
+            )
+    words.conclude(trainer.position, settings)
+    return path
+
+
+def _train(
+    trainer: Trainer,
+    judging: Labelled,
+    settings: Settings,
+    team: Team,
+    save: Callable[[], None],
+    log_every: int | None,
+) -> bool:
+    """Train to the end, or until a signal. Either way the run is saved."""
+    with interrupts.deferred() as stop:
+        while not trainer.position.is_finished(settings):
+            tally = trainer.position.tally
+            saved_at = tally.seconds
+            for must_stop in trainer.rest_of_epoch(stop, log_every):
+                words.report_step(trainer, settings, log_every)
+                if must_stop or tally.seconds - saved_at > _SECONDS_BETWEEN_SAVES:
+                    save()
+                    saved_at = tally.seconds
+                if must_stop:
+                    return False
+            accuracy = trainer.validate(judging, stop)
+            if accuracy:
+                trainer.close_epoch(accuracy)
+            save()
+            if accuracy is None:
+                return False
+            words.report_epoch(trainer.position, settings)
+        return not any(team.gather(stop.is_set()))
+
+
+def _images(data: Data, limit: int | None) -> tuple[TrainingRoles, Labels]:
+    training, judging, carved = roles.for_training(data)
+    assert training.targets is not None
+    assert judging.targets is not None
+    if len(untrained := np.setdiff1d(judging.targets, training.targets)):
+        raise BadInput(
+            f"The class '{judging.classes[untrained[0]]}' has no images to train on in {training.source}. "
+            "Add some, or remove the class."
+        )
+    present = np.unique(training.targets)
+    if len(present) < 2:
+        raise BadInput(f"{training.describe()} has one class. Put its images in a folder for each class.")
+    labels = data.labels(tuple(training.classes[index] for index in present))
+    return TrainingRoles(training.sample(limit), judging.sample(limit), carved), labels
+
+
+def _used(options: TrainOptions, manifest: Manifest, team: Team) -> dict[str, Any]:
+    return {
+        "data": manifest.data,
+        "arch": options.arch,
+        "pretrained": options.pretrained and manifest.source,
+        "model_arg": options.model_args,
+        "limit": options.limit,
+        "device": options.device,
+        "nproc": team.seat.ranks if team.seat.meeting_file else None,
+        "compile": options.compile,
+    }
+
+
+def _claim(options: TrainOptions, manifest: Manifest, stack: ExitStack) -> Path:
+    name = slurm_name() or f"{Path(str(manifest.data)).name}-{manifest.architecture.name.rpartition('/')[2]}"
+    while True:
+        path = workspace.place_for(name, options.destination.out, options.destination.overwrite)
+        try:
+            stack.enter_context(workspace.claimed(path))
+        except workspace.Busy:  # another run took it in this very instant
+            continue
+        return path

@@ -1,0 +1,138 @@
+"""The model that a run starts with: random, pretrained, or as a checkpoint left it."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pipeline import events, workspace
+from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle, Manifest
+from pipeline.data import Dataset
+from pipeline.errors import BadInput
+from pipeline.labels import Labels
+from pipeline.models import catalogue, checkpoint, transfer, weights
+from pipeline.models.pretrained import Pretrained
+from pipeline.training import checkpoints, imagenet_example
+from pipeline.training.checkpoints import Checkpoint
+from pipeline.training.team import Team
+from stages.train import defaults
+from stages.train.options import TrainOptions
+
+
+@dataclass(frozen=True)
+class Start:
+    model: nn.Module
+    manifest: Manifest
+    new_head: list[str] = field(default_factory=list)
+    """The keys that a pretrained model could not supply."""
+    checkpoint: Checkpoint | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that a foreign checkpoint was trained with."""
+
+
+def choose(options: TrainOptions, images: Dataset, labels: Labels, team: Team) -> Start:
+    if options.resumed_bundle:
+        manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
+        return Start(catalogue.build(manifest.architecture), manifest, checkpoint=resumed)
+    if options.resume_from:
+        return _continued(options.resume_from, options, labels)
+    if options.pretrained is not None:
+        return _fine_tuned(options.pretrained, options, labels)
+    assert options.arch is not None
+    architecture, usual = catalogue.describe(options.arch, len(labels.names))
+    preprocess = options.preprocess.apply(defaults.from_scratch(usual, architecture, images))
+    architecture = catalogue.configure(architecture, preprocess.size, options.model_args)
+    return Start(catalogue.build(architecture), Manifest(architecture, labels, preprocess))
+
+
+def _last_of(path: Path) -> tuple[Manifest, Checkpoint]:
+    manifest = Bundle(path).manifest
+    assert manifest.training is not None
+    try:
+        return manifest, checkpoints.read(path / LAST, manifest.training["run"])
+    except BadInput as error:
+        if not (path / BEST).is_file():
+            raise BadInput(f"{error} Restore it, or start the run again.") from error
+        events.warn(f"{error} Going back to the best checkpoint.")
+        return manifest, checkpoints.read(path / BEST, manifest.training["run"])
+
+
+def _continued(path: Path, options: TrainOptions, labels: Labels) -> Start:
+    origin, settings, resumed = imagenet_example.read(
+        path, options.arch, options.model_args, len(labels.names)
+    )
+    if options.chosen.get("optimizer", "sgd") != "sgd":
+        raise BadInput(f"{path} holds the state of SGD. For another --optimizer, use --pretrained {path}.")
+    if resumed.position.epochs_done >= (settings | options.chosen)["epochs"]:
+        raise BadInput(f"{path} has done {resumed.position.epochs_done} epochs already. Raise --epochs.")
+    if options.steps_given:
+        settings |= {"step_every": None} if "step_at" in options.chosen else {}
+    preprocess = options.preprocess.apply(origin.preprocess)
+    manifest = Manifest(origin.architecture, labels, preprocess, str(path.resolve()))
+    return Start(origin.model, manifest, checkpoint=resumed, settings=settings)
+
+
+def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
+    events.begin(f"Loading {source}", minor=True)
+    origin, name = _open(source, options)
+    preprocess = options.preprocess.apply(origin.preprocess)
+    architecture = catalogue.configure(origin.architecture, preprocess.size, options.model_args)
+    if architecture != origin.architecture and not Path(name).is_absolute():
+        origin = catalogue.pretrained(name, architecture.args)  # which resamples position embeddings
+    architecture = replace(architecture, classes=len(labels.names))
+    model, state = catalogue.build(architecture), origin.model.state_dict()
+    same_classes = origin.labels is not None and (
+        origin.labels.names == labels.names or (labels.synsets and origin.labels.synsets == labels.synsets)
+    )
+    head = [] if same_classes else transfer.head_of(model, architecture)
+    fresh = model.state_dict()
+    state |= {key: fresh[key] for key in head}
+    if found := transfer.misfits(state, fresh):
+        raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
+    model.load_state_dict(state)
+    return Start(model, Manifest(architecture, labels, preprocess, name), head)
+
+
+def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:
+    """The model, and its hub name or absolute path."""
+    path = workspace.locate(Path(source))
+    holder = next(
+        (path.parents[n.count("/")] for n in (WEIGHTS, LAST, BEST) if path.absolute().match(n)), None
+    )
+    if source and (workspace.is_bundle(path) or (holder and workspace.is_bundle(holder) and path.is_file())):
+        origin, name = _from_bundle(path, Bundle(holder or path)), str(path.resolve())
+    elif path.is_file():
+        origin = checkpoint.load_checkpoint(path, options.arch, options.model_args)
+        return origin._replace(preprocess=defaults.whole_frame(origin.preprocess)), str(path.resolve())
+    elif source.partition("/")[0] not in catalogue.HUBS and (
+        len(path.parts) != 1 or path.suffix in (".pt", ".pth", ".th", ".tar", ".ckpt", ".safetensors")
+    ):
+        cause = "is not a bundle" if path.is_dir() else "does not exist"
+        raise BadInput(
+            f"'{source}' {cause}. --pretrained takes timm/NAME, torchvision/NAME, a bundle or a file."
+        )
+    else:
+        origin = catalogue.pretrained(source)
+        origin, name = (
+            origin._replace(preprocess=defaults.whole_frame(origin.preprocess)),
+            origin.architecture.name,
+        )
+    implied = origin.architecture.name
+    if options.arch and _bare(options.arch) != _bare(implied):
+        raise BadInput(f"--pretrained {source} is a {implied}, not a {options.arch}. Leave out --arch.")
+    return origin, name
+
+
+def _from_bundle(path: Path, bundle: Bundle) -> Pretrained:
+    manifest = bundle.manifest
+    if path.is_dir():
+        model = weights.restore(bundle)
+    else:
+        model = checkpoint.load_checkpoint(path, manifest.architecture.name, manifest.architecture.args).model
+    return Pretrained(model, manifest.architecture, manifest.preprocess, manifest.labels)
+
+
+def _bare(name: str) -> str:
+    return name.rpartition("/")[2].partition(".")[0]

@@ -1,0 +1,108 @@
+"""What a run says of itself."""
+
+import shlex
+from pathlib import Path
+
+from pipeline import events
+from pipeline.bundle import Manifest
+from pipeline.roles import TrainingRoles
+from pipeline.training.checkpoints import Checkpoint
+from pipeline.training.history import Position
+from pipeline.training.loop import Trainer
+from pipeline.training.settings import ALL, Settings
+from pipeline.training.team import Team
+
+_SHOWN_LABELS = 12
+
+
+def introduce(
+    path: Path,
+    manifest: Manifest,
+    settings: Settings,
+    images: TrainingRoles,
+    feed: str,
+    team: Team,
+    resumed: Checkpoint | None,
+) -> None:
+    assert manifest.labels is not None
+    names, model = manifest.labels.names, manifest.architecture.name
+    if resumed:
+        what = f"Resuming {model} {place(resumed.position)},"
+    else:
+        what = f"Fine-tuning {manifest.source}" if manifest.source else f"Training {model} from scratch"
+    where = team.device.type + (f" with {team.seat.ranks} ranks" if not team.is_alone else "")
+    events.note(
+        f"{what} on {where}, into {path}: {len(images.training):,} images of {len(names):,} classes, and "
+        f"{len(images.judging):,} more to pick the best epoch."
+    )
+    short = [name.partition(",")[0] if manifest.labels.synsets else name for name in names[:_SHOWN_LABELS]]
+    events.note(f"Classes: {', '.join(short)}{', ...' if len(names) > _SHOWN_LABELS else '.'}")
+    events.note(f"Images are prepared with {' '.join(manifest.preprocess.flags().values())}.")
+    accumulated = f" x {settings.accumulate}" if settings.accumulate > 1 else ""
+    events.note(
+        f"{'Up to ' if settings.patience else ''}{settings.epochs} epochs of {settings.optimizer} in "
+        f"{settings.precision}, batch {settings.batch_size}{accumulated}, {settings.schedule} schedule up to "
+        f"{settings.lr:g}. Augmentation: {', '.join(settings.augment) or 'none'}. Feed: {feed}."
+    )
+    if settings.balance:
+        events.note("Every class is drawn equally often. --no-balance keeps their proportions instead.")
+    if settings.freeze:
+        frozen = "All but the head is" if settings.freeze == ALL else f"Blocks 1 to {settings.freeze} are"
+        say = events.note if manifest.source else events.warn
+        say(f"{frozen} frozen{'' if manifest.source else ', with random weights. Add --pretrained'}.")
+
+
+def place(position: Position) -> str:
+    if position.tally.steps:
+        return f"after step {position.tally.steps:,} of epoch {position.epochs_done + 1}"
+    return f"after epoch {position.epochs_done}"
+
+
+def report_step(trainer: Trainer, settings: Settings, log_every: int | None) -> None:
+    """Means over the epoch so far."""
+    tally = trainer.position.tally
+    top5 = f"top-5 {tally.top5 / tally.images:.1%}  " if trainer.classes > 5 else ""
+    figures = (
+        f"loss {tally.loss / tally.images:.3f}  top-1 {tally.top1 / tally.images:.1%}  {top5}"
+        f"{tally.images / tally.seconds:,.0f} images/s  "
+        f"data {tally.data_ms:,.1f} ms  step {tally.step_ms:,.1f} ms"
+    )
+    activity = f"Epoch {trainer.position.epochs_done + 1} of {settings.epochs}"
+    logged = tally.steps % log_every == 0 if log_every else None
+    events.emit(
+        events.Progress(activity, tally.steps, trainer.steps_per_epoch, figures=figures, logged=logged)
+    )
+
+
+def report_epoch(position: Position, settings: Settings) -> None:
+    epoch = position.history[-1]
+    is_even = abs(epoch.val_balanced_top1 - epoch.val_top1) < 1e-9 and not settings.balance
+    columns = (
+        f"Epoch {epoch.epoch:>{len(str(settings.epochs))}}",
+        f"loss {epoch.train_loss:.3f}",
+        f"val loss {epoch.val_loss:.3f}",
+        f"top-1 {epoch.val_top1:6.2%}",
+        "" if epoch.val_top5 is None else f"top-5 {epoch.val_top5:6.2%}",
+        "" if is_even else f"balanced {epoch.val_balanced_top1:6.2%}",
+        f"{epoch.images_per_s:,.0f} images/s",
+        f"(data {epoch.data_ms / (epoch.data_ms + epoch.step_ms):.0%})",
+    )
+    events.note("  ".join(filter(None, columns)))
+
+
+def conclude(position: Position, settings: Settings) -> None:
+    if position.epochs_done < settings.epochs:
+        events.note(
+            f"Stopped early after epoch {position.epochs_done}: the last {settings.patience} gained nothing. "
+            "--patience 0 runs every epoch."
+        )
+
+
+def divergence(position: Position, settings: Settings, saved_in: Path | None) -> str:
+    lower = f"--lr {settings.lr / 10:g}" + (" --precision fp32" if settings.precision == "fp16" else "")
+    if saved_in:
+        command = f"pipe train {shlex.quote(str(saved_in))} --resume {lower}"
+        advice = f"The last good checkpoint is kept: try `{command}`."
+    else:
+        advice = f"Nothing was saved. Try {lower} or lower, and check --mean and --std."
+    return f"The loss stopped being finite in epoch {position.epochs_done + 1}. {advice}"
