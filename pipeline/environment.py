@@ -62,13 +62,17 @@ def cpu_name() -> str:
     return _cpuinfo("model name") or platform.processor() or platform.machine()
 
 
-def describe() -> dict[str, Any]:
+def cpu_features() -> list[str]:
     flags = _cpuinfo("flags|Features").split()
+    return [feature for feature in _CPU_FEATURES if feature in flags]
+
+
+def describe() -> dict[str, Any]:
     return {
         "platform": platform.platform(),
         "python": platform.python_version(),
         "cpu": cpu_name(),
-        "cpu_features": [feature for feature in _CPU_FEATURES if feature in flags],
+        "cpu_features": cpu_features(),
         "cpus": usable_cpus(),
         "memory_mb": psutil.virtual_memory().total // 10**6,
         "gpus": [asdict(gpu) for gpu in nvidia_gpus()],

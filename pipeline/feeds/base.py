@@ -66,6 +66,8 @@ class Feed(ABC):
         self.batch_size = batch_size
         self.device = device
         self.workers = workers
+        self.channels_last = False
+        """Whether a batch on the host may be a view of NHWC memory. Set it before the first pass."""
         self.decoder_failures = 0
         """How often its own decoder gave up, so that Pillow had to take a few batches."""
 

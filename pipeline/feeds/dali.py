@@ -43,6 +43,10 @@ class DaliFeed(Feed):
     def decodes_on(self) -> str:
         return "gpu" if self._on_gpu else "cpu"
 
+    @property
+    def _is_hwc(self) -> bool:
+        return self.channels_last and not self._on_gpu
+
     def _batches(self, groups: list[Group]) -> Iterator[Batch]:
         if not groups:
             return
@@ -92,10 +96,9 @@ class DaliFeed(Feed):
             source = fn.external_source(name="source", dtype=types.UINT8, **layout)
             drawn = {kind: fn.external_source(name=kind, ndim=rows.ndim - 1) for kind, rows in draws.items()}
             fitted = is_fitted(self.dataset, self.preprocess)
+            where: dict[str, Any] = {"on_gpu": self._on_gpu, "layout": "HWC" if self._is_hwc else "CHW"}
             pipeline.set_outputs(
-                define_graph(
-                    source, self.preprocess, drawn, encoded=encoded, fitted=fitted, on_gpu=self._on_gpu
-                )
+                define_graph(source, self.preprocess, drawn, encoded=encoded, fitted=fitted, **where)
             )
         pipeline.build()
         return pipeline
@@ -115,4 +118,4 @@ class DaliFeed(Feed):
     def _images(self, tensor: Any) -> Images:
         if self._on_gpu:  # outputs() without a stream has already waited for the GPU
             return CudaImages(tensor.data_ptr(), tuple(tensor.shape()), tensor)
-        return np.asarray(tensor)
+        return np.asarray(tensor).transpose(0, 3, 1, 2) if self._is_hwc else np.asarray(tensor)

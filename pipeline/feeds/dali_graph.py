@@ -15,7 +15,14 @@ _FILTERS = {
 
 
 def define_graph(
-    source: Any, preprocess: Preprocess, drawn: dict[str, Any], *, encoded: bool, fitted: bool, on_gpu: bool
+    source: Any,
+    preprocess: Preprocess,
+    drawn: dict[str, Any],
+    *,
+    encoded: bool,
+    fitted: bool,
+    on_gpu: bool,
+    layout: str = "CHW",
 ) -> Any:
     """From encoded files or HWC pictures, which may be `fitted` to its size already, to a model's input.
 
@@ -49,7 +56,7 @@ def define_graph(
         std=std.tolist(),
         mirror=drawn.get(MIRROR, 0),
         dtype=types.FLOAT,
-        output_layout="CHW",
+        output_layout=layout,
     )
 
 

@@ -22,6 +22,7 @@ class Streamed:
 
     def __init__(self, feed: Feed, device: torch.device) -> None:
         self._feed, self._device = feed, device
+        feed.channels_last = device.type == "cpu"
 
     def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
         layout = torch.channels_last

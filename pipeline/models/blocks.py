@@ -35,14 +35,14 @@ def freeze(model: nn.Module, head: Collection[str], count: int | None) -> None:
             parameter.requires_grad_(False)
 
 
-def set_training(model: nn.Module) -> None:
-    """Training mode, in which the batch norms of frozen blocks keep their statistics."""
+def set_training(model: nn.Module, *, freeze_bn: bool) -> None:
+    """Training mode. The batch norms of frozen blocks keep their statistics, or with `freeze_bn` all do."""
     model.train()
     is_frozen = False
     for module in model.modules():
         if own := list(module.parameters(recurse=False)):  # a norm with no weights follows the layer before
             is_frozen = not any(parameter.requires_grad for parameter in own)
-        if is_frozen and hasattr(module, "running_mean"):
+        if (is_frozen or freeze_bn) and hasattr(module, "running_mean"):
             module.eval()
 
 

@@ -83,7 +83,7 @@ class Trainer:
             targets.split(settings.batch_size // seat.ranks),
             strict=False,
         )
-        blocks.set_training(self.model)
+        blocks.set_training(self.model, freeze_bn=settings.freeze_bn)
         pace = _STEPS_BETWEEN_GPU_READINGS if self._device.type == "cuda" else 1
         sums, since = torch.zeros(6, dtype=torch.float64, device=self._device), time.perf_counter()
         for step in range(tally.steps + 1, self.steps_per_epoch + 1):

@@ -1,6 +1,8 @@
 """The process-wide switches that training sets, and puts back."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,9 +10,11 @@ import torch
 
 from pipeline.errors import BadInput, Unavailable, summarise
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
 
 @contextmanager
-def prepared(threads: int, *, deterministic: bool) -> Iterator[None]:
+def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
     """Also words the errors that these switches, and torch.compile, can bring about."""
     before = torch.get_num_threads(), torch.backends.cudnn.benchmark
     torch.set_num_threads(threads)
@@ -19,7 +23,8 @@ def prepared(threads: int, *, deterministic: bool) -> Iterator[None]:
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(True)
     try:
-        yield
+        with _keeping_freed_memory():
+            yield
     except RuntimeError as error:
         if "does not have a deterministic implementation" in str(error):
             operator = str(error).split()[0]
@@ -35,3 +40,21 @@ def prepared(threads: int, *, deterministic: bool) -> Iterator[None]:
         torch.backends.cudnn.benchmark = before[1]
         if deterministic:
             torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
+    """glibc hands large blocks back to the kernel, so each step would fault its activations in afresh."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:  # to where glibc's own tuning ends up
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)

@@ -38,6 +38,8 @@ class Settings:
     augment: tuple[str, ...] = ()
     balance: bool = False
     freeze: int | str = 0
+    freeze_bn: bool = False
+    """Whether every batch norm keeps the statistics that it came with."""
     precision: str = "fp32"
     seed: int = 0
     deterministic: bool = False

@@ -23,6 +23,10 @@ class TrainingFlags:
         str | None, option("MODEL", "Fine-tune timm/NAME, torchvision/NAME, a bundle or a checkpoint.")
     ] = None
     freeze: Annotated[str | None, option("N|all", "Freeze the first N blocks, or all but the head.")] = None
+    freeze_bn: Annotated[
+        bool | None,
+        switch("--freeze-bn/--no-freeze-bn", "Keep batch-norm statistics. Default: to fine-tune."),
+    ] = None
     epochs: Annotated[int | None, option("N", "Passes over the images. Default: 30, or 20 to fine-tune.")] = (
         None
     )

@@ -23,8 +23,11 @@ _SMALL_SIDE = 64
 _SMALLEST_FOR_PRETRAINED = 128
 _MIN_STEPS_PER_EPOCH = 16
 _UNBALANCED = 2
+# Statistics from a few classes undo pretrained features, but only a batch's own keep a high rate stable.
+_MOST_WITH_FROZEN_BN = {"sgd": 2e-3, "adam": 5e-4, "adamw": 5e-4}
 # In a smaller batch threads gain little, and on a busy machine their waiting for each other costs tenfold.
 _FEWEST_PIXELS_TO_SHARE = 8192
+_FEWEST_PIXELS_FOR_BF16 = 65536
 
 
 class Task(NamedTuple):
@@ -32,6 +35,7 @@ class Task(NamedTuple):
 
     model: nn.Module
     architecture: Architecture
+    size: tuple[int, int]
     images: Dataset
     mirror: bool
     fine_tunes: bool
@@ -61,12 +65,12 @@ def whole_frame(usual: Preprocess) -> Preprocess:
 
 def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any]) -> Settings:
     chosen = Settings(**given)
-    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in task.model.modules())
+    has_batch_norm = _has_batch_norm(task.model)
     optimizer = given.get("optimizer", "sgd" if has_batch_norm and not task.fine_tunes else "adamw")
     schedule = given.get("schedule", "step" if options.steps_given else "one-cycle")
     epochs = given.get("epochs", 20 if task.fine_tunes else 30)
     batch_size, accumulate = _batch_size(given, task, team.seat.ranks), chosen.accumulate
-    lr = _rate_at_128(optimizer, task, chosen, has_batch_norm) * math.sqrt(batch_size * accumulate / 128)
+    lr = _rate_at_128(optimizer, task, given, has_batch_norm) * math.sqrt(batch_size * accumulate / 128)
     usual: dict[str, Any] = {
         "epochs": epochs,
         "patience": 5 if task.fine_tunes and "epochs" not in given else 0,
@@ -78,7 +82,10 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
         "step_every": math.ceil(epochs / 3) if schedule == "step" and not chosen.step_at else None,
         "augment": _augment(task),
         "balance": _is_unbalanced(task.images),
-        "precision": _precision(team.device),
+        "freeze_bn": task.fine_tunes
+        and has_batch_norm
+        and given.get("lr", 0) <= _MOST_WITH_FROZEN_BN[optimizer],
+        "precision": precision(task.model, batch_size * math.prod(task.size), team.device),
     }
     return replace(Settings(**usual | given), batch_size=batch_size)
 
@@ -109,19 +116,18 @@ def _batch_size(given: dict[str, Any], task: Task, ranks: int) -> int:
     return min(asked, most)
 
 
-def _rate_at_128(optimizer: str, task: Task, chosen: Settings, has_batch_norm: bool) -> float:
+def _rate_at_128(optimizer: str, task: Task, given: dict[str, Any], has_batch_norm: bool) -> float:
     if task.fine_tunes:
-        return (0.01 if optimizer == "sgd" else 2e-4) * (5 if chosen.freeze == ALL else 1)
+        is_steady = given.get("freeze") == ALL or (has_batch_norm and given.get("freeze_bn") is False)
+        return (2e-3 if optimizer == "sgd" else 2e-4) * (5 if is_steady else 1)
     if optimizer == "sgd":
         return 0.2 if _is_cifar_net(task.architecture) else 0.05 if has_batch_norm else 0.01
     return 0.01 if _is_cifar_net(task.architecture) else 2e-3 if has_batch_norm else 3e-4
 
 
 def _augment(task: Task) -> tuple[str, ...]:
-    is_small = max(_usual_size(task.images)) <= _SMALL_SIDE
-    crop = augment.PAD_CROP if is_small or task.fine_tunes else augment.RESIZED_CROP
-    keeps_frame = task.fine_tunes and not is_small
-    return (crop,) * (not keeps_frame) + (augment.MIRROR,) * task.mirror
+    crop = augment.PAD_CROP if max(_usual_size(task.images)) <= _SMALL_SIDE else augment.RESIZED_CROP
+    return (crop,) * (not task.fine_tunes) + (augment.MIRROR,) * task.mirror
 
 
 def _is_unbalanced(images: Dataset) -> bool:
@@ -130,10 +136,17 @@ def _is_unbalanced(images: Dataset) -> bool:
     return bool(counts.max() > _UNBALANCED * counts.min())
 
 
-def _precision(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+def precision(model: nn.Module, pixels_in_batch: int, device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    # On a CPU it is slower for depthwise convolutions, for attention and for tiny batches.
+    groups = [module.groups for module in model.modules() if isinstance(module, nn.Conv2d)]
+    gains = _has_batch_norm(model) and set(groups) == {1} and pixels_in_batch >= _FEWEST_PIXELS_FOR_BF16
+    return "bf16" if gains and "avx512_bf16" in environment.cpu_features() else "fp32"
+
+
+def _has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
 
 
 def _is_cifar_net(architecture: Architecture) -> bool:

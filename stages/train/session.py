@@ -38,7 +38,12 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
     model, manifest = begun.model, replace(begun.manifest, data=data.source)
     catalogue.require_fit(model, manifest.architecture, manifest.preprocess)
     task = defaults.Task(
-        model, manifest.architecture, images.training, data.mirror, options.pretrained is not None
+        model,
+        manifest.architecture,
+        manifest.preprocess.size,
+        images.training,
+        data.mirror,
+        options.pretrained is not None,
     )
     settings = defaults.settings(options, task, team, begun.settings | given)
     if settings.freeze:

@@ -46,6 +46,8 @@ def introduce(
     )
     if settings.balance:
         events.note("Every class is drawn equally often. --no-balance keeps their proportions instead.")
+    if settings.freeze_bn and settings.freeze != ALL:
+        events.note("Batch norms keep their statistics. --no-freeze-bn lets them follow the data instead.")
     if settings.freeze:
         frozen = "All but the head is" if settings.freeze == ALL else f"Blocks 1 to {settings.freeze} are"
         say = events.note if manifest.source else events.warn
@@ -76,7 +78,7 @@ def report_step(trainer: Trainer, settings: Settings, log_every: int | None) -> 
 
 def report_epoch(position: Position, settings: Settings) -> None:
     epoch = position.history[-1]
-    is_even = abs(epoch.val_balanced_top1 - epoch.val_top1) < 1e-9 and not settings.balance
+    is_even = all(abs(each.val_balanced_top1 - each.val_top1) < 1e-9 for each in position.history)
     columns = (
         f"Epoch {epoch.epoch:>{len(str(settings.epochs))}}",
         f"loss {epoch.train_loss:.3f}",

@@ -1,0 +1,111 @@
+"""The contenders of training.py. Each lives in a process of its own, and gives a batch or a step at a time."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from threading import Event
+from typing import Any
+
+import torch
+from PIL import Image
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from pipeline import environment
+from pipeline.augment import MIRROR, PAD_CROP
+from pipeline.data import open_data
+from pipeline.feeds import open_feed
+from pipeline.feeds.resident import Resident
+from pipeline.feeds.tensors import Streamed
+from pipeline.models.cifar_resnet import PREPROCESS, CifarResNet
+from pipeline.training import runtime, sampling
+from pipeline.training.history import Position
+from pipeline.training.loop import Labelled, Trainer
+from pipeline.training.seat import Seat
+from pipeline.training.settings import Settings
+from pipeline.training.team import Team
+from stages.train import defaults
+
+SETTINGS = Settings(augment=(PAD_CROP, MIRROR), lr=0.05)
+CPU = torch.device("cpu")
+
+
+class Contender:
+    def __init__(self, work: Callable[..., Iterator[object]], *args: object) -> None:
+        self._batches = work(*args)
+
+    def images_per_s(self, batches: int) -> float:
+        start = time.perf_counter()
+        done = sum(1 for _ in itertools.islice(self._batches, batches))
+        return done * SETTINGS.batch_size / (time.perf_counter() - start)
+
+
+class _Cifar(Dataset[tuple[Any, int]]):
+    """Does what torchvision's CIFAR10 does, which refuses files whose checksums it does not know."""
+
+    def __init__(self, data: str) -> None:
+        self._images = open_data(data).split("train")
+        crop, mirror = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
+        normalise = transforms.Normalize(PREPROCESS.mean, PREPROCESS.std)
+        self._transform = transforms.Compose([crop, mirror, transforms.ToTensor(), normalise])
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        images: Any = self._images
+        return self._transform(Image.fromarray(images.images[index])), int(images.targets[index])
+
+
+def plain_batches(data: str) -> Iterator[Any]:
+    loader = DataLoader(
+        _Cifar(data),
+        SETTINGS.batch_size,
+        shuffle=True,
+        num_workers=2,
+        drop_last=True,
+        persistent_workers=True,
+    )
+    while True:
+        yield from loader
+
+
+def plain_steps(data: str) -> Iterator[object]:
+    model = CifarResNet(20, 10)
+    optimiser = torch.optim.SGD(model.parameters(), SETTINGS.lr, 0.9, weight_decay=5e-4, nesterov=True)
+    for images, targets in plain_batches(data):
+        loss = functional.cross_entropy(model(images), targets, label_smoothing=0.1)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        yield loss.item()
+
+
+def pipe_batches(data: str, feed: str) -> Iterator[object]:
+    with runtime.prepared(environment.default_threads()):
+        training = _labelled(data, feed)
+        for epoch in itertools.count(1):
+            share = sampling.epoch_share(training.targets, training.size, SETTINGS, Seat(), epoch)
+            yield from training.feed.tensors(*share)
+
+
+def pipe_steps(data: str, precision: str | None = None) -> Iterator[object]:
+    model = CifarResNet(20, 10)
+    usual = defaults.precision(model, SETTINGS.batch_size * 32 * 32, CPU)
+    settings = replace(SETTINGS, precision=precision or usual)
+    with runtime.prepared(environment.default_threads()):
+        trainer = Trainer(model, _labelled(data, "memory"), settings, Team(Seat(), CPU))
+        while True:
+            yield from trainer.rest_of_epoch(Event())
+            trainer.position = Position()
+
+
+def _labelled(data: str, feed: str) -> Labelled:
+    images, size, workers = open_data(data).split("train"), SETTINGS.batch_size, environment.usable_cpus()
+    assert images.targets is not None
+    if feed == "memory":
+        held = Resident(images, PREPROCESS, size, CPU, workers, SETTINGS.augment)
+        return Labelled(held, images.targets, PREPROCESS.size)
+    return Labelled(Streamed(open_feed(feed, images, PREPROCESS, size), CPU), images.targets, PREPROCESS.size)
