@@ -4,7 +4,7 @@ TENSORRT_EXTRA ?= $$($(PYTHON) scripts/choose_extra.py)
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint test-slow bench
+.PHONY: demo test lint test-slow bench bench-training
 
 demo: $(INSTALLED)
 	$(BIN)/pipe run
@@ -23,6 +23,9 @@ test-slow: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/int8_against_torch.py $(DATA)
+
+bench-training: $(INSTALLED)
+	$(BIN)/python benchmarks/training.py $(DATA)
 
 $(INSTALLED): pyproject.toml
 	@extra=$(TENSORRT_EXTRA) && set -x && \

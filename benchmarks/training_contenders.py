@@ -1,4 +1,4 @@
-"""The contenders of training.py. Each lives in a process of its own, and gives a batch or a step at a time."""
+"""The contenders of training.py. Each has a process of its own, and gives a batch or a step at a time."""
 
 import itertools
 import time

@@ -7,10 +7,12 @@ from hypothesis import settings
 
 from pipeline import events  # before any test imports ONNX Runtime, as it switches telemetry off
 from pipeline.bundle import Bundle
-from tests.helpers import pipe
+from stages.train import TrainOptions
+from tests.helpers import colour_folders, pipe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+os.environ.pop("SLURM_JOB_ID", None)  # it would name the runs
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +36,14 @@ def demo(tmp_path_factory):
 def digits(demo, tmp_path):
     """A copy of the demo's bundle, under this test's own artifacts/."""
     return Bundle(shutil.copytree(demo.json["bundle"], tmp_path / "artifacts" / "digits"))
+
+
+@pytest.fixture
+def colours(tmp_path, monkeypatch):
+    """Options for a run of a second on three plain colours, in this test's own folder."""
+    monkeypatch.chdir(tmp_path)
+    data = colour_folders(tmp_path / "colours", 30)
+    return TrainOptions(str(data), "cifar_resnet8", chosen={"epochs": 4}, device="cpu")
 
 
 @pytest.fixture

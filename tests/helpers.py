@@ -1,8 +1,9 @@
+import hashlib
 import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 from pipeline import environment, tensorrt_library
+from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
 from pipeline.devices import nvidia_gpus
 
 ROOT = Path(__file__).parent.parent
@@ -41,9 +43,8 @@ def check_schema(document):
     jsonschema.validate(document, json.loads((ROOT / "docs/schema.json").read_text()))
 
 
-def pipe(*arguments, cwd, status=0, env=None, python_flags=(), stdout=subprocess.PIPE):
-    """Run the command line as a user would."""
-    done = subprocess.run(
+def _started(arguments, cwd, env=None, python_flags=(), stdout=subprocess.PIPE):
+    return subprocess.Popen(
         [sys.executable, "-P", *python_flags, "-m", "stages", *map(str, arguments)],
         cwd=cwd,
         env={key: value for key, value in os.environ.items() if key != "COLUMNS"}
@@ -51,11 +52,47 @@ def pipe(*arguments, cwd, status=0, env=None, python_flags=(), stdout=subprocess
         stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
-        check=False,
     )
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
-    return Finished(done.returncode, done.stdout, done.stderr)
+
+
+def pipe(*arguments, cwd, status=0, **how):
+    """Run the command line as a user would."""
+    process = _started(arguments, cwd, **how)
+    stdout, stderr = process.communicate()
+    assert process.returncode == status, stderr
+    assert "Traceback" not in stderr
+    return Finished(status, stdout, stderr)
+
+
+def interrupt(*arguments, cwd, after, sent, status):
+    """Send a command a signal once it has printed `after`, and return what it prints from then on."""
+    with _started(arguments, cwd) as process:
+        assert any(after in line for line in process.stderr)
+        process.send_signal(sent)
+        rest = process.stderr.read()
+    assert process.returncode == status, rest
+    assert "Traceback" not in rest
+    return rest
+
+
+def choosing(options, **chosen):
+    return replace(options, chosen=options.chosen | chosen)
+
+
+def outcome(path):
+    """All of a finished run that does not depend on the clock: best and last weights, and history."""
+    import torch
+
+    bundle = Bundle(Path(path))
+    assert all(map(bundle.is_intact, (WEIGHTS, LAST, BEST)))
+    last = hashlib.sha256(
+        b"".join(t.numpy().tobytes() for t in torch.load(bundle.path / LAST, "cpu")["model"].values())
+    )
+    history = [
+        {name: value for name, value in epoch.items() if name not in ("images_per_s", "data_ms", "step_ms")}
+        for epoch in bundle.manifest.training["history"]
+    ]
+    return bundle.hashes(WEIGHTS), last.hexdigest(), history
 
 
 def photo(width, height, seed=0):

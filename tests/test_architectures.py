@@ -1,4 +1,7 @@
-"""Models of each kind, with seeded weights, go from a checkpoint to ONNX files and engines."""
+"""Models of each kind go from training, or from a checkpoint, to ONNX files and engines."""
+
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +14,53 @@ from stages.export import export
 from stages.job import Job
 from stages.load import LoadOptions, load
 from stages.options import Destination
-from tests.helpers import colour_folders
+from stages.train import train
+from tests.helpers import choosing, colour_folders, needs_tensorrt
+
+IN_EVERY_RUN = [
+    ("squeezenet1_1", 64, {}),
+    ("shufflenet_v2_x1_0", 64, {}),
+    ("cifar_resnet8", 16, {"shortcut": "projection"}),
+]
+AT_64 = (
+    *(
+        "squeezenet1_0",
+        "resnet18",
+        "resnet34",
+        "resnet50",
+        "resnet101",
+        "resnet152",
+        "alexnet",
+        "densenet161",
+    ),
+    *("googlenet", "mobilenet_v2", "mobilenet_v3_large", "mobilenet_v3_small", "resnext50_32x4d"),
+    *("wide_resnet50_2", "mnasnet1_0"),
+)
+SWEPT = [
+    *((name, 64, {}) for name in AT_64),
+    ("vgg16", 160, {}),
+    ("inception_v3", 299, {}),
+    ("inception_v3", 299, {"aux_logits": True}),
+    ("googlenet", 64, {"aux_logits": True}),
+    ("timm/test_vit", 64, {}),
+]
+
+
+@needs_tensorrt
+@pytest.mark.parametrize(
+    ("arch", "side", "args"),
+    [*IN_EVERY_RUN, *(pytest.param(*case, marks=pytest.mark.slow) for case in SWEPT)],
+)
+def test_it_trains_exports_and_builds(colours, arch, side, args):
+    options = replace(
+        colours, arch=arch, model_args=args, limit=12, preprocess=PreprocessChanges(size=(side, side))
+    )
+    job = Job(train(choosing(options, epochs=1, batch_size=6)))
+    (onnx,) = export(job, ("fp32",))
+    assert onnx.details["check"]["relative_error"] < 1e-3
+    (engine,) = build(job, ("fp32",))
+    assert [tensor["shape"] for tensor in engine.details["tensors"]] == [[-1, 3, side, side], [-1, 3]]
+    shutil.rmtree(job.bundle.path)  # the sweep would leave 10 GB
 
 
 @pytest.mark.slow

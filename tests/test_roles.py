@@ -62,4 +62,4 @@ def test_carving_leaves_every_class_an_image_to_train_on(tmp_path):
     colour_folders(tmp_path, 20)
     colour_folders(tmp_path, 1, seed=1, classes={f"rare{n}": (99, 99, 99) for n in range(20)})
     training, judging, _ = roles.for_training(open_data(str(tmp_path)))
-    assert (len(set(training.targets)), len(training), len(judging)) == (23, 56, 8)
+    assert (len(set(training.targets)), len(training), len(judging)) == (23, 62, 6)

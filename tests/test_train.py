@@ -1,29 +1,26 @@
+import json
+import re
 from dataclasses import replace
 
 import pytest
-import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pipeline import events, workspace
-from pipeline.bundle import WEIGHTS, Bundle
+from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
 from pipeline.errors import BadInput, CheckFailed
-from pipeline.training.augment import shift_and_mirror
+from pipeline.feeds import resident
+from pipeline.training.loop import Trainer
 from stages.bench import evaluate
 from stages.job import Inputs, Job
 from stages.options import DataOptions, Destination, RunOptions
 from stages.train import TrainOptions, train
-from tests.helpers import FEEDS, colour_folders, needs_gpu
+from tests.helpers import FEEDS, choosing, colour_folders, needs_gpu, pipe
 
-
-@pytest.fixture
-def colours(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return TrainOptions(
-        str(colour_folders(tmp_path / "colours", 30)), "cifar_resnet8", epochs=4, device="cpu"
-    )
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 
 @pytest.mark.parametrize("feed", FEEDS)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+@pytest.mark.parametrize("device", DEVICES)
 def test_learns_class_folders(colours, feed, device):
     bundle = train(replace(colours, feed=feed, device=device))
     assert bundle.manifest.labels.names == ("blue", "green", "red")
@@ -31,22 +28,124 @@ def test_learns_class_folders(colours, feed, device):
     assert bundle.manifest.training["history"][-1]["val_top1"] == 1
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {"optimizer": "adam", "schedule": "cosine", "precision": "bf16"},
+        {"optimizer": "adamw", "step_every": 3, "accumulate": 2, "deterministic": True},
+        {"augment": ("resized-crop", "mirror", "cutout"), "precision": "fp16", "momentum": 0},
+    ],
+)
+def test_learns_under_other_settings(colours, chosen, device):
+    training = train(replace(choosing(colours, epochs=6, **chosen), device=device)).manifest.training
+    assert training["history"][-1]["val_top1"] == 1
+    assert json.loads(json.dumps(chosen)).items() <= training["settings"].items()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_compiled_model_learns_and_is_stored_under_its_own_keys(colours, device):
+    bundle = train(replace(colours, compile=True, device=device))
+    (row,) = evaluate(Job(bundle), RunOptions(("torch",), ("cpu",), ("fp32",))).result.rows
+    assert row.top1 == 1
+
+
 def test_a_seed_gives_the_same_weights(colours):
-    first, again, other = (train(replace(colours, epochs=1, seed=seed)).hashes(WEIGHTS) for seed in (1, 1, 2))
+    first, again, other = (
+        train(choosing(colours, epochs=1, seed=seed)).hashes(WEIGHTS) for seed in (1, 1, 2)
+    )
     assert first == again != other
 
 
 def test_the_bundle_holds_the_best_epoch(digits):
-    best = max(digits.manifest.training["history"], key=lambda epoch: (epoch["val_top1"], epoch["epoch"]))
+    history = digits.manifest.training["history"]
+    best = max(history, key=lambda epoch: (round(epoch["val_balanced_top1"], 9), epoch["epoch"]))
     job = Job(digits, Inputs(DataOptions(split="val")))
     (row,) = evaluate(job, RunOptions(("ort",), ("cpu",), ("fp32",))).result.rows
     assert (row.top1, row.loss) == pytest.approx((best["val_top1"], best["val_loss"]), abs=2e-3)
 
 
-def test_a_run_that_diverges_at_once_replaces_nothing(colours, digits):
-    with pytest.raises(CheckFailed, match="--lr"):
-        train(replace(colours, lr=1e12, destination=Destination(digits.path, overwrite=True)))
+def test_tensorboard_reads_the_history(digits):
+    board = EventAccumulator(str(digits.path / "tensorboard")).Reload()
+    for tag, name in {"train/loss": "train_loss", "val/top1": "val_top1", "run/lr": "lr"}.items():
+        expected = {epoch["epoch"]: epoch[name] for epoch in digits.manifest.training["history"]}
+        assert {point.step: point.value for point in board.Scalars(tag)} == pytest.approx(expected)
+
+
+def test_a_pipe_gets_plain_lines_at_the_interval(tmp_path):
+    log = pipe("train", "--epochs", 1, "--log-every", 5, cwd=tmp_path).stderr
+    line = (
+        r"^Epoch 1 of 1: (\d+) of 16  loss \S+  top-1 \S+  top-5 \S+  \S+ images/s  data \S+ ms  step \S+ ms$"
+    )
+    assert re.findall(line, log, re.MULTILINE) == ["5", "10", "15"]
+
+
+def test_it_stops_when_patience_runs_out(colours, notes):
+    training = train(choosing(colours, epochs=40, patience=2)).manifest.training
+    scores = [epoch["val_balanced_top1"] for epoch in training["history"]]
+    assert len(scores) == scores.index(max(scores)) + 3 < 40
+    assert training["finished"]
+    assert "Stopped early" in notes[-1]
+
+
+def test_uneven_classes_are_balanced_unless_told_not_to(colours, tmp_path):
+    colour_folders(tmp_path / "colours", 5, classes={"pink": (200, 150, 150)})
+    runs = (train(choosing(colours, epochs=1, **chosen)) for chosen in ({}, {"balance": False}))
+    assert [bundle.manifest.training["settings"]["balance"] for bundle in runs] == [True, False]
+
+
+def test_a_run_that_diverges_at_once_replaces_nothing(colours, digits, tmp_path):
+    for destination in (Destination(digits.path, overwrite=True), Destination(tmp_path / "new")):
+        with pytest.raises(CheckFailed, match=r"Nothing was saved\. Try --lr"):
+            train(replace(choosing(colours, lr=1e12), destination=destination))
     assert Bundle(digits.path).manifest == digits.manifest
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_later_divergence_keeps_the_last_good_checkpoint(colours, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_rate", lambda self, _: 1e20 if self.position.epochs_done == 2 else 0.05)
+        with pytest.raises(CheckFailed, match=r"epoch 3\. The last good .* --resume --lr"):
+            train(colours)
+    bundle = workspace.open_bundle(None)
+    assert all(map(bundle.is_intact, (LAST, BEST, WEIGHTS)))
+    history = train(TrainOptions(resume=True, chosen={"lr": 0.01})).manifest.training["history"]
+    assert history[:2] == bundle.manifest.training["history"]
+    assert (len(history), history[-1]["val_top1"]) == (4, 1)
+
+
+def test_a_second_run_takes_another_folder_even_while_the_first_is_empty(colours):
+    second = []
+
+    def start_another(event):
+        if isinstance(event, events.Progress) and event.activity.startswith("Epoch 1") and not second:
+            with events.silenced():
+                second.append(train(choosing(colours, epochs=1)))
+
+    with events.listening(start_another):
+        first = train(choosing(colours, epochs=1))
+    assert second[0].path.name == f"{first.path.name}-2"
+
+
+def test_a_slurm_job_names_the_run_and_finds_it_again(colours, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "4242")
+    requeued = replace(choosing(colours, epochs=1), resume=True)
+    first, again = train(requeued), train(requeued)
+    assert first.path == again.path == (workspace.ARTIFACTS / "slurm-4242").absolute()
+    assert first.manifest.training["history"] == again.manifest.training["history"]
+
+
+def test_a_set_too_big_for_memory_is_streamed(colours, monkeypatch):
+    monkeypatch.setattr(resident, "room", lambda *_: 1000)
+    assert train(choosing(colours, epochs=1)).manifest.training["settings"]["feed"] in ("dali", "pillow")
+    with pytest.raises(BadInput, match="memory feed would need"):
+        train(replace(colours, feed="memory"))
+
+
+def test_fake_data_trains(colours):
+    bundle = train(replace(choosing(colours, epochs=1), data="fake", limit=40))
+    assert bundle.manifest.architecture.classes == 10
 
 
 def test_a_class_with_no_training_images_is_named(tmp_path):
@@ -56,23 +155,5 @@ def test_a_class_with_no_training_images_is_named(tmp_path):
         train(TrainOptions(str(tmp_path)))
 
 
-@pytest.mark.parametrize("mirror", [False, True])
-def test_augmentation_gives_every_shifted_window_and_nothing_else(mirror):
-    torch.manual_seed(0)
-    image = torch.arange(1.0, 3 * 8 * 16 + 1).view(3, 8, 16)
-    padded = torch.nn.functional.pad(image, (2, 2, 1, 1))
-    windows = [padded[:, y : y + 8, x : x + 16] for y in range(3) for x in range(5)]
-    windows += [window.flip(2) for window in windows if mirror]
-    made = shift_and_mirror(image.expand(500, -1, -1, -1), mirror=mirror)
-    assert {tuple(each.flatten().tolist()) for each in made} == {tuple(w.flatten().tolist()) for w in windows}
-
-
-def test_an_interrupted_run_leaves_its_best_weights_and_says_so(colours, notes):
-    def interrupt(event):
-        if isinstance(event, events.Progress) and event.activity.startswith("Epoch 3"):
-            raise KeyboardInterrupt
-
-    with events.listening(interrupt), pytest.raises(KeyboardInterrupt):
-        train(colours)
-    assert Job(workspace.open_bundle(None)).bundle.is_intact(WEIGHTS)
-    assert "only 2 of its 4 epochs" in notes[-1]
+def test_directml_is_said_to_be_onnx_runtimes(tmp_path):
+    assert "ONNX Runtime alone" in pipe("train", "--device", "dml", cwd=tmp_path, status=3).stderr

@@ -38,6 +38,8 @@ class Block(nn.Module):
 
 
 class CifarResNet(nn.Module):
+    """Weights start at PyTorch's scale. In front of a batch norm, the paper's larger one learns slower."""
+
     def __init__(self, depth: int, classes: int, shortcut: str = "pad") -> None:
         super().__init__()
         require_choice("shortcut", shortcut, ("pad", "projection"))
@@ -52,9 +54,6 @@ class CifarResNet(nn.Module):
         self.layer2 = stage(16, 32)
         self.layer3 = stage(32, 64)
         self.linear = nn.Linear(64, classes)
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                nn.init.kaiming_normal_(module.weight)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(images)).relu_())))

@@ -21,6 +21,11 @@ def epoch_share(
     random = np.random.default_rng([settings.seed, epoch])
     order = _balanced(targets, random) if settings.balance else random.permutation(len(targets))
     draws = augment.draw(settings.augment, len(order), size, random)
+    if augment.MIRROR in draws:
+        # Each image is mirrored in every other epoch, which teaches faster than a coin does. See Jordan,
+        # "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (2024).
+        firsts = np.random.default_rng([settings.seed, 0]).integers(0, 2, len(targets), np.int32)
+        draws[augment.MIRROR] = (firsts[order] + epoch) % 2
     steps = np.array([first_step, steps_per_epoch(len(targets), settings)])
     places = np.arange(*steps * settings.images_per_step)[seat.rank :: seat.ranks]
     return order[places], augment.select(draws, places)

@@ -1,0 +1,100 @@
+"""Every feed applies the same draws alike, and as torchvision's functions would."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms.v2 import functional
+
+from pipeline import augment
+from pipeline.data import Dataset
+from pipeline.devices import Device
+from pipeline.feeds import open_feed, shrink
+from pipeline.feeds.resident import Resident
+from pipeline.feeds.tensors import Streamed
+from pipeline.preprocess import Preprocess
+from tests.helpers import FEEDS, needs_gpu, photo
+
+PREPROCESS = Preprocess((24, 32), (10, 20, 30), (1, 2, 4), "squash", channel_order="bgr", pixel_range=255)
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+
+
+def in_grey_levels(feed, dataset, kinds, order, device="cpu"):
+    draws = augment.draw(kinds, len(order), PREPROCESS.size, np.random.default_rng(0))
+    if feed == "memory":
+        opened = Resident(dataset, PREPROCESS, 7, torch.device(device), 2, kinds)
+    else:
+        opened = Streamed(open_feed(feed, dataset, PREPROCESS, 7, Device(device)), torch.device(device))
+    batches = list(opened.tensors(order, draws))
+    assert all(batch.is_contiguous(memory_format=torch.channels_last) for batch in batches)
+    mean, std = (torch.from_numpy(each)[:, None, None] for each in PREPROCESS.in_grey_levels())
+    return (torch.cat(batches).cpu() * std + mean).flip(1), draws
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.parametrize(
+    "kinds", [(), ("pad-crop",), ("cutout",), ("mirror",), ("pad-crop", "cutout", "mirror")]
+)
+def test_shifts_holes_and_mirrors_are_exact(feed, kinds, device):
+    pictures = np.stack([photo(32, 24, seed) for seed in range(5)])
+    order = np.random.default_rng(0).integers(0, 5, 40)
+    images, draws = in_grey_levels(feed, Dataset("test", "all", pictures), kinds, order, device)
+    colour = torch.tensor(PREPROCESS.pad_colour)[:, None, None]
+    for place, image in enumerate(images):
+        expected = torch.from_numpy(pictures[order[place]]).permute(2, 0, 1) - colour
+        if "pad-crop" in kinds:
+            expected = functional.crop(expected, *draws["pad-crop"][place].tolist(), 24, 32)
+        if "cutout" in kinds:
+            expected = functional.erase(expected, *draws["cutout"][place].tolist(), torch.tensor(0))
+        if "mirror" in kinds and draws["mirror"][place]:
+            expected = functional.horizontal_flip(expected)
+        torch.testing.assert_close(image, (expected + colour).float(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("feed", FEEDS)
+def test_a_resized_crop_shows_the_drawn_window(feed, tmp_path, device):
+    rows, columns = np.mgrid[:150, :250].astype(np.uint8)  # each pixel says where it is
+    Image.fromarray(np.dstack([rows, columns, rows])).save(tmp_path / "grid.png")
+    dataset = Dataset("test", "all", [str(tmp_path / "grid.png")])
+    images, draws = in_grey_levels(feed, dataset, ("resized-crop",), np.zeros(30, np.int64), device)
+    for image, drawn in zip(images, draws["resized-crop"], strict=True):
+        top, left, tall, wide = augment.window(150, 250, drawn)
+        for row, column in ((3, 4), (20, 27)):
+            expected = top + tall * (row + 0.5) / 24 - 0.5, left + wide * (column + 0.5) / 32 - 0.5
+            assert image[:2, row, column].tolist() == pytest.approx(expected, abs=1.1)
+
+
+@given(st.integers(1, 5000), st.integers(1, 5000), st.integers(0, 1000))
+def test_a_window_lies_inside_the_picture_and_keeps_its_area(height, width, seed):
+    (drawn,) = augment.draw(("resized-crop",), 1, (224, 224), np.random.default_rng(seed))["resized-crop"]
+    top, left, tall, wide = augment.window(height, width, drawn.tolist())
+    assert min(top, left, height - top - tall, width - left - wide) > -1e-6
+    assert tall * wide == pytest.approx(drawn[0] * height * width, rel=1e-5)
+
+
+def test_cifars_shifts_are_four_pixels_each_way():
+    draws = augment.draw(("pad-crop", "mirror"), 2000, (32, 32), np.random.default_rng(0))
+    assert {tuple(row) for row in draws["pad-crop"]} == {(y, x) for y in range(-4, 5) for x in range(-4, 5)}
+    assert draws["mirror"].mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_large_photos_are_reduced_once_and_stay_upright(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIPE_CACHE", str(tmp_path / "cache"))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo(30, 20).resize((1200, 800)).save(tmp_path / "large.jpg", exif=exif)
+    photo(60, 40).save(tmp_path / "small.jpg")
+    photos = Dataset("test", "all", [str(tmp_path / name) for name in ("large.jpg", "small.jpg")])
+    reduced = shrink.shrink(photos, PREPROCESS, 2)
+    assert (Image.open(reduced.images[0]).size, reduced.images[1]) == ((64, 96), photos.images[1])
+    before, after = (in_grey_levels("pillow", each, (), np.arange(2))[0] for each in (photos, reduced))
+    assert (before - after).abs().mean() < 1
+    monkeypatch.setattr(shrink, "read_image", None)
+    assert shrink.shrink(photos, PREPROCESS, 2).images == reduced.images
+    assert shrink.shrink(photos, replace(PREPROCESS, size=(512, 512)), 2) is photos

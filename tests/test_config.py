@@ -1,0 +1,81 @@
+import json
+from pathlib import Path
+
+import pytest
+import typer
+
+from pipeline.bundle import Bundle
+from pipeline.errors import BadInput
+from pipeline.training import schedule
+from pipeline.training.settings import Settings
+from stages.cli import config, flags
+from stages.cli.app import app
+from tests.helpers import ROOT, outcome, pipe
+
+PARAMETERS = typer.main.get_command(app).commands["train"].params
+
+
+def flags_of(tmp_path, content):
+    (tmp_path / "run.toml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return config.expand([f"--config={tmp_path / 'run.toml'}"], PARAMETERS)[:-1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_entries_become_flags(tmp_path, encoding):
+    text = """weight_decay = 1e-4\r
+        data = "café photos"
+        size = [24, 32]
+        augment = []
+        balance = false
+        compile = false
+        deterministic = true
+        [model-arg]
+        shortcut = "projection"
+        tag = "7"
+    """
+    assert flags_of(tmp_path, text.encode(encoding)) == [
+        *("--weight-decay=0.0001", "--data=café photos", "--size=24,32", "--augment=none", "--no-balance"),
+        *("--deterministic", "--model-arg=shortcut='projection'", "--model-arg=tag='7'"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epoch = 3", "Did you mean epochs"),
+        ("arch = resnet18", "line 1"),
+        ("[train]\nepochs = 3", r"table \[train\]"),
+        ("balance = 'no'", "true or false"),
+        ("epochs = true", "takes a value"),
+        ("batch-size = 8\nbatch_size = 16", "twice"),
+        ("config = 'other.toml'", "unknown key"),
+    ],
+)
+def test_a_faulty_file_is_explained(tmp_path, text, message):
+    with pytest.raises(BadInput, match=message):
+        flags_of(tmp_path, text)
+
+
+def test_model_args_are_literals_or_words():
+    pairs = ["a=1", "b=0.5", "c=true", "d=None", "e=(1, 2)", "f=avg", "g='7'", "h=x=y", "a=2"]
+    expected = {"a": 2, "b": 0.5, "c": True, "d": None, "e": [1, 2], "f": "avg", "g": "7", "h": "x=y"}
+    assert json.dumps(flags.model_args(pairs)) == json.dumps(expected)
+
+
+def test_typed_flags_win_and_the_bundles_own_file_repeats_the_run(tmp_path):
+    paper = "--config", ROOT / "configs/cifar-he2016.toml"
+    typed = "--data", "digits", "--epochs", 1, "--model-arg", "shortcut=projection", "--device", "cpu"
+    bundle = Bundle(Path(pipe("train", *typed, *paper, "--json", cwd=tmp_path).json["bundle"]))
+    settings = Settings(**Settings.among(bundle.manifest.training["settings"]))
+    assert (settings.epochs, settings.nesterov, settings.weight_decay, settings.label_smoothing) == (
+        1,
+        False,
+        1e-4,
+        0,
+    )
+    assert [schedule.rate(settings, step / 390) for step in (1, 31_900, 32_000, 48_000)] == pytest.approx(
+        [0.1, 0.1, 0.01, 0.001]
+    )
+    again = pipe("train", "--config", bundle.path / "train.toml", "--json", cwd=tmp_path).json["bundle"]
+    assert again != str(bundle.path)
+    assert outcome(again) == outcome(bundle.path)

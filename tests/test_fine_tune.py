@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import pytest
+import safetensors.torch
+import torch
+
+from pipeline.bundle import BEST, WEIGHTS
+from pipeline.errors import BadInput
+from pipeline.models import catalogue
+from pipeline.preprocess import PreprocessChanges
+from stages.train import train
+from tests.helpers import choosing, photo, pipe
+
+
+def tuned(colours, source, **chosen):
+    return train(replace(choosing(colours, epochs=1, **chosen), arch=None, pretrained=str(source)))
+
+
+def moved(before, after):
+    """The top-level modules in which any tensor differs."""
+    old, new = (safetensors.torch.load_file(bundle.path / WEIGHTS) for bundle in (before, after))
+    return {key.partition(".")[0] for key in old if not torch.equal(old[key], new[key])}
+
+
+@pytest.mark.parametrize(
+    ("freeze", "expected"),
+    [
+        (0, {"conv1", "bn1", "layer1", "layer2", "layer3", "linear"}),
+        (2, {"layer2", "layer3", "linear"}),
+        ("all", {"linear"}),
+    ],
+)
+def test_frozen_blocks_keep_their_weights_and_statistics(colours, digits, freeze, expected):
+    bundle = tuned(colours, digits.path, freeze=freeze, freeze_bn=False)
+    assert moved(digits, bundle) == expected
+    assert (bundle.manifest.labels.names, bundle.preprocess) == (("blue", "green", "red"), digits.preprocess)
+
+
+@pytest.mark.parametrize(("chosen", "kept"), [({}, True), ({"lr": 0.01}, False)])
+def test_statistics_are_kept_unless_the_rate_is_high(colours, digits, chosen, kept):
+    bundles = digits, tuned(colours, digits.path, **chosen)
+    old, new = (safetensors.torch.load_file(bundle.path / WEIGHTS) for bundle in bundles)
+    assert torch.equal(old["bn1.running_mean"], new["bn1.running_mean"]) == kept
+    assert not torch.equal(old["bn1.weight"], new["bn1.weight"])
+
+
+def test_the_new_head_fits_before_any_step(colours, digits):
+    (epoch,) = tuned(colours, digits.path / BEST, lr=1e-20).manifest.training["history"]
+    assert epoch["val_top1"] == 1
+
+
+def test_the_head_stays_for_the_same_classes(colours, digits):
+    assert moved(digits, tuned(replace(colours, data="digits"), "digits", lr=1e-20)) == set()
+
+
+@pytest.mark.parametrize(
+    ("arch", "args"), [("cifar_resnet14", {"shortcut": "projection"}), ("torchvision/resnet34", {})]
+)
+def test_a_bare_state_dict_implies_its_architecture(colours, tmp_path, arch, args):
+    architecture = replace(catalogue.describe(arch, 7)[0], args=args)
+    torch.save(catalogue.build(architecture).state_dict(), tmp_path / "model.pth")
+    bundle = tuned(replace(colours, preprocess=PreprocessChanges(size=(32, 32))), "model.pth", freeze="all")
+    assert bundle.manifest.architecture == replace(architecture, classes=3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pretrained": "digits", "arch": "resnet18"}, "is a cifar_resnet8, not a resnet18"),
+        ({"pretrained": "digits", "chosen": {"freeze": 5}}, "has 4 blocks"),
+        ({"pretrained": "digits", "model_args": {"shortcut": "projection"}}, "no longer fit"),
+        ({"pretrained": "gone.pth"}, "does not exist"),
+        ({"pretrained": "cifar_resnet20"}, "No weights are published"),
+        ({"model_args": {"shortcut": "b"}}, "pad, projection"),
+        ({"model_args": {"width": 2}}, "unexpected keyword argument 'width'"),
+    ],
+)
+def test_a_model_that_cannot_be_is_refused(colours, digits, changes, message):
+    with pytest.raises(BadInput, match=message):
+        train(replace(colours, **changes))
+
+
+def test_a_folder_of_photos_needs_no_flag(real_data, tmp_path):
+    """The classes differ only at the left edge, which a centre crop would lose, and one is rare."""
+    for name, colour, count in (("marked", "red", 8), ("plain", None, 32)):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for number in range(count):
+            picture = photo(96, 32, seed=number + count * 100)
+            if colour:
+                picture.paste(colour, (0, 0, 24, 32))
+            picture.save(tmp_path / "photos" / name / f"{number}.jpg")
+    arguments = "run", "--data", "photos", "--engine", "ort", "--precision", "fp32", "--json"
+    done = pipe(*arguments, cwd=tmp_path)
+    assert (done.json["architecture"], done.json["preprocess"]["resize"]) == (
+        "timm/resnet18.a1_in1k",
+        "squash",
+    )
+    assert "drawn equally often" in done.stderr
+    assert len(done.json["history"]) < 20
+    assert {row["balanced_top1"] for row in done.json["rows"]} == {1}
+
+
+@pytest.mark.slow
+def test_resnet18_reaches_80_percent_on_tiny_imagenet(real_data, tmp_path):
+    model = "--pretrained", "timm/resnet18.a1_in1k", "--size", 128, "--epochs", 5
+    document = pipe("train", "--data", real_data / "tiny-imagenet", *model, "--json", cwd=tmp_path).json
+    assert "lemon" in document["labels"]
+    assert document["history"][-1]["val_top1"] >= 0.8

@@ -1,0 +1,155 @@
+"""The loop's arithmetic, against PyTorch's own pieces put together by hand."""
+
+import copy
+from dataclasses import replace
+from threading import Event
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.optim import lr_scheduler
+
+from pipeline.training import sampling, schedule
+from pipeline.training.history import Epoch, Position
+from pipeline.training.loop import Labelled, Trainer
+from pipeline.training.seat import Seat
+from pipeline.training.settings import Settings
+from pipeline.training.team import Team
+
+IMAGES = torch.randn(48, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+TARGETS = np.arange(48) % 6
+FLAT = Settings(epochs=1, batch_size=12, lr=0.01, schedule="step", weight_decay=0.1)
+
+
+class Rows:
+    def __init__(self, batch_size):
+        self.batch_size = batch_size
+
+    def tensors(self, order, draws=None):
+        return iter(IMAGES[order].split(self.batch_size))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.auxiliary = nn.Linear(48, 6), nn.Linear(48, 6)
+
+    def forward(self, images):
+        return self.main(images.flatten(1)), self.auxiliary(images.flatten(1))
+
+
+def one_epoch(model, settings):
+    training = Labelled(Rows(settings.batch_size), TARGETS, (4, 4))
+    trainer = Trainer(copy.deepcopy(model), training, settings, Team(Seat(), torch.device("cpu")))
+    list(trainer.rest_of_epoch(Event()))
+    return trainer
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
+def test_an_epoch_is_that_of_a_plain_loop(optimizer, accumulate):
+    model = TwoHeads()
+    trainer = one_epoch(
+        model, replace(FLAT, optimizer=optimizer, batch_size=12 // accumulate, accumulate=accumulate)
+    )
+    weights, biases = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    plain = {
+        "sgd": torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=0.1, nesterov=True),
+        "adam": torch.optim.Adam(model.parameters(), 0.01, weight_decay=0.1),
+        "adamw": torch.optim.AdamW(
+            [{"params": weights, "weight_decay": 0.1}, {"params": biases}], 0.01, weight_decay=0
+        ),
+    }[optimizer]
+    sums = np.zeros(3)
+    for batch in sampling.epoch_share(TARGETS, (4, 4), FLAT, Seat(), 1)[0].reshape(4, 12):
+        outputs, targets = model(IMAGES[batch]), torch.from_numpy(TARGETS[batch])
+        main, auxiliary = (
+            nn.functional.cross_entropy(each, targets, label_smoothing=0.1) for each in outputs
+        )
+        plain.zero_grad()
+        (main + 0.3 * auxiliary).backward()
+        plain.step()
+        sums += (
+            12 * main.item(),
+            (outputs[0].argmax(1) == targets).sum(),
+            (outputs[0].argmin(1) != targets).sum(),
+        )
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
+    tally = trainer.position.tally
+    assert (tally.steps, tally.images, tally.loss, tally.top1, tally.top5) == pytest.approx(
+        (4, 48, *sums), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("chosen", "theirs"),
+    [
+        ({"schedule": "step", "step_every": 3}, lambda sgd: lr_scheduler.StepLR(sgd, 3)),
+        (
+            {"schedule": "step", "step_at": (2, 7), "step_factor": 0.5},
+            lambda sgd: lr_scheduler.MultiStepLR(sgd, [2, 7], 0.5),
+        ),
+        ({"schedule": "cosine"}, lambda sgd: lr_scheduler.CosineAnnealingLR(sgd, 10)),
+    ],
+)
+def test_schedules_are_pytorchs(chosen, theirs):
+    sgd = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.4)
+    scheduler = theirs(sgd)
+    for epoch in range(10):
+        assert schedule.rate(Settings(epochs=10, lr=0.4, **chosen), epoch) == pytest.approx(
+            sgd.param_groups[0]["lr"]
+        )
+        sgd.step()
+        scheduler.step()
+
+
+@pytest.mark.parametrize(("name", "late"), [("one-cycle", 0.1), ("cosine", 0.0586), ("step", 0.4)])
+def test_warm_up_rises_to_the_peak(name, late):
+    settings = Settings(epochs=10, lr=0.4, schedule=name, warmup_epochs=2)
+    assert [schedule.rate(settings, at) for at in (0.5, 2, 8)] == pytest.approx([0.1, 0.4, late], abs=1e-4)
+
+
+@given(st.integers(1, 4), st.integers(0, 2), st.booleans())
+def test_the_ranks_share_out_the_batches_of_one(ranks, first_step, balance):
+    settings, targets = Settings(batch_size=12, augment=("pad-crop",), balance=balance), np.arange(50) % 7
+    whole, draws = sampling.epoch_share(targets, (32, 32), settings, Seat(), 3)
+    for rank in range(ranks):
+        share, drawn = sampling.epoch_share(targets, (32, 32), settings, Seat(rank, ranks), 3, first_step)
+        assert share.tolist() == whole[12 * first_step + rank :: ranks].tolist()
+        assert drawn["pad-crop"].tolist() == draws["pad-crop"][12 * first_step + rank :: ranks].tolist()
+    assert len(whole) == 48
+    assert balance or len(set(whole)) == 48
+
+
+def test_each_image_is_mirrored_in_every_other_epoch():
+    flips = np.zeros((2, 48), int)
+    for epoch in (1, 2):
+        order, draws = sampling.epoch_share(TARGETS, (4, 4), replace(FLAT, augment=("mirror",)), Seat(), epoch)
+        flips[epoch - 1, order] = draws["mirror"]
+    assert set(flips.sum(0)) == {1}
+    assert 12 < flips[0].sum() < 36
+
+
+def test_balancing_draws_classes_equally_and_spreads_the_repeats():
+    targets = np.repeat([0, 2, 3], [100, 15, 5])
+    order, _ = sampling.epoch_share(targets, (8, 8), Settings(batch_size=12, balance=True), Seat(), 1)
+    assert np.bincount(targets[order]).tolist() == [40, 0, 40, 40]
+    times = np.bincount(order)
+    assert (times[:100].max(), set(times[100:115]), set(times[115:])) == (1, {2, 3}, {8})
+
+
+def test_the_best_epoch_is_by_balanced_top1_and_a_tie_is_no_gain():
+    scores = [(0.9, 0.5), (0.8, 0.7), (0.95, 0.6), (0.8, 0.7)]
+    history = [
+        Epoch(n, 0, 0, 0, None, 0, top1, None, mean, 0, 0, 0) for n, (top1, mean) in enumerate(scores, 1)
+    ]
+    position = Position(4, history=history)
+    assert position.best.epoch == 4
+    assert [position.has_stalled(Settings(patience=patience)) for patience in (0, 2, 3)] == [
+        False,
+        True,
+        False,
+    ]

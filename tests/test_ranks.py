@@ -1,0 +1,91 @@
+"""Two gloo ranks on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from pipeline.bundle import WEIGHTS, Bundle
+from pipeline.errors import BadInput
+from stages.bench import evaluate
+from stages.job import Inputs, Job
+from stages.options import DataOptions, RunOptions
+from stages.train import train
+from tests.helpers import ROOT, Finished, choosing, interrupt, outcome, pipe
+
+RUN = "train", "--epochs", "4", "--batch-size", "64", "--device", "cpu", "--log-every", "1"
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    return pipe(*RUN, "--nproc", 2, "--json", cwd=tmp_path_factory.mktemp("ranks"))
+
+
+def test_one_rank_speaks_and_validation_counts_each_image_once(two_ranks):
+    assert two_ranks.stderr.count("Epoch 1 of 4: 19 of 19 ") == 1
+    bundle = Bundle(Path(two_ranks.json["bundle"]))
+    assert list(bundle.path.parent.iterdir()) == [bundle.path]
+    best = two_ranks.json["history"][bundle.manifest.training["best_epoch"] - 1]
+    job = Job(bundle, Inputs(DataOptions(split="val", feeds=("pillow",))))
+    (row,) = evaluate(job, RunOptions(("torch",), ("cpu",), ("fp32",))).result.rows
+    assert (row.images, row.top1, row.loss) == (
+        181,
+        best["val_top1"],
+        pytest.approx(best["val_loss"], abs=1e-5),
+    )
+
+
+def test_two_ranks_reach_the_weights_of_one(colours):
+    """With statistics frozen, only the order of the sums differs."""
+    options = choosing(colours, epochs=1, batch_size=8, accumulate=2, freeze_bn=True, lr=0.01)
+    one, two = (train(replace(options, nproc=ranks)).path / WEIGHTS for ranks in (1, 2))
+    torch.testing.assert_close(*map(safetensors.torch.load_file, (one, two)), atol=1e-5, rtol=0)
+
+
+def test_torchrun_gives_what_nproc_does(two_ranks, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    done = subprocess.run(
+        [sys.executable, *torchrun, "-m", "stages", *RUN, "--json"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert outcome(Finished(0, done.stdout, done.stderr).json["bundle"]) == outcome(two_ranks.json["bundle"])
+
+
+def test_a_signal_to_the_launcher_saves_and_resumes_on_as_many_ranks(two_ranks, tmp_path):
+    log = interrupt(
+        *RUN, "--nproc", 2, cwd=tmp_path, after="Epoch 1 of 4: 3 of", sent=signal.SIGTERM, status=130
+    )
+    assert log.count("Stopped and saved") == 1
+    resumed = pipe("train", "--resume", "--json", cwd=tmp_path).json["bundle"]
+    assert outcome(resumed) == outcome(two_ranks.json["bundle"])
+
+
+def test_a_fault_in_the_second_rank_is_reported_as_itself(colours, tmp_path):
+    data = Path(colours.data).rename(tmp_path / "train")
+    for number in range(2):
+        (tmp_path / "val/red").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"val/red/{number}.png").write_bytes(
+            (data / "red/0.png").read_bytes()[: None if not number else 40]
+        )
+    with pytest.raises(BadInput, match=r"1\.png"):
+        train(replace(colours, data=str(tmp_path), nproc=2))
