@@ -16,6 +16,8 @@ from pipeline.errors import BadInput
 from pipeline.labels import Labels
 
 TRAINING, JUDGING, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))
+PRETRAINING = "roles/pretraining.txt"
+"""What trained the bundle that this one was fine-tuned from."""
 CALIBRATION_IMAGES = 256
 # More than are needed, but not the whole split: each candidate is read to learn whether it is scored.
 _CANDIDATES = 8 * CALIBRATION_IMAGES
@@ -31,9 +33,13 @@ class TrainingRoles(NamedTuple):
 def record(bundle: Bundle, role: str, images: Dataset, *, carved: bool = False) -> None:
     settings = {"source": images.source, "split": images.split, "images": len(images), "carved": carved}
     recipe = Recipe(settings=settings | {"fingerprint": images.fingerprint})
+    write(bundle, role, images.digests, recipe)
+
+
+def write(bundle: Bundle, role: str, digests: list[str], recipe: Recipe) -> None:
     if not bundle.is_current(role, recipe):
         with bundle.writing(role, recipe) as (draft, _):
-            draft.write_bytes("".join(f"{digest}\n" for digest in images.digests).encode())
+            draft.write_bytes("".join(f"{digest}\n" for digest in digests).encode())
 
 
 def recorded(bundle: Bundle, *roles: str) -> set[str]:
@@ -86,7 +92,8 @@ def for_scoring(bundle: Bundle, data: Data, split: str | None = None) -> Dataset
     images = data.split(split) if split else data.first_of("test", "val")
     training = bundle.manifest.files.get(TRAINING)
     if training and training.made_from.settings["carved"] and len(data.readers) == 1 and not split:
-        return images.without(recorded(bundle, TRAINING, JUDGING)) or images
+        left_over = images.without(recorded(bundle, TRAINING, JUDGING)) or images
+        return left_over.without(recorded(bundle, PRETRAINING)) or left_over
     return images
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipeline import events
-from pipeline.bundle import MANIFEST, WEIGHTS, Bundle
+from pipeline.bundle import BEST, LAST, MANIFEST, WEIGHTS, Bundle
 from pipeline.errors import BadInput
 from pipeline.images import is_litter
 
@@ -48,6 +48,13 @@ def newest_bundle(
 def locate(path: Path) -> Path:
     """A bundle under `artifacts/` may be named without that folder."""
     return ARTIFACTS / path if not path.exists() and is_bundle(ARTIFACTS / path) else path
+
+
+def holder_of(path: Path) -> Path | None:
+    """The bundle at `path`, or the one whose weights or checkpoint it is."""
+    names = [name for name in (WEIGHTS, LAST, BEST) if path.is_file() and path.absolute().match(name)]
+    folders = path, *(path.absolute().parents[name.count("/")] for name in names)
+    return next(filter(is_bundle, folders), None)
 
 
 def open_bundle(path: Path | None) -> Bundle:

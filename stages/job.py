@@ -28,8 +28,13 @@ class Job:
 
     def __post_init__(self) -> None:
         training = self.bundle.manifest.training
+        if training and not training["history"]:
+            raise BadInput(
+                f"{self.bundle.path} has no weights yet, as no epoch has finished. Continue it with "
+                "`pipe train --resume`."
+            )
         if training and not training["finished"]:
-            done = training["history"][-1]["epoch"] if training["history"] else 0
+            done = training["history"][-1]["epoch"]
             events.warn(
                 f"This model's training has run only {done} of its {training['settings']['epochs']} epochs. "
                 "`pipe train --resume` continues it."

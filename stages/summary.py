@@ -62,6 +62,8 @@ def _describe(source: str | None, options: SummaryOptions) -> tuple[Architecture
     if (path and path.is_dir()) or not (source or options.arch):
         manifest = workspace.open_bundle(path).manifest
         return manifest.architecture, manifest.preprocess
+    if path and (holder := workspace.holder_of(path)):
+        return _describe(str(holder), replace(options, arch=None))
     from pipeline.models import catalogue, checkpoint
 
     if path and path.is_file():

@@ -43,6 +43,7 @@ SWEPT = [
     ("inception_v3", 299, {"aux_logits": True}),
     ("googlenet", 64, {"aux_logits": True}),
     ("timm/test_vit", 64, {}),
+    ("timm/mobileone_s0", 224, {}),
 ]
 
 

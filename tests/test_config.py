@@ -27,7 +27,7 @@ def test_entries_become_flags(tmp_path, encoding):
         size = [24, 32]
         augment = []
         balance = false
-        compile = false
+        resume = false
         deterministic = true
         [model-arg]
         shortcut = "projection"
@@ -54,6 +54,21 @@ def test_entries_become_flags(tmp_path, encoding):
 def test_a_faulty_file_is_explained(tmp_path, text, message):
     with pytest.raises(BadInput, match=message):
         flags_of(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("typed", "left"),
+    [
+        ("--schedule=cosine", ["--schedule=step"]),
+        ("--step-every=3", ["--step-factor=0.5"]),
+        ("--schedule=step", None),
+    ],
+)
+def test_a_typed_schedule_displaces_the_files(tmp_path, typed, left):
+    everything = flags_of(tmp_path, 'schedule = "step"\nstep-at = [1, 2]\nstep-factor = 0.5')
+    assert config.expand(["--config", str(tmp_path / "run.toml"), typed], PARAMETERS)[:-3] == (
+        left or everything
+    )
 
 
 def test_model_args_are_literals_or_words():

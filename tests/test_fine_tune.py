@@ -1,13 +1,17 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
+from pipeline import roles
 from pipeline.bundle import BEST, WEIGHTS
 from pipeline.errors import BadInput
 from pipeline.models import catalogue
 from pipeline.preprocess import PreprocessChanges
+from stages.job import Job
+from stages.options import Destination
 from stages.train import train
 from tests.helpers import choosing, photo, pipe
 
@@ -49,6 +53,22 @@ def test_the_new_head_fits_before_any_step(colours, digits):
     assert epoch["val_top1"] == 1
 
 
+def test_what_trained_the_first_bundle_is_not_scored_after_the_folder_grows(colours, tmp_path):
+    first = train(choosing(colours, epochs=1))
+    for number in range(9):
+        photo(16, 16, number).save(tmp_path / f"colours/blue/0-{number}.png")
+    second = tuned(colours, first.path)
+    assert roles.recorded(first, roles.TRAINING).isdisjoint(Job(second).held_out.digests)
+
+
+def test_the_same_command_resumes_a_fine_tuning_and_another_model_does_not(colours, digits):
+    first = tuned(colours, "digits")
+    again = replace(colours, arch=None, pretrained="digits", resume=True)
+    assert train(again).path == first.path
+    with pytest.raises(BadInput, match="--pretrained cannot change"):
+        train(replace(again, pretrained="timm/resnet18"))
+
+
 def test_the_head_stays_for_the_same_classes(colours, digits):
     assert moved(digits, tuned(replace(colours, data="digits"), "digits", lr=1e-20)) == set()
 
@@ -69,6 +89,10 @@ def test_a_bare_state_dict_implies_its_architecture(colours, tmp_path, arch, arg
         ({"pretrained": "digits", "arch": "resnet18"}, "is a cifar_resnet8, not a resnet18"),
         ({"pretrained": "digits", "chosen": {"freeze": 5}}, "has 4 blocks"),
         ({"pretrained": "digits", "model_args": {"shortcut": "projection"}}, "no longer fit"),
+        (
+            {"pretrained": "digits", "destination": Destination(Path("artifacts/digits"), True)},
+            "another --out",
+        ),
         ({"pretrained": "gone.pth"}, "does not exist"),
         ({"pretrained": "cifar_resnet20"}, "No weights are published"),
         ({"model_args": {"shortcut": "b"}}, "pad, projection"),

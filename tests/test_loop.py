@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler
 
+from pipeline.models import layout
 from pipeline.training import sampling, schedule
 from pipeline.training.history import Epoch, Position
 from pipeline.training.loop import Labelled, Trainer
@@ -127,7 +128,9 @@ def test_the_ranks_share_out_the_batches_of_one(ranks, first_step, balance):
 def test_each_image_is_mirrored_in_every_other_epoch():
     flips = np.zeros((2, 48), int)
     for epoch in (1, 2):
-        order, draws = sampling.epoch_share(TARGETS, (4, 4), replace(FLAT, augment=("mirror",)), Seat(), epoch)
+        order, draws = sampling.epoch_share(
+            TARGETS, (4, 4), replace(FLAT, augment=("mirror",)), Seat(), epoch
+        )
         flips[epoch - 1, order] = draws["mirror"]
     assert set(flips.sum(0)) == {1}
     assert 12 < flips[0].sum() < 36
@@ -153,3 +156,13 @@ def test_the_best_epoch_is_by_balanced_top1_and_a_tie_is_no_gain():
         True,
         False,
     ]
+
+
+def test_channels_last_spares_the_layers_that_cannot_take_it():
+    model = nn.ModuleList([nn.Conv2d(3, 48, 1, 2), nn.Conv2d(48, 8, 3), nn.Conv3d(2, 2, 3)])
+    layout.to_channels_last(model, torch.device("cpu"))
+    features = model[0](torch.ones(4, 3, 224, 224).contiguous(memory_format=torch.channels_last))
+    assert features.is_contiguous()
+    assert model[1](features).is_contiguous(memory_format=torch.channels_last)
+    features.sum().backward()
+    assert model[0].weight.grad.unique().tolist() == [4 * 112 * 112]

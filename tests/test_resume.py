@@ -102,6 +102,20 @@ def test_a_damaged_last_checkpoint_gives_way_to_the_best(colours, notes):
     assert any("Going back to the best" in note for note in notes)
 
 
+def test_the_first_command_keeps_a_later_rate_and_naming_the_bundle_sets_it(colours):
+    first = replace(choosing(colours, epochs=1, lr=0.1), resume=True)
+    path = train(first).path
+    runs = choosing(RESUME, lr=0.01), first, replace(first, resume_from=path)
+    assert [train(run).manifest.training["settings"]["lr"] for run in runs] == [0.01, 0.01, 0.1]
+
+
+def test_a_bundle_with_no_finished_epoch_says_so(colours):
+    with ctrl_c("Epoch 1", 1):
+        train(colours)
+    with pytest.raises(BadInput, match="no epoch has finished"):
+        Job(workspace.newest_bundle(with_weights=False))
+
+
 def test_a_run_can_be_lengthened_and_its_data_moved(colours, tmp_path):
     first = train(choosing(colours, epochs=1))
     moved = shutil.move(colours.data, tmp_path / "moved")
@@ -142,6 +156,8 @@ def test_a_checkpoint_of_the_imagenet_example_goes_on(colours, tmp_path, has_sch
     )
 
     options = replace(RESUME, data=colours.data, device="cpu", resume_from=tmp_path / "checkpoint.pth.tar")
+    with pytest.raises(BadInput, match="31 epochs already"):
+        train(replace(options, chosen={"epochs": 31}))
     bundle = train(replace(options, chosen={"epochs": 32}, preprocess=PreprocessChanges(size=(32, 32))))
     (epoch,) = bundle.manifest.training["history"]
     assert (epoch["epoch"], epoch["lr"], bundle.is_intact(WEIGHTS)) == (32, pytest.approx(0.005), True)
@@ -149,5 +165,6 @@ def test_a_checkpoint_of_the_imagenet_example_goes_on(colours, tmp_path, has_sch
     after = torch.load(bundle.path / LAST)["optimizer"]["fc.bias"]["momentum_buffer"]
     before = sgd.state[model.module.fc.bias]["momentum_buffer"][:3]
     assert after.sum().item() == pytest.approx(0.8 * before.sum().item(), abs=1e-4)
-    with pytest.raises(BadInput, match="31 epochs already"):
-        train(replace(options, chosen={"epochs": 31}))
+    again = train(replace(options, chosen={"epochs": 33}))
+    assert (again.path, again.manifest.training["history"][0]) == (bundle.path, epoch)
+    assert 'arch = "torchvision/shufflenet_v2_x0_5"' in (bundle.path / "train.toml").read_text()

@@ -3,12 +3,15 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pipeline import events, workspace
 from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
+from pipeline.data import open_data
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.feeds import resident
+from pipeline.models import cifar_resnet
 from pipeline.training.loop import Trainer
 from stages.bench import evaluate
 from stages.job import Inputs, Job
@@ -134,6 +137,23 @@ def test_a_slurm_job_names_the_run_and_finds_it_again(colours, monkeypatch):
     first, again = train(requeued), train(requeued)
     assert first.path == again.path == (workspace.ARTIFACTS / "slurm-4242").absolute()
     assert first.manifest.training["history"] == again.manifest.training["history"]
+    second = train(choosing(colours, epochs=1))
+    assert (second.path.name, train(requeued).path) == ("slurm-4242-2", second.path)
+    monkeypatch.setenv("SLURM_JOB_ID", "424")
+    assert train(requeued).path.name == "slurm-424"
+
+
+def test_unreadable_images_are_named_together(colours, tmp_path):
+    for name in ("red/a.png", "blue/b.png"):
+        (tmp_path / "colours" / name).write_text("no image")
+    dataset, preprocess = open_data(colours.data).first_of(), cifar_resnet.PREPROCESS
+    with pytest.raises(BadInput, match=r"b\.png .*a\.png"):
+        resident.Resident(dataset, preprocess, 8, torch.device("cpu"), 2)
+
+
+def test_a_warm_up_that_fills_the_run_gets_a_warning(colours, notes):
+    train(choosing(colours, epochs=1, warmup_epochs=5))
+    assert any("fills the run" in note for note in notes)
 
 
 def test_a_set_too_big_for_memory_is_streamed(colours, monkeypatch):

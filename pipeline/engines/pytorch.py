@@ -54,7 +54,7 @@ class TorchEngine(Engine):
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
         import torch
 
-        from pipeline.models import weights
+        from pipeline.models import layout, weights
 
         self._torch, self._device = torch, torch_device(setting.device)
         self._dtype = torch.float16 if setting.precision == "fp16" else torch.float32
@@ -63,8 +63,8 @@ class TorchEngine(Engine):
         if self._device.type == "cuda":  # cuDNN's default for fp32 is TF32, which has ten bits of mantissa
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
             self.options |= {"tf32": False, "cuda_graphs": False}
-        model = weights.restore(bundle).to(self._device, self._dtype)
-        self._model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._model = weights.restore(bundle).to(self._dtype)
+        layout.to_channels_last(self._model, self._device)
 
     @staticmethod
     def best_device() -> Device:

@@ -1,17 +1,21 @@
 """What every feed gives: batches of normalised images, each image exactly once, in the order asked."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from pipeline import events
 from pipeline.augment import Draws, select
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.devices import Device
 from pipeline.errors import BadInput
 from pipeline.preprocess import Floats, Preprocess
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,14 @@ def is_fitted(dataset: Dataset, preprocess: Preprocess) -> bool:
     """Whether the pictures are in memory at the model's size already, as CIFAR's are."""
     same_size = not isinstance(dataset.images, list) and dataset.images.shape[1:3] == preprocess.size
     return same_size and preprocess.crop_fraction == 1
+
+
+def in_threads(work: Callable[[int], T], indices: Sequence[int], workers: int, activity: str) -> list[T]:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return list(events.track(pool.map(work, indices), activity, len(indices)))
+    finally:  # so that an interrupt does not wait for the rest
+        pool.shutdown(cancel_futures=True)
 
 
 class Feed(ABC):

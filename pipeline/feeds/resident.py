@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +11,16 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline import augment, events
+from pipeline import augment
 from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.feeds.base import is_fitted
+from pipeline.errors import BadInput
+from pipeline.feeds.base import in_threads, is_fitted
 from pipeline.feeds.pillow import fit
 from pipeline.images import read_image
 from pipeline.preprocess import Pixels, Preprocess
 
+_FAULTS_NAMED = 5
 _DETAIL_FOR_CROPS = 1.25  # a resized crop zooms in, so its pictures are held larger than the model's input
 
 
@@ -140,15 +141,17 @@ def _hold(
         return held, sizes
     enough = None if exact else 2 * math.ceil(max(held_as.size) / held_as.crop_fraction)
 
-    def decode(index: int) -> None:
+    def decode(index: int) -> BadInput | None:
         image = dataset.images[index]
-        picture = read_image(image, enough) if isinstance(image, str) else Image.fromarray(image)
+        try:
+            picture = read_image(image, enough) if isinstance(image, str) else Image.fromarray(image)
+        except BadInput as error:
+            return error
         inside[index], sizes[index] = fit(picture, held_as), (picture.height, picture.width)
+        return None
 
-    pool = ThreadPoolExecutor(workers)
-    try:
-        for _ in events.track(pool.map(decode, range(len(dataset))), "Decoding images", len(dataset)):
-            pass
-    finally:
-        pool.shutdown(cancel_futures=True)
+    faults = list(filter(None, in_threads(decode, range(len(dataset)), workers, "Decoding images")))
+    if faults:
+        more = f" So it is with {len(faults) - _FAULTS_NAMED:,} more." if len(faults) > _FAULTS_NAMED else ""
+        raise BadInput(" ".join(map(str, faults[:_FAULTS_NAMED])) + more)
     return held, sizes

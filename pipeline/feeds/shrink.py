@@ -1,7 +1,6 @@
 """Reduced copies of large photos, so that a set too big for memory is not decoded in full in every epoch."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +8,7 @@ from PIL import Image
 
 from pipeline import cache, events, files
 from pipeline.data.dataset import Dataset, content_digest
+from pipeline.feeds.base import in_threads
 from pipeline.images import read_image, stored_size
 from pipeline.preprocess import Preprocess
 
@@ -44,10 +44,5 @@ def shrink(dataset: Dataset, preprocess: Preprocess, workers: int, start: float 
 
     events.note(f"The photos are large, so training reads reduced copies. They are kept in {folder}.")
     order = np.roll(np.arange(len(paths)), -int(start * len(paths)))
-    pool = ThreadPoolExecutor(workers)
-    try:
-        for _ in events.track(pool.map(reduce, order), "Reducing photos", len(paths)):
-            pass
-    finally:
-        pool.shutdown(cancel_futures=True)
+    in_threads(reduce, order.tolist(), workers, "Reducing photos")
     return replace(dataset, images=copies)

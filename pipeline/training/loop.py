@@ -18,7 +18,7 @@ from pipeline.data.dataset import Indices
 from pipeline.errors import CheckFailed
 from pipeline.feeds.tensors import TensorFeed
 from pipeline.measure.accuracy import Accuracy, Scorer
-from pipeline.models import blocks
+from pipeline.models import blocks, layout
 from pipeline.training import optimiser, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, Position, Tally
@@ -44,7 +44,8 @@ class Trainer:
         self, model: nn.Module, training: Labelled, settings: Settings, team: Team, *, compiled: bool = False
     ) -> None:
         self._training, self._settings, self._team, self._device = training, settings, team, team.device
-        self.model: nn.Module = model.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        layout.to_channels_last(model, self._device)
+        self.model = model
         self.position = Position()
         self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
         self.classes = 0
@@ -58,7 +59,7 @@ class Trainer:
 
     def checkpoint(self) -> Checkpoint:
         state = self.model.state_dict()
-        if not all(tensor.isfinite().all() for tensor in state.values()):
+        if not all(self._team.gather(all(tensor.isfinite().all() for tensor in state.values()))):
             raise Diverged
         moments = optimiser.state_of(self._optimiser, self.model)
         return Checkpoint(state, moments, self.position, self._scaler.state_dict())

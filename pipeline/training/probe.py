@@ -69,8 +69,9 @@ def _is_plain(layer: nn.Module, features: int) -> bool:
 
 def _regress(layer: nn.Module, features: Tensor, targets: Tensor, weights: Tensor, team: Team) -> None:
     assert isinstance(layer, nn.Linear | nn.Conv2d)
+    problem = (tensor.to(team.device) for tensor in (features, targets, weights))
     weight, bias = team.lead(
-        lambda: _logistic(features, targets, weights, len(layer.weight), layer.bias is not None)
+        lambda: _logistic(*problem, classes=len(layer.weight), has_bias=layer.bias is not None)
     )
     with torch.no_grad():
         layer.weight.copy_(weight.view_as(layer.weight))
@@ -79,14 +80,14 @@ def _regress(layer: nn.Module, features: Tensor, targets: Tensor, weights: Tenso
 
 
 def _logistic(
-    features: Tensor, targets: Tensor, weights: Tensor, classes: int, has_bias: bool
+    features: Tensor, targets: Tensor, weights: Tensor, *, classes: int, has_bias: bool
 ) -> tuple[Tensor, Tensor]:
     # Scaled, so that one penalty suits features of any size.
     centre = features.mean(0) * has_bias
     scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)
     scaled = (features - centre) / scale
-    weight = torch.zeros(classes, features.shape[1], requires_grad=True)
-    bias = torch.zeros(classes, requires_grad=has_bias)
+    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=has_bias)
     solver = torch.optim.LBFGS(
         [weight, bias][: 1 + has_bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe"
     )
@@ -100,4 +101,4 @@ def _logistic(
 
     solver.step(objective)
     unscaled = weight.detach() / scale
-    return unscaled, bias.detach() - unscaled @ centre
+    return unscaled.cpu(), (bias.detach() - unscaled @ centre).cpu()

@@ -140,7 +140,8 @@ def _remark_on_data(bundle: Bundle, images: Dataset) -> None:
         cause = "These are generated images" if images.source == FAKE else "These images have no labels"
         events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
         return
-    trained_on, judged_on = (roles.recorded(bundle, role) for role in (roles.TRAINING, roles.JUDGING))
+    trained_on = roles.recorded(bundle, roles.TRAINING, roles.PRETRAINING)
+    judged_on = roles.recorded(bundle, roles.JUDGING)
     if seen := sum(digest in trained_on for digest in images.digests):
         events.warn(
             f"The model was trained on {seen:,} of the {len(images):,} scored images: it is flattered."

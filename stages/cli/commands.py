@@ -9,6 +9,7 @@ import typer
 
 from pipeline import environment, workspace
 from pipeline.bundle import Bundle
+from pipeline.data import DIGITS, open_data
 from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
 from pipeline.errors import BadInput, PipeError, require_range
 from pipeline.files import write_json
@@ -68,6 +69,8 @@ def run_command(
         _refuse("only when pipe trains", **vars(training))
     if named is None or training.resume:
         _refuse("only to a model that is loaded", labels=labels)
+        if data.split and data.data is None and not training.resume:
+            open_data(DIGITS).split(data.split)  # a slip is answered before the training
         trained = train.train(
             training.options(
                 named,
@@ -79,7 +82,9 @@ def run_command(
                 limit=data.limit,
                 feed=_if_single(inputs.options.feeds),
                 workers=data.workers,
-                device=next((device for device in options.devices if not device.startswith("dml")), None),
+                device=max(
+                    (name for name in options.devices if name.startswith(("cpu", "cuda"))), default=None
+                ),
                 threads=_if_single(options.threads),
                 preprocess=changes,
                 destination=destination.options(),
@@ -122,7 +127,7 @@ def train_command(
         int | None, flags.option("N", "The total over all ranks. Default: up to 128.")
     ] = None,
     precision: Annotated[
-        str | None, flags.option("PRECISION", "fp32, bf16 or fp16. Default: mixed on CUDA, and else fp32.")
+        str | None, flags.option("PRECISION", "fp32, bf16 or fp16. Default: the fastest here.")
     ] = None,
     limit: flags.Limit = None,
     feed: flags.Feed = None,

@@ -8,22 +8,34 @@ from typing import Any
 from pipeline import files
 from pipeline.errors import BadInput, near_matches
 
-_FLAG = "--config"
-
 
 def expand(arguments: list[str], parameters: list[Any]) -> list[str]:
     """`arguments` follow the command's name, and `parameters` are that command's."""
     options = {p.opts[0].removeprefix("--"): p for p in parameters if p.opts[0].startswith("--")}
     if options.pop("config", None) is None:
         return arguments
-    paths = [after for word, after in pairwise(arguments) if word == _FLAG]
-    paths += [word.partition("=")[2] for word in arguments if word.startswith(f"{_FLAG}=")]
+    paths = _typed("config", arguments)
     if len(paths) > 1:
-        raise BadInput(f"{_FLAG} is given {len(paths)} times. Merge the files into one.")
-    return [*_flags_in(Path(paths[0]), options), *arguments] if paths else arguments
+        raise BadInput(f"--config is given {len(paths)} times. Merge the files into one.")
+    if not paths:
+        return arguments
+    found = _flags_in(Path(paths[0]), options)
+    # These exclude one another, so a typed one has to displace the file's.
+    if _typed("step-every", arguments) or _typed("step-at", arguments):
+        found = {
+            name: words for name, words in found.items() if name not in ("step-every", "step-at", "schedule")
+        }
+    if {name.lower() for name in _typed("schedule", arguments)} - {"step"}:
+        found = {name: words for name, words in found.items() if not name.startswith("step-")}
+    return [*(word for words in found.values() for word in words), *arguments]
 
 
-def _flags_in(path: Path, options: dict[str, Any]) -> list[str]:
+def _typed(name: str, arguments: list[str]) -> list[str]:
+    values = [after for word, after in pairwise(arguments) if word == f"--{name}"]
+    return values + [word.partition("=")[2] for word in arguments if word.startswith(f"--{name}=")]
+
+
+def _flags_in(path: Path, options: dict[str, Any]) -> dict[str, list[str]]:
     try:
         entries = tomllib.loads(files.read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -41,7 +53,7 @@ def _flags_in(path: Path, options: dict[str, Any]) -> list[str]:
             hint = near_matches(name, options) or " The keys are the command's flags, without the dashes."
             raise BadInput(f"{path} has an unknown key '{key}'.{hint}")
         words[name] = _as_flags(path, name, value, options[name])
-    return [word for flag in words.values() for word in flag]
+    return words
 
 
 def _as_flags(path: Path, name: str, value: Any, option: Any) -> list[str]:

@@ -53,7 +53,7 @@ class TrainingFlags:
     ] = None
     seed: Annotated[int | None, option("N", "Seeds the weights, the order and the augmentation.")] = None
     deterministic: Annotated[bool, switch("--deterministic", "Use only kernels that repeat exactly.")] = False
-    compile: Annotated[bool, switch("--compile", "Train through torch.compile.")] = False
+    compile: Annotated[bool | None, switch("--compile/--no-compile", "Train through torch.compile.")] = None
     nproc: Annotated[int | None, option("N", "Train in N processes, each with a GPU if there are any.")] = (
         None
     )

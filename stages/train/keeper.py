@@ -18,12 +18,13 @@ from pipeline.training.board import Board
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 from pipeline.training.settings import Settings
+from pipeline.training.team import Team
 
 CONFIG = "train.toml"
 
 
 class Keeper:
-    """A new bundle is made at the first save, so that a false start replaces nothing."""
+    """A new bundle is made at the first save, so that a false start replaces nothing. Rank 0 writes."""
 
     def __init__(
         self,
@@ -32,32 +33,37 @@ class Keeper:
         images: TrainingRoles,
         used: dict[str, Any],
         given: dict[str, Any],
+        team: Team,
+        seen_before: set[str],
     ) -> None:
         self.path, self._manifest, self._images = path, manifest, images
+        self._team, self._seen_before = team, seen_before
+        self.has_saved = False
         self._settings = Settings(**Settings.among(used))
         self._training: dict[str, Any] = (
             {"run": uuid.uuid4().hex, "given": given} | (manifest.training or {}) | {"settings": used}
         )
         self._opened: tuple[Bundle, Board] | None = None
-        fingerprints = {
-            roles.TRAINING: images.training.fingerprint,
-            roles.JUDGING: images.judging.fingerprint,
-        }
-        for role, fingerprint in fingerprints.items():
-            if (
-                role in manifest.files
-                and manifest.files[role].made_from.settings["fingerprint"] != fingerprint
-            ):
-                raise BadInput(
-                    f"The images in {manifest.data} are not those that this run began with. Name those with "
-                    f"--data, or start a new run with --pretrained {path}."
-                )
-
-    @property
-    def has_saved(self) -> bool:
-        return self._opened is not None
+        team.lead(self._require_same_images)
 
     def save(self, checkpoint: Checkpoint) -> None:
+        self._team.lead(lambda: self._write(checkpoint))
+        self.has_saved = True
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened[1].close()
+
+    def _require_same_images(self) -> None:
+        for role, images in ((roles.TRAINING, self._images.training), (roles.JUDGING, self._images.judging)):
+            fingerprint, record = images.fingerprint, self._manifest.files.get(role)
+            if record and record.made_from.settings["fingerprint"] != fingerprint:
+                raise BadInput(
+                    f"The images in {self._manifest.data} are not those that this run began with. Name those "
+                    f"with --data, or start a new run with --pretrained {self.path}."
+                )
+
+    def _write(self, checkpoint: Checkpoint) -> None:
         """The last checkpoint comes first. All else follows from it, and is made again on resuming."""
         bundle, board = self._opened = self._opened or self._open()
         with bundle.writing(LAST, Recipe()) as (draft, _):
@@ -68,10 +74,6 @@ class Keeper:
             weights.store(bundle, weights.serialise(checkpoint.model))
         bundle.update(training=self._training | self._progress(checkpoint.position))
         board.show(checkpoint.position.history)
-
-    def close(self) -> None:
-        if self._opened:
-            self._opened[1].close()
 
     def _open(self) -> tuple[Bundle, Board]:
         if self._manifest.training:
@@ -84,6 +86,8 @@ class Keeper:
             bundle = Bundle.create(self.path, replace(self._manifest, training=training, created=now()))
         roles.record(bundle, roles.TRAINING, self._images.training, carved=self._images.carved)
         roles.record(bundle, roles.JUDGING, self._images.judging, carved=self._images.carved)
+        if self._seen_before:
+            roles.write(bundle, roles.PRETRAINING, sorted(self._seen_before), Recipe())
         with bundle.writing(CONFIG, Recipe()) as (draft, _):
             draft.write_text(_as_toml(self._training["settings"], bundle.preprocess), "utf-8", "replace")
         return bundle, Board(bundle.path / TENSORBOARD)

@@ -30,7 +30,7 @@ class TrainOptions:
     device: str | None = None
     threads: int | None = None
     nproc: int | None = None
-    compile: bool = False
+    compile: bool | None = None
     log_every: int | None = None
     resume: bool = False
     resume_from: Path | None = None

@@ -1,5 +1,6 @@
 """`--resume`: which run is meant, and its options, held against those given now."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ def resolve(options: TrainOptions) -> TrainOptions:
         return options
     path = _meant(options)
     if path and path.is_file():
+        if not options.destination.overwrite and (begun := _continuation_of(path, options)):
+            return _options_of(begun, replace(options, resume_from=None))
         if options.data is None:
             raise BadInput(f"{path} does not say what it was trained on. Add --data.")
         return options
@@ -36,40 +39,57 @@ def resolve(options: TrainOptions) -> TrainOptions:
 
 def _meant(options: TrainOptions) -> Path | None:
     if named := options.resume_from:
-        if (
-            named.is_file()
-            and named.parent.name == "checkpoints"
-            and workspace.is_bundle(named.parent.parent)
-        ):
-            if named.name != Path(LAST).name:
-                raise BadInput(f"A run goes on from its last checkpoint. Use --pretrained {named} instead.")
-            return named.parent.parent
-        return workspace.locate(named)
-    if options.destination.out:
-        return options.destination.out if not options.destination.out.is_file() else None
-    if name := slurm_name():
-        return workspace.ARTIFACTS / name
+        holder = workspace.holder_of(workspace.locate(named))
+        if holder and named.is_file() and named.name != Path(LAST).name:
+            raise BadInput(f"A run goes on from its last checkpoint. Use --pretrained {named} instead.")
+        return holder or named
+    if out := options.destination.out:
+        return None if out.is_file() else out
+    sources = options.data, str(Path(options.data or "").resolve())
+    newest = _newest_run(lambda bundle: options.data is None or bundle.manifest.data in sources)
+    return newest.path if newest else None
+
+
+def _continuation_of(foreign: Path, options: TrainOptions) -> Bundle | None:
+    """The run that the same command began, so that repeating it does not start over."""
 
     def suits(bundle: Bundle) -> bool:
-        sources = (options.data, str(Path(options.data or "").resolve()))
-        return bool(bundle.manifest.training) and (options.data is None or bundle.manifest.data in sources)
+        training = bundle.manifest.training
+        continues = training is not None and not training["settings"]["pretrained"]
+        return continues and bundle.manifest.source == str(foreign.resolve())
 
-    newest = workspace.newest_bundle(suits, with_weights=False)
-    return newest.path if newest else None
+    if out := options.destination.out:
+        return Bundle(out) if workspace.is_bundle(out) and suits(Bundle(out)) else None
+    return _newest_run(suits)
+
+
+def _newest_run(suits: Callable[[Bundle], bool]) -> Bundle | None:
+    """Within a SLURM job, only the job's own runs count."""
+    job = slurm_name()
+
+    def is_candidate(bundle: Bundle) -> bool:
+        is_ours = job is None or f"{bundle.path.name}-".startswith(f"{job}-")
+        return is_ours and bundle.manifest.training is not None and suits(bundle)
+
+    return workspace.newest_bundle(is_candidate, with_weights=False)
 
 
 def _options_of(bundle: Bundle, given: TrainOptions) -> TrainOptions:
     training, path, out = bundle.manifest.training, bundle.path, given.destination.out
     has_checkpoint = any((path / name).is_file() for name in (LAST, BEST))
-    if not training or (WEIGHTS in bundle.manifest.files and not has_checkpoint):
+    began_elsewhere = training and bundle.manifest.source and not training["settings"]["pretrained"]
+    if not training or (not has_checkpoint and (WEIGHTS in bundle.manifest.files or began_elsewhere)):
         raise BadInput(f"{path} has no checkpoint to resume. To train on from it, use --pretrained {path}.")
     if out and out.resolve() != path.resolve():
         raise BadInput(f"A run goes on in its own bundle, {path}. Leave out --out, or copy the bundle first.")
     used = training["settings"]
     settings, first_given = Settings.among(used), Settings.among(training["given"])
-    changed = {
-        k: v for k, v in given.chosen.items() if v not in (settings[k], first_given.get(k, settings[k]))
-    }
+    changed = {name: value for name, value in given.chosen.items() if value != settings[name]}
+    for name in [name for name, value in changed.items() if value == first_given.get(name)]:
+        # The first command, repeated, must not undo what a later one changed.
+        if not (given.resume_from and name in _MAY_CHANGE):
+            events.note(f"Keeping {flag_of(name)} {_spell(settings[name])}, which the run has since taken.")
+            del changed[name]
     _refuse_changes(bundle, given, {name: settings[name] for name in changed.keys() - _MAY_CHANGE})
     for name, value in changed.items():
         events.note(f"{flag_of(name)} changes from {settings[name]} to {value} for the rest of the run.")
@@ -84,6 +104,7 @@ def _options_of(bundle: Bundle, given: TrainOptions) -> TrainOptions:
         feed=given.feed or used["feed"],
         device=given.device or used["device"],
         threads=given.threads or threads,
+        compile=used["compile"] if given.compile is None else given.compile,
         nproc=given.nproc or used["nproc"],
         # With no checkpoint, it was killed in its very first save, and starts again.
         resume_from=path if has_checkpoint else None,
@@ -97,13 +118,11 @@ def _refuse_changes(bundle: Bundle, given: TrainOptions, changed: dict[str, Any]
     manifest = bundle.manifest
     assert manifest.training is not None
     used, name = manifest.training["settings"], manifest.architecture.name
-    pretrained = given.pretrained and (
-        given.pretrained,
-        str(workspace.locate(Path(given.pretrained)).resolve()),
-    )
+    first = manifest.training["given"]
+    pretrained = given.pretrained and {given.pretrained, str(Path(given.pretrained).resolve())}
     differs = {
-        "arch": given.arch and given.arch not in (name, name.partition("/")[2], used["arch"]),
-        "pretrained": pretrained and used["pretrained"] not in pretrained,
+        "arch": given.arch and given.arch not in (name, name.partition("/")[2], first["arch"]),
+        "pretrained": pretrained and pretrained.isdisjoint((used["pretrained"], first["pretrained"])),
         "model_arg": given.model_args and given.model_args != used["model_arg"],
         "limit": given.limit not in (None, used["limit"]),
     }

@@ -1,8 +1,7 @@
 """One rank's part in a run, from the data to the last epoch."""
 
 import shlex
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -30,10 +29,10 @@ _SECONDS_BETWEEN_SAVES = 600  # within an epoch: the most that a kill can cost
 
 def run(options: TrainOptions, data: Data, team: Team) -> Path:
     images, labels = _images(data, options.limit)
-    given = options.chosen
+    given = options.chosen | {"arch": options.arch, "pretrained": options.pretrained}
     if not options.resume_from:
         options = defaults.with_model(options, images.training)
-    torch.manual_seed(given.get("seed", 0))
+    torch.manual_seed(options.chosen.get("seed", 0))
     begun = start.choose(options, images.training, labels, team)
     model, manifest = begun.model, replace(begun.manifest, data=data.source)
     catalogue.require_fit(model, manifest.architecture, manifest.preprocess)
@@ -45,7 +44,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
         data.mirror,
         options.pretrained is not None,
     )
-    settings = defaults.settings(options, task, team, begun.settings | given)
+    settings = defaults.settings(options, task, team, begun.settings | options.chosen)
     if settings.freeze:
         head = transfer.head_of(model, manifest.architecture)
         blocks.freeze(model, head, None if settings.freeze == ALL else int(settings.freeze))
@@ -56,38 +55,24 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
     used = _used(options, manifest, team) | asdict(settings) | {"feed": feed, "threads": threads}
 
     with ExitStack() as stack:
-        keepers: list[Keeper] = []
-
-        def settle_in() -> Path:
-            path = _claim(options, manifest, stack)
-            keepers.append(Keeper(path, manifest, images, used, given))
-            stack.callback(keepers[0].close)
-            return path
-
-        path = team.lead(settle_in)
+        path = team.lead(lambda: _claim(options, manifest, stack))
+        keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, given, team, begun.seen)))
         words.introduce(path, manifest, settings, images, feed, team, begun.checkpoint)
         stack.enter_context(runtime.prepared(threads, deterministic=settings.deterministic))
         training, judging = feeding.open_both(feed, images, manifest, settings, team, options.workers)
-        model.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        team.gather(None)  # ranks may finish decoding far apart, and NCCL waits only ten minutes
+        trainer = Trainer(model, training, settings, team, compiled=bool(options.compile))
         if begun.new_head:
             probe.fit_head(model, begun.new_head, training, settings, team)
-        trainer = Trainer(model, training, settings, team, compiled=options.compile)
-
-        def save() -> None:
-            checkpoint = trainer.checkpoint()
-            team.lead(lambda: keepers[0].save(checkpoint))
-
         if begun.checkpoint:
             trainer.restore(begun.checkpoint)
         if options.resumed_bundle:
-            save()
+            keeper.save(trainer.checkpoint())
         try:
-            is_whole = _train(trainer, judging, settings, team, save, options.log_every)
+            is_whole = _train(trainer, judging, settings, team, keeper, options.log_every)
         except Diverged:
-            has_saved = team.lead(lambda: keepers[0].has_saved)
-            raise CheckFailed(
-                words.divergence(trainer.position, settings, path if has_saved else None)
-            ) from None
+            saved_in = path if keeper.has_saved else None
+            raise CheckFailed(words.divergence(trainer.position, settings, saved_in)) from None
         if not is_whole:
             raise Stopped(
                 f"Stopped and saved {words.place(trainer.position)}. Continue with "
@@ -102,7 +87,7 @@ def _train(
     judging: Labelled,
     settings: Settings,
     team: Team,
-    save: Callable[[], None],
+    keeper: Keeper,
     log_every: int | None,
 ) -> bool:
     """Train to the end, or until a signal. Either way the run is saved."""
@@ -113,14 +98,14 @@ def _train(
             for must_stop in trainer.rest_of_epoch(stop, log_every):
                 words.report_step(trainer, settings, log_every)
                 if must_stop or tally.seconds - saved_at > _SECONDS_BETWEEN_SAVES:
-                    save()
+                    keeper.save(trainer.checkpoint())
                     saved_at = tally.seconds
                 if must_stop:
                     return False
             accuracy = trainer.validate(judging, stop)
             if accuracy:
                 trainer.close_epoch(accuracy)
-            save()
+            keeper.save(trainer.checkpoint())
             if accuracy is None:
                 return False
             words.report_epoch(trainer.position, settings)
@@ -146,13 +131,13 @@ def _images(data: Data, limit: int | None) -> tuple[TrainingRoles, Labels]:
 def _used(options: TrainOptions, manifest: Manifest, team: Team) -> dict[str, Any]:
     return {
         "data": manifest.data,
-        "arch": options.arch,
+        "arch": options.arch if options.pretrained else manifest.architecture.name,
         "pretrained": options.pretrained and manifest.source,
         "model_arg": options.model_args,
         "limit": options.limit,
         "device": options.device,
         "nproc": team.seat.ranks if team.seat.meeting_file else None,
-        "compile": options.compile,
+        "compile": bool(options.compile),
     }
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from pipeline import events, workspace
-from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle, Manifest
+from pipeline import events, roles, workspace
+from pipeline.bundle import BEST, LAST, Bundle, Manifest
 from pipeline.data import Dataset
 from pipeline.errors import BadInput
 from pipeline.labels import Labels
@@ -27,6 +27,8 @@ class Start:
     manifest: Manifest
     new_head: list[str] = field(default_factory=list)
     """The keys that a pretrained model could not supply."""
+    seen: set[str] = field(default_factory=set)
+    """The hashes of the images that a pretrained bundle was trained on."""
     checkpoint: Checkpoint | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that a foreign checkpoint was trained with."""
@@ -67,8 +69,8 @@ def _continued(path: Path, options: TrainOptions, labels: Labels) -> Start:
         raise BadInput(f"{path} holds the state of SGD. For another --optimizer, use --pretrained {path}.")
     if resumed.position.epochs_done >= (settings | options.chosen)["epochs"]:
         raise BadInput(f"{path} has done {resumed.position.epochs_done} epochs already. Raise --epochs.")
-    if options.steps_given:
-        settings |= {"step_every": None} if "step_at" in options.chosen else {}
+    if "step_at" in options.chosen:
+        settings["step_every"] = None
     preprocess = options.preprocess.apply(origin.preprocess)
     manifest = Manifest(origin.architecture, labels, preprocess, str(path.resolve()))
     return Start(origin.model, manifest, checkpoint=resumed, settings=settings)
@@ -77,6 +79,7 @@ def _continued(path: Path, options: TrainOptions, labels: Labels) -> Start:
 def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
     events.begin(f"Loading {source}", minor=True)
     origin, name = _open(source, options)
+    parent = workspace.holder_of(Path(name)) if Path(name).is_absolute() else None
     preprocess = options.preprocess.apply(origin.preprocess)
     architecture = catalogue.configure(origin.architecture, preprocess.size, options.model_args)
     if architecture != origin.architecture and not Path(name).is_absolute():
@@ -92,19 +95,24 @@ def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
     if found := transfer.misfits(state, fresh):
         raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
     model.load_state_dict(state)
-    return Start(model, Manifest(architecture, labels, preprocess, name), head)
+    seen = roles.recorded(Bundle(parent), roles.TRAINING, roles.PRETRAINING) if parent else set()
+    return Start(model, Manifest(architecture, labels, preprocess, name), head, seen)
 
 
 def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:
     """The model, and its hub name or absolute path."""
     path = workspace.locate(Path(source))
-    holder = next(
-        (path.parents[n.count("/")] for n in (WEIGHTS, LAST, BEST) if path.absolute().match(n)), None
-    )
-    if source and (workspace.is_bundle(path) or (holder and workspace.is_bundle(holder) and path.is_file())):
-        origin, name = _from_bundle(path, Bundle(holder or path)), str(path.resolve())
+    if source and (holder := workspace.holder_of(path)):
+        if (out := options.destination.out) and out.resolve() == holder.resolve():
+            raise BadInput(f"An interrupted run would lose the weights in {out}. Choose another --out.")
+        origin, name = _from_bundle(path, Bundle(holder)), str(path.resolve())
     elif path.is_file():
         origin = checkpoint.load_checkpoint(path, options.arch, options.model_args)
+        if unknown := [f"--{name}" for name in ("mean", "std") if name not in options.preprocess.given()]:
+            events.note(
+                "A checkpoint does not say how its images were prepared. Assuming the architecture's usual "
+                f"{' and '.join(unknown)}."
+            )
         return origin._replace(preprocess=defaults.whole_frame(origin.preprocess)), str(path.resolve())
     elif source.partition("/")[0] not in catalogue.HUBS and (
         len(path.parts) != 1 or path.suffix in (".pt", ".pth", ".th", ".tar", ".ckpt", ".safetensors")

@@ -25,6 +25,10 @@ def introduce(
     resumed: Checkpoint | None,
 ) -> None:
     assert manifest.labels is not None
+    if resumed and resumed.position.is_finished(settings):
+        more = "--patience 0" if resumed.position.epochs_done < settings.epochs else "a higher --epochs"
+        events.note(f"The run in {path} has finished. To go on, add {more}.")
+        return
     names, model = manifest.labels.names, manifest.architecture.name
     if resumed:
         what = f"Resuming {model} {place(resumed.position)},"
@@ -44,6 +48,13 @@ def introduce(
         f"{settings.precision}, batch {settings.batch_size}{accumulated}, {settings.schedule} schedule up to "
         f"{settings.lr:g}. Augmentation: {', '.join(settings.augment) or 'none'}. Feed: {feed}."
     )
+    if settings.warmup_epochs >= settings.epochs:
+        events.warn(f"The warm-up of {settings.warmup_epochs:g} epochs fills the run. Lower --warmup-epochs.")
+    elif (
+        settings.schedule == "step"
+        and min(settings.step_at or [settings.step_every or 0]) >= settings.epochs > 1
+    ):
+        events.warn("The run ends before the rate first falls. See --step-at and --step-every.")
     if settings.balance:
         events.note("Every class is drawn equally often. --no-balance keeps their proportions instead.")
     if settings.freeze_bn and settings.freeze != ALL:
