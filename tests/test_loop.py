@@ -136,6 +136,15 @@ def test_each_image_is_mirrored_in_every_other_epoch():
     assert 12 < flips[0].sum() < 36
 
 
+def test_the_last_epochs_settle_with_mirrors_alone():
+    settings = replace(FLAT, epochs=5, settle_epochs=2, augment=("pad-crop", "mirror", "cutout"))
+    draws = [sampling.epoch_share(TARGETS, (32, 32), settings, Seat(), epoch)[1] for epoch in (3, 4)]
+    assert [[kind for kind in each if each[kind].any()] for each in draws] == [
+        ["pad-crop", "cutout", "mirror"],
+        ["mirror"],
+    ]
+
+
 def test_balancing_draws_classes_equally_and_spreads_the_repeats():
     targets = np.repeat([0, 2, 3], [100, 15, 5])
     order, _ = sampling.epoch_share(targets, (8, 8), Settings(batch_size=12, balance=True), Seat(), 1)

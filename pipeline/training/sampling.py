@@ -26,6 +26,8 @@ def epoch_share(
         # "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (2024).
         firsts = np.random.default_rng([settings.seed, 0]).integers(0, 2, len(targets), np.int32)
         draws[augment.MIRROR] = (firsts[order] + epoch) % 2
+    if epoch > settings.epochs - settings.settle_epochs:
+        draws |= {kind: draws[kind] * 0 for kind in (augment.PAD_CROP, augment.CUTOUT) if kind in draws}
     steps = np.array([first_step, steps_per_epoch(len(targets), settings)])
     places = np.arange(*steps * settings.images_per_step)[seat.rank :: seat.ranks]
     return order[places], augment.select(draws, places)

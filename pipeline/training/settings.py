@@ -36,6 +36,8 @@ class Settings:
     step_factor: float = 0.1
     label_smoothing: float = 0.1
     augment: tuple[str, ...] = ()
+    settle_epochs: int = 0
+    """The last epochs, which have no pad-crop or cutout, and so see images as inference will."""
     balance: bool = False
     freeze: int | str = 0
     freeze_bn: bool = False
@@ -50,6 +52,7 @@ class Settings:
         require_choice("training --precision", self.precision, PRECISIONS)
         require_range("--epochs", self.epochs, 1, _MOST)
         require_range("--patience", self.patience, 0)
+        require_range("--settle-epochs", self.settle_epochs, 0)
         require_range("--batch-size", self.batch_size, 2, _MOST)
         require_range("--accumulate", self.accumulate, 1, _MOST)
         require_range("--seed", self.seed, 0, 2**63 - 1)

@@ -48,6 +48,9 @@ class TrainingFlags:
     augment: Annotated[
         str | None, option("KINDS", "Any of pad-crop, resized-crop, mirror and cutout; or none.")
     ] = None
+    settle_epochs: Annotated[
+        int | None, option("N", "End with N epochs that have no pad-crop or cutout.")
+    ] = None
     balance: Annotated[
         bool | None, switch("--balance/--no-balance", "Draw every class equally often. Default: if uneven.")
     ] = None

@@ -71,6 +71,7 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
     epochs = given.get("epochs", 20 if task.fine_tunes else 30)
     batch_size, accumulate = _batch_size(given, task, team.seat.ranks), chosen.accumulate
     lr = _rate_at_128(optimizer, task, given, has_batch_norm) * math.sqrt(batch_size * accumulate / 128)
+    kinds = _augment(task)
     usual: dict[str, Any] = {
         "epochs": epochs,
         "patience": 5 if task.fine_tunes and "epochs" not in given else 0,
@@ -80,7 +81,8 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
         "schedule": schedule,
         "warmup_epochs": epochs / {"one-cycle": 5, "cosine": 20, "step": math.inf}[schedule],
         "step_every": math.ceil(epochs / 3) if schedule == "step" and not chosen.step_at else None,
-        "augment": _augment(task),
+        "augment": kinds,
+        "settle_epochs": min(2, epochs // 7) if augment.PAD_CROP in kinds and "augment" not in given else 0,
         "balance": _is_unbalanced(task.images),
         "freeze_bn": task.fine_tunes
         and has_batch_norm

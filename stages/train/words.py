@@ -42,11 +42,12 @@ def introduce(
     short = [name.partition(",")[0] if manifest.labels.synsets else name for name in names[:_SHOWN_LABELS]]
     events.note(f"Classes: {', '.join(short)}{', ...' if len(names) > _SHOWN_LABELS else '.'}")
     events.note(f"Images are prepared with {' '.join(manifest.preprocess.flags().values())}.")
+    settling = f" (settling for the last {settings.settle_epochs})" if settings.settle_epochs else ""
     accumulated = f" x {settings.accumulate}" if settings.accumulate > 1 else ""
     events.note(
         f"{'Up to ' if settings.patience else ''}{settings.epochs} epochs of {settings.optimizer} in "
         f"{settings.precision}, batch {settings.batch_size}{accumulated}, {settings.schedule} schedule up to "
-        f"{settings.lr:g}. Augmentation: {', '.join(settings.augment) or 'none'}. Feed: {feed}."
+        f"{settings.lr:g}. Augmentation: {', '.join(settings.augment) or 'none'}{settling}. Feed: {feed}."
     )
     if settings.warmup_epochs >= settings.epochs:
         events.warn(f"The warm-up of {settings.warmup_epochs:g} epochs fills the run. Lower --warmup-epochs.")
