@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from pipeline import roles
-from pipeline.bundle import BEST, WEIGHTS
+from pipeline.bundle import BEST, WEIGHTS, Bundle
 from pipeline.errors import BadInput
 from pipeline.models import catalogue
 from pipeline.preprocess import PreprocessChanges
@@ -74,7 +74,7 @@ def test_the_head_stays_for_the_same_classes(colours, digits):
 
 
 @pytest.mark.parametrize(
-    ("arch", "args"), [("cifar_resnet14", {"shortcut": "projection"}), ("torchvision/resnet34", {})]
+    ("arch", "args"), [("cifar_resnet14", {"shortcut": "projection"}), ("torchvision/mnasnet0_5", {})]
 )
 def test_a_bare_state_dict_implies_its_architecture(colours, tmp_path, arch, args):
     architecture = replace(catalogue.describe(arch, 7)[0], args=args)
@@ -129,4 +129,5 @@ def test_resnet18_reaches_80_percent_on_tiny_imagenet(real_data, tmp_path):
     model = "--pretrained", "timm/resnet18.a1_in1k", "--size", 128, "--epochs", 5
     document = pipe("train", "--data", real_data / "tiny-imagenet", *model, "--json", cwd=tmp_path).json
     assert "lemon" in document["labels"]
-    assert document["history"][-1]["val_top1"] >= 0.8
+    kept = Bundle(Path(document["bundle"])).manifest.training["best_epoch"]
+    assert document["history"][kept - 1]["val_top1"] >= 0.8

@@ -175,3 +175,9 @@ def test_channels_last_spares_the_layers_that_cannot_take_it():
     assert model[1](features).is_contiguous(memory_format=torch.channels_last)
     features.sum().backward()
     assert model[0].weight.grad.unique().tolist() == [4 * 112 * 112]
+
+
+def test_slow_statistics_keep_up_with_a_short_epoch():
+    model = nn.Sequential(nn.BatchNorm2d(3, momentum=0.0003), nn.Flatten(), nn.Linear(48, 6))
+    model[0].running_mean.fill_(100)
+    assert one_epoch(model, FLAT).model[0].running_mean.tolist() == pytest.approx([100 * 0.9**4] * 3, abs=0.1)

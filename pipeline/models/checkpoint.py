@@ -63,7 +63,7 @@ def model_in(path: Path, content: Any, arch: str | None, args: dict[str, Any]) -
         raise BadInput(
             f"{path} does not fit {architecture.name}. Keys {found}. Check --arch and --model-arg."
         )
-    model.load_state_dict(state)
+    transfer.load(model, state)
     return Pretrained(model.eval(), architecture, preprocess, labels=None)
 
 

@@ -10,9 +10,9 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 
 from pipeline.errors import BadInput, near_matches
 from pipeline.labels import Labels
+from pipeline.models import transfer
 from pipeline.models.architecture import Architecture
 from pipeline.models.pretrained import Pretrained, download_failed
-from pipeline.models.transfer import misfits
 from pipeline.preprocess import Preprocess
 
 PREFIX = "torchvision/"
@@ -67,9 +67,9 @@ def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
         published = {key: t for key, t in published.items() if not key.startswith(AUXILIARY_HEADS)}
     elif builder == "googlenet":  # torchvision drops these heads, whose published weights are untrained
         published = {k: t for k, t in model.state_dict().items() if k.startswith(AUXILIARY_HEADS)} | published
-    if found := misfits(published, model.state_dict()):
+    if found := transfer.misfits(published, model.state_dict()):
         raise BadInput(f"The weights of {name} no longer fit. Keys {found}. Check --model-arg and --size.")
-    model.load_state_dict(published)
+    transfer.load(model, published)
     # torchvision names ImageNet's classes but ships no synsets, which are what its folders are called.
     synsets = imagenet_labels().synsets if len(categories) == 1000 else None
     architecture = replace(architecture, name=f"{PREFIX}{builder}.{weights.name}")

@@ -17,6 +17,14 @@ def head_of(model: nn.Module, architecture: Architecture) -> list[str]:
     return [key for key, tensor in model.state_dict().items() if tensor.shape != other[key].shape]
 
 
+def load(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Through the model's own dict, whose version marks a plain one lacks and MNASNet insists on."""
+    marked = model.state_dict()
+    marked.clear()
+    marked.update(state)
+    model.load_state_dict(marked)
+
+
 def misfits(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str:
     """In words, the keys of `state` that are not as expected. Empty if it fits."""
     faults = {

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pipeline.bundle import WEIGHTS, Bundle, Recipe
-from pipeline.models import catalogue
+from pipeline.models import catalogue, transfer
 
 
 def serialise(state: dict[str, torch.Tensor]) -> bytes:
@@ -24,5 +24,5 @@ def store(bundle: Bundle, weights: bytes) -> None:
 def restore(bundle: Bundle) -> nn.Module:
     """The bundle's model, on the CPU and ready for inference."""
     model = catalogue.build(bundle.manifest.architecture)
-    model.load_state_dict(safetensors.torch.load_file(bundle.verified(WEIGHTS)))
+    transfer.load(model, safetensors.torch.load_file(bundle.verified(WEIGHTS)))
     return model.eval()

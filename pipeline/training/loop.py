@@ -18,7 +18,7 @@ from pipeline.data.dataset import Indices
 from pipeline.errors import CheckFailed
 from pipeline.feeds.tensors import TensorFeed
 from pipeline.measure.accuracy import Accuracy, Scorer
-from pipeline.models import blocks, layout
+from pipeline.models import blocks, layout, transfer
 from pipeline.training import optimiser, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, Position, Tally
@@ -49,6 +49,7 @@ class Trainer:
         self.position = Position()
         self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
         self.classes = 0
+        _hasten_statistics(model, self.steps_per_epoch)
         self._optimiser = optimiser.make(model, settings)
         dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
         self._autocast = torch.autocast(self._device.type, dtype, enabled=settings.precision != "fp32")
@@ -65,7 +66,7 @@ class Trainer:
         return Checkpoint(state, moments, self.position, self._scaler.state_dict())
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.model.load_state_dict(checkpoint.model)
+        transfer.load(self.model, checkpoint.model)
         optimiser.restore(self._optimiser, self.model, checkpoint.optimizer)
         if checkpoint.scaler:
             self._scaler.load_state_dict(checkpoint.scaler)
@@ -198,3 +199,10 @@ class Trainer:
             tally.data_seconds += time.perf_counter() - asked
             yield images
             asked = time.perf_counter()
+
+
+def _hasten_statistics(model: nn.Module, steps_per_epoch: int) -> None:
+    """Some models average over thousands of steps, and on a small set would validate at chance."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.momentum:
+            module.momentum = max(module.momentum, min(0.1, 10 / steps_per_epoch))

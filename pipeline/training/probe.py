@@ -29,7 +29,11 @@ def fit_head(
     shuffled = random.permutation(len(training.targets))
     each = max(_FEWEST_PER_CLASS, _IMAGES // len(np.unique(training.targets)))
     chosen = shuffled[ranks_within_class(training.targets[shuffled]) < each]
+    both_ways = augment.MIRROR in settings.augment and 2 * len(chosen) <= _IMAGES
+    chosen = np.tile(chosen, 1 + both_ways)
     draws = augment.draw(settings.augment, len(chosen), training.size, random)
+    if both_ways:
+        draws[augment.MIRROR] = np.arange(2, dtype=np.int32).repeat(len(chosen) // 2)
     mine = slice(team.seat.rank, None, team.seat.ranks)
 
     layers = {name: model.get_submodule(name) for name in sorted({key.rpartition(".")[0] for key in head})}
@@ -53,10 +57,11 @@ def fit_head(
     # Each image stands for as many as the training loop will show of its kind.
     wanted = np.ones(targets.max() + 1) if settings.balance else np.bincount(training.targets)
     weights = torch.from_numpy(wanted).float()[targets] / targets.bincount()[targets]
+    weights *= len(targets) / (1 + both_ways) / weights.sum()  # a mirrored copy is no new evidence
     for name, layer in layers.items():
         features = [batch for share in shares for batch in share[0][name]]
         if features and _is_plain(layer, features[0].shape[1]):  # an auxiliary head does not run in eval
-            _regress(layer, torch.cat(features), targets, weights / weights.sum(), team)
+            _regress(layer, torch.cat(features), targets, weights, team)
 
 
 def _pooled(features: Tensor) -> Tensor:
@@ -95,7 +100,7 @@ def _logistic(
     def objective() -> Tensor:
         solver.zero_grad()
         losses = functional.cross_entropy(functional.linear(scaled, weight, bias), targets, reduction="none")
-        total = losses @ weights + _PENALTY * weight.square().sum() / len(targets)
+        total = (losses @ weights + _PENALTY * weight.square().sum()) / weights.sum()
         total.backward()
         return total
 

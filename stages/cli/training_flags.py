@@ -43,7 +43,7 @@ class TrainingFlags:
     step_every: Annotated[int | None, option("N", "Lower the rate after every N epochs.")] = None
     step_at: Annotated[str | None, option("N,N", "Lower the rate after these epochs.")] = None
     step_factor: Annotated[float | None, option("X", "What each step multiplies by. Default: 0.1.")] = None
-    label_smoothing: Annotated[float | None, option("X", "Default: 0.1.")] = None
+    label_smoothing: Annotated[float | None, option("X", "Default: 0.1, or 0 to fine-tune.")] = None
     accumulate: Annotated[int | None, option("N", "Sum the gradients of N batches in each step.")] = None
     augment: Annotated[
         str | None, option("KINDS", "Any of pad-crop, resized-crop, mirror and cutout; or none.")

@@ -81,6 +81,7 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
         "schedule": schedule,
         "warmup_epochs": epochs / {"one-cycle": 5, "cosine": 20, "step": math.inf}[schedule],
         "step_every": math.ceil(epochs / 3) if schedule == "step" and not chosen.step_at else None,
+        "label_smoothing": 0.0 if task.fine_tunes else 0.1,
         "augment": kinds,
         "settle_epochs": min(2, epochs // 7) if augment.PAD_CROP in kinds and "augment" not in given else 0,
         "balance": _is_unbalanced(task.images),
@@ -121,7 +122,7 @@ def _batch_size(given: dict[str, Any], task: Task, ranks: int) -> int:
 def _rate_at_128(optimizer: str, task: Task, given: dict[str, Any], has_batch_norm: bool) -> float:
     if task.fine_tunes:
         is_steady = given.get("freeze") == ALL or (has_batch_norm and given.get("freeze_bn") is False)
-        return (2e-3 if optimizer == "sgd" else 2e-4) * (5 if is_steady else 1)
+        return (1e-3 if optimizer == "sgd" else 1e-4) * (10 if is_steady else 1)
     if optimizer == "sgd":
         return 0.2 if _is_cifar_net(task.architecture) else 0.05 if has_batch_norm else 0.01
     return 0.01 if _is_cifar_net(task.architecture) else 2e-3 if has_batch_norm else 3e-4

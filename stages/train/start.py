@@ -94,7 +94,7 @@ def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
     state |= {key: fresh[key] for key in head}
     if found := transfer.misfits(state, fresh):
         raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
-    model.load_state_dict(state)
+    transfer.load(model, state)
     seen = roles.recorded(Bundle(parent), roles.TRAINING, roles.PRETRAINING) if parent else set()
     return Start(model, Manifest(architecture, labels, preprocess, name), head, seen)
 
