@@ -33,8 +33,11 @@ class Block(nn.Module):
             features = self.shortcut(features)
         elif self.added_channels:  # option A: subsample, and pad the channels with zeros
             each_side = self.added_channels // 2
-            features = functional.pad(features[:, :, ::2, ::2], (0, 0, 0, 0, each_side, each_side))
-        return functional.relu(residual + features, inplace=True)
+            # The same values either way, but a slice's gradient is not channels-last, which slows training.
+            pools = self.training and not features.is_contiguous()
+            picked = functional.avg_pool2d(features, 1, 2) if pools else features[:, :, ::2, ::2]
+            features = functional.pad(picked, (0, 0, 0, 0, each_side, each_side))
+        return functional.relu(residual.add_(features), inplace=True)
 
 
 class CifarResNet(nn.Module):
