@@ -42,6 +42,7 @@ def test_entries_become_flags(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("# nothing", "no setting"),
         ("epoch = 3", "Did you mean epochs"),
         ("arch = resnet18", "line 1"),
         ("[train]\nepochs = 3", r"table \[train\]"),

@@ -42,6 +42,8 @@ def _flags_in(path: Path, options: dict[str, Any]) -> dict[str, list[str]]:
         raise BadInput(
             f'{path} is not valid TOML: {error}. Write lines such as arch = "resnet18".'
         ) from error
+    if not entries:
+        raise BadInput(f"{path} holds no setting. Fill it in, or leave out --config.")
     words: dict[str, list[str]] = {}
     for key, value in entries.items():
         name = key.replace("_", "-")
