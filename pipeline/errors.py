@@ -40,6 +40,10 @@ def near_matches(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def require_choice(what: str, name: str, choices: Collection[str]) -> None:
     if name not in choices:
         raise BadInput(f"Unknown {what} '{name}'. Choose from {', '.join(choices)}.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.errors import BadInput, require_choice
+from pipeline.errors import BadInput, flag_of, require_choice
 
 RESIZE_MODES = ("crop", "squash", "pad")
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
@@ -126,9 +126,7 @@ class Preprocess:
             numbers = value if isinstance(value, tuple) else (value,)
             return value if isinstance(value, str) else ",".join(f"{number:g}" for number in numbers)
 
-        return {
-            name: f"--{name.replace('_', '-')} {spell(name, value)}" for name, value in asdict(self).items()
-        }
+        return {name: f"{flag_of(name)} {spell(name, value)}" for name, value in asdict(self).items()}
 
 
 @dataclass(frozen=True)

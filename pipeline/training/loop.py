@@ -109,7 +109,7 @@ class Trainer:
         """`judging.feed` holds this rank's share of the images. None if any rank was asked to stop."""
         self._team.share_buffers(self.model)
         self.model.eval()
-        mine = np.arange(len(judging.targets))[self._team.seat.rank :: self._team.seat.ranks]
+        mine = np.arange(len(judging.targets))[self._team.seat.share]
         scorer, done, is_finite = Scorer(len(judging.targets), judging.targets), 0, True
         for images in judging.feed.tensors(np.arange(len(mine))):
             events.emit(events.Progress(f"Validating epoch {self.position.epochs_done + 1}", done, len(mine)))
@@ -128,7 +128,7 @@ class Trainer:
             total.merge(each)
         return total.accuracy() if all(whole) else None
 
-    def close_epoch(self, accuracy: Accuracy) -> Epoch:
+    def close_epoch(self, accuracy: Accuracy) -> None:
         tally = self.position.tally
         epoch = Epoch(
             epoch=self.position.epochs_done + 1,
@@ -145,7 +145,6 @@ class Trainer:
             step_ms=tally.step_ms,
         )
         self.position = Position(epoch.epoch, Tally(), [*self.position.history, epoch])
-        return epoch
 
     def _step(self, batches: Iterator[tuple[Tensor, Tensor]], rate: float, sums: Tensor) -> None:
         parts = self._settings.accumulate

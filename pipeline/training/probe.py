@@ -34,7 +34,7 @@ def fit_head(
     draws = augment.draw(settings.augment, len(chosen), training.size, random)
     if both_ways:
         draws[augment.MIRROR] = np.arange(2, dtype=np.int32).repeat(len(chosen) // 2)
-    mine = slice(team.seat.rank, None, team.seat.ranks)
+    mine = team.seat.share
 
     layers = {name: model.get_submodule(name) for name in sorted({key.rpartition(".")[0] for key in head})}
     inputs: dict[str, list[Tensor]] = {name: [] for name in layers}

@@ -29,7 +29,7 @@ def epoch_share(
     if epoch > settings.epochs - settings.settle_epochs:
         draws |= {kind: draws[kind] * 0 for kind in (augment.PAD_CROP, augment.CUTOUT) if kind in draws}
     steps = np.array([first_step, steps_per_epoch(len(targets), settings)])
-    places = np.arange(*steps * settings.images_per_step)[seat.rank :: seat.ranks]
+    places = np.arange(*steps * settings.images_per_step)[seat.share]
     return order[places], augment.select(draws, places)
 
 

@@ -20,6 +20,11 @@ class Seat:
     def leads(self) -> bool:
         return self.rank == 0
 
+    @property
+    def share(self) -> slice:
+        """This rank's part of anything that the ranks divide."""
+        return slice(self.rank, None, self.ranks)
+
 
 def from_torchrun() -> Seat | None:
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():

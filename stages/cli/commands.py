@@ -11,7 +11,7 @@ from pipeline import environment, workspace
 from pipeline.bundle import Bundle
 from pipeline.data import DIGITS, open_data
 from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
-from pipeline.errors import BadInput, PipeError, require_range
+from pipeline.errors import BadInput, PipeError, flag_of, require_range
 from pipeline.files import write_json
 from stages import bench, build, doctor, export, load, predict, run, summary, train
 from stages.cli import advice, flags, render
@@ -373,7 +373,7 @@ def _if_single(values: tuple[flags.T, ...]) -> flags.T | None:
 def _refuse(when: str, **given: object) -> None:
     for name, value in given.items():
         if value is not None and value is not False:
-            raise BadInput(f"--{name.replace('_', '-')} applies {when}. Leave it out.")
+            raise BadInput(f"{flag_of(name)} applies {when}. Leave it out.")
 
 
 def _require_writable(save: Path | None) -> None:

@@ -4,7 +4,7 @@ from functools import partial
 
 from pipeline import events, workspace
 from pipeline.bundle import Bundle
-from pipeline.data import DIGITS, Data, open_data
+from pipeline.data import Data, open_data
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import BadInput
 from pipeline.training.seat import Seat, from_torchrun
@@ -49,6 +49,5 @@ def _resolve(options: TrainOptions) -> TrainOptions:
 
 
 def _open(options: TrainOptions) -> Data:
-    source = DIGITS if options.data is None else options.data
-    events.begin(f"Reading {source}", minor=True)
-    return open_data(source)
+    events.begin(f"Reading {options.source}", minor=True)
+    return open_data(options.source)

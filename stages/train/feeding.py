@@ -49,7 +49,7 @@ def open_both(
         return Streamed(open_feed(name, reduced, preprocess, batch_size, device, threads), team.device)
 
     training, judging, _ = images
-    share = judging.take(np.arange(len(judging))[seat.rank :: seat.ranks])
+    share = judging.take(np.arange(len(judging))[seat.share])
     return (
         Labelled(feed(training, settings.augment), roles.renumber(training, labels), preprocess.size),
         Labelled(feed(share), roles.renumber(judging, labels), preprocess.size),

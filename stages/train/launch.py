@@ -8,7 +8,7 @@ from contextvars import copy_context
 from pathlib import Path
 
 from pipeline import events
-from pipeline.data import DIGITS, Data, open_data
+from pipeline.data import Data, open_data
 from pipeline.engines.pytorch import torch_device
 from pipeline.errors import Stopped
 from pipeline.training.seat import Seat
@@ -61,4 +61,4 @@ class _Rank:
 
         device = torch_device(options.device_of(self._seat.local_rank))
         with joined(self._seat, device) as team, nullcontext() if self._seat.leads else events.silenced():
-            return session.run(options, data or open_data(options.data or DIGITS), team)
+            return session.run(options, data or open_data(options.source), team)

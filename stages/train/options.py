@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pipeline.data import DIGITS
 from pipeline.devices import Device
-from pipeline.errors import BadInput, require_choice, require_range
+from pipeline.errors import BadInput, flag_of, require_choice, require_range
 from pipeline.feeds import FEEDS
 from pipeline.preprocess import PreprocessChanges
 from pipeline.training.settings import Settings
@@ -58,6 +59,10 @@ class TrainOptions:
             )
 
     @property
+    def source(self) -> str:
+        return DIGITS if self.data is None else self.data
+
+    @property
     def steps_given(self) -> list[str]:
         return [name for name in _STEP_SETTINGS if name in self.chosen]
 
@@ -69,10 +74,6 @@ class TrainOptions:
         """Each rank of a machine takes the next GPU."""
         first = device_for("torch", self.device)
         return replace(first, index=first.index + local_rank) if first.kind == "cuda" else first
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def slurm_name() -> str | None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from pipeline import environment, events, workspace
 from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, flag_of
 from pipeline.preprocess import PreprocessChanges
 from pipeline.training.settings import Settings
 from stages.options import Destination
-from stages.train.options import TrainOptions, flag_of, slurm_name
+from stages.train.options import TrainOptions, slurm_name
 
 # A run may be lengthened, or rescued from diverging. Any other change would make it a different run.
 _MAY_CHANGE = ("epochs", "patience", "lr", "precision", "deterministic")
