@@ -30,5 +30,5 @@ bench-training: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	@extra=$(TENSORRT_EXTRA) && set -x && \
 		$(PYTHON) -m venv .venv && \
-		$(BIN)/python -m pip install --editable ".[dev$${extra:+,$$extra}]"
+		$(BIN)/python -m pip install --editable ".[dev,openvino$${extra:+,$$extra}]"
 	@touch $@

@@ -11,5 +11,5 @@ __all__ = ["BadInput", "CheckFailed", "PipeError", "Unavailable"]
 __version__ = "0.1.0"
 
 # These libraries read their switches once, on import.
-for _switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
+for _switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
     os.environ.setdefault(_switch, "1")

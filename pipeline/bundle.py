@@ -22,7 +22,7 @@ MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
 LAST, BEST = "checkpoints/last.pt", "checkpoints/best.pt"
 TENSORBOARD = "tensorboard"
-_FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|results)/)?\w[\w.-]*")
+_FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|tuning|results)/)?\w[\w.-]*")
 
 
 def now() -> str:

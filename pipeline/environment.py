@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 import pipeline
+from pipeline import cgroups
 from pipeline.devices import nvidia_gpus
 
 # Libraries that are published under several names.
@@ -21,7 +22,18 @@ _DISTRIBUTIONS = {
     "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
     "tensorrt_rtx": ("tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12"),
 }
-_REPORTED = ("torch", "torchvision", "timm", "onnx", "onnxscript", "numpy", "pillow", *_DISTRIBUTIONS)
+_REPORTED = (
+    "torch",
+    "torchvision",
+    "timm",
+    "onnx",
+    "onnxscript",
+    "numpy",
+    "pillow",
+    "openvino",
+    *_DISTRIBUTIONS,
+)
+_TOPOLOGY = Path("/sys/devices/system/cpu")
 _CPU_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm")
 
 
@@ -43,13 +55,25 @@ def versions(*libraries: str) -> dict[str, str | None]:
 
 
 def usable_cpus() -> int:
-    """How many logical CPUs this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many logical CPUs this process may keep busy, given its affinity and a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = cgroups.cpu_quota()
+    # Rounded down: threads that outrun a quota are all stopped until its next period.
+    return allowed if quota is None else min(allowed, max(1, int(quota)))
 
 
 def default_threads() -> int:
     """One thread for each physical core: two that share a core's vector units slow each other."""
-    return min(usable_cpus(), psutil.cpu_count(logical=False) or usable_cpus())
+    return min(usable_cpus(), _usable_cores() or psutil.cpu_count(logical=False) or usable_cpus())
+
+
+def _usable_cores() -> int | None:
+    """Linux alone says which CPUs of the affinity mask are two threads of one core."""
+    try:
+        folders = (_TOPOLOGY / f"cpu{cpu}/topology" for cpu in os.sched_getaffinity(0))
+        return len({(folder / "thread_siblings_list").read_text() for folder in folders})
+    except (AttributeError, OSError):
+        return None
 
 
 def _cpuinfo(key: str) -> str:
@@ -65,6 +89,11 @@ def cpu_name() -> str:
 def cpu_features() -> list[str]:
     flags = _cpuinfo("flags|Features").split()
     return [feature for feature in _CPU_FEATURES if feature in flags]
+
+
+def has_bf16() -> bool:
+    """Whether the CPU computes in bf16 itself. Emulated, it is slower than fp32."""
+    return "avx512_bf16" in cpu_features()
 
 
 def describe() -> dict[str, Any]:

@@ -26,15 +26,15 @@ def is_image_name(name: str) -> bool:
 
 
 def find_images(folder: Path) -> list[str]:
-    """The image files at any depth under `folder`, in a fixed order. Links are followed, each once."""
-    return list(_walk(folder))
+    return list(walk_images(folder))
 
 
 def has_images(folder: Path) -> bool:
-    return any(_walk(folder))
+    return any(walk_images(folder))
 
 
-def _walk(folder: Path) -> Iterator[str]:
+def walk_images(folder: Path) -> Iterator[str]:
+    """The image files at any depth under `folder`, in a fixed order. Links are followed, each once."""
     visited: set[str] = set()
 
     def refuse(error: OSError) -> None:

@@ -14,6 +14,8 @@ RESIZE_MODES = ("crop", "squash", "pad")
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 CHANNEL_ORDERS = ("rgb", "bgr")
 MAX_SIDE = 8192
+FLOAT32, UINT8 = INPUT_TYPES = ("float32", "uint8")
+"""A model takes normalised NCHW floats, or RGB bytes in NHWC order that it normalises itself."""
 
 Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -72,6 +74,9 @@ class Preprocess:
     def shape(self) -> tuple[int, int, int]:
         return (3, *self.size)
 
+    def batch_shape(self, count: int, input_type: str) -> tuple[int, ...]:
+        return (count, *self.size, 3) if input_type == UINT8 else (count, *self.shape)
+
     def axes(self, height: Any, width: Any, larger: Callable[[Any, Any], Any] = max) -> tuple[Axis, Axis]:
         """Where the model's window lies in a picture of this size, rounded as torchvision rounds.
 
@@ -108,11 +113,12 @@ class Preprocess:
         scale = 255 / self.pixel_range
         return np.array(self.mean, np.float32) * scale, np.array(self.std, np.float32) * scale
 
-    def normalise(self, pictures: Pixels) -> Floats:
+    def normalise(self, pictures: Pixels, out: Floats | None = None) -> Floats:
         """RGB pictures (NHWC) to the model's input (NCHW)."""
         ordered = pictures[..., ::-1] if self.channel_order == "bgr" else pictures
         mean, std = self.in_grey_levels()
-        images = ordered.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        images = np.empty((len(pictures), 3, *pictures.shape[1:3]), np.float32) if out is None else out
+        images[:] = ordered.transpose(0, 3, 1, 2)
         images -= mean[:, None, None]
         images /= std[:, None, None]
         return images

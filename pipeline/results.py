@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from pipeline.engines import Setting
+from pipeline.preprocess import FLOAT32
 
 FORMAT = 1
 
@@ -22,6 +23,7 @@ class Row:
     feed: str
     options: dict[str, Any] = field(default_factory=dict)
     tuned: bool = False
+    objective: str | None = None
     artifact: dict[str, Any] | None = None
     status: Literal["ok", "skipped", "failed"] = "ok"
     reason: str | None = None
@@ -41,8 +43,11 @@ class Row:
 
     @classmethod
     def of(cls, setting: Setting, feed: str) -> "Row":
-        device, threads = str(setting.device), [f"t{setting.threads}"] if setting.threads else []
-        parts = [setting.engine, device, setting.precision, f"b{setting.batch_size}", feed, *threads]
+        device = str(setting.device)
+        parts = [setting.engine, device, setting.precision, f"b{setting.batch_size}", feed]
+        parts += [f"t{setting.threads}"] if setting.threads else []
+        parts += [f"s{setting.streams}"] if setting.streams > 1 else []
+        parts += [setting.input_type] if setting.input_type != FLOAT32 else []
         return cls("-".join(parts), setting.engine, device, setting.precision, setting.batch_size, feed)
 
 

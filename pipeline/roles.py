@@ -3,6 +3,7 @@
 The bundle keeps a content hash of every image that has shaped it, under `roles/`.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,11 @@ from pipeline.labels import Labels
 TRAINING, JUDGING, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))
 PRETRAINING = "roles/pretraining.txt"
 """What trained the bundle that this one was fine-tuned from."""
-CALIBRATION_IMAGES = 256
+INT8_JUDGING = "roles/int8-judging.txt"
+"""What chooses between int8 recipes, and between tunings."""
+CALIBRATION_IMAGES, INT8_JUDGES = 256, 512
+_CALIBRATING_SHARE = 0.6  # of a pool that is too small for both
+_FEWEST_UNSEEN_JUDGES = 100
 # More than are needed, but not the whole split: each candidate is read to learn whether it is scored.
 _CANDIDATES = 8 * CALIBRATION_IMAGES
 _SCORED_SHARE, _JUDGED_SHARE = 0.2, 0.1
@@ -28,6 +33,13 @@ class TrainingRoles(NamedTuple):
     training: Dataset
     judging: Dataset
     carved: bool
+
+
+class Int8Roles(NamedTuple):
+    calibration: Dataset
+    judging: Dataset
+    carved: bool
+    """Whether they were taken from the images that would otherwise be scored."""
 
 
 def record(bundle: Bundle, role: str, images: Dataset, *, carved: bool = False) -> None:
@@ -97,21 +109,37 @@ def for_scoring(bundle: Bundle, data: Data, split: str | None = None) -> Dataset
     return images
 
 
-def for_calibration(bundle: Bundle, data: Data, scored: Dataset | None) -> tuple[Dataset, bool]:
-    """Images to calibrate on, and whether they had to be carved from the `scored` ones."""
+def for_int8(bundle: Bundle, data: Data, scored: Dataset | None) -> Int8Roles:
+    """Images that calibrate int8, and others that judge it. None is scored, unless no others exist."""
     if data.source == FAKE:
         raise BadInput(
             "int8 ranges taken from fake images do not hold on real ones. Name real --calibration."
         )
-    candidates = data.first_of("train", "val").sample(_CANDIDATES)
-    if unscored := candidates.without(set(scored.digests if scored else ())):
-        return (unscored.without(recorded(bundle, JUDGING)) or unscored).sample(CALIBRATION_IMAGES), False
-    return candidates.sample(min(CALIBRATION_IMAGES, max(1, len(candidates) // 5))), True
+    candidates, taken = (
+        data.first_of("train", "val").sample(_CANDIDATES),
+        set(scored.digests if scored else ()),
+    )
+    pool = candidates.without(taken)
+    if carved := not pool:
+        pool = candidates.sample(min(CALIBRATION_IMAGES + INT8_JUDGES, max(1, len(candidates) // 5)))
+    # A model is too sure of the images that trained it for them to show what rounding costs.
+    if pool.split == "train" and "val" in data.readers:
+        unseen = data.split("val").sample(_CANDIDATES).without(taken | set(pool.digests))
+    else:
+        unseen = pool.without(set(pool.digests) - recorded(bundle, JUDGING))
+    others = pool.without(set(unseen.digests))
+    if len(unseen) >= _FEWEST_UNSEEN_JUDGES and others:
+        calibration, judging = others.sample(CALIBRATION_IMAGES), unseen
+    else:
+        calibration = pool.sample(min(CALIBRATION_IMAGES, math.ceil(_CALIBRATING_SHARE * len(pool))))
+        judging = pool.without(set(calibration.digests)) or calibration
+    return Int8Roles(calibration, judging.take(judging.stratified_order()[:INT8_JUDGES]), carved)
 
 
-def find_calibration(bundle: Bundle, data: Data) -> Dataset | None:
-    """The very images that the bundle was calibrated on, if `data` still has them all."""
-    wanted, split = bundle.verified(CALIBRATION).read_text().split(), data.first_of("train", "val")
+def find_again(bundle: Bundle, role: str, data: Data) -> Dataset | None:
+    """The very images that had this role, if `data` still has them all."""
+    wanted = bundle.verified(role).read_text().split()
+    split = data.first_of(bundle.manifest.files[role].made_from.settings["split"])
     for pool in (split.sample(_CANDIDATES), split):
         places = {digest: index for index, digest in enumerate(pool.digests)}
         if places.keys() >= set(wanted):

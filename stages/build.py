@@ -9,33 +9,43 @@ from pipeline.bundle import Recipe
 from pipeline.convert.contract import Form
 from pipeline.convert.to_tensorrt import PlanBuilder
 from pipeline.devices import CUDA, Device, nvidia_gpus, only_visible
-from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting
+from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, require
 from pipeline.errors import BadInput, Unavailable
+from pipeline.preprocess import FLOAT32
 from pipeline.worker import Worker
-from stages.export import Artifact, Exporter
+from stages.export import Artifact, Exporter, budget_error, require_files_for
 from stages.job import Job
 
 
 def build(
-    job: Job, precisions: Sequence[str] = (), batch_sizes: Sequence[int] = (), device: Device = CUDA
+    job: Job,
+    precisions: Sequence[str] = (),
+    batch_sizes: Sequence[int] = (),
+    device: Device = CUDA,
+    input_types: Sequence[str] = (),
 ) -> list[Artifact]:
+    require_files_for(precisions)
     if device.kind != "cuda":
         raise BadInput(f"TensorRT builds engines for CUDA, not for {device}. Leave out --device.")
     tensorrt_library.target(device)  # if it is to fail, it does so before the export
     exporter = Exporter(job)
     artifacts = [
-        plan(exporter, precision, batch_size, device)
+        plan(exporter, precision, batch_size, device, input_type)
         for precision in exporter.resolve(precisions)
+        for input_type in input_types or [FLOAT32]
         for batch_size in batch_sizes or [DEFAULT_BATCH_SIZE]
     ]
     job.remember_data()
     return artifacts
 
 
-def plan(exporter: Exporter, precision: str, batch_size: int, device: Device) -> Artifact:
+def plan(
+    exporter: Exporter, precision: str, batch_size: int, device: Device, input_type: str = FLOAT32
+) -> Artifact:
     """The plan for this machine that is tuned for `batch_size`, built first unless it is current."""
     target = tensorrt_library.target(device)
-    form, name = Form.of(precision, "tensorrt"), f"engines/{precision}-b{batch_size}-{target}.plan"
+    form = Form.of(precision, "tensorrt", input_type)
+    name = f"engines/{form._replace(target='any')}-b{batch_size}-{target}.plan"
 
     def make() -> Artifact:
         source, on_gpu = exporter.onnx(form), bool(nvidia_gpus())
@@ -44,7 +54,8 @@ def plan(exporter: Exporter, precision: str, batch_size: int, device: Device) ->
             events.begin(f"Building the {precision} TensorRT engine")
             with Worker(PlanBuilder, env=only_visible(device) if on_gpu else None) as builder:
                 tensors = builder.call("build", source.path, draft, batch_size, on_gpu)
-            return {"tensors": tensors, "batch_size": batch_size}
+            judged = {key: value for key, value in source.details.items() if key == "int8"}
+            return {"tensors": tensors, "batch_size": batch_size} | judged
 
         settings = {"target": target, "batch_size": batch_size, "tf32": False}
         recipe = Recipe(
@@ -57,15 +68,19 @@ def plan(exporter: Exporter, precision: str, batch_size: int, device: Device) ->
 
 def artifact_for(exporter: Exporter, setting: Setting) -> Artifact:
     """The file that an engine runs, made if need be. Raises Unavailable if it cannot run here."""
-    engine = ENGINES[setting.engine]
-    if engine.reads == "plan":
-        built = plan(exporter, setting.precision, setting.batch_size, setting.device)
+    reads = ENGINES[setting.engine].reads
+    if reads == "plan":
+        artifact = plan(exporter, setting.precision, setting.batch_size, setting.device, setting.input_type)
         if not nvidia_gpus():
             raise Unavailable(
                 "The TensorRT engine is built, but needs an NVIDIA GPU to run. Copy the bundle to a machine "
                 "that has one, or use --engine ort."
             )
-        engine.require(setting.device)
-        return built
-    engine.require(setting.device)
-    return exporter.weights if engine.reads == "weights" else exporter.onnx(Form.of(setting.precision, "cpu"))
+    require(setting)
+    if reads == "weights":
+        return exporter.weights
+    if reads == "onnx":
+        artifact = exporter.onnx(Form.of(setting.precision, "cpu", setting.input_type))
+    if error := budget_error([artifact]):
+        events.warn(str(error))
+    return artifact

@@ -1,11 +1,14 @@
-"""Which images calibrate int8 in this command. It is decided once, before any file is made."""
+"""Which images calibrate and judge int8 in this command. It is decided once, before any file is made."""
 
 from functools import cached_property
 
 from pipeline import events, roles
 from pipeline.data import FAKE, Dataset
 from pipeline.errors import BadInput, Unavailable
+from pipeline.roles import CALIBRATION, INT8_JUDGING
 from stages.job import Job
+
+_ROLES = (CALIBRATION, INT8_JUDGING)
 
 
 class Calibration:
@@ -18,7 +21,7 @@ class Calibration:
         self._job, self._bundle = job, job.bundle
         named = job.inputs.data if follows_data else None
         self._named = job.inputs.calibration or (named if named and named.source != FAKE else None)
-        self._is_kept = self._named is None and self._bundle.is_intact(roles.CALIBRATION)
+        self._is_kept = self._named is None and all(map(self._bundle.is_intact, _ROLES))
         self._is_recorded = self._is_kept
 
     @property
@@ -28,39 +31,49 @@ class Calibration:
         return self._job.data is not None and self._job.data.source != FAKE
 
     def digests(self) -> set[str]:
-        return (
-            roles.recorded(self._bundle, roles.CALIBRATION) if self._is_kept else set(self.images().digests)
-        )
+        """Of every image that shapes int8, and so may not be scored beside it."""
+        if self._is_kept:
+            return roles.recorded(self._bundle, *_ROLES)
+        return {*self.images.digests, *self.judges.digests}
 
+    @cached_property
     def images(self) -> Dataset:
-        return self._found_again if self._is_kept else self._chosen[0]
+        return self._found_again(CALIBRATION) if self._is_kept else self._chosen.calibration
+
+    @cached_property
+    def judges(self) -> Dataset:
+        return self._found_again(INT8_JUDGING) if self._is_kept else self._chosen.judging
 
     def record(self) -> dict[str, str]:
-        """Make sure that the bundle lists the images, and return that list as a recipe's input."""
+        """Make sure that the bundle lists the images, and return those lists as a recipe's inputs."""
         if not self._is_recorded:
-            images, carved = self._chosen
-            roles.record(self._bundle, roles.CALIBRATION, images, carved=carved)
+            images, judges, carved = self._chosen
+            roles.record(self._bundle, CALIBRATION, images, carved=carved)
+            roles.record(self._bundle, INT8_JUDGING, judges, carved=carved)
             self._is_recorded = True
-            origin = f"int8 is calibrated on {len(images):,} images of {images.describe()}"
+            others = "the same" if judges.digests[0] in images.digests else f"{len(judges):,} others"
+            origin = (
+                f"int8 is calibrated on {len(images):,} images of {images.describe()} and judged on {others}"
+            )
+            origin += f" ({judges.split})" * (judges.split != images.split)
             events.note(
                 f"With no others at hand, {origin}, picked with a fixed seed and never scored beside it. "
                 "To score every image, name others with --calibration."
                 if carved
                 else f"{origin}."
             )
-        return self._bundle.hashes(roles.CALIBRATION)
+        return self._bundle.hashes(*_ROLES)
 
     @cached_property
-    def _chosen(self) -> tuple[Dataset, bool]:
+    def _chosen(self) -> roles.Int8Roles:
         if (source := self._named or self._job.data) is None:
             raise BadInput("int8 needs real images to calibrate on. Add --calibration FOLDER, or --data.")
-        return roles.for_calibration(self._bundle, source, self._job.held_out)
+        return roles.for_int8(self._bundle, source, self._job.held_out)
 
-    @cached_property
-    def _found_again(self) -> Dataset:
-        source = self._bundle.manifest.files[roles.CALIBRATION].made_from.settings["source"]
+    def _found_again(self, role: str) -> Dataset:
+        source = self._bundle.manifest.files[role].made_from.settings["source"]
         data = self._job.reopen(source)
-        if images := data and roles.find_calibration(self._bundle, data):
+        if images := data and roles.find_again(self._bundle, role, data):
             return images
         raise Unavailable(
             f"int8 has to be made again, and its calibration images are no longer all in {source}. "

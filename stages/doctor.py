@@ -65,7 +65,7 @@ def _trials(folder: Path) -> Iterator[tuple[str, Device | None, Callable[[], str
     yield "trt build", None, model.try_build
     photo = folder / "photo.jpg"
     Image.new("RGB", (96, 64), _COLOUR).save(photo, quality=95)
-    for feed, device in (("pillow", CPU), ("memory", CPU), ("dali", CPU), ("dali", CUDA)):
+    for feed, device in (("pillow", CPU), ("simd", CPU), ("memory", CPU), ("dali", CPU), ("dali", CUDA)):
         yield feed, device, partial(_try_feed, feed, device, photo)
 
 

@@ -15,20 +15,19 @@ from pipeline.bundle import WEIGHTS, Recipe
 from pipeline.convert import contract
 from pipeline.convert.contract import FORMS, FP32, Form
 from pipeline.data import FAKE, open_data
-from pipeline.errors import PipeError
+from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.feeds import open_feed
 from pipeline.measure.accuracy import require_finite
-from pipeline.preprocess import Floats
+from pipeline.preprocess import FLOAT32, UINT8, Floats, Pixels
+from stages import int8
 from stages.calibration import Calibration
 from stages.job import Job
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from pipeline.convert.quantise import Ranges
-
 # Raise it with any change to what is written, so that older files are made again.
-_REVISION = 1
+_REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -42,21 +41,52 @@ class Artifact:
     details: dict[str, Any]
 
 
-def export(job: Job, precisions: Sequence[str] = ()) -> list[Artifact]:
-    exporter = Exporter(job, calibrates_on_data=True)
-    wanted = exporter.resolve(precisions)
-    artifacts = [exporter.onnx(form) for form in FORMS if form.precision in wanted]
+def export(job: Job, precisions: Sequence[str] = (), input_types: Sequence[str] = ()) -> list[Artifact]:
+    """An int8 file that misses the budget is kept, so that it can be measured: see `budget_error`."""
+    require_files_for(precisions)
+    exporter = Exporter(job, calibrates_on_data=True, keeps_request=False)
+    artifacts = [exporter.onnx(form) for form in exporter.forms(precisions, input_types)]
     job.remember_data()
     return artifacts
+
+
+def require_files_for(precisions: Sequence[str]) -> None:
+    if "bf16" in precisions:
+        raise BadInput(
+            "bf16 has no file of its own: torch and openvino run the fp32 model in it. Use --precision "
+            f"{', '.join(contract.PRECISIONS)} here, and bf16 with `pipe bench`."
+        )
+
+
+def budget_error(artifacts: Sequence[Artifact]) -> CheckFailed | None:
+    """The error for the first that misses the budget. Any other in doubt gets a warning."""
+    short = [each for each in artifacts if int8.standing(each.details) != "met"]
+    failing = next((each for each in short if int8.standing(each.details) == "missed"), None)
+    for artifact in (each for each in short if each is not failing):
+        events.warn(int8.shortfall(artifact.path.name, artifact.details))
+    return CheckFailed(int8.shortfall(failing.path.name, failing.details)) if failing else None
 
 
 class Exporter:
     """Gives each ONNX file, and makes it first unless it is current."""
 
-    def __init__(self, job: Job, *, calibrates_on_data: bool = False) -> None:
-        self.job, self.bundle = job, job.bundle
+    def __init__(self, job: Job, *, calibrates_on_data: bool = False, keeps_request: bool = True) -> None:
+        """Under `keeps_request`, an int8 flag that is left out means what it did when the file was made."""
+        self.job, self.bundle, self._keeps_request = job, job.bundle, keeps_request
         self.calibration = Calibration(job, follows_data=calibrates_on_data)
+        self.int8 = int8.Int8Maker(self.bundle, self.calibration, lambda: self.onnx(FP32).path)
         self._outcomes: dict[str, Artifact | PipeError] = {}
+
+    def request(self, form: Form | None = None) -> int8.Request:
+        before = int8.Request.stored_in(self.bundle, form) if self._keeps_request else int8.Request()
+        return before.changed_by(self.job.inputs.make)
+
+    def forms(self, precisions: Sequence[str], input_types: Sequence[str]) -> list[Form]:
+        wanted = [Form.of(precision, "cpu").precision for precision in self.resolve(precisions)]
+        kinds = input_types or [FLOAT32]
+        return [
+            form._replace(input_type=kind) for form in FORMS if form.precision in wanted for kind in kinds
+        ]
 
     def resolve(self, precisions: Sequence[str]) -> Sequence[str]:
         """The precisions that were named, or else all that can be made."""
@@ -75,14 +105,21 @@ class Exporter:
 
     def onnx(self, form: Form) -> Artifact:
         def make() -> Artifact:
-            if form.precision == "int8":
+            settings, tools = self._settings(), environment.versions("onnx")
+            if form.input_type != FLOAT32:
+                source = form._replace(input_type=FLOAT32)
+                inputs = {source.file: self.onnx(source).sha256}
+            elif form.precision == "int8":
                 inputs = {FP32.file: self.onnx(FP32).sha256} | self.calibration.record()
-                tools = environment.versions("onnx", "onnxruntime")
+                settings["int8"] = self.request(form).to_json()
+                tools |= environment.versions("onnxruntime")
             else:
-                inputs = {WEIGHTS: self.weights.sha256}
-                tools = environment.versions("torch", "torchvision", "timm", "onnx", "onnxscript")
-            recipe = Recipe(inputs, self._settings(), tools)
-            return self.provide(form.file, *form, recipe, lambda draft: self._write(form, draft))
+                inputs = self.bundle.hashes(WEIGHTS)  # checked when they are read, which is seldom
+                tools |= environment.versions("torch", "torchvision", "timm", "onnxscript")
+            recipe = Recipe(inputs, settings, tools)
+            return self.provide(
+                form.file, form.precision, form.target, recipe, lambda draft: self._write(form, draft)
+            )
 
         return self.once(form.file, make)
 
@@ -119,31 +156,30 @@ class Exporter:
         events.begin(f"Exporting {form}")
         import onnx
 
-        from pipeline.convert import parity, quantise, to_onnx
+        from pipeline.convert import byte_input, parity, to_onnx
 
-        images, reference, origin = self._check_batch
-        if form.precision == "int8":
-            model = quantise.quantise(self.onnx(FP32).path, self._ranges, form.target)
+        pictures, reference, origin = self._check_batch
+        images = self.bundle.preprocess.normalise(pictures) if form.input_type == FLOAT32 else pictures
+        details: dict[str, Any] = {}
+        if form.input_type != FLOAT32:
+            source = self.onnx(form._replace(input_type=FLOAT32))
+            model, details = onnx.load(source.path), source.details
+            byte_input.take_bytes(model, self.bundle.preprocess)
+        elif form.precision == "int8":
+            model, details["int8"] = self.int8.make(form.target, self.request(form))
         else:
             model = to_onnx.to_onnx(self._model, self.bundle.preprocess, form.precision)
-        onnx.helper.set_model_props(
-            model, contract.metadata(self.bundle.manifest) | {"precision": form.precision}
-        )
+        properties = {"precision": form.precision, "input_type": form.input_type}
+        if "int8" in details:
+            properties["int8_recipe"] = json.dumps(details["int8"]["recipe"])
+        onnx.helper.set_model_props(model, contract.metadata(self.bundle.manifest) | properties)
         if model.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
             raise PipeError(
                 f"In {form} this model is over the 2 GB that one ONNX file holds. Use a smaller one."
             )
         onnx.save(model, draft)
         events.begin(f"Checking {form} against PyTorch")
-        return {"check": parity.check(draft, form, images, reference) | {"data": origin}}
-
-    @cached_property
-    def _ranges(self) -> "Ranges":
-        from pipeline.convert.quantise import CALIBRATION_BATCH, calibrate
-
-        feed = open_feed("pillow", self.calibration.images(), self.bundle.preprocess, CALIBRATION_BATCH)
-        batches = events.track(feed.batches(), "Calibrating int8", len(feed))
-        return calibrate(self.onnx(FP32).path, (np.asarray(batch.whole()) for batch in batches))
+        return details | {"check": parity.check(draft, form, images, reference) | {"data": origin}}
 
     @cached_property
     def _model(self) -> "nn.Module":
@@ -152,8 +188,8 @@ class Exporter:
         return weights.restore(self.bundle)
 
     @cached_property
-    def _check_batch(self) -> tuple[Floats, Floats, str]:
-        """Images to check each file on, PyTorch's logits for them, and where they came from."""
+    def _check_batch(self) -> tuple[Pixels, Floats, str]:
+        """Pictures to check each file on, PyTorch's logits for them, and where they came from."""
         import torch
 
         from pipeline.convert import parity
@@ -163,15 +199,15 @@ class Exporter:
             pool = data.first_of("train", "val")
         else:
             try:
-                pool = self.calibration.images()
+                pool = self.calibration.images
             except PipeError:
                 events.note("With no real images at hand, the export is checked on generated ones.")
                 pool = open_data(FAKE).first_of()
         sample = pool.sample(parity.IMAGES, seed=1)
         order = np.resize(np.arange(len(sample)), max(2, len(sample)))
-        (batch,) = open_feed("pillow", sample, self.bundle.preprocess, len(order)).batches(order)
-        images = np.asarray(batch.whole())
+        feed = open_feed("pillow", sample, self.bundle.preprocess, len(order), input_type=UINT8)
+        pictures = np.asarray(next(feed.batches(order)).whole())
         with torch.inference_mode():
-            reference = self._model(torch.from_numpy(images)).numpy()
+            reference = self._model(torch.from_numpy(self.bundle.preprocess.normalise(pictures))).numpy()
         require_finite(reference)
-        return images, reference, sample.source
+        return pictures, reference, sample.source

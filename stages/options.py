@@ -1,13 +1,16 @@
 """Options that mean the same in every stage that takes them."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.convert.contract import PRECISIONS
 from pipeline.devices import Device
-from pipeline.engines import ENGINES, MAX_BATCH_SIZE
-from pipeline.errors import require_choice, require_range
+from pipeline.engines import ENGINES, MAX_BATCH_SIZE, PRECISIONS
+from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.feeds import FEEDS
+from pipeline.int8.recipe import Int8Recipe
+from pipeline.preprocess import INPUT_TYPES
+from pipeline.tuning import OBJECTIVES
 
 AUTO = "auto"
 MAX_THREADS = 1024
@@ -40,6 +43,17 @@ class MakeOptions:
 
     calibration: str | None = None
     force: bool = False
+    keep_accuracy: float | None = None
+    keep_float: tuple[str, ...] | None = None
+    recipe: Int8Recipe | None = None
+    search_time: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep_accuracy is not None and not 0 <= self.keep_accuracy <= 1:
+            raise BadInput(
+                f"--keep-accuracy takes a share from 0 to 1, as in 0.99, not {self.keep_accuracy:g}."
+            )
+        _require_seconds("--search-time", self.search_time)
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,8 @@ class RunOptions:
     precisions: tuple[str, ...] = ()
     batch_sizes: tuple[int, ...] = ()
     threads: tuple[int, ...] = ()
+    streams: tuple[int, ...] = ()
+    input_types: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for engine in self.engines:
@@ -63,6 +79,19 @@ class RunOptions:
             require_range("--batch-size", batch_size, 1, MAX_BATCH_SIZE)
         for threads in self.threads:
             require_range("--threads", threads, 1, MAX_THREADS)
+        for streams in self.streams:
+            require_range("--streams", streams, 1, MAX_THREADS)
+        for input_type in self.input_types:
+            require_choice("--input-type", input_type, INPUT_TYPES)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows there are, besides those of the settings that are named."""
+
+    everything: bool = False
+    only_tuned: bool = False
+    objective: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +102,25 @@ class Timing:
     def __post_init__(self) -> None:
         require_range("--warmup", self.warmup, 0)
         require_range("--iterations", self.iterations, 1)
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    objective: str | None = None
+    max_latency_ms: float | None = None
+    time_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.objective is not None:
+            require_choice("--objective", self.objective, OBJECTIVES)
+        if self.max_latency_ms is not None and not 0 < self.max_latency_ms < math.inf:
+            raise BadInput(f"--max-latency takes milliseconds above zero, not {self.max_latency_ms:g}.")
+        _require_seconds("--time-limit", self.time_limit)
+
+
+def _require_seconds(flag: str, value: float | None) -> None:
+    if value is not None and not 0 <= value < math.inf:
+        raise BadInput(f"{flag} takes a number of seconds, not {value:g}.")
 
 
 def device_for(engine: str, name: str | None) -> Device:

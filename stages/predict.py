@@ -2,26 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from pipeline import events, workspace
+from pipeline import events, tuning, workspace
 from pipeline.bundle import Bundle
 from pipeline.data import DIGITS
 from pipeline.data.dataset import WHOLE, Dataset
 from pipeline.engines import ENGINES, Setting, objection
+from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
-from pipeline.feeds import open_feed
-from pipeline.images import find_images
+from pipeline.feeds import FEEDS, open_feed
+from pipeline.images import has_images, walk_images
 from pipeline.measure.accuracy import log_softmax, require_finite
 from pipeline.preprocess import Floats
+from pipeline.tuning import THROUGHPUT
+from stages import tune
 from stages.build import artifact_for
 from stages.export import Exporter
-from stages.job import Job
 from stages.load import LoadOptions, load
+from stages.options import device_for
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
+_LISTED_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,35 @@ class Prediction:
     error: str | None = None
 
 
-def list_images(paths: Sequence[Path]) -> list[str]:
-    """The files named, and the images in the folders named. Among others, a missing file fails alone."""
-    if not any(path.exists() for path in paths):
-        raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
-    images = []
-    for path in paths:
-        if not (found := find_images(path) if path.is_dir() else [str(path)]):
-            raise BadInput(f"There are no images in {path}. Name image files, or folders of them.")
-        images += found
-    return images
+@dataclass(frozen=True)
+class Way:
+    """How the images are run."""
+
+    setting: Setting
+    feed: str
+    tuned: bool = False
+
+
+class Listing:
+    """The files named, and the images in the folders named, found as they are needed."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        if not any(path.exists() for path in paths):  # among others, a missing file fails alone
+            raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
+        for path in paths:
+            if path.is_dir() and not has_images(path):
+                raise BadInput(f"There are no images in {path}. Name image files, or folders of them.")
+        self._rest = (
+            name for path in paths for name in (walk_images(path) if path.is_dir() else [str(path)])
+        )
+        self._first = list(islice(self._rest, _LISTED_AT_ONCE))
+        self.at_least = len(self._first)
+        self.count = self.at_least if self.at_least < _LISTED_AT_ONCE else None
+
+    def parts(self) -> Iterator[list[str]]:
+        yield self._first
+        while part := list(islice(self._rest, _LISTED_AT_ONCE)):
+            yield part
 
 
 def choose_bundle(path: Path | None) -> Bundle:
@@ -59,24 +83,44 @@ def choose_bundle(path: Path | None) -> Bundle:
     return load(DEFAULT_MODEL, LoadOptions())
 
 
-def predict(job: Job, images: list[str], setting: Setting, top: int = 5) -> Iterator[Prediction]:
-    """One prediction for each image, in order, as each batch is done."""
+def choose_way(exporter: Exporter, named: Setting | None, images: Listing) -> Way:
+    """What was named; or else the tuning, if there is enough work to pay for its start-up."""
+    feeds = exporter.job.inputs.options.feeds
+    if named is None and not feeds:
+        for found in sorted(tuning.stored(exporter.bundle), key=lambda each: each.objective != THROUGHPUT):
+            pays = images.count is None or images.count >= found.startup_s * found.images_per_s
+            if pays and tune.holds(exporter, found):
+                events.note(f"Using the tuned setting, {found.setting}. For fp32, add --precision fp32.")
+                return Way(found.setting, found.feed, tuned=True)
+    setting = named or Setting("ort", device_for("ort", None), "fp32")
     if reason := objection(setting):
         raise BadInput(reason)
     if ENGINES[setting.engine].reads != "plan":  # a plan for so few images would have to be built anew
-        setting = replace(setting, batch_size=min(setting.batch_size, len(images)))
-    bundle, options = job.bundle, job.inputs.options
+        setting = replace(setting, batch_size=min(setting.batch_size, images.at_least))
     # Pillow unless told otherwise: it starts at once, and gives the pixels that the model's authors used.
-    (feed_name,) = options.feeds or ("pillow",)
-    dataset = Dataset("images", WHOLE, images)
-    feed = open_feed(
-        feed_name, dataset, bundle.preprocess, setting.batch_size, setting.device, options.workers
-    )
-    engine = ENGINES[setting.engine](setting, bundle, artifact_for(Exporter(job), setting).path)
-    for batch in feed.batches():
-        for index, logits in zip(batch.indices, engine.infer(batch.images), strict=True):
-            error = batch.unreadable.get(index)
-            yield Prediction(images[index], [] if error else _best(bundle, logits, top), error)
+    return Way(setting, feeds[0] if feeds else "pillow")
+
+
+def predict(exporter: Exporter, images: Listing, way: Way, top: int = 5) -> Iterator[Prediction]:
+    """One prediction for each image, in order, as each batch is done."""
+    bundle, setting, workers = exporter.bundle, way.setting, exporter.job.inputs.options.workers
+    FEEDS[way.feed].require()
+    streams = Streams(setting, bundle, artifact_for(exporter, setting).path)
+    for part in images.parts():
+        dataset = Dataset("images", WHOLE, part)
+        feed = open_feed(
+            way.feed,
+            dataset,
+            bundle.preprocess,
+            setting.batch_size,
+            setting.device,
+            workers,
+            setting.input_type,
+        )
+        for batch, outputs in streams.infer(feed.batches()):
+            for index, logits in zip(batch.indices, outputs, strict=True):
+                error = batch.unreadable.get(index)
+                yield Prediction(part[index], [] if error else _best(bundle, logits, top), error)
 
 
 def _best(bundle: Bundle, logits: Floats, count: int) -> list[Guess]:

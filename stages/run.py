@@ -2,48 +2,60 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import TypeVar
 
 from pipeline import events, tensorrt_library
-from pipeline.convert.contract import FORMS
 from pipeline.devices import CUDA, Device
 from pipeline.engines import DEFAULT_BATCH_SIZE
 from pipeline.errors import BadInput, PipeError, Unavailable
+from pipeline.tuning import Tuning
+from stages import tune
 from stages.bench import Outcome, compare_rows
 from stages.build import plan
-from stages.export import Artifact, Exporter
+from stages.export import Artifact, Exporter, budget_error
 from stages.job import Job
-from stages.options import RunOptions, Timing
+from stages.options import RunOptions, Timing, TuneOptions
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Run:
     artifacts: list[Artifact]
+    tuning: Tuning | None
     outcome: Outcome
 
 
-def run(job: Job, options: RunOptions, timing: Timing, *, everything: bool = False) -> Run:
-    """Export, build and benchmark. A file that cannot be made is reported, and the rest goes on."""
-    exporter = Exporter(job, calibrates_on_data=True)
-    precisions = exporter.resolve(options.precisions)
-    steps: list[Callable[[], Artifact]] = [
-        partial(exporter.onnx, form) for form in FORMS if form.precision in precisions
-    ]
-    if gpu := _gpu_to_build_for(options):
-        sizes = options.batch_sizes or [DEFAULT_BATCH_SIZE]
-        steps += [partial(plan, exporter, precision, size, gpu) for precision in precisions for size in sizes]
-    artifacts, errors = [], []
-    for step in steps:
+def run(
+    job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, *, everything: bool = False
+) -> Run:
+    """Export, build, tune and benchmark. A step that fails is reported, and the rest goes on."""
+    exporter, errors = Exporter(job, calibrates_on_data=True), []
+
+    def attempt(step: Callable[..., T], *arguments: object) -> list[T]:
         try:
-            artifacts.append(step())
+            return [step(*arguments)]
         except BadInput:
             raise
         except PipeError as error:
             events.warn(str(error))
             errors.append(error)
+            return []
+
+    forms = exporter.forms(options.precisions, options.input_types)
+    artifacts = [made for form in forms for made in attempt(exporter.onnx, form)]
+    if missed := budget_error(artifacts):
+        events.warn(str(missed))
+        errors += [missed] if "int8" in options.precisions else []
+    if gpu := _gpu_to_build_for(options):
+        for form in (form for form in forms if form.target != "cpu"):
+            for size in options.batch_sizes or [DEFAULT_BATCH_SIZE]:
+                artifacts += attempt(plan, exporter, form.precision, size, gpu, form.input_type)
     job.remember_data()
-    outcome = compare_rows("run", exporter, options, timing, everything=everything)
-    return Run(artifacts, replace(outcome, error=outcome.error or next(iter(errors), None)))
+    tunings = [] if tuning.time_limit == 0 else attempt(tune.current_or_new, exporter, options, tuning)
+    outcome = compare_rows("run", exporter, options, timing, tunings, everything=everything)
+    error = outcome.error or next(iter(errors), None)
+    return Run(artifacts, next(iter(tunings), None), replace(outcome, error=error))
 
 
 def _gpu_to_build_for(options: RunOptions) -> Device | None:

@@ -25,8 +25,8 @@ class Memory:
     def __init__(self):
         self.queue = []
 
-    def allocate(self, floats):
-        buffer = np.full(floats, np.nan, np.float32)
+    def allocate(self, size):
+        buffer = np.full(size // 4, np.nan, np.float32)
         return buffer, buffer.ctypes.data
 
     def upload(self, buffer, values):

@@ -1,1 +1,1 @@
-"""From PyTorch to ONNX, from fp32 to int8, and from ONNX to TensorRT."""
+"""From PyTorch to ONNX, and from ONNX to TensorRT."""

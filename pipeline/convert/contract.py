@@ -5,10 +5,12 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from pipeline.bundle import Manifest
+from pipeline.preprocess import FLOAT32
 
 INPUT, OUTPUT, BATCH_AXIS = "images", "logits", "batch"
 OPSET = 18  # the exporter's own, so nothing is converted; every TensorRT 10 reads it
 PRECISIONS = ("fp32", "fp16", "int8")
+"""Those that have files of their own."""
 
 
 class Form(NamedTuple):
@@ -16,13 +18,16 @@ class Form(NamedTuple):
 
     precision: str
     target: str
+    input_type: str = FLOAT32
 
     @classmethod
-    def of(cls, precision: str, target: str) -> "Form":
-        return cls(precision, target if precision == "int8" else "any")
+    def of(cls, precision: str, target: str, input_type: str = FLOAT32) -> "Form":
+        """The file that runs at `precision`. There is none for bf16: an engine narrows fp32's itself."""
+        stored = "fp32" if precision == "bf16" else precision
+        return cls(stored, target if precision == "int8" else "any", input_type)
 
     def __str__(self) -> str:
-        return self.precision if self.target == "any" else f"{self.precision}-{self.target}"
+        return "-".join(part for part in self if part not in ("any", FLOAT32))
 
     @property
     def file(self) -> str:

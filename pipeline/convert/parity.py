@@ -9,11 +9,11 @@ import onnx
 from pipeline.convert.contract import INPUT, Form
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import CheckFailed, summarise
-from pipeline.preprocess import Floats
+from pipeline.preprocess import Floats, Pixels
 
 IMAGES = 16
 # The most that the logits may be off, as a share of their spread. Unrelated logits are off by 1.4.
-# The int8 limit catches a broken file; what a sound one costs in accuracy is for `pipe bench` to say.
+# The int8 limit catches a broken file; what a sound one costs in accuracy is held to the budget.
 LIMITS = {"fp32": 1e-3, "fp16": 5e-2, "int8": 0.7}
 _ADVICE = {
     "fp32": "The exporter mistranslated an operator: try a newer torch and onnxscript.",
@@ -28,7 +28,7 @@ def relative_error(logits: Floats, reference: Floats) -> float:
     return float(np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-12))
 
 
-def check(path: Path, form: Form, images: Floats, reference: Floats) -> dict[str, Any]:
+def check(path: Path, form: Form, images: Floats | Pixels, reference: Floats) -> dict[str, Any]:
     """Run the file on all the images at once and on each alone, and say how far it is from `reference`."""
 
     def fail(cause: str) -> CheckFailed:
@@ -36,8 +36,7 @@ def check(path: Path, form: Form, images: Floats, reference: Floats) -> dict[str
 
     try:
         onnx.checker.check_model(path, full_check=True)
-        # Fused into a CPU's integer kernels, TensorRT's form would saturate where it does not on a GPU.
-        session = open_session(path, optimise=form.target != "tensorrt")
+        session = open_session(path, simulate_int8=form.target == "tensorrt")
         (together,) = session.run(None, {INPUT: images})
         alone = np.concatenate([session.run(None, {INPUT: image[None]})[0] for image in images])
     except Exception as error:  # ONNX Runtime's exceptions share no base class

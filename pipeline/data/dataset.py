@@ -18,6 +18,7 @@ Indices = NDArray[np.int64]
 
 WHOLE = "all"
 """The name of the one split of a folder that has no train, val or test folder."""
+_FILES_AT_ONCE = 256  # each that waits for a thread takes 2 kB
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +67,9 @@ class Dataset:
         """A hash of each image's content, by which it is known after a move or a copy."""
         if not isinstance(self.images, list):
             return [_digest(picture.tobytes()) for picture in self.images]
+        parts = (self.images[at : at + _FILES_AT_ONCE] for at in range(0, len(self), _FILES_AT_ONCE))
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(content_digest, self.images))
+            return [digest for part in parts for digest in pool.map(content_digest, part)]
 
     @property
     def fingerprint(self) -> str:

@@ -1,17 +1,57 @@
 """Engines by name."""
 
-from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, Engine, Setting
+from pipeline import environment
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, PRECISIONS, Engine, Setting
+from pipeline.engines.openvino import OpenVinoEngine
 from pipeline.engines.ort import OrtEngine
 from pipeline.engines.pytorch import TorchEngine
+from pipeline.engines.torch_compile import CompiledTorchEngine
 from pipeline.engines.trt import TrtEngine
+from pipeline.errors import Unavailable
+from pipeline.preprocess import FLOAT32
 
-__all__ = ["DEFAULT_BATCH_SIZE", "ENGINES", "MAX_BATCH_SIZE", "Engine", "Setting", "objection"]
+__all__ = [
+    "DEFAULT_BATCH_SIZE",
+    "ENGINES",
+    "MAX_BATCH_SIZE",
+    "PRECISIONS",
+    "Engine",
+    "Setting",
+    "objection",
+    "require",
+]
 
-ENGINES: dict[str, type[Engine]] = {"torch": TorchEngine, "ort": OrtEngine, "trt": TrtEngine}
+ENGINES: dict[str, type[Engine]] = {
+    "torch": TorchEngine,
+    "torch-compile": CompiledTorchEngine,
+    "ort": OrtEngine,
+    "openvino": OpenVinoEngine,
+    "trt": TrtEngine,
+}
+
+
+def require(setting: Setting) -> None:
+    """Raise Unavailable where a look at the machine shows that this setting cannot run."""
+    ENGINES[setting.engine].require(setting.device)
+    if setting.precision == "bf16" and setting.device.kind == "cpu" and not environment.has_bf16():
+        raise Unavailable("This CPU has no bf16 instructions. Use --precision fp32 or int8.")
 
 
 def objection(setting: Setting) -> str | None:
     """Why this setting makes no sense on any machine, if it does not."""
+    engine = ENGINES[setting.engine]
+    if reason := _wrong_precision(setting):
+        return reason
+    if setting.streams > 1 and setting.device.kind not in engine.has_streams:
+        return f"{setting.engine} runs one stream on {setting.device.kind}. Leave out --streams."
+    if setting.threads and setting.streams > setting.threads:
+        return f"{setting.streams} streams need as many threads. Raise --threads, or lower --streams."
+    if setting.input_type != FLOAT32 and engine.reads == "weights":
+        return f"{setting.engine} takes only {FLOAT32} input. Leave out --input-type, or use --engine ort."
+    return None
+
+
+def _wrong_precision(setting: Setting) -> str | None:
     kind, offered = setting.device.kind, ENGINES[setting.engine].precisions
     if setting.precision in offered.get(kind, ()):
         return None

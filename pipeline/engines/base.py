@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline import environment
 from pipeline.bundle import Bundle
 from pipeline.devices import Device
-from pipeline.feeds import Images
-from pipeline.preprocess import Floats
+from pipeline.feeds import CudaImages, Images
+from pipeline.preprocess import FLOAT32, Floats
 
 DEFAULT_BATCH_SIZE = 32
 MAX_BATCH_SIZE = 65536
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,25 @@ class Setting:
     batch_size: int = DEFAULT_BATCH_SIZE
     """The largest batch. Smaller ones run too."""
     threads: int | None = None
+    """Over all streams."""
+    streams: int = 1
+    """How many batches run at once."""
+    input_type: str = FLOAT32
 
     def __str__(self) -> str:
         return f"{self.engine} {self.precision} on {self.device}"
+
+    @property
+    def threads_per_stream(self) -> int:
+        return max(1, (self.threads or environment.default_threads()) // self.streams)
+
+
+def padded(images: Images, size: int) -> Images:
+    """For an engine that keeps to one shape: blank images fill a short batch up."""
+    if images.shape[0] >= size:
+        return images
+    on_host: NDArray[Any] = images.to_host() if isinstance(images, CudaImages) else images
+    return np.pad(on_host, [(0, size - len(on_host)), (0, 0), (0, 0), (0, 0)])
 
 
 class Engine(ABC):
@@ -35,6 +56,12 @@ class Engine(ABC):
     """For each kind of device that the engine serves, the precisions that make sense there."""
     unusual: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Pairs of device kind and precision that work, but run only when asked for."""
+    by_default: ClassVar[bool] = True
+    """If not, it runs only when it is named."""
+    has_streams: ClassVar[tuple[str, ...]] = ()
+    """The kinds of device on which it gives a `twin`."""
+    library: ClassVar[str]
+    """The package whose version bears on its speed."""
 
     @abstractmethod
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
@@ -62,6 +89,10 @@ class Engine(ABC):
     @abstractmethod
     def logits(self) -> Floats:
         """The last run's logits, in host memory that is the caller's to keep."""
+
+    def twin(self) -> "Engine":
+        """Another stream of the same model, which another thread may run at the same time."""
+        raise NotImplementedError
 
     def infer(self, images: Images) -> Floats:
         self.put(images)

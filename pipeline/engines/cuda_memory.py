@@ -3,23 +3,24 @@
 import atexit
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
+
 from pipeline import environment
 from pipeline.devices import Device
 from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.preprocess import Floats
 
 
 class CudaMemory(Protocol):
     name: str
     stream_handle: int
 
-    def allocate(self, floats: int) -> tuple[Any, int]:
-        """A buffer, and its address."""
+    def allocate(self, size: int) -> tuple[Any, int]:
+        """A buffer of so many bytes, and its address."""
 
-    def upload(self, buffer: Any, values: Floats) -> None:
+    def upload(self, buffer: Any, values: NDArray[Any]) -> None:
         """Queue a copy to the start of a buffer. `values` is contiguous."""
 
-    def download(self, buffer: Any, values: Floats) -> None:
+    def download(self, buffer: Any, values: NDArray[Any]) -> None:
         """Fill `values` from the start of a buffer, and wait for it."""
 
     def synchronise(self) -> None: ...
@@ -45,18 +46,18 @@ class _FromTorch:
         self._stream = torch.cuda.Stream(self._device)
         self.stream_handle: int = self._stream.cuda_stream
 
-    def allocate(self, floats: int) -> tuple[Any, int]:
+    def allocate(self, size: int) -> tuple[Any, int]:
         with self._torch.cuda.stream(self._stream):
-            buffer = self._torch.empty(floats, dtype=self._torch.float32, device=self._device)
+            buffer = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
         return buffer, buffer.data_ptr()
 
-    def upload(self, buffer: Any, values: Floats) -> None:
+    def upload(self, buffer: Any, values: NDArray[Any]) -> None:
         with self._torch.cuda.stream(self._stream):
-            buffer[: values.size].copy_(self._torch.from_numpy(values).view(-1))
+            buffer[: values.nbytes].copy_(self._torch.from_numpy(values.reshape(-1).view("uint8")))
 
-    def download(self, buffer: Any, values: Floats) -> None:
+    def download(self, buffer: Any, values: NDArray[Any]) -> None:
         with self._torch.cuda.stream(self._stream):
-            self._torch.from_numpy(values).view(-1).copy_(buffer[: values.size])
+            self._torch.from_numpy(values.reshape(-1).view("uint8")).copy_(buffer[: values.nbytes])
 
     def synchronise(self) -> None:
         self._stream.synchronize()
@@ -75,14 +76,14 @@ class _FromPycuda:
         self._driver, self._stream = driver, driver.Stream()
         self.stream_handle: int = self._stream.handle
 
-    def allocate(self, floats: int) -> tuple[Any, int]:
-        buffer = self._driver.mem_alloc(4 * floats)
+    def allocate(self, size: int) -> tuple[Any, int]:
+        buffer = self._driver.mem_alloc(size)
         return buffer, int(buffer)
 
-    def upload(self, buffer: Any, values: Floats) -> None:
+    def upload(self, buffer: Any, values: NDArray[Any]) -> None:
         self._driver.memcpy_htod_async(buffer, values, self._stream)
 
-    def download(self, buffer: Any, values: Floats) -> None:
+    def download(self, buffer: Any, values: NDArray[Any]) -> None:
         self._driver.memcpy_dtoh_async(values, buffer, self._stream)
         self.synchronise()
 

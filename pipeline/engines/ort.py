@@ -1,5 +1,7 @@
 """ONNX Runtime on the CPU, CUDA and DirectML, with its input and output bound on the device."""
 
+import copy
+import functools
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,7 +12,7 @@ from pipeline.bundle import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
 from pipeline.devices import CPU, CUDA, DML, Device, nvidia_gpus
 from pipeline.engines import ort_session
-from pipeline.engines.base import Engine, Setting
+from pipeline.engines.base import Engine, Setting, padded
 from pipeline.feeds import CudaImages, Images
 from pipeline.preprocess import Floats
 
@@ -21,6 +23,7 @@ _ONE_SHAPE = ("cuda", "dml")
 
 class OrtEngine(Engine):
     reads = "onnx"
+    library = "onnxruntime"
     # The CUDA provider has no int8 convolution: it would turn the weights back into floats.
     precisions: ClassVar = {
         "cpu": ("fp32", "fp16", "int8"),
@@ -28,6 +31,7 @@ class OrtEngine(Engine):
         "dml": ("fp32", "fp16", "int8"),
     }
     unusual = (("cpu", "fp16"), ("dml", "int8"))
+    has_streams = ("cpu",)
 
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
         from onnxruntime import OrtValue
@@ -36,15 +40,20 @@ class OrtEngine(Engine):
         self._values, self._classes = OrtValue, bundle.manifest.architecture.classes
         self._fixed_batch = setting.batch_size if device.kind in _ONE_SHAPE else None
         tf32 = setting.precision != "fp32"  # turning it off also bars fp16 convolutions from Tensor Cores
-        self._session = ort_session.open_session(
-            artifact, device, threads=setting.threads, fixed_batch=self._fixed_batch, tf32=tf32
+        self._input_type, self._threads = np.dtype(setting.input_type), setting.threads_per_stream
+        self._open = functools.partial(
+            ort_session.open_session,
+            artifact,
+            device,
+            threads=self._threads,
+            fixed_batch=self._fixed_batch,
+            tf32=tf32,
         )
-        self._binding = self._session.io_binding()
-        self._outputs: dict[int, Any] = {}
+        self._bind(self._open())
         self._place = (device.kind, device.index)
         self.options = {
             "provider": self._session.get_providers()[0],
-            "threads": self._session.get_session_options().intra_op_num_threads,
+            "threads": self._threads * setting.streams,
         }
         if device.kind == "cuda":
             self.options |= {"tf32": tf32, "cuda_graphs": False}
@@ -66,19 +75,27 @@ class OrtEngine(Engine):
     def require(device: Device) -> None:
         ort_session.require_package(device)
 
+    def twin(self) -> Engine:
+        twin = copy.copy(self)
+        # A session with no threads of its own serves any number of callers from one copy of the weights.
+        twin._bind(self._session if self._threads == 1 else self._open())
+        return twin
+
+    def _bind(self, session: Any) -> None:
+        self._session, self._binding = session, session.io_binding()
+        self._outputs: dict[int, Any] = {}
+
     def put(self, images: Images) -> None:
         self._count = images.shape[0]
         size = self._fixed_batch or self._count
-        if self._count < size:
-            on_host = images.to_host() if isinstance(images, CudaImages) else images
-            images = np.pad(on_host, [(0, size - self._count), (0, 0), (0, 0), (0, 0)])
+        images = padded(images, size)
         self._input: Any
         if isinstance(images, CudaImages):
             self._input = images
-            self._binding.bind_input(INPUT, *self._place, np.float32, images.shape, images.address)
+            self._binding.bind_input(INPUT, *self._place, self._input_type.type, images.shape, images.address)
         else:
             # A binding reads raw memory, so any other layout would give wrong answers in silence.
-            dense = np.ascontiguousarray(images, np.float32)
+            dense = np.ascontiguousarray(images, self._input_type)
             self._input = self._values.ortvalue_from_numpy(dense, *self._place)
             self._binding.bind_ortvalue_input(INPUT, self._input)
         if size not in self._outputs:

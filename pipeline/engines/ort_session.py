@@ -51,16 +51,15 @@ def start_failure(device: Device) -> str | None:
 
 
 def open_session(
-    path: Path,
+    path: Path | bytes,
     device: Device = CPU,
     *,
     threads: int | None = None,
     fixed_batch: int | None = None,
     tf32: bool = False,
-    optimise: bool = True,
+    simulate_int8: bool = False,
 ) -> Any:
-    import onnxruntime
-
+    """`simulate_int8` computes in floats: a CPU's integer kernels would saturate on a file for TensorRT."""
     provider_options = {}
     if device.kind == "cuda":
         provider_options["use_tf32"] = int(tf32)
@@ -71,8 +70,8 @@ def open_session(
     options = _options(device, threads)
     if fixed_batch:
         options.add_free_dimension_override_by_name(BATCH_AXIS, fixed_batch)
-    if not optimise:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if simulate_int8:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = _create(path, device, options, provider_options)
     if not _got_provider(session, device):
         raise _cannot_start(device, "it took the CPU instead")
@@ -93,7 +92,7 @@ def _options(device: Device, threads: int | None = None) -> Any:
     return options
 
 
-def _create(path: Path | str, device: Device, options: Any, provider_options: dict[str, int]) -> Any:
+def _create(path: Path | str | bytes, device: Device, options: Any, provider_options: dict[str, int]) -> Any:
     import onnxruntime
 
     placement = {} if device == CPU else {"device_id": device.index}

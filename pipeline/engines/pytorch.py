@@ -4,7 +4,6 @@ import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from pipeline import environment
 from pipeline.bundle import Bundle
 from pipeline.devices import CPU, CUDA, Device, nvidia_gpus, require_gpu
 from pipeline.engines.base import Engine, Setting
@@ -49,7 +48,9 @@ def _to_tensor(images: Images, device: "torch.device") -> "torch.Tensor":
 
 class TorchEngine(Engine):
     reads = "weights"
-    precisions: ClassVar = {"cpu": ("fp32",), "cuda": ("fp32", "fp16")}
+    library = "torch"
+    precisions: ClassVar = {"cpu": ("fp32", "bf16"), "cuda": ("fp32", "fp16", "bf16")}
+    unusual = (("cpu", "bf16"), ("cuda", "bf16"))
 
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
         import torch
@@ -57,10 +58,13 @@ class TorchEngine(Engine):
         from pipeline.models import layout, weights
 
         self._torch, self._device = torch, torch_device(setting.device)
-        self._dtype = torch.float16 if setting.precision == "fp16" else torch.float32
-        torch.set_num_threads(setting.threads or environment.default_threads())
+        self._dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(setting.precision, torch.float32)
+        torch.set_num_threads(setting.threads_per_stream)
         self.options = {"channels_last": True, "threads": torch.get_num_threads()}
-        if self._device.type == "cuda":  # cuDNN's default for fp32 is TF32, which has ten bits of mantissa
+        if self._device.type == "cuda":
+            if setting.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+                raise Unavailable("This GPU has no bf16 instructions. Use --precision fp16.")
+            # cuDNN's default for fp32 is TF32, which has ten bits of mantissa
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
             self.options |= {"tf32": False, "cuda_graphs": False}
         self._model = weights.restore(bundle).to(self._dtype)

@@ -19,6 +19,7 @@ from pipeline.preprocess import Floats
 
 class TrtEngine(Engine):
     reads = "plan"
+    library = "tensorrt"
     precisions: ClassVar = {"cuda": ("fp32", "fp16", "int8")}
 
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
@@ -31,9 +32,10 @@ class TrtEngine(Engine):
         self._expect(self._context is not None, "make an execution context")
 
         self._classes = bundle.manifest.architecture.classes
-        input_floats = setting.batch_size * math.prod(bundle.preprocess.shape)
-        self._input, self._input_address = self._memory.allocate(input_floats)
-        self._output, output_address = self._memory.allocate(setting.batch_size * self._classes)
+        self._input_type = np.dtype(setting.input_type)
+        input_bytes = setting.batch_size * math.prod(bundle.preprocess.shape) * self._input_type.itemsize
+        self._input, self._input_address = self._memory.allocate(input_bytes)
+        self._output, output_address = self._memory.allocate(setting.batch_size * self._classes * 4)
         self._expect(self._context.set_tensor_address(OUTPUT, output_address), "bind its output")
         self.options = {
             "library": trt.__name__,
@@ -57,7 +59,7 @@ class TrtEngine(Engine):
         if isinstance(images, CudaImages):
             address = images.address
         else:
-            address, images = self._input_address, np.ascontiguousarray(images, np.float32)
+            address, images = self._input_address, np.ascontiguousarray(images, self._input_type)
             self._memory.upload(self._input, images)
         self._images = images  # the GPU reads it until the next run ends
         self._expect(self._context.set_tensor_address(INPUT, address), "bind its input")

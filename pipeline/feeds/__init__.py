@@ -8,11 +8,17 @@ from pipeline.feeds.base import Batch, CudaImages, Feed, Images
 from pipeline.feeds.dali import DaliFeed
 from pipeline.feeds.memory import MemoryFeed
 from pipeline.feeds.pillow import PillowFeed
-from pipeline.preprocess import Preprocess
+from pipeline.feeds.simd import SimdFeed
+from pipeline.preprocess import FLOAT32, Preprocess
 
 __all__ = ["FEEDS", "Batch", "CudaImages", "Feed", "Images", "default_feed", "open_feed"]
 
-FEEDS: dict[str, type[Feed]] = {"dali": DaliFeed, "pillow": PillowFeed, "memory": MemoryFeed}
+FEEDS: dict[str, type[Feed]] = {
+    "dali": DaliFeed,
+    "simd": SimdFeed,
+    "pillow": PillowFeed,
+    "memory": MemoryFeed,
+}
 
 
 def default_feed() -> str:
@@ -26,8 +32,12 @@ def open_feed(
     batch_size: int,
     device: Device = CPU,
     workers: int | None = None,
+    input_type: str = FLOAT32,
 ) -> Feed:
     """A feed for an engine on `device`. With no `workers`, it has one for each CPU."""
     require_choice("feed", name, FEEDS)
     workers = environment.usable_cpus() if workers is None else max(workers, 1)
-    return FEEDS[name](dataset, preprocess, batch_size, device, workers)
+    FEEDS[name].require()
+    feed = FEEDS[name](dataset, preprocess, batch_size, device, workers)
+    feed.input_type = input_type
+    return feed

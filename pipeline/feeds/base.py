@@ -1,4 +1,4 @@
-"""What every feed gives: batches of normalised images, each image exactly once, in the order asked."""
+"""What every feed gives: batches of images, each image exactly once, in the order asked."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -13,25 +13,25 @@ from pipeline.augment import Draws, select
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.devices import Device
 from pipeline.errors import BadInput
-from pipeline.preprocess import Floats, Preprocess
+from pipeline.preprocess import FLOAT32, Floats, Pixels, Preprocess
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class CudaImages:
-    """Dense float32 NCHW images in GPU memory, completely written."""
+    """A dense batch in GPU memory, completely written."""
 
     address: int
     shape: tuple[int, ...]
     owner: Any
     """DALI's tensor, which keeps the memory alive and speaks DLPack."""
 
-    def to_host(self) -> Floats:
+    def to_host(self) -> Floats | Pixels:
         return np.array(self.owner.as_cpu())
 
 
-Images = Floats | CudaImages
+Images = Floats | Pixels | CudaImages
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,14 @@ class Feed(ABC):
         self.workers = workers
         self.channels_last = False
         """Whether a batch on the host may be a view of NHWC memory. Set it before the first pass."""
+        self.input_type = FLOAT32
+        """Set it before the first pass."""
         self.decoder_failures = 0
         """How often its own decoder gave up, so that Pillow had to take a few batches."""
+
+    @staticmethod  # noqa: B027 (most feeds need nothing)
+    def require() -> None:
+        """Raise Unavailable if its library is not installed."""
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.batch_size)

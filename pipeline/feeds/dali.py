@@ -13,19 +13,11 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.devices import Device
 from pipeline.errors import BadInput, Unavailable, summarise
 from pipeline.feeds.base import Batch, CudaImages, Feed, Group, Images, is_fitted
-from pipeline.feeds.dali_graph import define_graph
+from pipeline.feeds.dali_graph import decoded, normalised
 from pipeline.feeds.routing import bytes_for_dali, uncompressed
-from pipeline.preprocess import Pixels, Preprocess
+from pipeline.preprocess import FLOAT32, Pixels, Preprocess
 
 _BATCHES_AHEAD = 2
-
-
-def require_dali() -> None:
-    if not environment.version("dali"):
-        raise Unavailable(
-            "DALI is not installed. On Linux run `pip install nvidia-dali-cuda120`; Windows and macOS "
-            "have no DALI, so use --feed pillow there."
-        )
 
 
 class DaliFeed(Feed):
@@ -34,10 +26,17 @@ class DaliFeed(Feed):
     def __init__(
         self, dataset: Dataset, preprocess: Preprocess, batch_size: int, device: Device, workers: int
     ) -> None:
-        require_dali()
         super().__init__(dataset, preprocess, batch_size, device, workers)
         self._on_gpu = device.kind == "cuda"
         self._idle_pipelines: dict[tuple[str, ...], Any] = {}
+
+    @staticmethod
+    def require() -> None:
+        if not environment.version("dali"):
+            raise Unavailable(
+                "DALI is not installed. On Linux run `pip install nvidia-dali-cuda120`; Windows and macOS "
+                "have no DALI, so use --feed pillow there."
+            )
 
     @property
     def decodes_on(self) -> str:
@@ -96,10 +95,12 @@ class DaliFeed(Feed):
             source = fn.external_source(name="source", dtype=types.UINT8, **layout)
             drawn = {kind: fn.external_source(name=kind, ndim=rows.ndim - 1) for kind, rows in draws.items()}
             fitted = is_fitted(self.dataset, self.preprocess)
-            where: dict[str, Any] = {"on_gpu": self._on_gpu, "layout": "HWC" if self._is_hwc else "CHW"}
-            pipeline.set_outputs(
-                define_graph(source, self.preprocess, drawn, encoded=encoded, fitted=fitted, **where)
+            images = decoded(
+                source, self.preprocess, drawn, encoded=encoded, fitted=fitted, on_gpu=self._on_gpu
             )
+            if self.input_type == FLOAT32:
+                images = normalised(images, self.preprocess, drawn, "HWC" if self._is_hwc else "CHW")
+            pipeline.set_outputs(images)
         pipeline.build()
         return pipeline
 

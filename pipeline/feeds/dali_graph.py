@@ -14,7 +14,7 @@ _FILTERS = {
 }
 
 
-def define_graph(
+def decoded(
     source: Any,
     preprocess: Preprocess,
     drawn: dict[str, Any],
@@ -22,9 +22,8 @@ def define_graph(
     encoded: bool,
     fitted: bool,
     on_gpu: bool,
-    layout: str = "CHW",
 ) -> Any:
-    """From encoded files or HWC pictures, which may be `fitted` to its size already, to a model's input.
+    """From encoded files or HWC pictures, which may be `fitted` to its size already, to RGB bytes.
 
     `drawn` has a node for each kind of augmentation.
     """
@@ -47,6 +46,12 @@ def define_graph(
         hole = fn.cast(drawn[CUTOUT], dtype=types.FLOAT)
         colour = list(map(float, preprocess.pad_colour))
         pictures = fn.erase(pictures, anchor=hole[:2], shape=hole[2:], axis_names="HW", fill_value=colour)
+    return pictures
+
+
+def normalised(pictures: Any, preprocess: Preprocess, drawn: dict[str, Any], layout: str) -> Any:
+    from nvidia.dali import fn, types
+
     if preprocess.channel_order == "bgr":
         pictures = fn.color_space_conversion(pictures, image_type=types.RGB, output_type=types.BGR)
     mean, std = preprocess.in_grey_levels()

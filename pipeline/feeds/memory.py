@@ -8,18 +8,21 @@ import numpy as np
 import psutil
 
 from pipeline.errors import BadInput
-from pipeline.feeds.base import Batch, Group, is_fitted
+from pipeline.feeds.base import Batch, Feed, Group, is_fitted
 from pipeline.feeds.pillow import PillowFeed
-from pipeline.preprocess import Pixels
+from pipeline.preprocess import UINT8, Pixels
 
 
-class MemoryFeed(PillowFeed):
+class MemoryFeed(Feed):
     def _batches(self, groups: list[Group]) -> Iterator[Batch]:
         pictures, unreadable = self._held
         for indices, draws in groups:
             assert not draws, "training holds its images in a Resident"
             failed = {int(index): unreadable[index] for index in indices if index in unreadable}
-            yield Batch(self.preprocess.normalise(pictures[indices]), indices, failed)
+            picked = pictures[indices]
+            yield Batch(
+                picked if self.input_type == UINT8 else self.preprocess.normalise(picked), indices, failed
+            )
 
     @functools.cached_property
     def _held(self) -> tuple[Pixels, dict[int, str]]:
@@ -29,8 +32,9 @@ class MemoryFeed(PillowFeed):
         if count * math.prod(self.preprocess.shape) > psutil.virtual_memory().available / 2:
             raise BadInput(f"{count:,} images do not fit in memory. Use --feed dali or --feed pillow.")
         held, unreadable = np.empty((count, *self.preprocess.size, 3), np.uint8), {}
-        groups = [Group(indices, {}) for indices in np.array_split(np.arange(count), len(self))]
-        for indices, pictures, failed in self._pictures(groups):
-            held[indices] = pictures
-            unreadable.update(failed)
+        source = PillowFeed(self.dataset, self.preprocess, self.batch_size, self.device, self.workers)
+        source.input_type = UINT8
+        for batch in source.batches():
+            held[batch.indices] = np.asarray(batch.images)
+            unreadable.update(batch.unreadable)
         return held, unreadable

@@ -3,17 +3,20 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline import augment
 from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
 from pipeline.data.dataset import Indices
 from pipeline.errors import BadInput
-from pipeline.feeds.base import Batch, Feed, Group
+from pipeline.feeds.base import Batch, Feed, Group, is_fitted
+from pipeline.feeds.buffers import Buffers
 from pipeline.images import read_image
-from pipeline.preprocess import Pixels, Preprocess
+from pipeline.preprocess import UINT8, Floats, Pixels, Preprocess
 
 _BATCHES_AHEAD = 2
 _MAX_WASTE = 16
@@ -26,13 +29,19 @@ def fit(picture: Image.Image, preprocess: Preprocess) -> Pixels:
     resample = _filter(preprocess)
     if not preprocess.may_pad and rows.resized * columns.resized > _MAX_WASTE * height * width:
         # A sliver would swell to gigabytes before its crop, so resize only the window.
-        across, down = picture.width / columns.resized, picture.height / rows.resized
-        left, top = columns.start * across, rows.start * down
-        right, bottom = min(left + width * across, picture.width), min(top + height * down, picture.height)
-        return np.asarray(picture.resize((width, height), resample, (left, top, right, bottom)))
+        return np.asarray(picture.resize((width, height), resample, source_window(picture, preprocess)))
     window = Image.new("RGB", (width, height), preprocess.pad_colour)
     window.paste(picture.resize((columns.resized, rows.resized), resample), (-columns.start, -rows.start))
     return np.asarray(window)
+
+
+def source_window(picture: Image.Image, preprocess: Preprocess) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom of what a crop keeps, in the picture's own pixels."""
+    height, width = preprocess.size
+    rows, columns = preprocess.axes(picture.height, picture.width)
+    across, down = picture.width / columns.resized, picture.height / rows.resized
+    left, top = columns.start * across, rows.start * down
+    return left, top, min(left + width * across, picture.width), min(top + height * down, picture.height)
 
 
 def augmented(picture: Image.Image, preprocess: Preprocess, drawn: Draws) -> Pixels:
@@ -64,37 +73,50 @@ class PillowFeed(Feed):
     """Decodes in threads, which suffice because Pillow releases the GIL while it works."""
 
     def _batches(self, groups: list[Group]) -> Iterator[Batch]:
-        for indices, pictures, unreadable in self._pictures(groups):
-            yield Batch(self.preprocess.normalise(pictures), indices, unreadable)
-
-    def _pictures(self, groups: list[Group]) -> Iterator[tuple[Indices, Pixels, dict[int, str]]]:
         pool = ThreadPoolExecutor(self.workers)
-        pending: deque[tuple[Indices, list[Future[Pixels]]]] = deque()
+        pending: deque[tuple[Floats | Pixels, Indices, list[Future[dict[int, str]]]]] = deque()
         ahead = max(_BATCHES_AHEAD, 2 * self.workers // self.batch_size)
+        shape = self.preprocess.batch_shape(max((len(g.indices) for g in groups), default=0), self.input_type)
+        buffers = Buffers(shape, self.input_type)
+
+        def finished() -> Batch:
+            images, indices, futures = pending.popleft()
+            return Batch(images, indices, dict(each for part in futures for each in part.result().items()))
+
         try:
             for indices, draws in groups:
-                jobs = [(index, augment.select(draws, place)) for place, index in enumerate(indices)]
-                pending.append((indices, [pool.submit(self._picture, *job) for job in jobs]))
+                images, step = buffers.take(len(indices)), -(-len(indices) // self.workers)
+                parts = (slice(at, at + step) for at in range(0, len(indices), step))
+                jobs = [
+                    pool.submit(self._fill, images[p], indices[p], augment.select(draws, p)) for p in parts
+                ]
+                pending.append((images, indices, jobs))
                 if len(pending) > ahead:
-                    yield self._gather(*pending.popleft())
+                    yield finished()
             while pending:
-                yield self._gather(*pending.popleft())
+                yield finished()
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _picture(self, index: int, drawn: Draws) -> Pixels:
-        image = self.dataset.images[index]
-        picture = read_image(image) if isinstance(image, str) else Image.fromarray(image)
-        return augmented(picture, self.preprocess, drawn)
-
-    def _gather(
-        self, indices: Indices, futures: list[Future[Pixels]]
-    ) -> tuple[Indices, Pixels, dict[int, str]]:
-        pictures = np.zeros((len(indices), *self.preprocess.size, 3), np.uint8)
+    def _fill(self, images: NDArray[Any], indices: Indices, draws: Draws) -> dict[int, str]:
+        """Returns why each image that was left blank could not be read."""
+        pictures = (
+            images if self.input_type == UINT8 else np.empty((len(indices), *images.shape[2:], 3), np.uint8)
+        )
         unreadable = {}
-        for place, future in enumerate(futures):
-            try:
-                pictures[place] = future.result()
-            except BadInput as error:
-                unreadable[int(indices[place])] = str(error)
-        return indices, pictures, unreadable
+        if is_fitted(self.dataset, self.preprocess) and not draws:
+            pictures[:] = np.asarray(self.dataset.images)[indices]
+        else:
+            for place, index in enumerate(indices.tolist()):
+                image = self.dataset.images[index]
+                try:
+                    picture = read_image(image) if isinstance(image, str) else Image.fromarray(image)
+                    pictures[place] = self._fit(picture, augment.select(draws, place))
+                except BadInput as error:
+                    pictures[place], unreadable[index] = 0, str(error)
+        if pictures is not images:
+            self.preprocess.normalise(pictures, out=images)
+        return unreadable
+
+    def _fit(self, picture: Image.Image, drawn: Draws) -> Pixels:
+        return augmented(picture, self.preprocess, drawn)

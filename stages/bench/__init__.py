@@ -1,7 +1,8 @@
 """`pipe bench` and `pipe eval`: accuracy, and for the first also speed, with a row for each setting."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +10,20 @@ import numpy as np
 from pipeline import environment, events, roles
 from pipeline.bundle import Bundle, Recipe, now
 from pipeline.data import FAKE, Dataset, open_data
-from pipeline.engines import objection
+from pipeline.engines import DEFAULT_BATCH_SIZE, objection
 from pipeline.errors import BadInput, PipeError
-from pipeline.feeds import default_feed
-from pipeline.feeds.dali import require_dali
+from pipeline.feeds import FEEDS, default_feed
 from pipeline.files import to_json
 from pipeline.results import Result, Row
+from pipeline.tuning import THROUGHPUT, Tuning
+from stages import tune
 from stages.bench import plan
 from stages.bench.runner import Workload
 from stages.bench.schedule import Entry, measure
 from stages.build import artifact_for
 from stages.export import Exporter
 from stages.job import Job
-from stages.options import RunOptions, Timing
+from stages.options import RunOptions, Selection, Timing, TuneOptions
 
 
 @dataclass(frozen=True)
@@ -32,37 +34,68 @@ class Outcome:
     """The gravest thing that went wrong. The other rows stand all the same."""
 
 
-def bench(job: Job, options: RunOptions, timing: Timing, *, everything: bool = False) -> Outcome:
-    return compare_rows("bench", Exporter(job), options, timing, everything=everything)
+def bench(job: Job, options: RunOptions, timing: Timing, selection: Selection | None = None) -> Outcome:
+    return _select_and_compare("bench", job, options, timing, selection or Selection())
 
 
-def evaluate(job: Job, options: RunOptions, *, everything: bool = False) -> Outcome:
+def evaluate(job: Job, options: RunOptions, selection: Selection | None = None) -> Outcome:
     if job.held_out is None or job.held_out.targets is None:
         raise BadInput(
             "Accuracy needs labelled images. Add --data FOLDER, with a folder for each class in it."
         )
-    return compare_rows("eval", Exporter(job), options, None, everything=everything)
+    return _select_and_compare("eval", job, options, None, selection or Selection())
+
+
+def _select_and_compare(
+    command: str, job: Job, options: RunOptions, timing: Timing | None, selection: Selection
+) -> Outcome:
+    exporter, asked = Exporter(job), TuneOptions(selection.objective)
+    is_named = options != RunOptions() or bool(job.inputs.options.feeds)
+    if selection.only_tuned:
+        if is_named or selection.everything:
+            raise BadInput(
+                "--tuned runs the stored setting as it is. Leave out --all, --feed and the running flags."
+            )
+        tunings = tune.current(exporter, asked.objective)[:1] or [tune.tune(exporter, options, asked)]
+        return compare_rows(command, exporter, None, timing, tunings)
+    tunings = tune.current(exporter, asked.objective) if (timing and not is_named) or asked.objective else []
+    return compare_rows(command, exporter, options, timing, tunings, everything=selection.everything)
 
 
 def compare_rows(
-    command: str, exporter: Exporter, options: RunOptions, timing: Timing | None, *, everything: bool
+    command: str,
+    exporter: Exporter,
+    options: RunOptions | None,
+    timing: Timing | None,
+    tunings: Sequence[Tuning] = (),
+    *,
+    everything: bool = False,
 ) -> Outcome:
+    """With no `options`, only the tuned rows and the reference."""
     job, bundle = exporter.job, exporter.bundle
     with events.collecting_notes() as notes:
         images = job.held_out or open_data(FAKE).first_of()
         roles.targets_for(bundle, images)  # if the classes do not match, say so before the long work
-        entries = _plan(exporter, images, options, everything=everything, is_eval=timing is None)
+        entries = (
+            _plan(exporter, images, options, everything=everything, is_eval=timing is None) if options else []
+        )
+        _add_tuned(entries, tunings)
         for entry in entries:
             _provide(entry, exporter)
         alive = [entry for entry in entries if entry.alive]
         reference = next((entry for entry in alive if plan.is_reference(entry.setting)), None)
-        if timing and alive and reference is None:
+        if (timing or not options) and alive and reference is None:
             setting = plan.reference_for([entry.setting for entry in alive])
+            if not options and tunings[0].objective == THROUGHPUT:  # a batch for one core would slow it
+                setting = replace(
+                    setting, batch_size=max(setting.batch_size, DEFAULT_BATCH_SIZE), threads=None
+                )
             reference = Entry(setting, Row.of(setting, alive[0].row.feed))
             _provide(reference, exporter)
             entries.insert(0, reference)
 
-        if any(entry.setting.precision == "int8" for entry in alive):
+        is_judged = any(entry.row.tuned and entry.setting.precision != "fp32" for entry in alive)
+        if is_judged or any(entry.setting.precision == "int8" for entry in alive):
             images = _without_calibration(images, exporter.calibration.digests())
         images = images.sample(job.inputs.options.limit)
         if alive:
@@ -93,8 +126,8 @@ def _plan(
     exporter: Exporter, images: Dataset, options: RunOptions, *, everything: bool, is_eval: bool
 ) -> list[Entry]:
     feeds = exporter.job.inputs.options.feeds or (default_feed(),)
-    if "dali" in feeds:
-        require_dali()
+    for feed in feeds:
+        FEEDS[feed].require()
     with_int8 = "int8" in exporter.resolve(options.precisions)
     if with_int8 and not (options.precisions or everything):
         left = len(images.without(exporter.calibration.digests()))
@@ -113,6 +146,16 @@ def _plan(
     ]
 
 
+def _add_tuned(entries: list[Entry], tunings: Sequence[Tuning]) -> None:
+    for found in tunings:
+        entry = Entry(found.setting, Row.of(found.setting, found.feed), demanded=True)
+        if same := [each for each in entries if each.row.id == entry.row.id]:
+            entry = same[0]
+        else:
+            entries.append(entry)
+        entry.row.tuned, entry.row.objective = True, found.objective
+
+
 def _provide(entry: Entry, exporter: Exporter) -> None:
     if reason := objection(entry.setting):
         entry.row.status, entry.row.reason = "skipped", reason
@@ -127,11 +170,13 @@ def _without_calibration(images: Dataset, calibrated_on: set[str]) -> Dataset:
     rest = images.without(calibrated_on)
     if not rest:
         raise BadInput(
-            f"int8 was calibrated on all of {images.describe()}, which leaves nothing to score. "
+            f"int8 was calibrated or judged on all of {images.describe()}, which leaves nothing to score. "
             "Name other images with --data or --calibration."
         )
     if len(rest) < len(images):
-        events.note(f"Every row leaves out the {len(images) - len(rest):,} image(s) that calibrated int8.")
+        events.note(
+            f"Every row leaves out the {len(images) - len(rest):,} image(s) that calibrated or judged int8."
+        )
     return rest
 
 

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pipeline import events
-from pipeline.convert.contract import PRECISIONS
+from pipeline import environment, events
 from pipeline.devices import CPU, CUDA, DML, Device
-from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, objection
+from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, PRECISIONS, Setting, objection
 from pipeline.errors import Unavailable
+from pipeline.preprocess import FLOAT32
 from stages.options import AUTO, RunOptions, device_for
 
 
@@ -16,7 +16,7 @@ from stages.options import AUTO, RunOptions, device_for
 class Candidate:
     setting: Setting
     demanded: bool
-    """Its engine or device was asked for by name, so it is an error if it cannot run."""
+    """Its engine, its device or bf16 was asked for by name, so it is an error if it cannot run."""
 
 
 def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> list[Candidate]:
@@ -26,14 +26,18 @@ def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> lis
         precisions = options.precisions or [
             precision
             for precision in ENGINES[engine].precisions.get(device.kind, PRECISIONS[:1])
-            if (everything or (device.kind, precision) not in ENGINES[engine].unusual)
+            if (everything or _matters(Setting(engine, device, precision)))
             and (with_int8 or precision != "int8")
         ]
-        sizes, threads = options.batch_sizes or [DEFAULT_BATCH_SIZE], options.threads or [None]
-        for setting in itertools.starmap(
-            Setting, itertools.product([engine], [device], precisions, sizes, threads)
-        ):
-            found[setting] = Candidate(setting, demanded)
+        shapes = (
+            options.batch_sizes or [DEFAULT_BATCH_SIZE],
+            options.threads or [None],
+            options.streams or [1],
+            options.input_types or [FLOAT32],
+        )
+        for setting in itertools.starmap(Setting, itertools.product([engine], [device], precisions, *shapes)):
+            demanded_here = demanded or (setting.precision == "bf16" and bool(options.precisions))
+            found[setting] = Candidate(setting, demanded_here)
     # A senseless row is shown if its engine was named, or if there would be nothing else to show.
     sensible = [each for each in found.values() if options.engines or not objection(each.setting)]
     if not sensible and not options.devices:  # such as int8 beside a GPU that has no TensorRT
@@ -49,11 +53,26 @@ def reference_for(settings: list[Setting]) -> Setting:
     """PyTorch in fp32: on the GPU where the other rows use one and torch can, and else on the CPU."""
     gpu = next((setting.device for setting in settings if setting.device.kind == "cuda"), None)
     device = gpu if gpu and ENGINES["torch"].best_device() == CUDA else CPU
-    return replace(settings[0], engine="torch", device=device, precision="fp32")
+    return Setting("torch", device, "fp32", settings[0].batch_size, settings[0].threads)
+
+
+def _matters(setting: Setting) -> bool:
+    kind = setting.device.kind
+    is_emulated = (kind, setting.precision) == ("cpu", "bf16") and not environment.has_bf16()
+    return not is_emulated and (kind, setting.precision) not in ENGINES[setting.engine].unusual
+
+
+def _engines(options: RunOptions, everything: bool) -> list[str]:
+    if options.engines or everything:
+        return list(options.engines or ENGINES)
+    usual = [name for name, engine in ENGINES.items() if engine.by_default]
+    on_gpu = [name for name in usual if set(ENGINES[name].precisions) != {"cpu"}]
+    # Beside a GPU, an engine that has only the CPU is no contender.
+    return on_gpu if set(options.devices) <= {AUTO} and device_for("ort", AUTO) != CPU else usual
 
 
 def _places(options: RunOptions, everything: bool) -> Iterator[tuple[str, Device, bool]]:
-    for engine in options.engines or ENGINES:
+    for engine in _engines(options, everything):
         if everything and not options.devices:
             kinds = ENGINES[engine].precisions
             for device in (device for device in (CPU, CUDA, DML) if device.kind in kinds):

@@ -12,7 +12,8 @@ from pipeline import events
 from pipeline.bundle import Bundle
 from pipeline.data import FAKE
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.engines import ENGINES, Setting
+from pipeline.engines import Setting
+from pipeline.engines.streams import Streams
 from pipeline.feeds import Batch, open_feed
 from pipeline.measure import clock
 from pipeline.measure.accuracy import Scorer
@@ -42,9 +43,15 @@ class RowRunner:
     def __init__(self, workload: Workload, setting: Setting, feed: str, artifact: Path) -> None:
         bundle = Bundle(workload.bundle)
         self._workload, self._setting = workload, setting
-        self._engine = ENGINES[setting.engine](setting, bundle, artifact)
+        self._streams = Streams(setting, bundle, artifact)
         self._feed = open_feed(
-            feed, workload.images, bundle.preprocess, setting.batch_size, setting.device, workload.workers
+            feed,
+            workload.images,
+            bundle.preprocess,
+            setting.batch_size,
+            setting.device,
+            workload.workers,
+            setting.input_type,
         )
         self._scorer = Scorer(len(workload.images), workload.targets)
         self._parts = [np.arange(len(workload.images))]
@@ -64,9 +71,9 @@ class RowRunner:
         )
         if short_batch := len(self._workload.images) % batch_size:  # a new shape can mean new kernels
             self._put(short_batch)
-            clock.time_calls(self._engine.run, Span(min(span.calls, 1)))
+            self._streams.time(Span(min(span.calls, 1)))
         self._put(batch_size)
-        one_batch = min(clock.time_calls(self._engine.run, span), default=0)
+        one_batch = min(self._streams.time(span), default=0) / self._setting.streams
         one_batch += min(clock.time_calls(lambda: self._put(batch_size), Span(1)))
         # A long pass is scored a part in each round, so that drift touches every row's fed rate alike.
         count = np.clip(
@@ -82,8 +89,8 @@ class RowRunner:
         span = Span(len(range(number, timing.iterations, ROUNDS))) if timing.iterations else _ENGINE_ROUND
         self._put(self._setting.batch_size)
         if span.calls and min(self._durations, default=0) < _SLOW_CALL_SECONDS:
-            self._engine.run()
-        self._durations += clock.time_calls(self._engine.run, span)
+            self._streams.time(Span(1))
+        self._durations += self._streams.time(span)
 
     def findings(self) -> dict[str, Any]:
         """The fields of the row."""
@@ -91,7 +98,9 @@ class RowRunner:
         feed = self._feed
         failures = {"decoder_failures": feed.decoder_failures} if feed.decoder_failures else {}
         found = (asdict(accuracy) if accuracy else {}) | {
-            "options": self._engine.options | {"decode": feed.decodes_on, "workers": feed.workers} | failures,
+            "options": self._streams.options
+            | {"decode": feed.decodes_on, "workers": feed.workers}
+            | failures,
             "images": len(top_labels),
             "top_labels": top_labels.tolist(),
             "peak_memory_mb": peak_memory_mb(),
@@ -101,7 +110,7 @@ class RowRunner:
             found |= {
                 "latency_ms": clock.percentiles_ms(self._durations),
                 "timed_batches": len(self._durations),
-                "images_per_s": clock.rate(self._setting.batch_size, self._durations),
+                "images_per_s": clock.rate(self._setting.batch_size, self._durations) * self._setting.streams,
                 "fed_images_per_s": self._fed_images / self._fed_seconds if has_source else None,
             }
         return found
@@ -114,8 +123,8 @@ class RowRunner:
         self._fed_seconds += sum(passes)
 
     def _label(self, batches: Iterable[Batch], *, scores: bool) -> None:
-        for batch in batches:
-            logits = self._engine.infer(batch.whole())
+        for batch, logits in self._streams.infer(batches):
+            batch.whole()
             if scores:
                 self._scorer.add(batch.indices, logits)
             else:
@@ -123,4 +132,4 @@ class RowRunner:
 
     def _put(self, count: int) -> None:
         (batch,) = self._feed.batches(np.arange(count) % len(self._workload.images))
-        self._engine.put(batch.whole())
+        self._streams.put(batch.whole())

@@ -13,9 +13,16 @@ def next_steps(terminal: Terminal, bundle: Bundle) -> None:
     export = (f"pipe export {path}{data}", "write ONNX files")
     bench = (f"pipe bench {path}{data}", "compare accuracy and speed")
     predict = (f"pipe predict IMAGE --bundle {path}", "label your images")
-    steps = {"train": [export], "load": [bench, predict], "export": [bench], "build": [bench]}.get(
-        terminal.command, [predict]
-    )
+    tune = (f"pipe tune {path}{data}", "find the fastest setting here")
+    tuned = (f"pipe bench {path}{data} --tuned", "score it beside PyTorch")
+    after = {
+        "train": [export],
+        "load": [bench, predict],
+        "export": [tune, bench],
+        "build": [bench],
+        "tune": [tuned, predict],
+    }
+    steps = after.get(terminal.command, [predict])
     if bundle.manifest.data == DIGITS:
         steps += [
             ("pipe run --data my-photos", "train on your own data, with a folder for each class"),

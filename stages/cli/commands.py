@@ -13,8 +13,9 @@ from pipeline.data import DIGITS, open_data
 from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
 from pipeline.errors import BadInput, PipeError, flag_of, require_range
 from pipeline.files import write_json
-from stages import bench, build, doctor, export, load, predict, run, summary, train
-from stages.cli import advice, flags, render
+from pipeline.preprocess import FLOAT32
+from stages import bench, build, doctor, export, load, predict, run, summary, train, tune
+from stages.cli import advice, flags, predictions, render
 from stages.cli.flags import (
     BundleFlags,
     DataFlags,
@@ -22,7 +23,9 @@ from stages.cli.flags import (
     MakeFlags,
     PreprocessFlags,
     RunFlags,
+    SelectionFlags,
     TimingFlags,
+    TuneFlags,
     one,
 )
 from stages.cli.terminal import Terminal
@@ -49,17 +52,19 @@ def run_command(
     destination: DestinationFlags,
     make: MakeFlags,
     running: RunFlags,
+    tuning: TuneFlags,
     timing: TimingFlags,
     everything: flags.Everything = False,
     save: flags.Save = None,
 ) -> None:
-    """Train or load, export, build and benchmark.
+    """Train or load, export, build, tune and benchmark.
 
-    With no SOURCE it trains first, on --data or else on the built-in digits.
+    With no SOURCE it trains first, on --data or else on the built-in digits. --time-limit 0 skips tuning.
 
     Example: pipe run timm/resnet50.a1_in1k --data imagenet/
     """
     options, timing_options, changes = running.options(), timing.options(), preprocess.options()
+    tune_options = tuning.options()
     _require_writable(save)
     inputs = Inputs(data.options(), make.options())
     if source and bundle:
@@ -104,7 +109,8 @@ def run_command(
             str(source), load.LoadOptions(arch, labels, data.data, changes, destination.options(), model_args)
         )
     render.bundle(terminal, opened)
-    done = run.run(Job(opened, inputs), options, timing_options, everything=everything)
+    done = run.run(Job(opened, inputs), options, timing_options, tune_options, everything=everything)
+    terminal.fields["tuning"] = done.tuning and done.tuning.to_json()
     _conclude(terminal, opened, done.outcome, save, done.artifacts)
 
 
@@ -191,17 +197,17 @@ def export_command(
     *,
     bundle: BundleFlags,
     precision: flags.Precision = None,
+    input_type: flags.InputType = None,
     data: flags.Data = None,
     make: MakeFlags,
 ) -> None:
-    """Write ONNX files, each checked against PyTorch.
+    """Write ONNX files, each checked against PyTorch, and int8 against the accuracy budget.
 
     Example: pipe export --precision fp16,int8 --calibration photos/train
     """
-    precisions = RunFlags(precision=precision).options().precisions
+    options = RunFlags(precision=precision, input_type=input_type).options()
     job = Job(inputs=Inputs(DataOptions(data), make.options()), bundle=bundle.open())
-    render.artifacts(terminal, job.bundle, export.export(job, precisions))
-    advice.next_steps(terminal, job.bundle)
+    _conclude_files(terminal, job.bundle, export.export(job, options.precisions, options.input_types))
 
 
 def build_command(
@@ -211,6 +217,7 @@ def build_command(
     precision: flags.Precision = None,
     batch_size: flags.BatchSize = None,
     device: flags.Device = None,
+    input_type: flags.InputType = None,
     data: flags.Data = None,
     make: MakeFlags,
 ) -> None:
@@ -218,10 +225,34 @@ def build_command(
 
     Example: pipe build --precision fp16 --batch-size 1,32
     """
-    options = RunFlags(device=device, precision=precision, batch_size=batch_size).options()
+    options = RunFlags(
+        device=device, precision=precision, batch_size=batch_size, input_type=input_type
+    ).options()
     job = Job(inputs=Inputs(DataOptions(data), make.options()), bundle=bundle.open())
     gpu = device_for("trt", one("--device", options.devices))
-    render.artifacts(terminal, job.bundle, build.build(job, options.precisions, options.batch_sizes, gpu))
+    built = build.build(job, options.precisions, options.batch_sizes, gpu, options.input_types)
+    _conclude_files(terminal, job.bundle, built)
+
+
+def tune_command(
+    terminal: Terminal,
+    *,
+    bundle: BundleFlags,
+    tuning: TuneFlags,
+    data: DataFlags,
+    running: RunFlags,
+    make: MakeFlags,
+) -> None:
+    """Find and store the fastest setting here that keeps the accuracy.
+
+    It searches engine, precision, batch size, threads, streams, input type and feed. Each of those flags
+    takes a comma list, which limits the search.
+
+    Example: pipe tune --objective throughput --max-latency 50
+    """
+    named, options = running.options(), tuning.options()
+    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
+    render.tuning(terminal, job.bundle, tune.tune(export.Exporter(job), named, options))
     advice.next_steps(terminal, job.bundle)
 
 
@@ -232,20 +263,20 @@ def bench_command(
     data: DataFlags,
     running: RunFlags,
     timing: TimingFlags,
-    everything: flags.Everything = False,
+    selection: SelectionFlags,
     make: MakeFlags,
     save: flags.Save = None,
 ) -> None:
     """Measure accuracy, latency and throughput, a row each.
 
-    --engine, --device, --precision, --batch-size, --threads and --feed take comma lists.
+    --feed and the flags from --engine to --input-type take comma lists.
 
     Example: pipe bench --data photos --engine torch,ort --batch-size 1,32
     """
     options, timing_options = running.options(), timing.options()
     _require_writable(save)
     job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
-    _conclude(terminal, job.bundle, bench.bench(job, options, timing_options, everything=everything), save)
+    _conclude(terminal, job.bundle, bench.bench(job, options, timing_options, selection.options()), save)
 
 
 def eval_command(
@@ -254,7 +285,7 @@ def eval_command(
     bundle: BundleFlags,
     data: DataFlags,
     running: RunFlags,
-    everything: flags.Everything = False,
+    selection: SelectionFlags,
     make: MakeFlags,
     save: flags.Save = None,
 ) -> None:
@@ -265,7 +296,7 @@ def eval_command(
     options = running.options()
     _require_writable(save)
     job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
-    _conclude(terminal, job.bundle, bench.evaluate(job, options, everything=everything), save)
+    _conclude(terminal, job.bundle, bench.evaluate(job, options, selection.options()), save)
 
 
 def predict_command(
@@ -274,6 +305,10 @@ def predict_command(
     paths: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
     bundle: flags.BundleOption = None,
     top: Annotated[int, flags.option("N", "How many labels to print. Default: 5.")] = 5,
+    format: Annotated[
+        str | None, flags.option("FORMAT", "text, jsonl or csv. Default: by --save's suffix.")
+    ] = None,
+    save: Annotated[Path | None, flags.option("FILE", "Write to this file, as the labels come.")] = None,
     running: RunFlags,
     feed: flags.Feed = None,
     workers: flags.Workers = None,
@@ -282,27 +317,29 @@ def predict_command(
 ) -> None:
     """Print each image's top labels, with probabilities.
 
-    It runs on ONNX Runtime in fp32 unless told otherwise.
+    Unless told otherwise, it runs on ONNX Runtime in fp32, or for many images as `pipe tune` found best.
 
-    Example: pipe predict cat.jpg holiday/ --top 3
+    Example: pipe predict cat.jpg holiday/ --top 3 --save labels.csv
     """
     options, data_options = running.options(), DataFlags(data, feed=feed, workers=workers).options()
     require_range("--top", top, 1)
     one("--feed", data_options.feeds)
-    setting = _one_setting(options)
-    images = predict.list_images(paths)
-    job = Job(inputs=Inputs(data_options, make.options()), bundle=predict.choose_bundle(bundle))
+    _require_writable(save)
+    layout = predictions.layout_for(format, save, as_json=terminal.as_json)
+    named, images = None if options == RunOptions() else _one_setting(options), predict.Listing(paths)
+    exporter = export.Exporter(
+        Job(inputs=Inputs(data_options, make.options()), bundle=predict.choose_bundle(bundle))
+    )
+    way = predict.choose_way(exporter, named, images)
     terminal.fields |= {
-        "bundle": str(job.bundle.path),
-        "engine": setting.engine,
-        "precision": setting.precision,
+        "bundle": str(exporter.bundle.path),
+        "engine": way.setting.engine,
+        "precision": way.setting.precision,
+        "device": str(way.setting.device),
+        "tuned": way.tuned,
     }
-    terminal.fields["device"] = str(setting.device)
-    errors = render.predictions(terminal, predict.predict(job, images, setting, top))
-    if errors:
-        raise BadInput(
-            errors[0] if len(errors) == 1 else f"{len(errors):,} images could not be read. {errors[0]}"
-        )
+    top = min(top, exporter.bundle.manifest.architecture.classes)
+    predictions.show(terminal, predict.predict(exporter, images, way, top), images.count, top, layout, save)
 
 
 def summary_command(
@@ -346,6 +383,7 @@ BY_NAME: dict[str, Callable[..., None]] = {
     "load": load_command,
     "export": export_command,
     "build": build_command,
+    "tune": tune_command,
     "bench": bench_command,
     "eval": eval_command,
     "predict": predict_command,
@@ -362,6 +400,8 @@ def _one_setting(options: RunOptions) -> Setting:
         one("--precision", options.precisions) or "fp32",
         one("--batch-size", options.batch_sizes) or DEFAULT_BATCH_SIZE,
         one("--threads", options.threads),
+        one("--streams", options.streams) or 1,
+        one("--input-type", options.input_types) or FLOAT32,
     )
 
 
@@ -380,6 +420,13 @@ def _require_writable(save: Path | None) -> None:
     folder = save and next(parent for parent in save.absolute().parents if parent.exists())
     if save and folder and (save.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK)):
         raise BadInput(f"Cannot write a file at {save}. Give --save a name such as result.json.")
+
+
+def _conclude_files(terminal: Terminal, bundle: Bundle, artifacts: list[export.Artifact]) -> None:
+    render.artifacts(terminal, bundle, artifacts)
+    if error := export.budget_error(artifacts):
+        raise error
+    advice.next_steps(terminal, bundle)
 
 
 def _conclude(

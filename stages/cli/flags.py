@@ -12,8 +12,9 @@ import typer
 from pipeline import workspace
 from pipeline.bundle import Bundle
 from pipeline.errors import BadInput
+from pipeline.int8.recipe import Int8Recipe
 from pipeline.preprocess import PreprocessChanges
-from stages.options import DataOptions, Destination, MakeOptions, RunOptions, Timing
+from stages.options import DataOptions, Destination, MakeOptions, RunOptions, Selection, Timing, TuneOptions
 
 T = TypeVar("T")
 
@@ -45,13 +46,15 @@ Data = Annotated[
     str | None, option("DATA", "A folder, or digits, cifar10, cifar100, flowers102, tiny-imagenet or fake.")
 ]
 Limit = Annotated[int | None, option("N", "Use a seeded sample of N images across the classes.")]
-Feed = Annotated[str | None, option("FEED", "dali, pillow or memory.")]
+Feed = Annotated[str | None, option("FEED", "dali, simd, pillow or memory.")]
 Workers = Annotated[int | None, option("N", "Threads that decode. Default: one for each CPU.")]
-Engine = Annotated[str | None, option("ENGINE", "torch, ort or trt.")]
+Engine = Annotated[str | None, option("ENGINE", "torch, torch-compile, ort, openvino or trt.")]
 Device = Annotated[str | None, option("DEVICE", "auto, cpu, cuda[:N] or dml[:N].")]
-Precision = Annotated[str | None, option("PRECISION", "fp32, fp16 or int8.")]
+Precision = Annotated[str | None, option("PRECISION", "fp32, fp16, bf16 or int8.")]
 BatchSize = Annotated[str | None, option("N", "Images in a batch. Default: 32.")]
 Threads = Annotated[str | None, option("N", "Threads that compute. Default: one for each core.")]
+InputType = Annotated[str | None, option("TYPE", "float32, or uint8: NHWC bytes that the graph normalises.")]
+Objective = Annotated[str | None, option("GOAL", "throughput or latency.")]
 BundleOption = Annotated[Path | None, option("DIR", "The bundle. Default: the newest under artifacts/.")]
 Everything = Annotated[bool, switch("--all", "Run every engine, device and precision.")]
 Save = Annotated[Path | None, option("FILE", "Write the result to this file too.")]
@@ -86,9 +89,46 @@ class MakeFlags:
     force: Annotated[bool, switch("--force", "Remake ONNX files and engines even if they are current.")] = (
         False
     )
+    keep_accuracy: Annotated[
+        float | None, option("X", "The share of fp32's top-1 to keep. Default: 0.99.")
+    ] = None
+    keep_float: Annotated[str | None, option("LAYERS", "Layers or modules that int8 leaves in float.")] = None
+    recipe: Annotated[Path | None, option("FILE", "Replay the int8 recipe of this JSON or ONNX file.")] = None
+    search_time: Annotated[
+        float | None,
+        option("SECONDS", "How long to look for an int8 recipe if the first falls short. Default: 300."),
+    ] = None
 
     def options(self) -> MakeOptions:
-        return MakeOptions(self.calibration, self.force)
+        layers = (
+            None
+            if self.keep_float is None
+            else tuple(filter(None, map(str.strip, self.keep_float.split(","))))
+        )
+        recipe = Int8Recipe.read(self.recipe) if self.recipe else None
+        return MakeOptions(self.calibration, self.force, self.keep_accuracy, layers, recipe, self.search_time)
+
+
+@dataclass
+class TuneFlags:
+    objective: Objective = None
+    max_latency: Annotated[float | None, option("MS", "The most that a batch may take, at p90.")] = None
+    time_limit: Annotated[float | None, option("SECONDS", "How long to tune. Default: 90.")] = None
+
+    def options(self) -> TuneOptions:
+        return TuneOptions(
+            one("--objective", names("--objective", self.objective)), self.max_latency, self.time_limit
+        )
+
+
+@dataclass
+class SelectionFlags:
+    everything: Everything = False
+    tuned: Annotated[bool, switch("--tuned", "Run only the tuned setting and the reference.")] = False
+    objective: Objective = None
+
+    def options(self) -> Selection:
+        return Selection(self.everything, self.tuned, TuneFlags(self.objective).options().objective)
 
 
 @dataclass
@@ -110,6 +150,10 @@ class RunFlags:
     precision: Precision = None
     batch_size: BatchSize = None
     threads: Threads = None
+    streams: Annotated[
+        str | None, option("N", "Batches that run at once, and share the threads. Default: 1.")
+    ] = None
+    input_type: InputType = None
 
     def options(self) -> RunOptions:
         return RunOptions(
@@ -118,6 +162,8 @@ class RunFlags:
             names("--precision", self.precision),
             counts("--batch-size", self.batch_size),
             counts("--threads", self.threads),
+            counts("--streams", self.streams),
+            names("--input-type", self.input_type),
         )
 
 

@@ -1,18 +1,18 @@
 """Each result in its two forms: words and tables for people, and fields of the JSON document."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 from pipeline.bundle import Bundle
 from pipeline.data.dataset import WHOLE
 from pipeline.devices import nvidia_gpus
+from pipeline.results import Row
+from pipeline.tuning import Tuning
 from stages.bench import Outcome
 from stages.cli import tables
 from stages.cli.terminal import Terminal, plain, short
 from stages.doctor import Check
 from stages.export import Artifact
-from stages.predict import Prediction
 from stages.summary import Summary
 
 _FEWEST_FOR_P99 = 100
@@ -51,6 +51,10 @@ def artifacts(terminal: Terminal, bundle: Bundle, made: list[Artifact]) -> None:
             remark = f"logits off PyTorch's by {_share(check['relative_error'])}"
         else:
             remark = "built" if nvidia_gpus() else "built, not run: no GPU here"
+        if found := artifact.details.get("int8"):
+            remark += f"; {_keeps(found['judgement'])}"
+            if layers := found["recipe"]["float_layers"]:
+                remark += f", with {', '.join(layers)} in float ({found['share_in_float']:.0%} of the work)"
         name = artifact.path.relative_to(bundle.path).as_posix()
         table.add_row(plain(name), tables.size(artifact.bytes), remark + " (reused)" * artifact.reused)
     terminal.say()
@@ -92,23 +96,27 @@ def outcome(terminal: Terminal, outcome: Outcome) -> None:
         terminal.say(f"Saved as {short(outcome.saved_as)}", "dim")
 
 
-def predictions(terminal: Terminal, found: Iterable[Prediction]) -> list[str]:
-    """Show each as it comes, and return the errors."""
-    errors = []
-    listed = terminal.fields["predictions"] = []
-    for prediction in found:
-        if prediction.error:
-            errors.append(prediction.error)
-        if terminal.as_json:
-            unused = "top" if prediction.error else "error"
-            listed.append({key: value for key, value in asdict(prediction).items() if key != unused})
-            continue
-        terminal.say(prediction.image, "bold")
-        if prediction.error:
-            terminal.say(f"  {prediction.error}", "red")
-        for guess in prediction.top:
-            terminal.say(f"  {guess.probability:7.2%}  {guess.label}")
-    return errors
+def tuning(terminal: Terminal, bundle: Bundle, found: Tuning) -> None:
+    terminal.fields |= {"bundle": str(bundle.path), "tuning": found.to_json()}
+    chosen = Row.of(found.setting, found.feed).id
+    terminal.say()
+    terminal.show(tables.of_trials(found.trials, chosen))
+    terminal.say(
+        "Each ran in turns with the leader of its time, so figures far apart in the list may drift.", "dim"
+    )
+    setting, latency = found.setting, found.latency_ms
+    threads = setting.threads_per_stream
+    shape = f", {setting.streams} stream(s) of {threads} thread(s)" * (setting.device.kind == "cpu")
+    terminal.say()
+    terminal.say(
+        f"Best for {found.objective}: {setting}, batch {setting.batch_size}{shape}, "
+        f"{setting.input_type} input from the {found.feed} feed.",
+        "bold",
+    )
+    speed = f"{tables.figure(found.images_per_s)} images/s from files to labels"
+    terminal.say(f"{speed}, and {tables.figure(latency['p50'])} ms for a batch.")
+    if found.judgement:
+        terminal.say(f"It {_keeps(found.judgement)}, on {found.judgement['images']:,} judging images.")
 
 
 def summary(terminal: Terminal, found: Summary) -> None:
@@ -149,6 +157,10 @@ def checks(terminal: Terminal, found: list[Check], machine: dict[str, Any]) -> N
         )
     terminal.say()
     terminal.show(table)
+
+
+def _keeps(judgement: dict[str, Any]) -> str:
+    return f"keeps about {judgement['kept']:.1%} of fp32's top-1"
 
 
 def _share(fraction: float) -> str:

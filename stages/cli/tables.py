@@ -1,12 +1,13 @@
 """Tables that fit the terminal without ever cutting a number short."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Table
 
 from pipeline.results import Row
+from stages.cli.terminal import plain
 
 _GAP = 2
 
@@ -38,13 +39,13 @@ def _percent(fraction: float | None) -> str | None:
     return None if fraction is None else f"{fraction:.2%}"
 
 
-def _figure(value: float | None) -> str | None:
+def figure(value: float | None) -> str | None:
     return None if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
 def _latency(percentile: str) -> Column:
     return Column(
-        f">{percentile}\nms", lambda row: _figure(row.latency_ms[percentile]) if row.latency_ms else None
+        f">{percentile}\nms", lambda row: figure(row.latency_ms[percentile]) if row.latency_ms else None
     )
 
 
@@ -58,7 +59,11 @@ _SETTINGS = [
     Column(">batch", lambda row: str(row.batch_size)),
     Column("feed", lambda row: row.feed),
     Column(">threads", lambda row: str(row.options["threads"]) if "threads" in row.options else None),
+    Column(">streams", lambda row: str(row.options["streams"])),
+    Column("input", lambda row: row.options["input_type"]),
+    Column("tuned", lambda row: row.objective or ""),
 ]
+_PLAIN = ("streams 1", "input float32")
 _ACCURACY = [
     Column(">top-1", lambda row: _percent(row.top1)),
     Column(">top-5", lambda row: _percent(row.top5) or (None if row.top1 is None else "n/a")),
@@ -68,9 +73,9 @@ _ACCURACY = [
 ]
 _COST = [
     *map(_latency, ("p50", "p90", "p99")),
-    Column(">engine\nimg/s", lambda row: _figure(row.images_per_s)),
-    Column(">fed\nimg/s", lambda row: _figure(row.fed_images_per_s)),
-    Column(">peak\nMB", lambda row: _figure(row.peak_memory_mb) if row.latency_ms else None),
+    Column(">engine\nimg/s", lambda row: figure(row.images_per_s)),
+    Column(">fed\nimg/s", lambda row: figure(row.fed_images_per_s)),
+    Column(">peak\nMB", lambda row: figure(row.peak_memory_mb) if row.latency_ms else None),
     Column(">file", lambda row: size(row.artifact["bytes"]) if row.artifact else None),
 ]
 
@@ -81,7 +86,18 @@ def _varies(column: Column, rows: list[Row]) -> bool:
 
 def shared_settings(rows: list[Row]) -> list[str]:
     constant = ((column, next(filter(None, map(column.cell, rows)), None)) for column in _SETTINGS)
-    return [f"{c.header.lstrip('>')} {value}" for c, value in constant if value and not _varies(c, rows)]
+    shared = [f"{c.header.lstrip('>')} {value}" for c, value in constant if value and not _varies(c, rows)]
+    return [each for each in shared if each not in _PLAIN]
+
+
+def of_trials(trials: list[dict[str, Any]], chosen: str) -> Table:
+    measures = {">fed img/s": "fed_images_per_s", ">p50 ms": "p50_ms"}
+    shown = {header: key for header, key in measures.items() if any(trial[key] for trial in trials)}
+    table = new("setting", *shown, "")
+    for trial in trials:
+        remark = plain("chosen", "bold") if trial["id"] == chosen else plain(trial["reason"] or "")
+        table.add_row(trial["id"], *(figure(trial[key]) or "-" for key in shown.values()), remark)
+    return table
 
 
 def of_rows(rows: list[Row], width: int) -> list[Table]:

@@ -6,7 +6,7 @@ import time
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from rich import progress
 from rich.console import Console, RenderableType
@@ -31,6 +31,11 @@ def short(path: Path | str) -> str:
     return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else str(path)
 
 
+def discard(stream: IO[str]) -> None:
+    """After a broken pipe, so that the flush at exit does not fail too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 class _Console(Console):
     def __init__(self, stream: TextIO) -> None:
         width = None if stream.isatty() or "COLUMNS" in os.environ else _PIPED_WIDTH
@@ -42,7 +47,7 @@ class _Console(Console):
 
     def on_broken_pipe(self) -> None:
         """As in `pipe predict photos | head`. rich would exit 1, which means that a check failed."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        discard(self.file)
         raise SystemExit(CLOSED_PIPE)
 
 

@@ -145,7 +145,7 @@ def precision(model: nn.Module, pixels_in_batch: int, device: torch.device) -> s
     # On a CPU it is slower for depthwise convolutions, for attention and for tiny batches.
     groups = [module.groups for module in model.modules() if isinstance(module, nn.Conv2d)]
     gains = _has_batch_norm(model) and set(groups) == {1} and pixels_in_batch >= _FEWEST_PIXELS_FOR_BF16
-    return "bf16" if gains and "avx512_bf16" in environment.cpu_features() else "fp32"
+    return "bf16" if gains and environment.has_bf16() else "fp32"
 
 
 def _has_batch_norm(model: nn.Module) -> bool:

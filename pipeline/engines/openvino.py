@@ -1,0 +1,77 @@
+"""OpenVINO on the CPU. It reads the same ONNX files as ONNX Runtime."""
+
+import copy
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pipeline import environment
+from pipeline.bundle import Bundle
+from pipeline.devices import CPU, Device
+from pipeline.engines.base import Engine, Setting, padded
+from pipeline.errors import PipeError, Unavailable
+from pipeline.feeds import Images
+from pipeline.preprocess import Floats
+
+
+class OpenVinoEngine(Engine):
+    reads = "onnx"
+    library = "openvino"
+    precisions: ClassVar = {"cpu": ("fp32", "bf16", "int8")}
+    has_streams = ("cpu",)
+
+    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+        import openvino
+
+        self._setting, self._tensor = setting, openvino.Tensor
+        # Left to itself, it takes bf16 or fp16 wherever the CPU has them.
+        floats = "bf16" if setting.precision == "bf16" else "f32"
+        config = {
+            "INFERENCE_PRECISION_HINT": floats,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            "NUM_STREAMS": setting.streams,
+            "INFERENCE_NUM_THREADS": setting.threads_per_stream * setting.streams,
+            "ENABLE_CPU_PINNING": False,  # a pinned thread cannot step aside from the feed's
+        }
+        core = openvino.Core()
+        try:
+            model = core.read_model(artifact)
+            # Its kernels are fastest when made for one shape.
+            model.reshape(bundle.preprocess.batch_shape(setting.batch_size, setting.input_type))
+            self._model = core.compile_model(model, "CPU", config)
+        except RuntimeError as error:  # its first lines only name its source files
+            cause = next((line for line in str(error).splitlines()[::-1] if line.strip()), "").strip(" .")
+            raise PipeError(f"OpenVINO cannot run {artifact.name}: {cause}. Use --engine ort.") from error
+        if (got := self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()) != floats:
+            raise Unavailable(f"OpenVINO would compute in {got} on this CPU. Use another --precision.")
+        self._request = self._model.create_infer_request()
+        self.options: dict[str, Any] = {"threads": self._model.get_property("INFERENCE_NUM_THREADS")}
+
+    @staticmethod
+    def best_device() -> Device:
+        return CPU
+
+    @staticmethod
+    def require(device: Device) -> None:
+        if not environment.version("openvino"):
+            raise Unavailable("OpenVINO is not installed. Run `pip install openvino`.")
+        if device != CPU:
+            raise Unavailable(f"OpenVINO does not run on {device}. Use --device cpu.")
+
+    def twin(self) -> Engine:
+        twin = copy.copy(self)
+        twin._request = self._model.create_infer_request()
+        return twin
+
+    def put(self, images: Images) -> None:
+        self._count = images.shape[0]
+        whole = np.asarray(padded(images, self._setting.batch_size))
+        self._images = np.require(whole, self._setting.input_type, ["C", "W"])  # the tensor only borrows it
+        self._request.set_input_tensor(self._tensor(self._images, shared_memory=True))
+
+    def run(self) -> None:
+        self._request.infer(share_outputs=True)
+
+    def logits(self) -> Floats:
+        return np.array(self._request.get_output_tensor().data[: self._count])

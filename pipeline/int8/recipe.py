@@ -1,0 +1,80 @@
+"""The choices that make one int8 file. With the same model and images, a recipe gives the same file."""
+
+import json
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline import files
+from pipeline.errors import BadInput, near_matches, require_choice, summarise
+
+RANGES = ("minmax", "mse", "percentile")
+EQUALISATIONS = ("folded", "everywhere", "none")
+ROUNDINGS = ("compensated", "nearest")
+_LARGEST_FILE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Int8Recipe:
+    """The defaults are the recipe that is tried first. docs/precision.md explains each field."""
+
+    ranges: str = RANGES[0]
+    equalise: str = EQUALISATIONS[0]
+    rounding: str = ROUNDINGS[0]
+    correct_bias: bool = True
+    float_layers: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, choices in (("ranges", RANGES), ("equalise", EQUALISATIONS), ("rounding", ROUNDINGS)):
+            require_choice(f"'{name}' in the recipe,", getattr(self, name), choices)
+
+    def __str__(self) -> str:
+        bias = "" if self.correct_bias else ", no bias correction"
+        in_float = f", {len(self.float_layers)} layer(s) in float" if self.float_layers else ""
+        return f"{self.ranges} ranges, equalise {self.equalise}, {self.rounding} rounding{bias}{in_float}"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"float_layers": list(self.float_layers)}
+
+    @classmethod
+    def from_json(cls, document: Any) -> "Int8Recipe":
+        known = [field.name for field in fields(cls)]
+        if not isinstance(document, dict):
+            raise BadInput(f"A recipe is a JSON object, with any of {', '.join(known)}.")
+        for key in document.keys() - set(known):
+            raise BadInput(f"A recipe has no '{key}'.{near_matches(key, known)} It has {', '.join(known)}.")
+        layers = document.get("float_layers", [])
+        if not (isinstance(layers, list) and all(isinstance(name, str) for name in layers)):
+            raise BadInput("A recipe's 'float_layers' is a list of names, as in [\"conv1\"].")
+        if not isinstance(document.get("correct_bias", True), bool):
+            raise BadInput("A recipe's 'correct_bias' is true or false.")
+        return replace(cls(**document), float_layers=tuple(layers))
+
+    @classmethod
+    def read(cls, path: Path) -> "Int8Recipe":
+        """From a JSON file, or from an int8 ONNX file that pipe made."""
+        if path.suffix.lower() == ".onnx":
+            text = _recorded_in(path)
+        elif path.stat().st_size > _LARGEST_FILE:
+            raise BadInput(f"{path} is too large for a recipe. Name a JSON file, or an int8 ONNX file.")
+        else:
+            text = files.read_text(path)
+        try:
+            return cls.from_json(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise BadInput(
+                f"{path} is not JSON ({summarise(error)}). Mend it, or leave out --recipe."
+            ) from error
+
+
+def _recorded_in(path: Path) -> str:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        properties = onnx.load(path, load_external_data=False).metadata_props
+    except DecodeError:
+        properties = []  # type: ignore[assignment]
+    if not (found := [each.value for each in properties if each.key == "int8_recipe"]):
+        raise BadInput(f"{path} holds no recipe. Name an int8 file that `pipe export` made, or a JSON file.")
+    return str(found[0])

@@ -1,0 +1,70 @@
+"""The fastest way to run a bundle's model on one machine, as `pipe tune` found it and the bundle keeps it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pipeline import environment, files
+from pipeline.bundle import WEIGHTS, Bundle, Recipe, now
+from pipeline.devices import Device, nvidia_gpus
+from pipeline.engines import ENGINES, Setting
+
+THROUGHPUT, LATENCY = OBJECTIVES = ("throughput", "latency")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    objective: str
+    setting: Setting
+    feed: str
+    artifact: str
+    """The file that it runs, by its name in the bundle."""
+    images_per_s: float
+    """From files to labels."""
+    latency_ms: dict[str, float]
+    startup_s: float
+    judgement: dict[str, Any] | None
+    """None in fp32."""
+    request: dict[str, Any]
+    """The limits that it was found under."""
+    trials: list[dict[str, Any]]
+    created: str = field(default_factory=now)
+
+    def to_json(self) -> dict[str, Any]:
+        document = asdict(self)
+        return document.pop("setting") | document | {"device": str(self.setting.device)}  # type: ignore[no-any-return]
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Tuning":
+        fields: dict[str, Any] = document | {"device": Device.parse(document["device"])}
+        setting = Setting(**{name: fields.pop(name) for name in Setting.__dataclass_fields__})
+        return cls(setting=setting, **fields)
+
+
+def store(bundle: Bundle, tuning: Tuning) -> None:
+    with bundle.writing(_name(tuning.objective), _recipe(bundle, tuning)) as (draft, _):
+        draft.write_text(files.to_json(tuning.to_json()), encoding="utf-8")
+
+
+def stored(bundle: Bundle) -> list[Tuning]:
+    """This machine's, the newest first, whether or not they are current."""
+    names = filter(bundle.is_intact, map(_name, OBJECTIVES))
+    found = [Tuning.from_json(json.loads((bundle.path / name).read_bytes())) for name in names]
+    return sorted(found, key=lambda tuning: tuning.created, reverse=True)
+
+
+def is_current(bundle: Bundle, tuning: Tuning) -> bool:
+    name = _name(tuning.objective)
+    return tuning.artifact in bundle.manifest.files and bundle.is_current(name, _recipe(bundle, tuning))
+
+
+def _recipe(bundle: Bundle, tuning: Tuning) -> Recipe:
+    tools = environment.versions(ENGINES[tuning.setting.engine].library)
+    return Recipe(bundle.hashes(WEIGHTS, tuning.artifact), {"preprocess": asdict(bundle.preprocess)}, tools)
+
+
+def _name(objective: str) -> str:
+    cpus = environment.cpu_name(), environment.cpu_features(), environment.usable_cpus()
+    machine = json.dumps([*cpus, [gpu.name for gpu in nvidia_gpus()]])
+    return f"tuning/{objective}-{hashlib.sha256(machine.encode()).hexdigest()[:8]}.json"
