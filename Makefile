@@ -22,7 +22,8 @@ test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/int8_against_torch.py $(DATA)
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python benchmarks/inference.py $(DATA)
 
 bench-training: $(INSTALLED)
 	$(BIN)/python benchmarks/training.py $(DATA)

@@ -179,7 +179,9 @@ class Exporter:
             )
         onnx.save(model, draft)
         events.begin(f"Checking {form} against PyTorch")
-        return details | {"check": parity.check(draft, form, images, reference) | {"data": origin}}
+        # A file that is known to miss the budget is reported as such, and not searched for again each time.
+        check = parity.check(draft, form, images, reference, may_be_far=int8.standing(details) != "met")
+        return details | {"check": check | {"data": origin}}
 
     @cached_property
     def _model(self) -> "nn.Module":

@@ -24,12 +24,12 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    """`pipe run` with no arguments and no hub, in a folder whose own modules bear the product's names."""
+    """`pipe run` with no hub and brief tuning, in a folder whose own modules bear the product's names."""
     folder = tmp_path_factory.mktemp("demo")
     (folder / "stages").mkdir()
     for decoy in ("pipeline.py", "stages/__init__.py"):
         (folder / decoy).write_text("raise SystemExit('the wrong module was imported')")
-    return pipe("run", "--json", cwd=folder, env={"HF_HUB_OFFLINE": "1"})
+    return pipe("run", "--time-limit", 5, "--json", cwd=folder, env={"HF_HUB_OFFLINE": "1"})
 
 
 @pytest.fixture

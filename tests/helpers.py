@@ -20,7 +20,10 @@ needs_dali = pytest.mark.skipif(not environment.version("dali"), reason="DALI is
 needs_tensorrt = pytest.mark.skipif(not tensorrt_library.installed(), reason="TensorRT is not installed")
 needs_gpu = pytest.mark.skipif(not nvidia_gpus(), reason="there is no NVIDIA GPU")
 needs_no_gpu = pytest.mark.skipif(bool(nvidia_gpus()), reason="tests a machine that has no GPU")
-FEEDS = ["pillow", "memory", pytest.param("dali", marks=needs_dali)]
+needs_simd = pytest.mark.skipif(not environment.version("cykooz.resizer"), reason="cykooz.resizer is missing")
+needs_openvino = pytest.mark.skipif(not environment.version("openvino"), reason="OpenVINO is not installed")
+FAST_FEEDS = [pytest.param("dali", marks=needs_dali), pytest.param("simd", marks=needs_simd)]
+FEEDS = ["pillow", "memory", *FAST_FEEDS]
 
 
 @dataclass

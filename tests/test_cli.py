@@ -13,7 +13,7 @@ from pipeline.data import open_data
 from stages.cli import commands
 from tests.helpers import needs_no_gpu, needs_tensorrt, pipe
 
-HEAVY = {"torch", "timm", "onnx", "onnxruntime", "sklearn", "nvidia", "tensorrt_rtx"}
+HEAVY = {"torch", "timm", "onnx", "onnxruntime", "sklearn", "nvidia", "tensorrt_rtx", "openvino"}
 
 
 def imported(done):
@@ -39,8 +39,10 @@ def test_run_with_no_arguments_goes_through_every_stage(demo):
         assert min(row["top1"], row["agreement"]) >= 0.97
         assert row["latency_ms"]["p50"] <= row["latency_ms"]["p90"] <= row["latency_ms"]["p99"]
         assert min(row["images_per_s"], row["fed_images_per_s"], row["peak_memory_mb"]) > 0
-        assert row["feed"] == ("dali" if environment.version("dali") else "pillow")
+        assert row["tuned"] or row["feed"] == ("dali" if environment.version("dali") else "pillow")
         assert (row["hardware"] == document["environment"]["cpu"]) == (row["device"] == "cpu")
+    (tuned,) = (row for row in document["rows"] if row["tuned"])
+    assert (tuned["engine"], tuned["objective"]) == (document["tuning"]["engine"], "throughput")
     assert "pipe run --data my-photos" in demo.stderr
 
 
@@ -91,7 +93,7 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
     [
         ("frobnicate", "No such command"),
         ("bench --no-such-flag", "--no-such-flag"),
-        ("bench --engine tensorflow", "torch, ort, trt"),
+        ("bench --engine tensorflow", "torch, torch-compile, ort, openvino, trt"),
         ("bench --device gpu", "cuda[:N]"),
         ("bench --batch-size 0", "from 1"),
         ("bench --batch-size 1,x", "whole numbers"),
@@ -100,7 +102,16 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("eval nowhere", "nowhere does not exist"),
         ("eval --data digits --split dev", "train, val, test"),
         ("export artifacts", "not a bundle"),
-        ("export --precision int4", "fp32, fp16, int8"),
+        ("export --precision int4", "fp32, fp16, bf16, int8"),
+        ("export --precision bf16", "no file of its own"),
+        ("export --keep-accuracy 99", "as in 0.99"),
+        ("export --recipe artifacts/digits/bundle.json", "A recipe has no"),
+        ("export --recipe artifacts/digits/onnx/fp32.onnx", "holds no recipe"),
+        ("tune --objective speed", "throughput, latency"),
+        ("tune --max-latency nan", "milliseconds"),
+        ("bench --tuned --engine ort", "as it is"),
+        ("predict artifacts --save labels.xlsx", ".jsonl or .csv"),
+        ("predict artifacts --format csv", "both want standard output"),
         ("load", "SOURCE"),
         ("load gone.pth", "gone.pth does not exist"),
         ("load artifacts/digits/weights.safetensors", "--arch"),

@@ -9,8 +9,9 @@ from pipeline.convert.contract import FP32, Form
 from pipeline.convert.parity import relative_error
 from pipeline.data import open_data
 from pipeline.devices import CPU, CUDA, Device
-from pipeline.engines import ENGINES, Setting, ort
+from pipeline.engines import ENGINES, Setting, ort, require
 from pipeline.engines.ort_session import open_session
+from pipeline.engines.streams import Streams
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds import CudaImages, open_feed
 from pipeline.models import weights
@@ -18,13 +19,15 @@ from stages.build import artifact_for
 from stages.export import Exporter
 from stages.job import Job
 from tests import tensorrt_double
-from tests.helpers import needs_no_gpu
+from tests.helpers import needs_no_gpu, needs_openvino
 
-TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.15}
+TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.05}
 DOUBLE, PADDED = "double", "padded"  # GPU code paths, run on the CPU
 CASES = [
     pytest.param(
-        (name, kind, precision), id=f"{name}-{kind}-{precision}", marks=[pytest.mark.gpu] * (kind == "cuda")
+        (name, kind, precision),
+        id=f"{name}-{kind}-{precision}",
+        marks=[pytest.mark.gpu] * (kind == "cuda") + [pytest.mark.slow] * (name == "torch-compile"),
     )
     for name, engine in ENGINES.items()
     for kind, precisions in engine.precisions.items()
@@ -44,8 +47,10 @@ def setting_and_engine(request, digits, monkeypatch):
     if kind == DOUBLE:
         tensorrt_double.install(monkeypatch, setting.batch_size)
         return setting, ENGINES[name](setting, digits, digits.path / Form.of(precision, "tensorrt").file)
+    if name == "torch":  # it emulates bf16 on any CPU
+        monkeypatch.setattr(environment, "has_bf16", lambda: True)
     try:
-        ENGINES[name].require(setting.device)
+        require(setting)
     except Unavailable as error:
         pytest.skip(str(error))
     return setting, ENGINES[name](setting, digits, artifact_for(Exporter(Job(digits)), setting).path)
@@ -77,6 +82,31 @@ def test_contract(setting_and_engine, digits):
     if environment.version("dali"):
         feed = open_feed("dali", dataset, digits.preprocess, 32, setting.device)
         assert is_right(engine.infer(next(feed.batches()).images), slice(32))
+
+
+@pytest.mark.parametrize("engine", ["ort", pytest.param("openvino", marks=needs_openvino)])
+@pytest.mark.parametrize(("streams", "threads", "input_type"), [(3, 3, "uint8"), (2, 4, "float32")])
+def test_streams_give_one_streams_answers_in_order(digits, engine, streams, threads, input_type):
+    dataset, exporter = open_data("digits").split("test"), Exporter(Job(digits))
+
+    def logits(setting):
+        opened = Streams(setting, digits, artifact_for(exporter, setting).path)
+        feed = open_feed("pillow", dataset, digits.preprocess, 4, input_type=setting.input_type)
+        abandoned = opened.infer(feed.batches())
+        next(abandoned)
+        abandoned.close()
+        return np.concatenate([found for _, found in opened.infer(feed.batches())])
+
+    expected = logits(Setting("ort", CPU, "fp32", 4))
+    np.testing.assert_allclose(
+        logits(Setting(engine, CPU, "fp32", 4, threads, streams, input_type)), expected, atol=1e-4
+    )
+
+
+def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):
+    monkeypatch.setattr(environment, "has_bf16", lambda: False)
+    with pytest.raises(Unavailable, match="no bf16"):
+        require(Setting("torch", CPU, "bf16"))
 
 
 def test_trt_reads_a_batch_on_the_device_in_place(digits, monkeypatch):

@@ -2,15 +2,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from pipeline.data import Dataset
 from pipeline.devices import CUDA
 from pipeline.errors import BadInput
 from pipeline.feeds import dali, open_feed, routing
+from pipeline.feeds.buffers import Buffers
 from pipeline.images import find_images
 from pipeline.preprocess import Preprocess
-from tests.helpers import FEEDS, needs_dali, needs_gpu, photo
+from tests.helpers import FAST_FEEDS, FEEDS, needs_dali, needs_gpu, needs_simd, photo
 
 GREY_LEVELS = Preprocess((48, 48), (0, 0, 0), (1, 1, 1), "crop", 0.875, "bicubic", pixel_range=255)
 
@@ -26,9 +29,9 @@ def read_all(feed, dataset, preprocess=GREY_LEVELS, batch_size=4):
     return images
 
 
-def difference(dataset, preprocess):
-    """For each image, the mean distance between the two feeds."""
-    return np.abs(read_all("dali", dataset, preprocess) - read_all("pillow", dataset, preprocess)).mean(
+def difference(feed, dataset, preprocess):
+    """For each image, the mean distance from Pillow's pixels."""
+    return np.abs(read_all(feed, dataset, preprocess) - read_all("pillow", dataset, preprocess)).mean(
         (1, 2, 3)
     )
 
@@ -63,7 +66,7 @@ def test_every_image_comes_once_and_in_the_order_asked(feed, batch_size, numbere
         assert [round(image.mean()) for batch in batches for image in batch.images] == order.tolist()
 
 
-@needs_dali
+@pytest.mark.parametrize("feed", FAST_FEEDS)
 @pytest.mark.parametrize(
     "change",
     [
@@ -76,15 +79,15 @@ def test_every_image_comes_once_and_in_the_order_asked(feed, batch_size, numbere
     ],
     ids=str,
 )
-def test_dali_sees_what_pillow_sees(photos, change):
-    assert difference(photos, replace(GREY_LEVELS, **change)).max() < 0.5
+def test_a_fast_feed_sees_what_pillow_sees(feed, photos, change):
+    assert difference(feed, photos, replace(GREY_LEVELS, **change)).max() < 0.5
 
 
-@needs_dali
+@pytest.mark.parametrize("feed", FAST_FEEDS)
 @pytest.mark.parametrize("folder", ["imagenet/train", "images/exif"])
-def test_dali_sees_what_pillow_sees_in_real_photos(real_data, folder):
+def test_a_fast_feed_sees_what_pillow_sees_in_real_photos(feed, real_data, folder):
     resnet = replace(GREY_LEVELS, size=(224, 224), crop_fraction=0.95)
-    assert difference(files(find_images(real_data / folder)), resnet).max() <= 0.5
+    assert difference(feed, files(find_images(real_data / folder)), resnet).max() <= 0.5
 
 
 @pytest.mark.gpu
@@ -150,3 +153,36 @@ def test_it_is_said_when_pillow_has_to_stand_in_for_dali(photos, monkeypatch, no
     assert np.abs(images - read_all("pillow", photos)).mean() < 0.5
     assert feed.decoder_failures == 2
     assert "Pillow decodes it instead" in notes[0]
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.parametrize("fitted", [False, True])
+def test_bytes_are_the_same_pictures_before_normalising(feed, photos, fitted):
+    preprocess = replace(GREY_LEVELS, mean=(10, 100, 200), channel_order="bgr", crop_fraction=1)
+    dataset = (
+        Dataset("test", "all", np.stack([photo(48, 48, seed) for seed in range(6)])) if fitted else photos
+    )
+    batches = open_feed(feed, dataset, preprocess, 4, input_type="uint8").batches()
+    pictures = np.concatenate([batch.whole() for batch in batches])
+    assert (pictures.dtype, pictures.shape) == (np.uint8, (len(dataset), 48, 48, 3))
+    np.testing.assert_allclose(preprocess.normalise(pictures), read_all(feed, dataset, preprocess), atol=1e-3)
+
+
+@needs_simd
+@given(
+    st.integers(1, 900), st.integers(1, 900), st.sampled_from(["crop", "squash"]), st.sampled_from([1, 0.95])
+)
+def test_the_simd_feed_takes_any_shape(width, height, resize, fraction):
+    plain = Dataset("test", "all", np.full((1, height, width, 3), (9, 99, 199), np.uint8))
+    images = read_all("simd", plain, replace(GREY_LEVELS, resize=resize, crop_fraction=fraction))
+    assert (images == np.reshape((9, 99, 199), (3, 1, 1))).all()
+
+
+def test_a_buffer_is_used_again_only_once_it_is_let_go():
+    buffers = Buffers((4, 2), "uint8")
+    view = buffers.take(3)[1:]
+    address = view.ctypes.data - 2
+    other = buffers.take(4)
+    assert other.ctypes.data != address
+    del view
+    assert buffers.take(4).ctypes.data == address

@@ -113,7 +113,18 @@ def test_a_folder_of_photos_needs_no_flag(real_data, tmp_path):
             if colour:
                 picture.paste(colour, (0, 0, 24, 32))
             picture.save(tmp_path / "photos" / name / f"{number}.jpg")
-    arguments = "run", "--data", "photos", "--engine", "ort", "--precision", "fp32", "--json"
+    arguments = (
+        "run",
+        "--data",
+        "photos",
+        "--engine",
+        "ort",
+        "--precision",
+        "fp32",
+        "--time-limit",
+        0,
+        "--json",
+    )
     done = pipe(*arguments, cwd=tmp_path)
     assert (done.json["architecture"], done.json["preprocess"]["resize"]) == (
         "timm/resnet18.a1_in1k",

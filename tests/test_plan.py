@@ -17,7 +17,8 @@ def rows_on(monkeypatch):
         for module in (devices, ort, pytorch, tensorrt_library):
             monkeypatch.setattr(module, "nvidia_gpus", lambda: gpus)
         packages = ["onnxruntime-directml" if "windows" in machine else "onnxruntime-gpu"]
-        packages += ["tensorrt"] * ("bare" not in machine)
+        packages += ["tensorrt"] * ("bare" not in machine) + ["openvino"] * ("openvino" in machine)
+        monkeypatch.setattr(environment, "has_bf16", lambda: "bf16" in machine)
         monkeypatch.setattr(
             environment, "distribution_version", lambda name: "1" if name in packages else None
         )
@@ -42,6 +43,17 @@ def rows_on(monkeypatch):
     ("machine", "named", "expected"),
     [
         ("plain", {}, "torch cpu fp32, ort cpu fp32, ort cpu int8"),
+        ("openvino", {"precisions": ("int8",)}, "ort cpu int8, openvino cpu int8"),
+        ("openvino", {"engines": ("openvino",)}, "openvino cpu fp32!, openvino cpu int8!"),
+        (
+            "openvino bf16",
+            {"engines": ("openvino",)},
+            "openvino cpu fp32!, openvino cpu bf16!, openvino cpu int8!",
+        ),
+        ("openvino nvidia", {"precisions": ("int8",)}, "trt cuda int8"),
+        ("plain", {"precisions": ("bf16",)}, "torch cpu bf16!"),
+        ("plain", {"engines": ("torch-compile",)}, "torch-compile cpu fp32!"),
+        ("plain", {"streams": (2,)}, "ort cpu fp32, ort cpu int8"),
         ("headless windows", {}, "torch cpu fp32, ort cpu fp32, ort cpu int8"),
         ("windows nvidia", {}, "torch cpu fp32, ort dml fp32, ort dml fp16"),
         ("windows", {}, "torch cpu fp32, ort dml fp32, ort dml fp16"),
@@ -71,5 +83,6 @@ def test_rows(rows_on, machine, named, expected):
 
 def test_all_lists_what_cannot_run_but_does_not_demand_it(rows_on):
     assert (
-        rows_on("plain", everything=True, precisions=("int8",)) == "ort cpu int8, ort dml int8, trt cuda int8"
+        rows_on("plain", everything=True, precisions=("int8",))
+        == "ort cpu int8, ort dml int8, openvino cpu int8, trt cuda int8"
     )

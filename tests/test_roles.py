@@ -31,7 +31,8 @@ def test_one_folder_is_carved_and_stays_so_when_it_moves_and_grows(bundle, tmp_p
     scored = roles.for_scoring(bundle, data)
     assert len(scored) == 13
     assert set(scored.digests).isdisjoint(training.digests + judging.digests)
-    assert set(roles.for_calibration(bundle, data, scored)[0].digests) == set(training.digests)
+    calibration, judges, _ = roles.for_int8(bundle, data, scored)
+    assert sorted(calibration.digests + judges.digests) == sorted(training.digests + judging.digests)
 
 
 def test_a_copy_of_a_scored_image_does_not_calibrate(bundle, tmp_path):
@@ -39,14 +40,23 @@ def test_a_copy_of_a_scored_image_does_not_calibrate(bundle, tmp_path):
     colour_folders(tmp_path / "data/val", 2, seed=1)
     shutil.copy(tmp_path / "data/val/red/0.png", tmp_path / "data/train/red/copy.png")
     data = open_data(str(tmp_path / "data"))
-    images, carved = roles.for_calibration(bundle, data, roles.for_scoring(bundle, data))
-    assert (len(images), images.split, carved) == (9, "train", False)
+    images, judges, carved = roles.for_int8(bundle, data, roles.for_scoring(bundle, data))
+    assert (len(images), len(judges), images.split, judges.split, carved) == (6, 3, "train", "train", False)
+
+
+def test_int8_is_judged_on_images_that_neither_trained_nor_are_scored(bundle):
+    data = open_data("digits")
+    images, judges, _ = roles.for_int8(bundle, data, data.split("test"))
+    assert (len(images), images.split, len(judges), judges.split) == (256, "train", 181, "val")
+    images, judges, _ = roles.for_int8(bundle, data, data.split("val"))
+    assert (len(images), len(judges), judges.split) == (256, 512, "train")
+    assert set(images.digests).isdisjoint(judges.digests)
 
 
 def test_calibration_takes_a_fifth_of_the_only_folder(bundle, tmp_path):
     data = open_data(str(colour_folders(tmp_path / "data", 10)))
-    images, carved = roles.for_calibration(bundle, data, roles.for_scoring(bundle, data))
-    assert (len(images), carved) == (6, True)
+    images, judges, carved = roles.for_int8(bundle, data, roles.for_scoring(bundle, data))
+    assert (len(images), len(judges), carved) == (4, 2, True)
 
 
 def test_a_model_with_no_labels_takes_the_datas_only_if_the_counts_match(bundle, tmp_path, notes):

@@ -28,7 +28,9 @@ def relative_error(logits: Floats, reference: Floats) -> float:
     return float(np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-12))
 
 
-def check(path: Path, form: Form, images: Floats | Pixels, reference: Floats) -> dict[str, Any]:
+def check(
+    path: Path, form: Form, images: Floats | Pixels, reference: Floats, *, may_be_far: bool = False
+) -> dict[str, Any]:
     """Run the file on all the images at once and on each alone, and say how far it is from `reference`."""
 
     def fail(cause: str) -> CheckFailed:
@@ -46,7 +48,7 @@ def check(path: Path, form: Form, images: Floats | Pixels, reference: Floats) ->
     if not np.isfinite([together, alone]).all():
         raise fail("its outputs are not finite")
     worst, limit = max(relative_error(x, reference) for x in (together, alone)), LIMITS[form.precision]
-    if not worst <= limit:
+    if not (worst <= limit or may_be_far):
         raise fail(
             f"its logits are off PyTorch's by {worst:.1%} of their spread, and {limit:.1%} is the limit"
         )

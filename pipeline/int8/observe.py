@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto, helper
+from scipy.linalg import blas
 
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import PipeError
@@ -16,7 +17,7 @@ BATCH = 8
 _PATCHES_PER_IMAGE = 64
 _SAMPLES_PER_IMAGE = 4
 _WIDEST_COVARIANCE = 5000  # 100 MB. A wider layer is rounded to nearest
-_ROWS_PER_UPDATE = 1500
+_ROWS_PER_UPDATE = 500
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Moments:
         offset = (self._sum / self._count).astype(np.float32)
         self.mean: Floats = self._origin + offset  # type: ignore[operator]
         self.covariance = self._products
+        """Only its lower triangle is right."""
         if self.covariance is not None:
             self.covariance /= self._count
             self.covariance -= offset[:, :, None] * offset[:, None, :]
@@ -66,8 +68,8 @@ class Moments:
         self._sum += rows.sum(axis=0, dtype=np.float64)
         self._count += len(rows)
         if self._products is not None:
-            grouped = np.ascontiguousarray(rows.transpose(1, 0, 2))
-            self._products += grouped.transpose(0, 2, 1) @ grouped
+            for group, products in zip(rows.transpose(1, 0, 2), self._products, strict=True):
+                blas.ssyrk(1, np.ascontiguousarray(group).T, beta=1, c=products.T, overwrite_c=True)
 
 
 @dataclass(frozen=True)

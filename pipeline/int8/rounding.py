@@ -1,6 +1,7 @@
 """Weights to integers: within what an x86 processor sums without saturating, and with errors that cancel."""
 
 import numpy as np
+import scipy.linalg
 from numpy.typing import NDArray
 
 from pipeline.int8.graph import Layer
@@ -50,7 +51,7 @@ def _compensated(columns: Floats, covariance: Floats, limit: int, taps: int) -> 
     level = np.einsum("gii->g", covariance) / count
     damped = covariance / np.where(level > 0, level, 1)[:, None, None].astype(np.float32)
     damped[:, np.arange(count), np.arange(count)] += np.float32(_DAMPING)
-    factor = np.linalg.cholesky(damped)
+    factor = np.stack([scipy.linalg.cholesky(each.T, check_finite=False).T for each in damped])  # in float32
     factor /= np.einsum("gii->gi", factor).copy()[:, None, :]
     integers, errors = np.empty_like(columns), np.empty_like(columns).transpose(1, 0, 2)
     for end in range(count, 0, -_BLOCK):

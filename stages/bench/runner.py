@@ -83,14 +83,16 @@ class RowRunner:
         self._parts = np.split(self._parts[0], cuts)
         return peak_memory_mb()
 
-    def take_turn(self, number: int, timing: Timing) -> None:
-        """One round: time the way from files to labels, and then the engine alone."""
+    def take_turn(self, number: int, timing: Timing) -> list[float]:
+        """One round: time the way from files to labels, and then the engine alone, whose times it returns."""
         self._time_fed(self._parts[number % len(self._parts)], scores=number < len(self._parts))
         span = Span(len(range(number, timing.iterations, ROUNDS))) if timing.iterations else _ENGINE_ROUND
         self._put(self._setting.batch_size)
         if span.calls and min(self._durations, default=0) < _SLOW_CALL_SECONDS:
             self._streams.time(Span(1))
-        self._durations += self._streams.time(span)
+        durations = self._streams.time(span)
+        self._durations += durations
+        return durations
 
     def findings(self) -> dict[str, Any]:
         """The fields of the row."""

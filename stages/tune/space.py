@@ -14,7 +14,7 @@ from stages.options import AUTO, RunOptions, device_for
 
 # A batch of this many pixels hides the cost of a call, and on a CPU still fits in the caches.
 _PIXELS_IN_A_BATCH = {"cpu": 4 * 224 * 224, "gpu": 64 * 224 * 224}
-_LARGEST_FIRST_BATCH, _LARGEST_BATCH = 128, 1024
+_LARGEST_FIRST_BATCH, _LARGEST_BATCH = 64, 256
 # The likeliest winners first, for when time is short.
 _PRECISION_ORDER = ("int8", "fp16", "bf16", "fp32")
 _ENGINE_ORDER = ("trt", "openvino", "ort", "torch", "torch-compile")

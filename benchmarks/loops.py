@@ -1,0 +1,107 @@
+"""Contenders that time an engine alone, each in its own process. `turn` gives a batch's milliseconds."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import peers
+
+from pipeline.bundle import Bundle
+from pipeline.data import open_data
+from pipeline.engines import Setting
+from pipeline.feeds import open_feed
+from stages.bench.runner import RowRunner, Workload
+from stages.options import Timing
+
+_TURN_SECONDS = 0.25
+
+
+class BenchRow:
+    """The process that `pipe bench` runs for a row, here taking its turns with a peer's."""
+
+    def __init__(self, bundle: Path, folder: Path, setting: Setting, artifact: Path) -> None:
+        images = open_data(str(folder)).first_of().sample(setting.batch_size)
+        self._row = RowRunner(Workload(bundle, images, None, None), setting, "pillow", artifact)
+        self._row.warm_up(Timing())
+
+    def turn(self) -> float:
+        return 1000 * statistics.median(self._row.take_turn(1, Timing()))
+
+
+class _Loop:
+    _run: Callable[[], object]
+
+    def turn(self) -> float:
+        self._run()
+        durations: list[float] = []
+        deadline = time.perf_counter() + _TURN_SECONDS
+        while len(durations) < 2 or time.perf_counter() < deadline:
+            started = time.perf_counter()
+            self._run()
+            durations.append(time.perf_counter() - started)
+        return 1000 * statistics.median(durations)
+
+
+class Peer(_Loop):
+    def __init__(self, name: str, model: str, work: Path, folder: Path) -> None:
+        run, images = peers.runner(name, model, work, 1), next(peers.loader(model, folder, 1))
+        self._run = lambda: run(images)
+
+
+class Bare(_Loop):
+    def __init__(self, engine: str, path: Path, batch_size: int, model: str, folder: Path) -> None:
+        images = next(peers.loader(model, folder, batch_size))
+        if engine == "openvino":
+            request = peers.compiled(
+                path, "LATENCY", batch_size, INFERENCE_PRECISION_HINT="f32"
+            ).create_infer_request()
+            request.infer(images)
+            self._run = lambda: request.infer(share_outputs=True)
+        else:
+            session = peers.session(path)
+            self._run = lambda: session.run(None, {"images": images})
+
+
+class Product(_Loop):
+    """A matrix product of two squares: near the most that the machine's arithmetic gives."""
+
+    SIDE = 1536
+
+    def __init__(self, precision: str) -> None:
+        from onnx import TensorProto, helper, numpy_helper
+
+        kind, types = {
+            "fp32": ("MatMul", (TensorProto.FLOAT,) * 3),
+            "int8": ("MatMulInteger", (TensorProto.UINT8, TensorProto.INT8, TensorProto.INT32)),
+        }[precision]
+        left, right = (np.ones((self.SIDE,) * 2, helper.tensor_dtype_to_np_dtype(each)) for each in types[:2])
+        source, result = (
+            helper.make_tensor_value_info(n, types[at], left.shape) for n, at in (("a", 0), ("c", 2))
+        )
+        node, constant = helper.make_node(kind, ["a", "b"], ["c"]), numpy_helper.from_array(right, "b")
+        graph = helper.make_graph([node], "product", [source], [result], [constant])
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+        session = peers.session(model.SerializeToString())
+        self._run = lambda: session.run(None, {"a": left})
+
+
+class Chores:
+    """Work that imports the peers, and so stays out of the process that measures memory."""
+
+    make_files = staticmethod(peers.make_files)
+
+    def logits(self, paths: list[Path], model: str, folder: Path) -> list[peers.Array]:
+        models = [peers.compiled(path, "LATENCY", INFERENCE_PRECISION_HINT="f32") for path in paths]
+        rows = [[each(image)[0][0] for each in models] for image in peers.loader(model, folder, 1)]
+        return list(np.array(rows).swapaxes(0, 1))
+
+
+if __name__ == "__main__":  # a feed alone, without end
+    feed_name, bundle_path, data = sys.argv[1:]
+    dataset, preprocess = open_data(data).first_of(), Bundle(Path(bundle_path)).preprocess
+    feed = open_feed(feed_name, dataset, preprocess, peers.BATCH, workers=peers.WORKERS)
+    for batch in feed.batches(np.tile(np.arange(len(dataset)), 1000)):
+        sys.stdout.write("\n" * len(batch.indices))

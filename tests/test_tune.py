@@ -1,0 +1,164 @@
+import math
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from pipeline import cgroups, environment, tuning
+from pipeline.devices import CPU
+from pipeline.engines import Setting
+from pipeline.errors import CheckFailed, PipeError
+from pipeline.models import weights
+from pipeline.preprocess import Preprocess
+from stages import tune
+from stages.export import Exporter
+from stages.job import Inputs, Job
+from stages.options import MakeOptions, RunOptions, TuneOptions
+from stages.tune.race import Race
+from stages.tune.space import Choice, Space
+from tests.helpers import pipe
+
+ORT = RunOptions(("ort",), ("cpu",))
+
+
+def choice(batch_size):
+    return Choice(Setting("ort", CPU, "fp32", batch_size), "pillow")
+
+
+class Pretender:
+    """Its rate is its batch size, on a machine that slows down by a tenth in every turn."""
+
+    speed = 1.0
+
+    def __init__(self, entered):
+        self.size = entered.setting.batch_size
+        if self.size == 666:
+            raise PipeError("It crashed.")
+
+    def call(self, method, _seconds):
+        Pretender.speed *= 0.9
+        return [self.size / 1000] if method == "durations" else self.size * Pretender.speed
+
+    def close(self):
+        pass
+
+
+def winner(sizes, max_latency=None, refused=(), deadline=math.inf):
+    def refuse(trial):
+        return "It loses accuracy." if trial.choice.setting.batch_size in refused else None
+
+    with Race(Pretender, refuse, True, max_latency, 0, deadline) as race:
+        race.run(list(map(choice, sizes)))
+    return race.leader.choice.setting.batch_size, race
+
+
+def test_the_fastest_that_is_allowed_wins():
+    assert winner([10, 666, 80, 20, 40, 5])[0] == 80
+    assert winner([10, 80, 20, 40, 5], refused=[80])[0] == 40
+    assert winner([80, 40, 10, 20], max_latency=25)[0] == 20
+    size, race = winner([80, 40], max_latency=25)
+    assert (size, race.is_too_slow(race.leader)) == (40, True)
+
+
+def test_past_the_deadline_it_tries_only_until_one_can_be_used():
+    size, race = winner([666, 10, 20, 80], refused=[10], deadline=0)
+    assert (size, [trial.reason for trial in race.trials.values()]) == (
+        20,
+        ["It crashed.", "It loses accuracy.", None],
+    )
+
+
+def test_the_search_keeps_to_what_is_named(monkeypatch):
+    monkeypatch.setattr(environment, "default_threads", lambda: 8)
+    monkeypatch.setattr(environment, "usable_cpus", lambda: 16)
+    photos = Preprocess((224, 224), (0, 0, 0), (1, 1, 1))
+
+    def around(named, for_throughput=True):
+        space = Space(named, ("pillow",), photos, ("int8",), for_throughput, starts_small=False)
+        (start,) = space.starts()
+        return {
+            (c.setting.batch_size, c.setting.threads, c.setting.streams)
+            for a in space.axes()
+            for c in a(start)
+        }
+
+    assert around(ORT) >= {(4, None, 8), (4, None, 4), (4, None, 1), (4, 16, 16), (1, None, 8), (16, None, 8)}
+    assert around(ORT, for_throughput=False) == {(1, None, 1), (1, 4, 1), (1, 16, 1)}
+    assert around(replace(ORT, batch_sizes=(2, 7), threads=(2,), streams=(1,))) == {(2, 2, 1), (7, 2, 1)}
+
+
+def test_a_tuning_is_stored_and_benchmarked(digits, tmp_path):
+    arguments = (
+        "tune",
+        "--objective",
+        "latency",
+        "--engine",
+        "ort",
+        "--device",
+        "cpu",
+        "--time-limit",
+        2,
+        "--json",
+    )
+    found = pipe(*arguments, cwd=tmp_path).json["tuning"]
+    assert (found["engine"], found["batch_size"], found["streams"]) == ("ort", 1, 1)
+    assert found["precision"] == "fp32" or found["judgement"]["standing"] == "met"
+    document = pipe("bench", "--tuned", "--limit", 50, "--json", cwd=tmp_path).json
+    reference, row = document["rows"]
+    assert (reference["id"], reference["tuned"]) == (document["reference"], False)
+    assert (row["tuned"], row["objective"], row["precision"]) == (True, "latency", found["precision"])
+    assert row["id"] in [trial["id"] for trial in found["trials"]]
+
+
+def test_a_latency_that_nothing_reaches_fails_and_keeps_the_old_tuning(digits):
+    before = tuning.stored(digits)
+    with pytest.raises(CheckFailed, match="Raise --max-latency"):
+        tune.tune(Exporter(Job(digits)), ORT, TuneOptions(max_latency_ms=1e-6, time_limit=0))
+    assert tuning.stored(digits) == before
+    assert not psutil.Process().children()
+
+
+@pytest.mark.parametrize("change", ["weights", "preprocess", "machine", "library", "budget", "damage"])
+def test_a_stale_tuning_is_not_used(digits, monkeypatch, change):
+    (found,) = tune.current(Exporter(Job(digits)))
+    inputs = Inputs(make=MakeOptions(keep_accuracy=0.999 if change == "budget" else None))
+    if change == "weights":
+        model = weights.restore(digits)
+        model.linear.bias.data += 1
+        weights.store(digits, weights.serialise(model.state_dict()))
+    elif change == "preprocess":
+        digits.update(preprocess=replace(digits.preprocess, channel_order="bgr"))
+    elif change == "machine":
+        monkeypatch.setattr(environment, "usable_cpus", lambda: 999)
+    elif change == "library":
+        monkeypatch.setattr(environment, "version", lambda _: "99")
+    elif change == "damage":
+        next((digits.path / "tuning").iterdir()).write_text("{")
+    assert found.objective == "throughput"
+    assert tune.current(Exporter(Job(digits, inputs))) == []
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "300000 100000"}, 3),
+        (
+            "3:cpu,cpuacct:/docker/x",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, membership, files, expected):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)), raising=False)
+    assert environment.usable_cpus() == expected
+    assert environment.default_threads() <= expected
