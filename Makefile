@@ -32,4 +32,5 @@ $(INSTALLED): pyproject.toml
 	@extra=$(TENSORRT_EXTRA) && set -x && \
 		$(PYTHON) -m venv .venv && \
 		$(BIN)/python -m pip install --editable ".[dev,openvino$${extra:+,$$extra}]"
+	@$(BIN)/python -m compileall -q pipeline stages
 	@touch $@

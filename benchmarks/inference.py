@@ -27,6 +27,7 @@ from pipeline.devices import CPU
 from pipeline.engines import Setting
 from pipeline.images import find_images
 from pipeline.measure.budget import Judge
+from pipeline.results import Row
 from pipeline.worker import Worker
 
 HERE = Path(__file__).parent
@@ -70,7 +71,7 @@ class Races:
                 pipe("tune", self.bundle, "--objective", objective, "--device", "cpu", "--split", "train")
         for each in tuning.stored(Bundle(self.bundle)):
             self.tunings[each.objective] = each
-            print(f"  tuned for {each.objective}: {each.setting!r}, {each.feed} feed")
+            print(f"  tuned for {each.objective}: {Row.of(each.setting, each.feed).id}")
 
     def throughput(self) -> None:
         ours = [

@@ -11,6 +11,7 @@ from pipeline.devices import Device, nvidia_gpus
 from pipeline.engines import ENGINES, Setting
 
 THROUGHPUT, LATENCY = OBJECTIVES = ("throughput", "latency")
+_SETTING = ("engine", "device", "precision", "batch_size", "threads", "streams", "input_type")
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,13 @@ class Tuning:
 
     def to_json(self) -> dict[str, Any]:
         document = asdict(self)
-        return document.pop("setting") | document | {"device": str(self.setting.device)}  # type: ignore[no-any-return]
+        setting = document.pop("setting") | {"device": str(self.setting.device)}
+        return {name: setting[name] for name in _SETTING} | document
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Tuning":
         fields: dict[str, Any] = document | {"device": Device.parse(document["device"])}
-        setting = Setting(**{name: fields.pop(name) for name in Setting.__dataclass_fields__})
+        setting = Setting(**{name: fields.pop(name) for name in _SETTING})
         return cls(setting=setting, **fields)
 
 

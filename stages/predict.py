@@ -27,6 +27,7 @@ from stages.options import device_for
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 _LISTED_AT_ONCE = 8192
+_FEW = 8
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,9 @@ def choose_way(exporter: Exporter, named: Setting | None, images: Listing) -> Wa
     if reason := objection(setting):
         raise BadInput(reason)
     if ENGINES[setting.engine].reads != "plan":  # a plan for so few images would have to be built anew
-        setting = replace(setting, batch_size=min(setting.batch_size, images.at_least))
+        setting = replace(
+            setting, batch_size=min(setting.batch_size, images.at_least), brief=images.at_least <= _FEW
+        )
     # Pillow unless told otherwise: it starts at once, and gives the pixels that the model's authors used.
     return Way(setting, feeds[0] if feeds else "pillow")
 

@@ -31,6 +31,8 @@ class Setting:
     streams: int = 1
     """How many batches run at once."""
     input_type: str = FLOAT32
+    brief: bool = False
+    """So few images will follow that a quick start is worth more than a quick run."""
 
     def __str__(self) -> str:
         return f"{self.engine} {self.precision} on {self.device}"

@@ -48,6 +48,7 @@ class OrtEngine(Engine):
             threads=self._threads,
             fixed_batch=self._fixed_batch,
             tf32=tf32,
+            brief=setting.brief and (device, setting.precision) == (CPU, "fp32"),
         )
         self._bind(self._open())
         self._place = (device.kind, device.index)

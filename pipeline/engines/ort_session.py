@@ -58,6 +58,7 @@ def open_session(
     fixed_batch: int | None = None,
     tf32: bool = False,
     simulate_int8: bool = False,
+    brief: bool = False,
 ) -> Any:
     """`simulate_int8` computes in floats: a CPU's integer kernels would saturate on a file for TensorRT."""
     provider_options = {}
@@ -70,6 +71,8 @@ def open_session(
     options = _options(device, threads)
     if fixed_batch:
         options.add_free_dimension_override_by_name(BATCH_AXIS, fixed_batch)
+    if brief:  # the last level lays every weight out anew for the CPU's vectors
+        options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_EXTENDED
     if simulate_int8:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = _create(path, device, options, provider_options)

@@ -31,18 +31,22 @@ _PATH_FAULTS = (
     errno.ENAMETOOLONG,
 )
 
-app = typer.Typer(
-    help="Take an image classifier to the fastest engine that kept its accuracy. Start with `pipe run`.",
-    context_settings={"help_option_names": ["-h", "--help"]},
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for _name, _command in commands.BY_NAME.items():
-    app.command(_name)(expand_groups(_command))
+
+def _app_for(command: str) -> typer.Typer:
+    """With just that command, if it is one: typer spends time on each flag of each that it has."""
+    app = typer.Typer(
+        help="Take an image classifier to the fastest engine that kept its accuracy. Start with `pipe run`.",
+        context_settings={"help_option_names": ["-h", "--help"]},
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback(invoke_without_command=True)(_before_any_command)
+    for name in [command] if command in commands.BY_NAME else commands.BY_NAME:
+        app.command(name)(expand_groups(commands.named(name)))
+    return app
 
 
-@app.callback(invoke_without_command=True)
 def _before_any_command(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
@@ -72,6 +76,7 @@ def invoke(arguments: list[str]) -> int:
         if fault:
             raise fault
         with events.listening(terminal), redirect_stdout(sys.stderr if terminal.as_json else sys.stdout):
+            app = _app_for(command if arguments[:1] == [command] else "")
             status = app(arguments, prog_name="pipe", standalone_mode=False, obj=terminal) or 0
     except (KeyboardInterrupt, typer.Abort):
         status = INTERRUPTED
@@ -91,7 +96,7 @@ def _with_config(command: str, arguments: list[str]) -> list[str]:
     if command not in commands.BY_NAME or not any(word.startswith("--config") for word in arguments):
         return arguments
     after = arguments.index(command) + 1
-    group: Any = typer.main.get_command(app)
+    group: Any = typer.main.get_command(_app_for(command))
     return [*arguments[:after], *config.expand(arguments[after:], group.commands[command].params)]
 
 

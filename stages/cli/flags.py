@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -220,6 +221,12 @@ def one(flag: str, values: tuple[T, ...]) -> T | None:
     if len(values) > 1:
         raise BadInput(f"{flag} takes one value in this command, not a list.")
     return values[0] if values else None
+
+
+def require_writable(save: Path | None) -> None:
+    folder = save and next(parent for parent in save.absolute().parents if parent.exists())
+    if save and folder and (save.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK)):
+        raise BadInput(f"Cannot write a file at {save}. Give --save a name such as result.json.")
 
 
 def model_args(pairs: list[str] | None) -> dict[str, Any]:

@@ -158,9 +158,8 @@ class _Tuner:
             setting, reads = choice.setting, ENGINES[choice.setting.engine].reads
             try:
                 if reads != "weights":
-                    made = self._exporter.onnx(
-                        Form.of(setting.precision, "tensorrt" if reads == "plan" else "cpu")
-                    )
+                    target = "tensorrt" if reads == "plan" else "cpu"
+                    made = self._exporter.onnx(Form.of(setting.precision, target, setting.input_type))
                     if int8.standing(made.details) != "met":
                         raise CheckFailed(int8.shortfall(made.path.name, made.details))
                 kept.append(choice)

@@ -8,7 +8,7 @@ from pipeline import engines, environment
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import Unavailable
 from pipeline.feeds import FEEDS, default_feed
-from pipeline.preprocess import FLOAT32, INPUT_TYPES, Preprocess
+from pipeline.preprocess import FLOAT32, INPUT_TYPES, UINT8, Preprocess
 from pipeline.results import Row
 from stages.options import AUTO, RunOptions, device_for
 
@@ -86,12 +86,13 @@ class Space:
         threads = max(named.threads, default=None)
         has_streams = is_wide and setting.device.kind in ENGINES[setting.engine].has_streams
         streams = (threads or environment.default_threads()) if has_streams else 1
+        takes_bytes = self.for_throughput and setting.precision == "int8"
         return replace(
             setting,
             batch_size=_nearest(batch_size, named.batch_sizes),
             threads=threads,
             streams=_nearest(streams, named.streams),
-            input_type=(named.input_types or [FLOAT32])[0],
+            input_type=(named.input_types or [UINT8 if takes_bytes else FLOAT32])[0],
         )
 
     def _feeds(self, setting: Setting) -> list[str]:

@@ -1,0 +1,104 @@
+"""The commands that measure a model."""
+
+from pathlib import Path
+
+from pipeline.bundle import Bundle
+from pipeline.files import write_json
+from stages import bench, export, tune
+from stages.cli import advice, flags, render
+from stages.cli.flags import (
+    BundleFlags,
+    DataFlags,
+    MakeFlags,
+    RunFlags,
+    SelectionFlags,
+    TimingFlags,
+    TuneFlags,
+    require_writable,
+)
+from stages.cli.terminal import Terminal
+from stages.job import Inputs, Job
+
+
+def tune_command(
+    terminal: Terminal,
+    *,
+    bundle: BundleFlags,
+    tuning: TuneFlags,
+    data: DataFlags,
+    running: RunFlags,
+    make: MakeFlags,
+) -> None:
+    """Find and store the fastest setting here that keeps the accuracy.
+
+    It searches engine, precision, batch size, threads, streams, input type and feed. Each of those flags
+    takes a comma list, which limits the search.
+
+    Example: pipe tune --objective throughput --max-latency 50
+    """
+    named, options = running.options(), tuning.options()
+    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
+    render.tuning(terminal, job.bundle, tune.tune(export.Exporter(job), named, options))
+    advice.next_steps(terminal, job.bundle)
+
+
+def bench_command(
+    terminal: Terminal,
+    *,
+    bundle: BundleFlags,
+    data: DataFlags,
+    running: RunFlags,
+    timing: TimingFlags,
+    selection: SelectionFlags,
+    make: MakeFlags,
+    save: flags.Save = None,
+) -> None:
+    """Measure accuracy, latency and throughput, a row each.
+
+    --feed and the flags from --engine to --input-type take comma lists.
+
+    Example: pipe bench --data photos --engine torch,ort --batch-size 1,32
+    """
+    options, timing_options = running.options(), timing.options()
+    require_writable(save)
+    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
+    conclude(terminal, job.bundle, bench.bench(job, options, timing_options, selection.options()), save)
+
+
+def eval_command(
+    terminal: Terminal,
+    *,
+    bundle: BundleFlags,
+    data: DataFlags,
+    running: RunFlags,
+    selection: SelectionFlags,
+    make: MakeFlags,
+    save: flags.Save = None,
+) -> None:
+    """Measure accuracy and loss alone, in bench's rows.
+
+    Example: pipe eval --data photos --engine ort --precision fp32,int8
+    """
+    options = running.options()
+    require_writable(save)
+    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
+    conclude(terminal, job.bundle, bench.evaluate(job, options, selection.options()), save)
+
+
+def conclude(
+    terminal: Terminal,
+    bundle: Bundle,
+    outcome: bench.Outcome,
+    save: Path | None,
+    artifacts: list[export.Artifact] | None = None,
+) -> None:
+    try:
+        if save:
+            write_json(save, outcome.result.to_json())
+    finally:  # in this order, so that neither a closed pipe nor a failed write loses the result
+        if artifacts is not None:
+            render.artifacts(terminal, bundle, artifacts)
+        render.outcome(terminal, outcome)
+    if outcome.error:
+        raise outcome.error
+    advice.next_steps(terminal, bundle)

@@ -1,0 +1,119 @@
+"""The commands that make a bundle or describe a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stages import load, summary, train
+from stages.cli import advice, flags, render
+from stages.cli.flags import (
+    BundleFlags,
+    DestinationFlags,
+    PreprocessFlags,
+    one,
+)
+from stages.cli.terminal import Terminal
+from stages.cli.training_flags import TrainingFlags
+
+
+def train_command(
+    terminal: Terminal,
+    *,
+    named: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="FROM", help="With --resume: a bundle, or a checkpoint of the ImageNet example."
+        ),
+    ] = None,
+    bundle: Annotated[Path | None, flags.option("DIR", "The same as FROM.")] = None,
+    config: flags.Config = None,
+    data: flags.Data = None,
+    arch: flags.Arch = None,
+    model_arg: flags.ModelArgs = None,
+    training: TrainingFlags,
+    batch_size: Annotated[
+        int | None, flags.option("N", "The total over all ranks. Default: up to 128.")
+    ] = None,
+    precision: Annotated[
+        str | None, flags.option("PRECISION", "fp32, bf16 or fp16. Default: the fastest here.")
+    ] = None,
+    limit: flags.Limit = None,
+    feed: flags.Feed = None,
+    workers: flags.Workers = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    preprocess: PreprocessFlags,
+    destination: DestinationFlags,
+) -> None:
+    """Train or fine-tune a model, and keep its best weights in a bundle.
+
+    Example: pipe train --data cifar10 --arch cifar_resnet20 --epochs 15
+    """
+    options = training.options(
+        BundleFlags(named, bundle).path(),
+        batch_size=batch_size,
+        precision=one("--precision", flags.names("--precision", precision)),
+        data=data,
+        arch=arch,
+        model_args=flags.model_args(model_arg),
+        limit=limit,
+        feed=one("--feed", flags.names("--feed", feed)),
+        workers=workers,
+        device=one("--device", flags.names("--device", device)),
+        threads=one("--threads", flags.counts("--threads", threads)),
+        preprocess=preprocess.options(),
+        destination=destination.options(),
+    )
+    if trained := train.train(options):
+        render.bundle(terminal, trained)
+        advice.next_steps(terminal, trained)
+
+
+def load_command(
+    terminal: Terminal,
+    *,
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="timm/NAME, torchvision/NAME or a checkpoint.")
+    ],
+    arch: flags.Arch = None,
+    model_arg: flags.ModelArgs = None,
+    labels: flags.Labels = None,
+    data: flags.Data = None,
+    preprocess: PreprocessFlags,
+    destination: DestinationFlags,
+) -> None:
+    """Make a bundle from a published model or a checkpoint.
+
+    Example: pipe load best.pth --arch resnet50 --labels classes.txt --size 224
+    """
+    changes, model_args = preprocess.options(), flags.model_args(model_arg)
+    bundle = load.load(
+        source, load.LoadOptions(arch, labels, data, changes, destination.options(), model_args)
+    )
+    render.bundle(terminal, bundle)
+    advice.next_steps(terminal, bundle)
+
+
+def summary_command(
+    terminal: Terminal,
+    *,
+    source: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A bundle, a checkpoint or an architecture.")
+    ] = None,
+    bundle: flags.BundleOption = None,
+    arch: flags.Arch = None,
+    model_arg: flags.ModelArgs = None,
+    classes: Annotated[int | None, flags.option("N", "The number of outputs.")] = None,
+    size: flags.Size = None,
+) -> None:
+    """Print a model's layers, shapes, parameters and multiply-adds.
+
+    Example: pipe summary resnet50 --size 160
+    """
+    if bundle:
+        source = str(BundleFlags(Path(source) if source else None, bundle).open().path)
+    options = summary.SummaryOptions(
+        arch, flags.model_args(model_arg), classes, PreprocessFlags(size).options()
+    )
+    render.summary(terminal, summary.summary(source, options))

@@ -1,0 +1,78 @@
+"""`pipe predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
+from pipeline.errors import require_range
+from pipeline.preprocess import FLOAT32
+from stages import export, predict
+from stages.cli import flags, predictions
+from stages.cli.flags import (
+    DataFlags,
+    MakeFlags,
+    RunFlags,
+    one,
+    require_writable,
+)
+from stages.cli.terminal import Terminal
+from stages.job import Inputs, Job
+from stages.options import RunOptions, device_for
+
+
+def predict_command(
+    terminal: Terminal,
+    *,
+    paths: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
+    bundle: flags.BundleOption = None,
+    top: Annotated[int, flags.option("N", "How many labels to print. Default: 5.")] = 5,
+    format: Annotated[
+        str | None, flags.option("FORMAT", "text, jsonl or csv. Default: by --save's suffix.")
+    ] = None,
+    save: Annotated[Path | None, flags.option("FILE", "Write to this file, as the labels come.")] = None,
+    running: RunFlags,
+    feed: flags.Feed = None,
+    workers: flags.Workers = None,
+    data: flags.Data = None,
+    make: MakeFlags,
+) -> None:
+    """Print each image's top labels, with probabilities.
+
+    Unless told otherwise, it runs on ONNX Runtime in fp32, or for many images as `pipe tune` found best.
+
+    Example: pipe predict cat.jpg holiday/ --top 3 --save labels.csv
+    """
+    options, data_options = running.options(), DataFlags(data, feed=feed, workers=workers).options()
+    require_range("--top", top, 1)
+    one("--feed", data_options.feeds)
+    require_writable(save)
+    layout = predictions.layout_for(format, save, as_json=terminal.as_json)
+    named, images = None if options == RunOptions() else _one_setting(options), predict.Listing(paths)
+    exporter = export.Exporter(
+        Job(inputs=Inputs(data_options, make.options()), bundle=predict.choose_bundle(bundle))
+    )
+    way = predict.choose_way(exporter, named, images)
+    terminal.fields |= {
+        "bundle": str(exporter.bundle.path),
+        "engine": way.setting.engine,
+        "precision": way.setting.precision,
+        "device": str(way.setting.device),
+        "tuned": way.tuned,
+    }
+    top = min(top, exporter.bundle.manifest.architecture.classes)
+    predictions.show(terminal, predict.predict(exporter, images, way, top), images.count, top, layout, save)
+
+
+def _one_setting(options: RunOptions) -> Setting:
+    engine = one("--engine", options.engines) or "ort"
+    return Setting(
+        engine,
+        device_for(engine, one("--device", options.devices)),
+        one("--precision", options.precisions) or "fp32",
+        one("--batch-size", options.batch_sizes) or DEFAULT_BATCH_SIZE,
+        one("--threads", options.threads),
+        one("--streams", options.streams) or 1,
+        one("--input-type", options.input_types) or FLOAT32,
+    )
