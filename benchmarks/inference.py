@@ -44,7 +44,10 @@ with torch.inference_mode():
 
 def pipe(*arguments: object) -> Any:
     command = [*PIPE, *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    done = subprocess.run(command, capture_output=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return json.loads(done.stdout)
 
 
 @dataclass
@@ -156,10 +159,11 @@ class Races:
         setting, fp32 = tuned.setting, Setting("ort", CPU, "fp32", 4)
         for each, file in ((fp32, "onnx/fp32.onnx"), (setting, tuned.artifact)):
             row = loops.BenchRow, self.bundle, self.photos, each, self.bundle / file
-            product = loops.Product, "int8" if each.precision == "int8" else "fp32"
-            ours, most = map(np.array, race_loops({"row": row, "product": product}, 2 * self.rounds).values())
+            ours, most = map(
+                np.array, race_loops({"row": row, "product": [loops.Product]}, 2 * self.rounds).values()
+            )
             rates = work * each.batch_size * each.streams / ours / 1e6, loops.Product.SIDE**3 / most / 1e6
-            self.board.ratio(f"{each}, GMAC/s: a matrix product", rates[0].tolist(), rates[1].tolist())
+            self.board.ratio(f"{each}, GMAC/s: an fp32 product", rates[0].tolist(), rates[1].tolist())
 
     def _peer(self, name: str) -> list[object]:
         return [sys.executable, HERE / "peers.py", name, self.model, self.work, self.photos]

@@ -66,23 +66,17 @@ class Bare(_Loop):
 
 
 class Product(_Loop):
-    """A matrix product of two squares: near the most that the machine's arithmetic gives."""
+    """An fp32 product of two square matrices: near the most that the machine's arithmetic gives."""
 
     SIDE = 1536
 
-    def __init__(self, precision: str) -> None:
+    def __init__(self) -> None:
         from onnx import TensorProto, helper, numpy_helper
 
-        kind, types = {
-            "fp32": ("MatMul", (TensorProto.FLOAT,) * 3),
-            "int8": ("MatMulInteger", (TensorProto.UINT8, TensorProto.INT8, TensorProto.INT32)),
-        }[precision]
-        left, right = (np.ones((self.SIDE,) * 2, helper.tensor_dtype_to_np_dtype(each)) for each in types[:2])
-        source, result = (
-            helper.make_tensor_value_info(n, types[at], left.shape) for n, at in (("a", 0), ("c", 2))
-        )
-        node, constant = helper.make_node(kind, ["a", "b"], ["c"]), numpy_helper.from_array(right, "b")
-        graph = helper.make_graph([node], "product", [source], [result], [constant])
+        left = np.ones((self.SIDE, self.SIDE), np.float32)
+        source, result = (helper.make_tensor_value_info(name, TensorProto.FLOAT, left.shape) for name in "ac")
+        node, right = helper.make_node("MatMul", ["a", "b"], ["c"]), numpy_helper.from_array(left, "b")
+        graph = helper.make_graph([node], "product", [source], [result], [right])
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
         session = peers.session(model.SerializeToString())
         self._run = lambda: session.run(None, {"a": left})

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BadInput
+
+_NUMBERS = re.compile(r"\[\n([-+.,e\d\s]+)\]")  # no string holds a bare newline
 
 
 def sha256(path: Path) -> str:
@@ -51,7 +54,9 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def to_json(document: Any) -> str:
-    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+    """A list of numbers, such as a label for each image, takes one line."""
+    text = json.dumps(document, indent=1, allow_nan=False)
+    return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", text) + "\n"
 
 
 def write_json(path: Path, document: Any) -> None:

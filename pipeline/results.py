@@ -3,7 +3,12 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from pipeline.engines import Setting
+from pipeline.measure.accuracy import NO_LABEL
+from pipeline.measure.budget import DEFAULT_BUDGET
+from pipeline.measure.paired import Marks, Verdict
 from pipeline.preprocess import FLOAT32
 
 FORMAT = 1
@@ -39,7 +44,24 @@ class Row:
     images_per_s: float | None = None
     fed_images_per_s: float | None = None
     peak_memory_mb: float | None = None
+    verdict: Verdict | None = None
+    verdict_reason: str | None = None
+    comparison: dict[str, Any] | None = None
+    speedup: dict[str, Any] | None = None
+    fed_speedup: dict[str, Any] | None = None
+    tied_with: list[str] | None = None
+    rounds: dict[str, list[float]] | None = None
+    latency_samples_ms: list[float] | None = None
+    feed_wait_share: float | None = None
     top_labels: list[int] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.engine} {self.precision} on {self.device}"
+
+    @property
+    def is_plain_torch(self) -> bool:
+        return (self.engine, self.precision) == ("torch", "fp32")
 
     @classmethod
     def of(cls, setting: Setting, feed: str) -> "Row":
@@ -61,6 +83,25 @@ class Result:
     reference: str | None
     rows: list[Row]
     notes: list[str]
+    keep_accuracy: float = DEFAULT_BUDGET
+    strict: bool = False
+    ship: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return document(**asdict(self))
+
+    @property
+    def ran(self) -> list[Row]:
+        return [row for row in self.rows if row.status == "ok"]
+
+    def row(self, name: str | None) -> Row | None:
+        return next((row for row in self.rows if row.id == name), None)
+
+    def label(self, index: int) -> str:
+        names = self.data.get("classes")
+        return "not finite" if index == NO_LABEL else str(names[index] if names else index)
+
+    def marks(self, row: Row) -> Marks | None:
+        """For each image, whether the row got it right."""
+        targets = self.data.get("targets")
+        return np.equal(row.top_labels, targets) if targets and row.top_labels else None

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ import numpy as np
 from pipeline import environment, events
 from pipeline.bundle import WEIGHTS, Recipe
 from pipeline.convert import contract
-from pipeline.convert.contract import FORMS, FP32, Form
+from pipeline.convert.contract import FORMS, FP16, FP32, Form
 from pipeline.data import FAKE, open_data
 from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.feeds import open_feed
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 # Raise it with any change to what is written, so that older files are made again.
-_REVISION = 2
+_REVISION = 3
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,32 @@ class Exporter:
         self.int8 = int8.Int8Maker(self.bundle, self.calibration, lambda: self.onnx(FP32).path)
         self._outcomes: dict[str, Artifact | PipeError] = {}
 
-    def request(self, form: Form | None = None) -> int8.Request:
+    @property
+    def budget(self) -> float:
+        return self._asked().keep_accuracy
+
+    def _asked(self, form: Form | None = None) -> int8.Request:
         before = int8.Request.stored_in(self.bundle, form) if self._keeps_request else int8.Request()
         return before.changed_by(self.job.inputs.make)
+
+    def _request(self, form: Form) -> int8.Request:
+        """A new budget is no reason to remake a file that is on record as meeting it."""
+        asked, record = self._asked(form), self.bundle.manifest.files.get(form.file)
+        if self._keeps_request and record and "int8" in record.details:
+            stored = int8.Request.stored_in(self.bundle, form)
+            suffices = record.details["int8"]["judgement"]["kept"] >= max(
+                asked.keep_accuracy, stored.keep_accuracy
+            )
+            if suffices and replace(asked, keep_accuracy=stored.keep_accuracy) == stored:
+                return stored
+        return asked
+
+    def kept_in_fp32(self) -> list[str]:
+        """The modules that the fp16 file leaves alone."""
+        named, record = self.job.inputs.make.keep_float, self.bundle.manifest.files.get(FP16.file)
+        if named is None and self._keeps_request and record:
+            return list(record.made_from.settings.get("keep_float", ()))
+        return list(named or ())
 
     def forms(self, precisions: Sequence[str], input_types: Sequence[str]) -> list[Form]:
         wanted = [Form.of(precision, "cpu").precision for precision in self.resolve(precisions)]
@@ -111,11 +134,12 @@ class Exporter:
                 inputs = {source.file: self.onnx(source).sha256}
             elif form.precision == "int8":
                 inputs = {FP32.file: self.onnx(FP32).sha256} | self.calibration.record()
-                settings["int8"] = self.request(form).to_json()
+                settings["int8"] = self._request(form).to_json()
                 tools |= environment.versions("onnxruntime")
             else:
                 inputs = self.bundle.hashes(WEIGHTS)  # checked when they are read, which is seldom
                 tools |= environment.versions("torch", "torchvision", "timm", "onnxscript")
+                settings |= {"keep_float": kept} if form == FP16 and (kept := self.kept_in_fp32()) else {}
             recipe = Recipe(inputs, settings, tools)
             return self.provide(
                 form.file, form.precision, form.target, recipe, lambda draft: self._write(form, draft)
@@ -166,9 +190,9 @@ class Exporter:
             model, details = onnx.load(source.path), source.details
             byte_input.take_bytes(model, self.bundle.preprocess)
         elif form.precision == "int8":
-            model, details["int8"] = self.int8.make(form.target, self.request(form))
+            model, details["int8"] = self.int8.make(form.target, self._request(form))
         else:
-            model = to_onnx.to_onnx(self._model, self.bundle.preprocess, form.precision)
+            model = to_onnx.to_onnx(self._model, self.bundle.preprocess, form.precision, self.kept_in_fp32())
         properties = {"precision": form.precision, "input_type": form.input_type}
         if "int8" in details:
             properties["int8_recipe"] = json.dumps(details["int8"]["recipe"])

@@ -14,6 +14,7 @@ from pipeline.tuning import OBJECTIVES
 
 AUTO = "auto"
 MAX_THREADS = 1024
+DEFAULT_ROUNDS = 10
 
 
 @dataclass(frozen=True)
@@ -92,14 +93,24 @@ class Selection:
     everything: bool = False
     only_tuned: bool = False
     objective: str | None = None
+    strict: bool = False
+    """Only a row that is shown to keep the accuracy may be named to ship."""
 
 
 @dataclass(frozen=True)
 class Timing:
     warmup: int | None = None
     iterations: int | None = None
+    rounds: int | None = None
+
+    @property
+    def turns(self) -> int:
+        """How many rounds there are. Each times at least one batch."""
+        asked = self.rounds or DEFAULT_ROUNDS
+        return min(asked, self.iterations or asked)
 
     def __post_init__(self) -> None:
+        require_range("--rounds", self.rounds, 2, 1000)
         require_range("--warmup", self.warmup, 0)
         require_range("--iterations", self.iterations, 1)
 

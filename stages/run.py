@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar
 
 from pipeline import events, tensorrt_library
 from pipeline.devices import CUDA, Device
 from pipeline.engines import DEFAULT_BATCH_SIZE
 from pipeline.errors import BadInput, PipeError, Unavailable
+from pipeline.result_files import Stored
 from pipeline.tuning import Tuning
-from stages import tune
+from stages import report, tune
 from stages.bench import Outcome, compare_rows
 from stages.build import plan
 from stages.export import Artifact, Exporter, budget_error
 from stages.job import Job
-from stages.options import RunOptions, Timing, TuneOptions
+from stages.options import RunOptions, Selection, Timing, TuneOptions
 
 T = TypeVar("T")
 
@@ -24,12 +26,11 @@ class Run:
     artifacts: list[Artifact]
     tuning: Tuning | None
     outcome: Outcome
+    report: Path | None
 
 
-def run(
-    job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, *, everything: bool = False
-) -> Run:
-    """Export, build, tune and benchmark. A step that fails is reported, and the rest goes on."""
+def run(job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, selection: Selection) -> Run:
+    """Export, build, tune, benchmark and report. A step that fails is reported, and the rest goes on."""
     exporter, errors = Exporter(job, calibrates_on_data=True), []
 
     def attempt(step: Callable[..., T], *arguments: object) -> list[T]:
@@ -53,9 +54,10 @@ def run(
                 artifacts += attempt(plan, exporter, form.precision, size, gpu, form.input_type)
     job.remember_data()
     tunings = [] if tuning.time_limit == 0 else attempt(tune.current_or_new, exporter, options, tuning)
-    outcome = compare_rows("run", exporter, options, timing, tunings, everything=everything)
+    outcome = compare_rows("run", exporter, options, timing, tunings, selection)
+    page = report.write([Stored(outcome.result, outcome.saved_as, job.bundle)]) if outcome.saved_as else None
     error = outcome.error or next(iter(errors), None)
-    return Run(artifacts, next(iter(tunings), None), replace(outcome, error=error))
+    return Run(artifacts, next(iter(tunings), None), replace(outcome, error=error), page)
 
 
 def _gpu_to_build_for(options: RunOptions) -> Device | None:

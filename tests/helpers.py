@@ -116,3 +116,23 @@ def colour_folders(root, per_class, seed=0, classes=COLOURS):
             pixels = np.add(colour, random.integers(-30, 30, (16, 16, 3))).astype(np.uint8)
             Image.fromarray(pixels).save(root / name / f"{number}.png")
     return root
+
+
+def ruin_range(bundle, layer, factor):
+    """Change the step of the bytes that a layer reads, in an int8 file that the bundle goes on trusting."""
+    import onnx
+
+    from pipeline.int8.graph import Graph
+
+    (found,) = (
+        each for each in Graph(onnx.load(bundle.path / "onnx/fp32.onnx")).layers if each.name == layer
+    )
+    name = "onnx/int8-cpu.onnx"
+    model, record = onnx.load(bundle.path / name), bundle.manifest.files[name]
+    (scale,) = (each for each in model.graph.initializer if each.name == f"{found.input}/scale")
+    scale.CopyFrom(
+        onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(scale) * np.float32(factor), scale.name)
+    )
+    with bundle.writing(name, record.made_from) as (draft, details):
+        onnx.save(model, draft)
+        details.update(record.details)

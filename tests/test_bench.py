@@ -60,7 +60,7 @@ def test_bench_adds_the_reference_and_takes_turns(digits, monkeypatch):
     assert (outcome.result.reference, reference.engine) == (reference.id, "torch")
     assert (row.agreement, row.images, row.timed_batches) == (1, 20, 7)
     turns = [worker for method, worker in calls if method == "take_turn"]
-    assert turns == turns[:2] * 5
+    assert turns == turns[:2] * 7
     assert turns[0] != turns[1]
     check_schema(saved := json.loads(outcome.saved_as.read_text()))
     assert saved == outcome.result.to_json()
@@ -72,9 +72,9 @@ def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch
     workload = runner.Workload(digits.path, images, images.targets, None)
     row = runner.RowRunner(workload, Setting("ort", CPU, "fp32"), "pillow", digits.path / "onnx/fp32.onnx")
     row.warm_up(QUICK)
-    for number in range(runner.ROUNDS):
+    for number in range(QUICK.turns):
         row.take_turn(number, QUICK)
-    assert list(map(len, row._parts)) == [96, 64, 96, 64, 35]
+    assert list(map(len, row._parts)) == [64, 64, 64, 32, 64, 64, 3]
     assert row.findings()["top_labels"] == demo.json["rows"][0]["top_labels"]
 
 

@@ -14,6 +14,7 @@ from pipeline.convert.to_onnx import to_onnx
 from pipeline.data import open_data
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput
+from pipeline.int8.prune import pruned
 from pipeline.int8.quantiser import Quantiser
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.search import Search
@@ -78,6 +79,25 @@ def error_of(model, recipe, target="cpu"):
 def test_equalising_rescues_quiet_channels(target, activation, equalise):
     model = lopsided(activation, 100)
     assert error_of(model, replace(PLAIN, equalise=equalise), target) < error_of(model, PLAIN, target) / 4
+
+
+def test_only_dead_channels_are_dropped():
+    random = np.random.default_rng(0)
+    first, bias, second = random.normal(size=(32, 8, 1, 1)), np.zeros(32), random.normal(size=(10, 32, 4, 4))
+    first[:12] *= 1e-9
+    bias[:12] = [-1] * 4 + [0] * 4 + [1] * 4  # the last four still give a constant
+    second[:, 12:20] *= 1e-9
+    first[20] *= 1e-9
+    second[:, 20] *= 1e9  # faint, but listened to
+    model = chain(
+        (8, 4, 4), ("Conv", [first, bias], {}), ("Relu", [], {}), ("Conv", [second], {}), ("Flatten", [], {})
+    )
+    graph, images = pruned(model), pictures(8, (8, 4, 4))
+    assert [(layer.name, layer.weight.shape[:2]) for layer in graph.layers] == [
+        ("step0", (16, 8)),
+        ("step2", (10, 16)),
+    ]
+    assert relative_error(run(graph.rebuilt(graph.nodes, {}), images), run(model, images)) < 1e-5
 
 
 @pytest.mark.parametrize("change", [{"rounding": "compensated"}, {"correct_bias": True}], ids=str)

@@ -34,8 +34,8 @@ class Form(NamedTuple):
         return f"onnx/{self}.onnx"
 
 
-FP32 = Form("fp32", "any")
-FORMS = (FP32, Form("fp16", "any"), Form("int8", "cpu"), Form("int8", "tensorrt"))
+FP32, FP16 = Form("fp32", "any"), Form("fp16", "any")
+FORMS = (FP32, FP16, Form("int8", "cpu"), Form("int8", "tensorrt"))
 
 
 def metadata(manifest: Manifest) -> dict[str, str]:

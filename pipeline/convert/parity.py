@@ -17,7 +17,7 @@ IMAGES = 16
 LIMITS = {"fp32": 1e-3, "fp16": 5e-2, "int8": 0.7}
 _ADVICE = {
     "fp32": "The exporter mistranslated an operator: try a newer torch and onnxscript.",
-    "fp16": "Its values may not fit in 16 bits: use --precision fp32.",
+    "fp16": "Its values may not fit in 16 bits: `pipe explain --precision fp16` finds the layers.",
     "int8": "Give --calibration images more like the real ones, or use --precision fp16.",
 }
 

@@ -58,6 +58,8 @@ class Engine(ABC):
     """For each kind of device that the engine serves, the precisions that make sense there."""
     unusual: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Pairs of device kind and precision that work, but run only when asked for."""
+    target: ClassVar[str] = "cpu"
+    """Which form of int8 it runs."""
     by_default: ClassVar[bool] = True
     """If not, it runs only when it is named."""
     has_streams: ClassVar[tuple[str, ...]] = ()

@@ -89,8 +89,9 @@ def _options(device: Device, threads: int | None = None) -> Any:
     options.log_severity_level = _ONLY_FATAL  # errors arrive as exceptions anyway
     # Idle threads would otherwise spin, and take the cores from the feed and from other rows.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # DirectML forbids it. On a CPU it gains nothing, and takes one more block of memory for each batch size.
+    options.enable_mem_pattern = device.kind == "cuda"
     if device.kind == "dml":
-        options.enable_mem_pattern = False
         options.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
     return options
 

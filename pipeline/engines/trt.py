@@ -19,6 +19,7 @@ from pipeline.preprocess import Floats
 
 class TrtEngine(Engine):
     reads = "plan"
+    target = "tensorrt"
     library = "tensorrt"
     precisions: ClassVar = {"cuda": ("fp32", "fp16", "int8")}
 

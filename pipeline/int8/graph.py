@@ -1,6 +1,7 @@
 """An ONNX model as the quantiser sees it: tensors with shapes, constants as arrays, and layers."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -149,6 +150,11 @@ class Graph:
     def _name(self, node: NodeProto, bias_node: NodeProto | None) -> str:
         parameters = [*node.input[1:], *(bias_node.input if bias_node else ())]
         modules = (name.rpartition(".")[0] for name in parameters if name in self.constants)
-        name = next(filter(None, modules), node.name or node.output[0])
+        # A weight that the exporter transposed has lost its name. The node's scopes end with its own.
+        scopes = [
+            re.findall(r"'(.*?)'", each.value) for each in node.metadata_props if "name_scopes" in each.key
+        ]
+        known = (*modules, *(each[-2] for each in scopes if len(each) > 1))
+        name = next(filter(None, known), node.name or node.output[0])
         twins = sum(layer.name.partition("#")[0] == name for layer in self.layers)
         return f"{name}#{twins + 1}" if twins else str(name)

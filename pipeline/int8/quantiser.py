@@ -10,9 +10,10 @@ from pipeline.errors import BadInput, near_matches
 from pipeline.int8 import equalise, ranges
 from pipeline.int8.assemble import Parameters, assemble
 from pipeline.int8.channels import Strand, strands
-from pipeline.int8.graph import Graph, Layer
+from pipeline.int8.graph import Layer
 from pipeline.int8.observe import Observations, observe
 from pipeline.int8.placement import byte_tensors
+from pipeline.int8.prune import pruned
 from pipeline.int8.ranges import Grid
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.rounding import round_weights
@@ -25,7 +26,7 @@ _HARD_SWISH_FLOOR = -3.0
 class Quantiser:
     def __init__(self, model: onnx.ModelProto, batches: Callable[[], Iterable[Floats]]) -> None:
         """`batches` gives the calibration images. It is called once, when they are first needed."""
-        self.graph, self._batches = Graph(model), batches
+        self.graph, self._batches = pruned(model), batches
         self._strands = strands(self.graph)
         self._rounded: dict[Layer, tuple[object, Parameters]] = {}
 

@@ -9,6 +9,8 @@ from pipeline.data.dataset import Indices
 from pipeline.errors import PipeError
 from pipeline.preprocess import Floats
 
+NO_LABEL = -1
+
 
 @dataclass(frozen=True)
 class Accuracy:
@@ -18,7 +20,7 @@ class Accuracy:
     balanced_top1: float
     """The mean recall of the classes that have images."""
     loss: float
-    """The mean cross-entropy."""
+    """The mean cross-entropy of the images whose outputs are finite."""
 
 
 def log_softmax(logits: Floats) -> NDArray[np.float64]:
@@ -33,8 +35,9 @@ def require_finite(logits: Floats) -> None:
 
 
 class Scorer:
-    def __init__(self, images: int, targets: Indices | None) -> None:
-        self._targets = targets
+    def __init__(self, images: int, targets: Indices | None, *, tolerant: bool = False) -> None:
+        """If `tolerant`, an image whose outputs are not finite is wrong, and its label is NO_LABEL."""
+        self._targets, self._tolerant = targets, tolerant
         self._classes = 0
         self._times_seen = np.zeros(images, np.int64)
         self._top_labels = np.zeros(images, np.int64)
@@ -42,8 +45,12 @@ class Scorer:
         self._losses = np.zeros(images)
 
     def add(self, indices: Indices, logits: Floats) -> None:
-        require_finite(logits)
+        if not self._tolerant:
+            require_finite(logits)
         np.add.at(self._times_seen, indices, 1)
+        if not (finite := np.isfinite(logits).all(axis=1)).all():
+            self._top_labels[indices] = NO_LABEL
+            indices, logits = indices[finite], logits[finite]
         self._top_labels[indices] = logits.argmax(axis=1)
         self._classes = logits.shape[1]
         if self._targets is not None:
@@ -77,5 +84,5 @@ class Scorer:
             top1=float(right.mean()),
             top5=float(self._in_top5.mean()) if self._classes > 5 else None,
             balanced_top1=float(recalls.mean()),
-            loss=float(self._losses.mean()),
+            loss=float(self._losses.sum() / max((self._top_labels != NO_LABEL).sum(), 1)),
         )

@@ -30,5 +30,11 @@ def percentiles_ms(durations: Sequence[float]) -> dict[str, float]:
     return {f"p{rank}": float(np.percentile(durations, rank)) * 1000 for rank in (50, 90, 99)}
 
 
+def samples_ms(durations: Sequence[float], most: int) -> list[float]:
+    """In order of size. Of more than `most`, evenly spaced ones, with the least and the greatest."""
+    picks = np.linspace(0, len(durations) - 1, min(most, len(durations))).round().astype(int)
+    return [float(f"{1000 * each:.4g}") for each in np.sort(durations)[picks]]
+
+
 def rate(items_per_call: int, durations: Sequence[float]) -> float:
     return items_per_call * len(durations) / sum(durations)

@@ -1,23 +1,20 @@
 """`pipe bench` and `pipe eval`: accuracy, and for the first also speed, with a row for each setting."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from pipeline import environment, events, roles
-from pipeline.bundle import Bundle, Recipe, now
+from pipeline import environment, events, result_files, roles, ship, verdict
+from pipeline.bundle import now
 from pipeline.data import FAKE, Dataset, open_data
 from pipeline.engines import DEFAULT_BATCH_SIZE, objection
-from pipeline.errors import BadInput, PipeError
+from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.feeds import FEEDS, default_feed
-from pipeline.files import to_json
+from pipeline.measure.accuracy import NO_LABEL
 from pipeline.results import Result, Row
 from pipeline.tuning import THROUGHPUT, Tuning
-from stages import tune
-from stages.bench import plan
+from stages import int8, tune
+from stages.bench import plan, scored
 from stages.bench.runner import Workload
 from stages.bench.schedule import Entry, measure
 from stages.build import artifact_for
@@ -57,9 +54,9 @@ def _select_and_compare(
                 "--tuned runs the stored setting as it is. Leave out --all, --feed and the running flags."
             )
         tunings = tune.current(exporter, asked.objective)[:1] or [tune.tune(exporter, options, asked)]
-        return compare_rows(command, exporter, None, timing, tunings)
+        return compare_rows(command, exporter, None, timing, tunings, selection)
     tunings = tune.current(exporter, asked.objective) if (timing and not is_named) or asked.objective else []
-    return compare_rows(command, exporter, options, timing, tunings, everything=selection.everything)
+    return compare_rows(command, exporter, options, timing, tunings, selection)
 
 
 def compare_rows(
@@ -67,18 +64,15 @@ def compare_rows(
     exporter: Exporter,
     options: RunOptions | None,
     timing: Timing | None,
-    tunings: Sequence[Tuning] = (),
-    *,
-    everything: bool = False,
+    tunings: Sequence[Tuning],
+    selection: Selection,
 ) -> Outcome:
     """With no `options`, only the tuned rows and the reference."""
     job, bundle = exporter.job, exporter.bundle
     with events.collecting_notes() as notes:
         images = job.held_out or open_data(FAKE).first_of()
         roles.targets_for(bundle, images)  # if the classes do not match, say so before the long work
-        entries = (
-            _plan(exporter, images, options, everything=everything, is_eval=timing is None) if options else []
-        )
+        entries = _plan(exporter, images, options, selection.everything, timing is None) if options else []
         _add_tuned(entries, tunings)
         for entry in entries:
             _provide(entry, exporter)
@@ -96,34 +90,56 @@ def compare_rows(
 
         is_judged = any(entry.row.tuned and entry.setting.precision != "fp32" for entry in alive)
         if is_judged or any(entry.setting.precision == "int8" for entry in alive):
-            images = _without_calibration(images, exporter.calibration.digests())
+            images = scored.without_calibration(images, exporter.calibration.digests())
         images = images.sample(job.inputs.options.limit)
         if alive:
-            _remark_on_data(bundle, images)
-        workload = Workload(
-            bundle.path, images, roles.targets_for(bundle, images), job.inputs.options.workers
-        )
-        measure(entries, workload, timing)
+            scored.remark_on(bundle, images)
+        targets = roles.targets_for(bundle, images)
+        measure(entries, Workload(bundle.path, images, targets, job.inputs.options.workers), timing)
         rows = [entry.row for entry in entries]
         reference_row = reference.row if reference and reference.alive else None
-        _relate(rows, reference_row, images, bundle.manifest.architecture.classes)
+        data = scored.describe(bundle, images, targets, rows, reference_row) | {
+            "limit": job.inputs.options.limit
+        }
+        result = Result(
+            command,
+            str(bundle.path),
+            now(),
+            environment.describe(),
+            data,
+            reference_row.id if reference_row else None,
+            rows,
+            notes,
+            exporter.budget,
+            selection.strict,
+        )
+        verdict.judge(result)
+        result.ship = ship.recommend(result)
+        scored.warn_of_chance(result, bundle.manifest.architecture.classes)
 
-    data = {
-        "source": images.source,
-        "split": images.split,
-        "images": len(images),
-        "labelled": images.targets is not None,
-        "fingerprint": images.fingerprint,
-    }
-    reference_id = reference_row.id if reference_row else None
-    result = Result(command, str(bundle.path), now(), environment.describe(), data, reference_id, rows, notes)
-    saved_as = _save(bundle, result) if any(row.status != "skipped" for row in rows) else None
-    errors = [entry.error for entry in entries if entry.error]
+    saved_as = result_files.save(bundle, result) if any(row.status != "skipped" for row in rows) else None
+    errors = [entry.error for entry in entries if entry.error] + _losses(result, options, is_eval=not timing)
     return Outcome(result, saved_as, max(errors, key=lambda error: error.exit_status, default=None))
 
 
+def _losses(result: Result, options: RunOptions | None, *, is_eval: bool) -> list[PipeError]:
+    """A lost row fails the command if it was named. `eval` fails only on outputs that are not finite."""
+
+    def is_named(row: Row) -> bool:
+        if options is None or row.precision in options.precisions or row.id == result.reference:
+            return True
+        siblings = (each for each in result.ran if each.engine == row.engine)
+        return row.engine in options.engines and all(each.verdict == "lost" for each in siblings)
+
+    return [
+        CheckFailed(f"{row.id} lost accuracy. {row.verdict_reason} `pipe explain` finds where.")
+        for row in result.ran
+        if row.verdict == "lost" and (NO_LABEL in (row.top_labels or ()) if is_eval else is_named(row))
+    ]
+
+
 def _plan(
-    exporter: Exporter, images: Dataset, options: RunOptions, *, everything: bool, is_eval: bool
+    exporter: Exporter, images: Dataset, options: RunOptions, everything: bool, is_eval: bool
 ) -> list[Entry]:
     feeds = exporter.job.inputs.options.feeds or (default_feed(),)
     for feed in feeds:
@@ -163,60 +179,5 @@ def _provide(entry: Entry, exporter: Exporter) -> None:
     with entry.guard():
         artifact = artifact_for(exporter, entry.setting)
         entry.artifact = artifact.path
+        entry.budget = int8.standing(artifact.details) if "int8" in artifact.details else None
         entry.row.artifact = {"path": str(artifact.path), "sha256": artifact.sha256, "bytes": artifact.bytes}
-
-
-def _without_calibration(images: Dataset, calibrated_on: set[str]) -> Dataset:
-    rest = images.without(calibrated_on)
-    if not rest:
-        raise BadInput(
-            f"int8 was calibrated or judged on all of {images.describe()}, which leaves nothing to score. "
-            "Name other images with --data or --calibration."
-        )
-    if len(rest) < len(images):
-        events.note(
-            f"Every row leaves out the {len(images) - len(rest):,} image(s) that calibrated or judged int8."
-        )
-    return rest
-
-
-def _remark_on_data(bundle: Bundle, images: Dataset) -> None:
-    if images.targets is None:
-        cause = "These are generated images" if images.source == FAKE else "These images have no labels"
-        events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
-        return
-    trained_on = roles.recorded(bundle, roles.TRAINING, roles.PRETRAINING)
-    judged_on = roles.recorded(bundle, roles.JUDGING)
-    if seen := sum(digest in trained_on for digest in images.digests):
-        events.warn(
-            f"The model was trained on {seen:,} of the {len(images):,} scored images: it is flattered."
-        )
-    if seen := sum(digest in judged_on for digest in images.digests):
-        events.note(
-            f"{seen:,} of the scored images picked the best epoch, which flatters the score a little."
-        )
-
-
-def _relate(rows: list[Row], reference: Row | None, images: Dataset, classes: int) -> None:
-    scored = [row for row in rows if row.status == "ok"]
-    if reference:
-        for row in scored:
-            row.agreement = float(np.mean(np.asarray(row.top_labels) == reference.top_labels))
-    best, chance = max((row.top1 for row in scored if row.top1 is not None), default=None), 1 / classes
-    margin = max(3 * math.sqrt(chance * (1 - chance) / len(images)), chance * (1 - chance) / 4)
-    if best is not None and best < min(chance + margin, (1 + chance) / 2):
-        events.warn(
-            f"Top-1 is near chance ({chance:.1%}). Check the preprocessing flags and the order of the labels."
-        )
-
-
-def _save(bundle: Bundle, result: Result) -> Path | None:
-    stamp = "".join(filter(str.isdigit, result.created))
-    name = f"results/{stamp[:8]}-{stamp[8:14]}-{stamp[14:17]}-{result.command}.json"
-    try:
-        with bundle.writing(name, Recipe()) as (draft, _):
-            draft.write_text(to_json(result.to_json()), encoding="utf-8")
-    except OSError as error:
-        events.warn(f"The result is not saved in the bundle ({error.strerror}). To keep it, add --save FILE.")
-        return None
-    return bundle.path / name

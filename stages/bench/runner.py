@@ -1,7 +1,8 @@
 """One row's engine and feed. Each lives in a Worker of its own."""
 
 import math
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,9 @@ from pipeline.measure.clock import Span
 from pipeline.measure.memory import peak_memory_mb
 from stages.options import Timing
 
-ROUNDS = 5
 _WARM_UP = Span(calls=2, seconds=0.25)
-_ENGINE_ROUND = Span(calls=2, seconds=0.25)
+_ENGINE_ROUND = Span(calls=1, seconds=0.15)
+_MOST_SAMPLES = 200
 _FED_ROUND_SECONDS = 0.1
 _SHORTEST_PART_SECONDS = 2  # a feed takes a batch's time to start, which must stay a small share
 _SLOW_CALL_SECONDS = 0.1  # past this, the caches that another row's turn left cold do not show
@@ -53,10 +54,11 @@ class RowRunner:
             workload.workers,
             setting.input_type,
         )
-        self._scorer = Scorer(len(workload.images), workload.targets)
+        self._scorer = Scorer(len(workload.images), workload.targets, tolerant=True)
         self._parts = [np.arange(len(workload.images))]
         self._durations: list[float] = []
-        self._fed_images, self._fed_seconds = 0, 0.0
+        self._fed_images, self._fed_seconds, self._waited = 0, 0.0, 0.0
+        self._rounds: dict[str, list[float]] = {"images_per_s": [], "fed_images_per_s": []}
 
     def score(self) -> None:
         self._label(
@@ -77,7 +79,7 @@ class RowRunner:
         one_batch += min(clock.time_calls(lambda: self._put(batch_size), Span(1)))
         # A long pass is scored a part in each round, so that drift touches every row's fed rate alike.
         count = np.clip(
-            one_batch * len(self._feed) // _SHORTEST_PART_SECONDS, 1, min(ROUNDS, len(self._feed))
+            one_batch * len(self._feed) // _SHORTEST_PART_SECONDS, 1, min(timing.turns, len(self._feed))
         )
         cuts = [math.ceil(len(self._feed) * part / count) * batch_size for part in range(1, int(count))]
         self._parts = np.split(self._parts[0], cuts)
@@ -86,12 +88,15 @@ class RowRunner:
     def take_turn(self, number: int, timing: Timing) -> list[float]:
         """One round: time the way from files to labels, and then the engine alone, whose times it returns."""
         self._time_fed(self._parts[number % len(self._parts)], scores=number < len(self._parts))
-        span = Span(len(range(number, timing.iterations, ROUNDS))) if timing.iterations else _ENGINE_ROUND
+        span = (
+            Span(len(range(number, timing.iterations, timing.turns))) if timing.iterations else _ENGINE_ROUND
+        )
         self._put(self._setting.batch_size)
-        if span.calls and min(self._durations, default=0) < _SLOW_CALL_SECONDS:
+        if min(self._durations, default=0) < _SLOW_CALL_SECONDS:
             self._streams.time(Span(1))
         durations = self._streams.time(span)
         self._durations += durations
+        self._rounds["images_per_s"].append(self._rate(durations))
         return durations
 
     def findings(self) -> dict[str, Any]:
@@ -112,17 +117,31 @@ class RowRunner:
             found |= {
                 "latency_ms": clock.percentiles_ms(self._durations),
                 "timed_batches": len(self._durations),
-                "images_per_s": clock.rate(self._setting.batch_size, self._durations) * self._setting.streams,
+                "images_per_s": self._rate(self._durations),
                 "fed_images_per_s": self._fed_images / self._fed_seconds if has_source else None,
+                "feed_wait_share": self._waited / self._fed_seconds if has_source else None,
+                "rounds": self._rounds | ({} if has_source else {"fed_images_per_s": []}),
+                "latency_samples_ms": clock.samples_ms(self._durations, _MOST_SAMPLES),
             }
         return found
 
+    def _rate(self, durations: list[float]) -> float:
+        return clock.rate(self._setting.batch_size, durations) * self._setting.streams
+
+    def _waited_for(self, part: Indices) -> Iterator[Batch]:
+        started = time.perf_counter()
+        for batch in self._feed.batches(part):
+            self._waited += time.perf_counter() - started
+            yield batch
+            started = time.perf_counter()
+
     def _time_fed(self, part: Indices, *, scores: bool) -> None:
-        passes = clock.time_calls(lambda: self._label(self._feed.batches(part), scores=scores), Span(1))
+        passes = clock.time_calls(lambda: self._label(self._waited_for(part), scores=scores), Span(1))
         rest = Span(0, _FED_ROUND_SECONDS - passes[0])
-        passes += clock.time_calls(lambda: self._label(self._feed.batches(part), scores=False), rest)
+        passes += clock.time_calls(lambda: self._label(self._waited_for(part), scores=False), rest)
         self._fed_images += len(part) * len(passes)
         self._fed_seconds += sum(passes)
+        self._rounds["fed_images_per_s"].append(clock.rate(len(part), passes))
 
     def _label(self, batches: Iterable[Batch], *, scores: bool) -> None:
         for batch, logits in self._streams.infer(batches):

@@ -15,7 +15,7 @@ from pipeline.engines import Setting
 from pipeline.errors import BadInput, PipeError, Unavailable
 from pipeline.results import Row
 from pipeline.worker import Worker
-from stages.bench.runner import ROUNDS, RowRunner, Workload
+from stages.bench.runner import RowRunner, Workload
 from stages.options import Timing
 
 _PAUSE_SECONDS = 0.05  # for the last row's threads to stop spinning
@@ -29,6 +29,8 @@ class Entry:
     setting: Setting
     row: Row
     demanded: bool = False
+    budget: str | None = None
+    """How an int8 file stood on the judging images."""
     artifact: Path | None = None
     error: PipeError | None = None
     """Set if the row's fate is an error of the whole command."""
@@ -97,18 +99,19 @@ def _start_group(
 
 def _take_turns(group: list[tuple[Entry, Worker]], timing: Timing) -> None:
     """Interleaved rounds, so that a machine that drifts does so for every row alike."""
-    turns = [(number, *member) for number in range(ROUNDS) for member in group]
+    turns = [(number, *member) for number in range(timing.turns) for member in group]
     for number, entry, worker in events.track(turns, "Scoring and timing in turns", len(turns)):
         if entry.alive:
             time.sleep(_PAUSE_SECONDS)
             with entry.guard():
                 worker.call("take_turn", number, timing)
-                if number == ROUNDS - 1:
+                if number == timing.turns - 1:
                     _collect(entry, worker)
 
 
 def _collect(entry: Entry, worker: Worker) -> None:
     vars(entry.row).update(worker.call("findings"), hardware=_hardware(entry.setting.device))
+    entry.row.options |= {"budget": entry.budget} if entry.budget else {}
 
 
 def _hardware(device: Device) -> str:

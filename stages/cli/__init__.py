@@ -1,5 +1,6 @@
 """The command line: it parses arguments and prints, and leaves the work to the stages."""
 
+import gc
 import sys
 from typing import NoReturn
 
@@ -7,4 +8,6 @@ from typing import NoReturn
 def main() -> NoReturn:
     from stages.cli.app import invoke
 
-    sys.exit(invoke(sys.argv[1:]))
+    status = invoke(sys.argv[1:])
+    gc.freeze()  # or the exit spends a quarter of a second collecting the libraries' modules
+    sys.exit(status)

@@ -7,7 +7,7 @@ from pipeline.data import DIGITS
 from stages.cli.terminal import Terminal, short
 
 
-def next_steps(terminal: Terminal, bundle: Bundle) -> None:
+def next_steps(terminal: Terminal, bundle: Bundle, *, has_loss: bool = False) -> None:
     path = shlex.quote(short(bundle.path).replace("\\", "/"))
     data = "" if bundle.manifest.data else " --data FOLDER"
     export = (f"pipe export {path}{data}", "write ONNX files")
@@ -23,6 +23,10 @@ def next_steps(terminal: Terminal, bundle: Bundle) -> None:
         "tune": [tuned, predict],
     }
     steps = after.get(terminal.command, [predict])
+    if terminal.command in ("bench", "eval"):
+        steps.insert(0, (f"pipe report {path}", "write this up as one HTML page"))
+    if has_loss:
+        steps.insert(0, (f"pipe explain {path}{data}", "find where the accuracy went"))
     if bundle.manifest.data == DIGITS:
         steps += [
             ("pipe run --data my-photos", "train on your own data, with a folder for each class"),

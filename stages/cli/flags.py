@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +11,22 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from pipeline import workspace
+from pipeline import events, workspace
 from pipeline.bundle import Bundle
+from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
 from pipeline.errors import BadInput
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.preprocess import PreprocessChanges
-from stages.options import DataOptions, Destination, MakeOptions, RunOptions, Selection, Timing, TuneOptions
+from pipeline.preprocess import FLOAT32, PreprocessChanges
+from stages.options import (
+    DataOptions,
+    Destination,
+    MakeOptions,
+    RunOptions,
+    Selection,
+    Timing,
+    TuneOptions,
+    device_for,
+)
 
 T = TypeVar("T")
 
@@ -58,6 +69,7 @@ InputType = Annotated[str | None, option("TYPE", "float32, or uint8: NHWC bytes 
 Objective = Annotated[str | None, option("GOAL", "throughput or latency.")]
 BundleOption = Annotated[Path | None, option("DIR", "The bundle. Default: the newest under artifacts/.")]
 Everything = Annotated[bool, switch("--all", "Run every engine, device and precision.")]
+Strict = Annotated[bool, switch("--strict", "Name no row to ship that is undecided.")]
 Save = Annotated[Path | None, option("FILE", "Write the result to this file too.")]
 
 
@@ -128,8 +140,8 @@ class SelectionFlags:
     tuned: Annotated[bool, switch("--tuned", "Run only the tuned setting and the reference.")] = False
     objective: Objective = None
 
-    def options(self) -> Selection:
-        return Selection(self.everything, self.tuned, TuneFlags(self.objective).options().objective)
+    def options(self, *, strict: bool = False) -> Selection:
+        return Selection(self.everything, self.tuned, TuneFlags(self.objective).options().objective, strict)
 
 
 @dataclass
@@ -167,6 +179,21 @@ class RunFlags:
             names("--input-type", self.input_type),
         )
 
+    def one_setting(self) -> Setting | None:
+        """None if no flag is given. What is left out is ONNX Runtime, in fp32."""
+        if (options := self.options()) == RunOptions():
+            return None
+        engine = one("--engine", options.engines) or "ort"
+        return Setting(
+            engine,
+            device_for(engine, one("--device", options.devices)),
+            one("--precision", options.precisions) or "fp32",
+            one("--batch-size", options.batch_sizes) or DEFAULT_BATCH_SIZE,
+            one("--threads", options.threads),
+            one("--streams", options.streams) or 1,
+            one("--input-type", options.input_types) or FLOAT32,
+        )
+
 
 @dataclass
 class TimingFlags:
@@ -174,9 +201,10 @@ class TimingFlags:
     iterations: Annotated[
         int | None, option("N", "Batches to time. Default: at least 10, and a second's worth.")
     ] = None
+    rounds: Annotated[int | None, option("N", "Turns that each row takes at timing. Default: 10.")] = None
 
     def options(self) -> Timing:
-        return Timing(self.warmup, self.iterations)
+        return Timing(self.warmup, self.iterations, self.rounds)
 
 
 @dataclass
@@ -227,6 +255,18 @@ def require_writable(save: Path | None) -> None:
     folder = save and next(parent for parent in save.absolute().parents if parent.exists())
     if save and folder and (save.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK)):
         raise BadInput(f"Cannot write a file at {save}. Give --save a name such as result.json.")
+
+
+def share(flag: str, text: str, suspicious: float) -> float:
+    """A fraction, or a percentage. From `suspicious` on, a bare number was likely meant as a percentage."""
+    value = (
+        one(flag, _values(flag, text.strip().removesuffix("%"), float, "a fraction or a percentage")) or 0.0
+    )
+    if text.strip().endswith("%"):
+        return value / 100
+    if suspicious <= value < math.inf:
+        events.warn(f"{flag} {text} means {value:.0%}. For {value:g}%, write the percent sign.")
+    return value
 
 
 def model_args(pairs: list[str] | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from pipeline import events, files
+from pipeline import events, files, wording
 from pipeline.errors import BadInput, require_choice
 from stages.cli.terminal import CLOSED_PIPE, Terminal, discard
 from stages.predict import Prediction
@@ -105,15 +105,13 @@ def _lines(stream: TextIO, layout: str, top: int) -> Write:
     ranked = [f"{name}_{rank}" for rank in range(1, top + 1) for name in ("label", "index", "probability")]
     table.writerow(["image", *ranked, "error"])
 
+    def as_text(text: str) -> str:
+        return wording.cell(wording.printable(text) if stream.isatty() else text)
+
     def write(prediction: Prediction) -> None:
-        cells = [c for g in prediction.top for c in (_as_text(g.label), g.index, f"{g.probability:.6g}")]
+        cells = [c for g in prediction.top for c in (as_text(g.label), g.index, f"{g.probability:.6g}")]
         table.writerow(
-            [_as_text(prediction.image), *(cells or [""] * len(ranked)), _as_text(prediction.error or "")]
+            [as_text(prediction.image), *(cells or [""] * len(ranked)), as_text(prediction.error or "")]
         )
 
     return write
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would take these for formulas."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

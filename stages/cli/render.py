@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from pipeline import wording
 from pipeline.bundle import Bundle
 from pipeline.data.dataset import WHOLE
 from pipeline.devices import nvidia_gpus
@@ -14,8 +15,6 @@ from stages.cli.terminal import Terminal, plain, short
 from stages.doctor import Check
 from stages.export import Artifact
 from stages.summary import Summary
-
-_FEWEST_FOR_P99 = 100
 
 
 def bundle(terminal: Terminal, bundle: Bundle) -> None:
@@ -56,7 +55,9 @@ def artifacts(terminal: Terminal, bundle: Bundle, made: list[Artifact]) -> None:
             if layers := found["recipe"]["float_layers"]:
                 remark += f", with {', '.join(layers)} in float ({found['share_in_float']:.0%} of the work)"
         name = artifact.path.relative_to(bundle.path).as_posix()
-        table.add_row(plain(name), tables.size(artifact.bytes), remark + " (reused)" * artifact.reused)
+        table.add_row(
+            plain(name), wording.size(artifact.bytes), plain(remark + " (reused)" * artifact.reused)
+        )
     terminal.say()
     terminal.show(table)
 
@@ -76,10 +77,12 @@ def outcome(terminal: Terminal, outcome: Outcome) -> None:
             terminal.say()
         for device, hardware in {row.device: row.hardware for row in ran}.items():
             terminal.say(f"{device}: {hardware}", "dim")
-        fewest = min(row.timed_batches or _FEWEST_FOR_P99 for row in ran)
-        if fewest < _FEWEST_FOR_P99:
+        doubts: dict[tuple[str | None, str | None], list[str]] = {}
+        for row in (row for row in ran if row.verdict in ("lost", "undecided")):
+            doubts.setdefault((row.verdict, row.verdict_reason), []).append(row.id)
+        for (verdict, why), named in doubts.items():
             terminal.say(
-                f"Percentiles rest on as few as {fewest} batches. For a firm p99, raise --iterations.", "dim"
+                f"{str(verdict).capitalize()}: {', '.join(named)}. {why}", "red" if verdict == "lost" else ""
             )
         for note in dict.fromkeys(row.options["note"] for row in ran if "note" in row.options):
             terminal.say(note, "dim")
@@ -113,8 +116,8 @@ def tuning(terminal: Terminal, bundle: Bundle, found: Tuning) -> None:
         f"{setting.input_type} input from the {found.feed} feed.",
         "bold",
     )
-    speed = f"{tables.figure(found.images_per_s)} images/s from files to labels"
-    terminal.say(f"{speed}, and {tables.figure(latency['p50'])} ms for a batch.")
+    speed = f"{wording.figure(found.images_per_s)} images/s from files to labels"
+    terminal.say(f"{speed}, and {wording.figure(latency['p50'])} ms for a batch.")
     if found.judgement:
         terminal.say(f"It {_keeps(found.judgement)}, on {found.judgement['images']:,} judging images.")
 

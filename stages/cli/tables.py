@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 
 from pipeline.results import Row
+from pipeline.wording import figure, p_value, percent, places, size, times, top1_change
 from stages.cli.terminal import plain
 
 _GAP = 2
@@ -31,18 +32,6 @@ def new(*headers: str) -> Table:
     return table
 
 
-def size(count: float) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
-
-
-def _percent(fraction: float | None) -> str | None:
-    return None if fraction is None else f"{fraction:.2%}"
-
-
-def figure(value: float | None) -> str | None:
-    return None if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-
-
 def _latency(percentile: str) -> Column:
     return Column(
         f">{percentile}\nms", lambda row: figure(row.latency_ms[percentile]) if row.latency_ms else None
@@ -65,11 +54,20 @@ _SETTINGS = [
 ]
 _PLAIN = ("streams 1", "input float32")
 _ACCURACY = [
-    Column(">top-1", lambda row: _percent(row.top1)),
-    Column(">top-5", lambda row: _percent(row.top5) or (None if row.top1 is None else "n/a")),
-    Column(">balanced\ntop-1", lambda row: _percent(row.balanced_top1)),
+    Column(">top-1", lambda row: percent(row.top1)),
+    Column(">top-5", lambda row: percent(row.top5) or (None if row.top1 is None else "n/a")),
+    Column(">balanced\ntop-1", lambda row: percent(row.balanced_top1)),
     Column(">loss", lambda row: None if row.loss is None else f"{row.loss:.3f}"),
-    Column(">agrees\nw/ torch", lambda row: _percent(row.agreement)),
+    Column(">agrees\nw/ torch", lambda row: percent(row.agreement)),
+]
+_AGAINST_TORCH = [
+    Column("verdict", lambda row: row.verdict),
+    Column(">top-1 change\npoints [95%]", top1_change),
+    Column(">McNemar\np", p_value),
+    Column(
+        ">labels\nchanged", lambda row: f"{row.comparison['labels_changed']:,}" if row.comparison else None
+    ),
+    Column(">engine speed-up\n[95%]", lambda row: times(row.speedup)),
 ]
 _COST = [
     *map(_latency, ("p50", "p90", "p99")),
@@ -101,7 +99,7 @@ def of_trials(trials: list[dict[str, Any]], chosen: str) -> Table:
 
 
 def of_rows(rows: list[Row], width: int) -> list[Table]:
-    """One table, or where that is too wide, several that each name the rows again."""
+    """The figures, and then how they compare. A wide table is split into parts that each name the rows."""
 
     def needs(columns: list[Column]) -> int:
         texts = ([*c.header.lstrip(">").split("\n"), *(c.cell(row) or "-" for row in rows)] for c in columns)
@@ -114,14 +112,26 @@ def of_rows(rows: list[Row], width: int) -> list[Table]:
         return made
 
     names = _NAMES + [column for column in _SETTINGS if _varies(column, rows)]
-    accuracy, cost = ([c for c in part if any(map(c.cell, rows))] for part in (_ACCURACY, _COST))
-    if needs(names + accuracy + cost) <= width:
-        return [table(names + accuracy + cost)]
+    ranks = dict(zip(map(id, rows), places(rows), strict=True))
+    against = [*_AGAINST_TORCH, Column("speed\nrank", lambda row: ranks[id(row)])] if len(rows) > 1 else []
+    accuracy, cost, against = (
+        [c for c in part if any(map(c.cell, rows))] for part in (_ACCURACY, _COST, against)
+    )
     names_again = [column for column in names if _varies(column, rows)] or names[:1]
-    parts = [list(names)]
-    for column in accuracy + cost:
-        starts_speed = column is cost[0] and len(cost) > 1
-        if starts_speed or needs([*parts[-1], column]) > width:
-            parts.append(list(names_again))
-        parts[-1].append(column)
+    if needs(names_again) > width // 2:  # which would leave room for hardly a figure
+        numbers = {id(row): str(number) for number, row in enumerate(rows, start=1)}
+        number = Column("#", lambda row: numbers[id(row)])
+        names, names_again = (
+            [number, *names],
+            [number, *(column for column in _NAMES if _varies(column, rows))],
+        )
+    fits = needs(names + accuracy + cost) <= width or len(cost) < 2
+    parts: list[list[Column]] = []
+    for group in filter(None, [accuracy + cost, against] if fits else [accuracy, cost, against]):
+        for column in group:
+            if column is group[0] or needs([*parts[-1], column]) > width:
+                parts.append(list(names_again if parts else names))
+                if len(parts) == 1 and needs([*names, column]) > width:
+                    parts.append(list(names_again))
+            parts[-1].append(column)
     return list(map(table, parts))

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -14,6 +13,7 @@ from rich.text import Text
 
 from pipeline import events, results
 from pipeline.files import to_json
+from pipeline.wording import printable
 
 CLOSED_PIPE = 141
 _PIPED_WIDTH = 200
@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_PIPED_LINES = 30
 
 def plain(text: object, style: str = "") -> Text:
     """Labels and file names as text: no markup, and no control characters that a terminal would obey."""
-    return Text("".join("?" if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(text)), style)
+    return Text(printable(text), style)
 
 
 def short(path: Path | str) -> str:
@@ -102,6 +102,10 @@ class Terminal:
     def say(self, text: str = "", style: str = "") -> None:
         self._clear_bar()
         self._out.sentence(plain(text, style))
+
+    def write(self, text: str) -> None:
+        """As it is, for another program to read."""
+        self._out.out(text, end="")
 
     def show(self, renderable: RenderableType) -> None:
         self._clear_bar()

@@ -44,7 +44,7 @@ def current(exporter: Exporter, objective: str | None = None) -> list[Tuning]:
 
 
 def holds(exporter: Exporter, found: Tuning) -> bool:
-    bundle, budget = exporter.bundle, exporter.request().keep_accuracy
+    bundle, budget = exporter.bundle, exporter.budget
     try:
         FEEDS[found.feed].require()
         if tuning.is_current(bundle, found) and found.request["keep_accuracy"] >= budget:
@@ -69,7 +69,7 @@ def current_or_new(exporter: Exporter, named: RunOptions, options: TuneOptions) 
 def _request(exporter: Exporter, named: RunOptions, options: TuneOptions) -> dict[str, Any]:
     limits = asdict(named) | {"feeds": exporter.job.inputs.options.feeds}
     return {
-        "keep_accuracy": exporter.request().keep_accuracy,
+        "keep_accuracy": exporter.budget,
         "max_latency_ms": options.max_latency_ms,
         "time_limit_s": DEFAULT_SECONDS if options.time_limit is None else options.time_limit,
         "only": {name: list(values) for name, values in limits.items() if values},
@@ -158,7 +158,7 @@ class _Tuner:
             setting, reads = choice.setting, ENGINES[choice.setting.engine].reads
             try:
                 if reads != "weights":
-                    target = "tensorrt" if reads == "plan" else "cpu"
+                    target = ENGINES[setting.engine].target
                     made = self._exporter.onnx(Form.of(setting.precision, target, setting.input_type))
                     if int8.standing(made.details) != "met":
                         raise CheckFailed(int8.shortfall(made.path.name, made.details))

@@ -14,6 +14,9 @@ BY_NAME = {
     "bench": "measuring",
     "eval": "measuring",
     "predict": "predict",
+    "explain": "judging",
+    "compare": "judging",
+    "report": "judging",
     "summary": "models",
     "doctor": "doctor",
 }

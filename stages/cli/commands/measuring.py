@@ -16,7 +16,7 @@ from stages.cli.flags import (
     TuneFlags,
     require_writable,
 )
-from stages.cli.terminal import Terminal
+from stages.cli.terminal import Terminal, short
 from stages.job import Inputs, Job
 
 
@@ -50,10 +50,11 @@ def bench_command(
     running: RunFlags,
     timing: TimingFlags,
     selection: SelectionFlags,
+    strict: flags.Strict = False,
     make: MakeFlags,
     save: flags.Save = None,
 ) -> None:
-    """Measure accuracy, latency and throughput, a row each.
+    """Measure accuracy, latency and throughput, and name the file to ship.
 
     --feed and the flags from --engine to --input-type take comma lists.
 
@@ -62,7 +63,12 @@ def bench_command(
     options, timing_options = running.options(), timing.options()
     require_writable(save)
     job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
-    conclude(terminal, job.bundle, bench.bench(job, options, timing_options, selection.options()), save)
+    conclude(
+        terminal,
+        job.bundle,
+        bench.bench(job, options, timing_options, selection.options(strict=strict)),
+        save,
+    )
 
 
 def eval_command(
@@ -91,6 +97,7 @@ def conclude(
     outcome: bench.Outcome,
     save: Path | None,
     artifacts: list[export.Artifact] | None = None,
+    report: Path | None = None,
 ) -> None:
     try:
         if save:
@@ -99,6 +106,15 @@ def conclude(
         if artifacts is not None:
             render.artifacts(terminal, bundle, artifacts)
         render.outcome(terminal, outcome)
+    if report:
+        terminal.fields["report"] = str(report)
+        terminal.say(f"The report is {short(report)}", "dim")
+    if not outcome.error:
+        advice.next_steps(
+            terminal, bundle, has_loss=any(row.verdict == "lost" for row in outcome.result.rows)
+        )
+    if outcome.result.ship:
+        terminal.say()
+        terminal.say(outcome.result.ship["sentence"], "bold")
     if outcome.error:
         raise outcome.error
-    advice.next_steps(terminal, bundle)

@@ -5,9 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
 from pipeline.errors import require_range
-from pipeline.preprocess import FLOAT32
 from stages import export, predict
 from stages.cli import flags, predictions
 from stages.cli.flags import (
@@ -19,7 +17,6 @@ from stages.cli.flags import (
 )
 from stages.cli.terminal import Terminal
 from stages.job import Inputs, Job
-from stages.options import RunOptions, device_for
 
 
 def predict_command(
@@ -44,12 +41,12 @@ def predict_command(
 
     Example: pipe predict cat.jpg holiday/ --top 3 --save labels.csv
     """
-    options, data_options = running.options(), DataFlags(data, feed=feed, workers=workers).options()
+    data_options = DataFlags(data, feed=feed, workers=workers).options()
     require_range("--top", top, 1)
     one("--feed", data_options.feeds)
     require_writable(save)
     layout = predictions.layout_for(format, save, as_json=terminal.as_json)
-    named, images = None if options == RunOptions() else _one_setting(options), predict.Listing(paths)
+    named, images = running.one_setting(), predict.Listing(paths)
     exporter = export.Exporter(
         Job(inputs=Inputs(data_options, make.options()), bundle=predict.choose_bundle(bundle))
     )
@@ -63,16 +60,3 @@ def predict_command(
     }
     top = min(top, exporter.bundle.manifest.architecture.classes)
     predictions.show(terminal, predict.predict(exporter, images, way, top), images.count, top, layout, save)
-
-
-def _one_setting(options: RunOptions) -> Setting:
-    engine = one("--engine", options.engines) or "ort"
-    return Setting(
-        engine,
-        device_for(engine, one("--device", options.devices)),
-        one("--precision", options.precisions) or "fp32",
-        one("--batch-size", options.batch_sizes) or DEFAULT_BATCH_SIZE,
-        one("--threads", options.threads),
-        one("--streams", options.streams) or 1,
-        one("--input-type", options.input_types) or FLOAT32,
-    )

@@ -24,6 +24,7 @@ from stages.cli.flags import (
 from stages.cli.terminal import Terminal
 from stages.cli.training_flags import TrainingFlags
 from stages.job import Inputs, Job
+from stages.options import Selection
 
 
 def run_command(
@@ -47,9 +48,10 @@ def run_command(
     tuning: TuneFlags,
     timing: TimingFlags,
     everything: flags.Everything = False,
+    strict: flags.Strict = False,
     save: flags.Save = None,
 ) -> None:
-    """Train or load, export, build, tune and benchmark.
+    """Train or load, export, build, tune, benchmark and report.
 
     With no SOURCE it trains first, on --data or else on the built-in digits. --time-limit 0 skips tuning.
 
@@ -101,9 +103,11 @@ def run_command(
             str(source), load.LoadOptions(arch, labels, data.data, changes, destination.options(), model_args)
         )
     render.bundle(terminal, opened)
-    done = run.run(Job(opened, inputs), options, timing_options, tune_options, everything=everything)
+    done = run.run(
+        Job(opened, inputs), options, timing_options, tune_options, Selection(everything, strict=strict)
+    )
     terminal.fields["tuning"] = done.tuning and done.tuning.to_json()
-    conclude(terminal, opened, done.outcome, save, done.artifacts)
+    conclude(terminal, opened, done.outcome, save, done.artifacts, done.report)
 
 
 def _if_single(values: tuple[flags.T, ...]) -> flags.T | None:

@@ -1,0 +1,41 @@
+"""Ratios of speeds. A round is one sample, since the batches within it share the machine's mood."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.measure.paired import ALPHA
+
+
+def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float | None, float | None]:
+    """Of rates from the same interleaved rounds: the geometric mean ratio, and its 95% interval."""
+    logs = np.log(ours) - np.log(theirs)
+    if len(logs) < 2:
+        return math.exp(logs[0]), None, None
+    reach = student(len(logs) - 1, ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
+    return math.exp(logs.mean()), math.exp(logs.mean() - reach), math.exp(logs.mean() + reach)
+
+
+def are_tied(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    _, low, high = paired_ratio(ours, theirs)
+    return low is None or high is None or low <= 1 <= high
+
+
+def spread(rates: Sequence[float]) -> float:
+    """The standard deviation from round to round, as a share of the rate."""
+    return float(np.log(rates).std(ddof=1)) if len(rates) > 1 else 0.0
+
+
+def noise_between(first: Sequence[float], second: Sequence[float], alpha: float) -> float:
+    """How far apart two runs may be by chance, as a share, going by the spread of their rounds."""
+    if min(len(first), len(second)) < 2:
+        return 0.0
+    error = math.sqrt(sum(spread(each) ** 2 / len(each) for each in (first, second)))
+    return math.expm1(student(len(first) + len(second) - 2, alpha) * error)
+
+
+def student(degrees: float, tail: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(degrees, 1 - tail))

@@ -1,0 +1,110 @@
+"""Which file to ship, for latency and for throughput, in one sentence."""
+
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from pipeline import verdict, wording
+from pipeline.results import Result, Row
+
+_ENGINE, _FED = "images_per_s", "fed_images_per_s"
+
+
+def recommend(result: Result) -> dict[str, Any] | None:
+    """None if nothing was timed."""
+    if not (timed := [row for row in result.ran if row.rounds]):
+        return None
+    if not (fit := [row for row in timed if may_ship(row, strict=result.strict)]):
+        return {
+            "sentence": "Ship none of these: no row is shown to keep the accuracy.",
+            "latency": None,
+            "throughput": None,
+        }
+    # The latency of a larger batch, or of one stream among several, is not that of a request.
+    smallest = min((row.options["streams"], row.batch_size) for row in fit)
+    quickest = _best([row for row in fit if (row.options["streams"], row.batch_size) == smallest], _ENGINE)
+    kind = _FED if all(row.fed_images_per_s for row in fit) else _ENGINE
+    fastest = _best(fit, kind)
+    latency, throughput = (
+        _pick(quickest, quickest.speedup),
+        _pick(fastest, fastest.fed_speedup or fastest.speedup),
+    )
+    alone = f"{_speed(result, quickest, quickest.speedup)} at batch {quickest.batch_size}"
+    fed = _speed(result, fastest, throughput["speedup"]) + " from files to labels" * (kind == _FED)
+    sentence = f"Ship {_what(result, quickest)} for "
+    if quickest is fastest:
+        both = f"{alone}; {fed}" if kind == _FED and quickest.id != result.reference else alone
+        sentence += f"both latency and throughput ({both}; {_accuracy(result, fastest)})."
+    else:
+        sentence += (
+            f"latency ({alone}; {_accuracy(result, quickest)}), and "
+            f"{_what(result, fastest)} for throughput ({fed}; {_accuracy(result, fastest)})."
+        )
+    return {"sentence": sentence, "latency": latency, "throughput": throughput}
+
+
+def may_ship(row: Row, *, strict: bool) -> bool:
+    if row.verdict == "undecided":  # where the scored images cannot tell, the judging images may have
+        return not strict and row.options.get("budget") != "missed"
+    return row.verdict == "kept"
+
+
+def file_of(result: Result, row: Row) -> str:
+    """Within the bundle, whichever system wrote the result."""
+    assert row.artifact
+    path, bundle = PureWindowsPath(row.artifact["path"]), PureWindowsPath(result.bundle)
+    return path.relative_to(bundle).as_posix() if path.is_relative_to(bundle) else Path(path).name
+
+
+def _best(rows: list[Row], kind: str) -> Row:
+    """The fastest; or of those that are tied with it, the fastest that is known to keep the accuracy."""
+    ranked = sorted(rows, key=lambda row: getattr(row, kind), reverse=True)
+    close = (row for row in ranked if getattr(row, kind) > 0.9 * getattr(ranked[0], kind))
+    return next(
+        (row for row in close if row.verdict == "kept" and verdict.are_tied(row, ranked[0], kind)), ranked[0]
+    )
+
+
+def _pick(row: Row, speedup: dict[str, Any] | None) -> dict[str, Any]:
+    assert row.artifact
+    return {
+        "row": row.id,
+        "path": row.artifact["path"],
+        "speedup": speedup,
+        "top1": row.top1,
+        "verdict": row.verdict,
+    }
+
+
+def _what(result: Result, row: Row) -> str:
+    narrowed = " in bf16" * (row.precision == "bf16") + " in fp16" * (
+        row.engine.startswith("torch") and row.precision == "fp16"
+    )
+    on_gpu = f" on {row.device}" * (row.device != "cpu")
+    return f"{file_of(result, row)} with {row.engine}{narrowed}{on_gpu}{' as tuned' * row.tuned}"
+
+
+def _speed(result: Result, row: Row, speedup: dict[str, Any] | None) -> str:
+    if speedup is None or speedup["against"] == row.id:
+        return "PyTorch's own speed" if speedup else "no reference to set its speed against"
+    baseline = result.row(speedup["against"])
+    per_image = " per image" * bool(
+        baseline and baseline.batch_size != row.batch_size and speedup is row.speedup
+    )
+    return f"{wording.times(speedup)} PyTorch's speed{per_image}"
+
+
+def _accuracy(result: Result, row: Row) -> str:
+    reference = result.row(result.reference)
+    if row.top1 is None or reference is None:
+        return "accuracy not measured" + f", {row.agreement or 0:.1%} the same labels" * (
+            row is not reference
+        )
+    if row is reference:
+        return f"top-1 {row.top1:.2%}"
+    standing = "accuracy kept"
+    if row.verdict == "undecided":
+        needed = (row.comparison or {}).get("images_to_decide")
+        standing = f"undecided on {row.images:,} images" + f", about {needed or 0:,} would decide" * bool(
+            needed
+        )
+    return f"top-1 {row.top1:.2%} against {reference.top1:.2%}, {standing}"

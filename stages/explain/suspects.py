@@ -1,0 +1,122 @@
+"""Tries the usual mistakes of preprocessing, to see whether undoing one fits the labels better."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline import events
+from pipeline.bundle import Bundle
+from pipeline.data.dataset import Dataset, Indices
+from pipeline.errors import PipeError
+from pipeline.feeds.base import is_fitted
+from pipeline.measure.accuracy import log_softmax
+from pipeline.measure.paired import ALPHA
+from pipeline.measure.rounds import student
+from pipeline.preprocess import INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
+from stages.explain.findings import Suspect
+from stages.explain.steps import batches, logits_of
+
+_VALUES = {
+    "ImageNet's mean and std": (1, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "pixels of -1..1": (1, (0.5,) * 3, (0.5,) * 3),
+    "no mean and std": (1, (0.0,) * 3, (1.0,) * 3),
+    "pixels of 0..255": (255, (0.0,) * 3, (1.0,) * 3),
+}
+_CAFFE_MEAN = (103.939, 116.779, 123.68)
+_FIRST_LOOK = 48  # images, after which what is plainly worse is dropped
+_WORTHWHILE = 0.95  # of the loss: a smaller gain is more likely a quirk of these images than a mistake
+_MOST_MISTAKES = 3
+_SHARPNESSES = np.geomspace(1 / 64, 64, 49, dtype=np.float32)
+
+
+def examine(bundle: Bundle, fp32: Path, images: Dataset, targets: Indices, baseline: Floats) -> list[Suspect]:
+    """All that were tried, the likeliest first. Once one fits, the others are tried on top of it."""
+    own, published = bundle.preprocess, _published(bundle)
+    start, start_name, start_logits = own, "", baseline
+    found: dict[Preprocess, Suspect] = {}
+    for _ in range(_MOST_MISTAKES):
+        options = {
+            each: name for name, each in _alternatives(start, images) if each != own and each not in found
+        }
+        if published and published != own and published not in found:
+            options[published] = "it is not the published one"
+        better = []
+        for preprocess, name in events.track(options.items(), "Trying other preprocessing", len(options)):
+            logits = logits_of(fp32, batches(preprocess, images, _FIRST_LOOK))
+            if len(images) > _FIRST_LOOK and _gain(start_logits, logits, targets)[1] > -2:
+                logits = logits_of(fp32, batches(preprocess, images))
+            ratio, score = _gain(start_logits, logits, targets)
+            is_published = preprocess == published
+            # The published preprocessing needs no proof, only to be no worse.
+            fits = ratio < _WORTHWHILE and score > student(max(len(logits) - 1, 1), ALPHA / len(options))
+            fits = len(logits) == len(images) and (fits or (is_published and ratio <= 1))
+            name = name if is_published else f"{start_name}{name}"
+            flags = " ".join(flag for key, flag in preprocess.flags().items() if flag != own.flags()[key])
+            top1 = float(np.mean(logits.argmax(axis=1) == targets[: len(logits)]))
+            overall = _gain(baseline, logits, targets)[0]
+            found[preprocess] = Suspect(name, flags, len(logits), top1, overall, is_published, fits)
+            better += [(not is_published, ratio, name, preprocess, logits)] if fits else []
+        if not better:
+            break
+        *_, name, start, start_logits = min(
+            better, key=lambda each: each[1] * (1 if each[0] else _WORTHWHILE)
+        )
+        start_name = f"{name}, and "
+        if start == published:
+            break
+    return sorted(
+        found.values(), key=lambda each: (each is not found.get(start), not each.is_likely, each.loss_ratio)
+    )
+
+
+def _published(bundle: Bundle) -> Preprocess | None:
+    """What the hub says, for weights that came from it as they are."""
+    from pipeline.models import catalogue
+
+    manifest = bundle.manifest
+    if manifest.training or manifest.source != manifest.architecture.name:
+        return None
+    try:
+        with events.silenced():
+            _, preprocess = catalogue.describe(manifest.architecture.name, manifest.architecture.classes)
+    except PipeError:
+        return None
+    return replace(preprocess, size=bundle.preprocess.size)
+
+
+def _alternatives(start: Preprocess, images: Dataset) -> Iterator[tuple[str, Preprocess]]:
+    other = "bgr" if start.channel_order == "rgb" else "rgb"
+    yield "swapped channels", replace(start, channel_order=other)
+    yield "swapped channels", PreprocessChanges(channel_order=other).apply(start)
+    step = -1 if start.channel_order == "bgr" else 1
+    for name, (pixel_range, mean, std) in _VALUES.items():
+        yield f"it wants {name}", replace(start, pixel_range=pixel_range, mean=mean[::step], std=std[::step])
+    if max(start.mean) <= 1:  # the same mean and std, on the other scale
+        yield "the range of the pixels", replace(start, pixel_range=256 - start.pixel_range)
+    caffe = replace(start, channel_order="bgr", pixel_range=255, mean=_CAFFE_MEAN, std=(1.0,) * 3)
+    yield "it wants Caffe's BGR pixels", caffe
+    framings = [("crop", 1.0)]
+    if not is_fitted(images, start):
+        framings += [("crop", 0.875), ("squash", 1.0), ("pad", 1.0)]
+        for interpolation in INTERPOLATIONS:
+            yield "the interpolation", replace(start, interpolation=interpolation)
+    for resize, fraction in framings:
+        yield "the resize", replace(start, resize=resize, crop_fraction=fraction)
+
+
+def _gain(before: Floats, after: Floats, targets: Indices) -> tuple[float, float]:
+    """The ratio of the losses on the images that `after` has, and the paired t statistic of the gain."""
+    old, new = (_losses(each[: len(after)], targets[: len(after)]) for each in (before, after))
+    error = float(np.std(old - new)) / math.sqrt(max(len(new) - 1, 1))
+    return float(new.mean() / max(old.mean(), 1e-12)), float((old - new).mean()) / max(error, 1e-12)
+
+
+def _losses(logits: Floats, targets: Indices) -> NDArray[np.float64]:
+    """Each image's cross-entropy at the best temperature, so that merely being surer gains nothing."""
+    safe = np.nan_to_num(logits, posinf=0, neginf=0)
+    each = (-log_softmax(safe * sharpness)[np.arange(len(targets)), targets] for sharpness in _SHARPNESSES)
+    return min(each, key=np.sum)

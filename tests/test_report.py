@@ -1,0 +1,142 @@
+import csv
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+from pipeline.data.dataset import content_digest
+from pipeline.devices import CUDA
+from pipeline.engines import Setting
+from pipeline.files import write_json
+from pipeline.result_files import Stored
+from pipeline.results import Row
+from stages import report
+from stages.report import charts
+from tests.helpers import photo, pipe
+from tests.made_up import result, row, spoiled, truth
+
+AWKWARD = "=1+1 <img src=//x.invalid/a> [link](//x.invalid) | [bold]\x1b[31m " + "long" * 12
+
+
+def stored(classes, folder):
+    """With a lost row, a failed one, and awkward text wherever there is room for text."""
+    targets, labels = truth(3000, classes)
+    failed = Row.of(Setting("trt", CUDA, "fp16"), "dali")
+    failed.status, failed.reason = "failed", AWKWARD
+    worse = spoiled(labels, 0.1)
+    rows = row("torch fp32", labels, 100), row("ort fp32", labels, 200), row("ort int8", worse, 500), failed
+    made = result(targets, *rows, names=[f"{AWKWARD} {index}" for index in range(classes)])
+    photo(300, 200).save(picture := folder / "<b>cat.jpg")
+    here, gone = np.flatnonzero(worse != labels)[:2].tolist()
+    made.data["changed"] = [
+        {"index": here, "digest": content_digest(str(picture)), "path": str(picture)},
+        {"index": gone, "digest": "another", "path": str(picture)},
+    ]
+    return Stored(made, folder / "result.json", None)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (
+        path := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    ):
+        pytest.skip("Chromium is not on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+def opened(browser, path, width):
+    """The page, once it is shown to ask for nothing, to log nothing and to fit the width."""
+    page, events = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+    page.on("console", lambda message: events.append(message.text))
+    page.on("pageerror", events.append)
+    page.on("request", lambda request: events.append(request.url))
+    page.goto(Path(path).as_uri())
+    assert events == [Path(path).as_uri()]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    return page
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+@pytest.mark.parametrize("classes", [2, 10, 1000])
+def test_the_page_in_a_browser(browser, tmp_path, classes, width):
+    found = stored(classes, tmp_path)
+    page = opened(browser, report.write([found]), width)
+    assert page.inner_text("h1 + div").strip() == found.result.ship["sentence"]
+    assert page.locator("h2").all_inner_texts() == [
+        *(
+            "Accuracy against speed",
+            "Latency",
+            "Throughput by batch size",
+            "From file to label",
+            "Recall per class",
+        ),
+        "Worst confusions" if classes == 1000 else "Confusion matrix",
+        *("Labels that changed", "Rows that did not run", "How this was measured"),
+    ]
+    assert AWKWARD.replace("\x1b", "?") in page.inner_text("body")
+    assert [page.locator(each).count() for each in ("img", ".gone", "a", "script", ".mark")] == [
+        1,
+        1,
+        0,
+        0,
+        3,
+    ]
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_run_leaves_a_report(browser, demo, width):
+    page = opened(browser, demo.json["report"], width)
+    assert page.inner_text(".ship").strip() == demo.json["ship"]["sentence"]
+    assert "Training" in page.locator("h2").all_inner_texts()
+
+
+def test_text_stays_text_in_tables(tmp_path):
+    found = [stored(10, tmp_path)]
+    *ran, failed = csv.DictReader(io.StringIO(report.render(found, "csv")))
+    assert failed["reason"] == "'" + AWKWARD.replace("\x1b", "?")
+    assert float(ran[2]["top1_difference"]) == found[0].result.rows[2].comparison["top1_difference"] < 0
+
+    page = MarkdownIt("commonmark").enable("table").render(report.render(found, "md"))
+    assert (page.count("<tr>"), "<img" in page, "<a " in page, "\x1b" in page) == (4, False, False, False)
+    assert "&lt;img src=//x.invalid/a&gt; [link](//x.invalid) | [bold]" in page
+
+
+def test_results_are_merged_and_the_printed_command_runs(digits, demo, tmp_path):
+    write_json(tmp_path / "other.json", stored(10, tmp_path).result.to_json())
+    done = pipe("report", "digits", "other.json", "--format", "csv", cwd=tmp_path)
+    runs = [line["run"] for line in csv.DictReader(io.StringIO(done.stdout))]
+    assert runs == ["1"] * len(demo.json["rows"]) + ["2"] * 4
+    assert "different images" in done.stderr
+    page = Path(pipe("report", "digits", "other.json", "--json", cwd=tmp_path).json["report"])
+    assert (page, "Run 2: Ship onnx/fp32.onnx" in page.read_text("utf-8")) == (
+        digits.path / "results/report.html",
+        True,
+    )
+
+    (tuned,) = (each for each in demo.json["rows"] if each["tuned"])
+    command = (
+        page.read_text("utf-8")
+        .split("<pre>pipe bench ")[demo.json["rows"].index(tuned) + 1]
+        .partition("<")[0]
+    )
+    (again,) = pipe("eval", "digits", *command.split()[1:], "--json", cwd=tmp_path).json["rows"]
+    assert (again["id"], again["top_labels"]) == (tuned["id"], tuned["top_labels"])
+
+
+def test_the_pareto_front_and_the_axes():
+    assert charts.pareto_front([(1, 9), (2, 9), (3, 5), (4, 7), (5, 1)]) == [(5, 1), (4, 7), (2, 9)]
+    assert [text for _, text in charts.Axis.over([80.9, 84.8]).ticks()] == ["81", "82", "83", "84", "85"]
+    assert [text for _, text in charts.Axis.over([900, 52_000], is_log=True).ticks()] == [
+        "1,000",
+        "2,000",
+        "5,000",
+        "10k",
+        "20k",
+        "50k",
+    ]
