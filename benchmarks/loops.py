@@ -13,6 +13,7 @@ from pipeline.bundle import Bundle
 from pipeline.data import open_data
 from pipeline.engines import Setting
 from pipeline.feeds import open_feed
+from pipeline.measure.clock import Span
 from stages.bench.runner import RowRunner, Workload
 from stages.options import Timing
 
@@ -28,7 +29,7 @@ class BenchRow:
         self._row.warm_up(Timing())
 
     def turn(self) -> float:
-        return 1000 * statistics.median(self._row.take_turn(1, Timing()))
+        return 1000 * statistics.median(self._row.time_engine(Span(2, _TURN_SECONDS)))
 
 
 class _Loop:

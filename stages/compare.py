@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipeline import events, verdict
 from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.measure import rounds
@@ -11,6 +14,10 @@ from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.results import Result, Row
 
 _MACHINE = ("cpu", "cpu_features", "cpus", "gpus")
+# Both were measured on a shared virtual machine. Whole runs differ by this share of what single rounds do;
+_DRIFT = 0.6
+# and a row differs from its fellows by this much more than its rounds foretell, as its process is new.
+_PROCESS_LUCK = 1.25
 _MEASURES = {
     "images_per_s": "the engine",
     "latency_ms": "the median latency",
@@ -94,9 +101,19 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
             continue
         if same_data and row.top1 is not None and other.top1 is not None:
             _compare_accuracy(change, _pairs(base, row, new, other), row.top1, other.top1, limits)
-        for measure in _MEASURES if not differing else ():
-            if same_data or measure != "fed_images_per_s":
-                _compare_speed(change, measure, row, other, limits, tests=len(both))
+    by_id = {change.id: change for change in changes}
+    for measure in (
+        each for each in _MEASURES if not differing and (same_data or each != "fed_images_per_s")
+    ):
+        timed = {row.id: gap for row, other in both if (gap := _Gap.of(measure, row, other))}
+        for name, gap in timed.items():
+            others = [each for each in timed.values() if each is not gap]
+            _compare_speed(by_id[name], measure, gap, others, limits)
+    noises = [change.speed["images_per_s"]["noise"] for change in changes if "images_per_s" in change.speed]
+    if (blind := min(noises, default=0)) > limits.max_slowdown:
+        events.warn(
+            f"The machine was noisy: if all the rows slowed alike, by under {blind:.0%}, it would not show."
+        )
     taken = {change.new_id for change in changes}
     return Comparison(limits, changes, [row.id for row in new.ran if row.id not in taken], not_compared)
 
@@ -127,16 +144,56 @@ def _compare_accuracy(change: Change, pairs: Pairs, before: float, after: float,
         change.failures.append(f"Its top-1 fell from {before:.2%} to {after:.2%}.")
 
 
-def _compare_speed(change: Change, measure: str, row: Row, other: Row, limits: Limits, tests: int) -> None:
-    before, after = getattr(row, measure), getattr(other, measure)
-    if measure == "latency_ms":
-        is_alike = before and after and row.id == other.id
-        before, after = (before["p50"], after["p50"]) if is_alike else (None, None)
-    if not (before and after):
-        return
-    slowdown = (after / before if measure == "latency_ms" else before / after) - 1
-    kind = "images_per_s" if measure == "latency_ms" else measure
-    noise = rounds.noise_between(verdict.rates(row, kind), verdict.rates(other, kind), ALPHA / tests)
-    change.speed[measure] = {"base": before, "new": after, "slowdown": slowdown, "noise": noise}
-    if slowdown > max(limits.max_slowdown, noise):
-        change.failures.append(f"{_MEASURES[measure].capitalize()} takes {slowdown:.0%} longer.")
+@dataclass(frozen=True)
+class _Gap:
+    """One measure of one row in the two results."""
+
+    before: float
+    after: float
+    longer: float
+    """The logarithm of the ratio of the times."""
+    by_round: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, measure: str, row: Row, other: Row) -> "_Gap | None":
+        before, after, kind = getattr(row, measure), getattr(other, measure), measure
+        if not (before and after) or (measure == "latency_ms" and row.id != other.id):
+            return None
+        if measure == "latency_ms":
+            before, after, kind = before["p50"], after["p50"], "images_per_s"
+        longer = math.log(before / after if kind == measure else after / before)
+        return cls(
+            before, after, longer, rounds.log_ratios(verdict.rates(row, kind), verdict.rates(other, kind))
+        )
+
+
+def _compare_speed(change: Change, measure: str, gap: _Gap, others: list[_Gap], limits: Limits) -> None:
+    """Between two runs the whole machine drifts, which more rounds do not average out. The other rows show it."""
+    limit, risk = math.log1p(limits.max_slowdown), ALPHA / (len(_MEASURES) * (len(others) + 1))
+    noise = _reach(gap.by_round, risk) * _DRIFT
+    found = {
+        "base": gap.before,
+        "new": gap.after,
+        "slowdown": math.expm1(gap.longer),
+        "noise": math.expm1(noise),
+    }
+    change.speed[measure] = found | {"beside_others": None, "noise_beside_others": None}
+    what = _MEASURES[measure].capitalize()
+    if gap.longer > max(limit, noise):
+        change.failures.append(f"{what} takes {found['slowdown']:.0%} longer.")
+    if others and (count := min(len(each.by_round) for each in (gap, *others))):
+        beside = gap.longer - float(np.median([each.longer for each in others]))
+        by_round = gap.by_round[:count] - np.mean([each.by_round[:count] for each in others], axis=0)
+        error = _reach(by_round, risk) / math.sqrt(count) * _PROCESS_LUCK
+        change.speed[measure] |= {
+            "beside_others": math.expm1(beside),
+            "noise_beside_others": math.expm1(error),
+        }
+        # On a quiet machine, a row is not blamed because the others got faster.
+        if limit - noise < gap.longer <= max(limit, noise) and beside > max(limit, error):
+            change.failures.append(f"{what} takes {math.expm1(beside):.0%} longer, going by the other rows.")
+
+
+def _reach(by_round: NDArray[np.float64], risk: float) -> float:
+    """How far one round may stray."""
+    return rounds.student(len(by_round) - 1, risk) * float(by_round.std(ddof=1)) if len(by_round) > 1 else 0.0

@@ -142,7 +142,7 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
             alive.append(self)
 
         def call(self, method, *_):
-            return {"warm_up": 1.0, "findings": {"images": 1}}.get(method)
+            return {"warm_up": 1.0, "take_turn": [1.0], "findings": {"images": 1}}.get(method)
 
         def __exit__(self, *_):
             alive.clear()

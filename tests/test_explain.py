@@ -4,6 +4,7 @@ import shlex
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -42,13 +43,13 @@ def test_a_ruined_int8_range_is_found(digits, layer, factor, fault):
     assert (first.name, fault in first.fault) == (layer, True)
 
 
-def test_the_flag_that_it_prints_takes_the_rounding_away(digits, tmp_path):
-    ruin_range(digits, "layer2.0.conv2", 200)
+def test_the_command_names_the_step_the_layer_and_the_flag(digits, tmp_path):
+    ruin_range(digits, "layer3.0.conv2", 200)
     found = pipe("explain", "--precision", "int8", "--device", "cpu", "--json", cwd=tmp_path).json[
         "explanation"
     ]
-    assert (found["cause"], found["layers"][0]["name"]) == ("precision", "layer2.0.conv2")
-    assert found["remedy"].endswith("--precision int8 --keep-float layer2.0.conv2,layer2.0.conv1")
+    assert (found["cause"], found["layers"][0]["name"]) == ("precision", "layer3.0.conv2")
+    assert found["remedy"].endswith("--precision int8 --keep-float layer3.0.conv2,layer3.0.conv1")
     precision = found["steps"][3]
     assert (precision["name"], precision["is_significant"], precision["top1_change"] < -0.1) == (
         "precision",
@@ -91,6 +92,23 @@ def test_pixels_on_the_wrong_scale_are_found(digits):
     assert likeliest(digits, DIGITS, DIGITS.targets, pixel_range=255) == "--pixel-range 1"
 
 
+def test_swapped_channels_are_found_in_tinted_digits(digits):
+    """The model is made to read the red channel alone, and the blue one holds another digit."""
+    model = onnx.load(digits.path / "onnx/fp32.onnx")
+    (stem,) = (each for each in model.graph.initializer if each.name == "conv1.weight")
+    weight = (
+        onnx.numpy_helper.to_array(stem).sum(axis=1, keepdims=True) * np.float32([1, 0, 0])[:, None, None]
+    )
+    stem.CopyFrom(onnx.numpy_helper.from_array(weight, stem.name))
+    onnx.save(model, digits.path / "onnx/fp32.onnx")
+    pictures = DIGITS.images.copy()
+    pictures[..., 2] = pictures[::-1, ..., 2]
+    assert (
+        likeliest(digits, replace(DIGITS, images=pictures), DIGITS.targets, channel_order="bgr")
+        == "--channel-order rgb"
+    )
+
+
 def test_the_wrong_interpolation_is_found(digits):
     """The digits are enlarged and given a fine grain, which any filter but `nearest` averages away."""
     large = np.stack(
@@ -101,6 +119,7 @@ def test_the_wrong_interpolation_is_found(digits):
     assert likeliest(digits, images, DIGITS.targets, interpolation="nearest").startswith("--interpolation ")
 
 
+@pytest.mark.slow
 def test_swapped_channels_are_found(real_data, tmp_path):
     statistics = "--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225", "--channel-order", "bgr"
     pipe(

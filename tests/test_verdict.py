@@ -95,7 +95,7 @@ def test_a_noisy_machine_gets_a_warning(notes, noise, warned):
 
 
 def test_a_lost_row_fails_the_command_only_if_it_was_named(digits, tmp_path):
-    ruin_range(digits, "layer2.0.conv2", 200)
+    ruin_range(digits, "linear", 200)
     common = "bench", "--engine", "ort", "--device", "cpu", "--iterations", 4
     done = pipe(*common, cwd=tmp_path)
     assert done.stdout.splitlines()[-1].startswith("Ship onnx/fp32.onnx with ort")

@@ -72,15 +72,15 @@ class _Writer:
         node, scales, is_matmul = layer.node, parameters.scales, layer.node.op_type == "MatMul"
         source = self._read(layer.input, node)
         weight = self._parameter(
-            f"{layer.name}.weight", parameters.weight.T if is_matmul else parameters.weight, scales, is_matmul
+            f"{layer.name}.W", parameters.weight.T if is_matmul else parameters.weight, scales, is_matmul
         )
         if scales is not None and integer_biases and not is_matmul:
             steps = scales * np.float32(self._grids[layer.input].scale)
             bias = self._parameter(
-                f"{layer.name}.bias", np.rint(parameters.bias / steps).astype(np.int32), steps
+                f"{layer.name}.B", np.rint(parameters.bias / steps).astype(np.int32), steps
             )
         else:
-            bias = self._constant(f"{layer.name}.bias", parameters.bias)
+            bias = self._constant(f"{layer.name}.B", parameters.bias)
         if is_matmul:
             product = self._emit("MatMul", [source, weight], f"{layer.name}/product")
             self._emit("Add", [product, bias], layer.output)

@@ -108,7 +108,10 @@ class Graph:
     def rebuilt(self, nodes: list[NodeProto], constants: dict[str, NDArray[Any]]) -> onnx.ModelProto:
         """A model of these nodes, with whichever of the old and new constants they read."""
         graph, known = self.model.graph, self.constants | constants
-        read = dict.fromkeys(name for node in nodes for name in node.input if name in known)
+        made = {name for node in nodes for name in node.output}
+        read = dict.fromkeys(
+            name for node in nodes for name in node.input if name in known and name not in made
+        )
         tensors = [numpy_helper.from_array(np.asarray(known[name], order="C"), name) for name in read]
         return helper.make_model(
             helper.make_graph(nodes, graph.name, graph.input, graph.output, tensors),

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.measure.paired import ALPHA
 
 
 def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float | None, float | None]:
     """Of rates from the same interleaved rounds: the geometric mean ratio, and its 95% interval."""
-    logs = np.log(ours) - np.log(theirs)
+    logs = log_ratios(ours, theirs)
     if len(logs) < 2:
         return math.exp(logs[0]), None, None
     reach = student(len(logs) - 1, ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
@@ -27,12 +28,10 @@ def spread(rates: Sequence[float]) -> float:
     return float(np.log(rates).std(ddof=1)) if len(rates) > 1 else 0.0
 
 
-def noise_between(first: Sequence[float], second: Sequence[float], alpha: float) -> float:
-    """How far apart two runs may be by chance, as a share, going by the spread of their rounds."""
-    if min(len(first), len(second)) < 2:
-        return 0.0
-    error = math.sqrt(sum(spread(each) ** 2 / len(each) for each in (first, second)))
-    return math.expm1(student(len(first) + len(second) - 2, alpha) * error)
+def log_ratios(ours: Sequence[float], theirs: Sequence[float]) -> NDArray[np.float64]:
+    """Round by round, for as many as both have."""
+    count = min(len(ours), len(theirs))
+    return np.log(np.divide(ours[:count], theirs[:count]))
 
 
 def student(degrees: float, tail: float) -> float:

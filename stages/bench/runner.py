@@ -23,7 +23,7 @@ from pipeline.measure.memory import peak_memory_mb
 from stages.options import Timing
 
 _WARM_UP = Span(calls=2, seconds=0.25)
-_ENGINE_ROUND = Span(calls=1, seconds=0.15)
+_ENGINE_ROUND = Span(calls=1, seconds=0.06)
 _MOST_SAMPLES = 200
 _FED_ROUND_SECONDS = 0.1
 _SHORTEST_PART_SECONDS = 2  # a feed takes a batch's time to start, which must stay a small share
@@ -92,6 +92,10 @@ class RowRunner:
             Span(len(range(number, timing.iterations, timing.turns))) if timing.iterations else _ENGINE_ROUND
         )
         self._put(self._setting.batch_size)
+        return self.time_engine(span)
+
+    def time_engine(self, span: Span = _ENGINE_ROUND) -> list[float]:
+        """A round of the engine alone, on the batch that the last turn left in place."""
         if min(self._durations, default=0) < _SLOW_CALL_SECONDS:
             self._streams.time(Span(1))
         durations = self._streams.time(span)

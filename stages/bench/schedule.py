@@ -18,8 +18,9 @@ from pipeline.worker import Worker
 from stages.bench.runner import RowRunner, Workload
 from stages.options import Timing
 
-_PAUSE_SECONDS = 0.05  # for the last row's threads to stop spinning
+_PAUSE_SECONDS = 0.02  # for the last row's threads to stop spinning
 _MOST_IN_A_GROUP = 12
+_QUICK_BATCH_SECONDS, _MORE_ROUNDS = 0.1, 30
 
 
 @dataclass
@@ -99,14 +100,25 @@ def _start_group(
 
 def _take_turns(group: list[tuple[Entry, Worker]], timing: Timing) -> None:
     """Interleaved rounds, so that a machine that drifts does so for every row alike."""
-    turns = [(number, *member) for number in range(timing.turns) for member in group]
-    for number, entry, worker in events.track(turns, "Scoring and timing in turns", len(turns)):
-        if entry.alive:
+    slowest = 0.0
+
+    def each(numbers: range, activity: str) -> Iterator[tuple[int, Entry, Worker]]:
+        turns = [(number, *member) for number in numbers for member in group]
+        for turn in (turn for turn in events.track(turns, activity, len(turns)) if turn[1].alive):
             time.sleep(_PAUSE_SECONDS)
+            yield turn
+
+    for number, entry, worker in each(range(timing.turns), "Scoring and timing in turns"):
+        with entry.guard():
+            slowest = max(slowest, min(worker.call("take_turn", number, timing)))
+    # A short round says little on a noisy machine, and costs little.
+    if slowest < _QUICK_BATCH_SECONDS and not (timing.iterations or timing.rounds):
+        for _, entry, worker in each(range(_MORE_ROUNDS), "Timing the engines in turns"):
             with entry.guard():
-                worker.call("take_turn", number, timing)
-                if number == timing.turns - 1:
-                    _collect(entry, worker)
+                worker.call("time_engine")
+    for entry, worker in (member for member in group if member[0].alive):
+        with entry.guard():
+            _collect(entry, worker)
 
 
 def _collect(entry: Entry, worker: Worker) -> None:

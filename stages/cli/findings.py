@@ -20,7 +20,9 @@ def comparison(terminal: Terminal, base: Path, new: Path, found: Comparison) -> 
         "comparison": asdict(found),
     }
     terminal.say(f"{short(new)} against {short(base)}", "bold")
-    table = tables.new("row", ">top-1", ">change, points", ">engine\ntime", ">fed\ntime", "")
+    table = tables.new(
+        "row", ">top-1", ">change, points", ">engine\ntime", ">beside the\nother rows", ">fed\ntime", ""
+    )
     for change in found.changes:
         top1 = change.top1
         accuracy = (
@@ -28,7 +30,8 @@ def comparison(terminal: Terminal, base: Path, new: Path, found: Comparison) -> 
             if top1
             else "--"
         )
-        speeds = (_slowdown(change.speed.get(name)) for name in ("images_per_s", "fed_images_per_s"))
+        engine, fed = (change.speed.get(name, {}) for name in ("images_per_s", "fed_images_per_s"))
+        speeds = _longer(engine), _longer(engine, "beside_others", "noise_beside_others"), _longer(fed)
         outcome = plain("fails", "red") if change.failures else plain("passes", "green")
         table.add_row(plain(change.id), *accuracy, *speeds, outcome)
     terminal.show(table)
@@ -51,8 +54,8 @@ def comparison(terminal: Terminal, base: Path, new: Path, found: Comparison) -> 
         terminal.say(f"No regression{' in what could be compared' * bool(found.not_compared)}.", "bold")
 
 
-def _slowdown(found: dict[str, Any] | None) -> str:
-    return f"{found['slowdown']:+.0%} [{found['noise']:.0%}]" if found else "-"
+def _longer(found: dict[str, Any], value: str = "slowdown", noise: str = "noise") -> str:
+    return "-" if found.get(value) is None else f"{found[value]:+.0%} [{found[noise]:.0%}]"
 
 
 def explanation(terminal: Terminal, bundle: Bundle, found: Explanation) -> None:

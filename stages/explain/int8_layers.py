@@ -52,7 +52,7 @@ def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list
     # A tensor is laid to the layers that read it; failing those, to the ones that write it.
     read = {layer.input for layer in exact.layers} | {placed[x].get(x.input) for x in exact.layers}
     found = []
-    for layer in (layer for layer in exact.layers if f"{layer.name}.weight/integers" in rounded.constants):
+    for layer in (layer for layer in exact.layers if f"{layer.name}.W/integers" in rounded.constants):
         inputs = {layer.input, placed[layer].get(layer.input)}
         own = [name for name in placed[layer] if name in grids and (name in inputs or name not in read)]
         worst = min(own, key=lambda name: decibels(*local[name][:2]))

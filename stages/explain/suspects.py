@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import PipeError
 from pipeline.feeds.base import is_fitted
 from pipeline.measure.accuracy import log_softmax
-from pipeline.measure.paired import ALPHA
+from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.measure.rounds import student
 from pipeline.preprocess import INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
 from stages.explain.findings import Suspect
@@ -29,48 +30,79 @@ _VALUES = {
 _CAFFE_MEAN = (103.939, 116.779, 123.68)
 _FIRST_LOOK = 48  # images, after which what is plainly worse is dropped
 _WORTHWHILE = 0.95  # of the loss: a smaller gain is more likely a quirk of these images than a mistake
+_LEAST_GAIN = 0.005  # in top-1
 _MOST_MISTAKES = 3
 _SHARPNESSES = np.geomspace(1 / 64, 64, 49, dtype=np.float32)
+
+
+class _Candidate(NamedTuple):
+    preprocess: Preprocess
+    name: str
+    logits: Floats
 
 
 def examine(bundle: Bundle, fp32: Path, images: Dataset, targets: Indices, baseline: Floats) -> list[Suspect]:
     """All that were tried, the likeliest first. Once one fits, the others are tried on top of it."""
     own, published = bundle.preprocess, _published(bundle)
-    start, start_name, start_logits = own, "", baseline
+    start = _Candidate(own, "", baseline)
     found: dict[Preprocess, Suspect] = {}
     for _ in range(_MOST_MISTAKES):
         options = {
-            each: name for name, each in _alternatives(start, images) if each != own and each not in found
+            each: f"{start.name}, and " * bool(start.name) + name
+            for name, each in _alternatives(start.preprocess, images)
         }
-        if published and published != own and published not in found:
-            options[published] = "it is not the published one"
+        options |= {published: "it is not the published one"} if published else {}
+        options = {each: name for each, name in options.items() if each != own and each not in found}
         better = []
         for preprocess, name in events.track(options.items(), "Trying other preprocessing", len(options)):
             logits = logits_of(fp32, batches(preprocess, images, _FIRST_LOOK))
-            if len(images) > _FIRST_LOOK and _gain(start_logits, logits, targets)[1] > -2:
+            if len(images) > _FIRST_LOOK and _gain(start.logits, logits, targets)[1] > -2:
                 logits = logits_of(fp32, batches(preprocess, images))
-            ratio, score = _gain(start_logits, logits, targets)
-            is_published = preprocess == published
-            # The published preprocessing needs no proof, only to be no worse.
-            fits = ratio < _WORTHWHILE and score > student(max(len(logits) - 1, 1), ALPHA / len(options))
-            fits = len(logits) == len(images) and (fits or (is_published and ratio <= 1))
-            name = name if is_published else f"{start_name}{name}"
-            flags = " ".join(flag for key, flag in preprocess.flags().items() if flag != own.flags()[key])
+            tried, is_published = _Candidate(preprocess, name, logits), preprocess == published
+            fits = len(logits) == len(images) and _fits_better(
+                start, tried, targets, len(options), is_published
+            )
             top1 = float(np.mean(logits.argmax(axis=1) == targets[: len(logits)]))
-            overall = _gain(baseline, logits, targets)[0]
-            found[preprocess] = Suspect(name, flags, len(logits), top1, overall, is_published, fits)
-            better += [(not is_published, ratio, name, preprocess, logits)] if fits else []
+            ratio, flags = _gain(baseline, logits, targets)[0], " ".join(_flags(own, preprocess))
+            found[preprocess] = Suspect(name, flags, len(logits), top1, ratio, is_published, fits)
+            better += [tried] if fits else []
         if not better:
             break
-        *_, name, start, start_logits = min(
-            better, key=lambda each: each[1] * (1 if each[0] else _WORTHWHILE)
+        # Of those that are about as good as the best, the one that asks least of chance.
+        best = min(better, key=lambda each: found[each.preprocess].loss_ratio)
+        start = min(
+            (each for each in better if _pairs(best, each, targets).chance_of_such_a_loss() > ALPHA),
+            key=lambda each: (
+                each.preprocess != published,
+                len(_flags(own, each.preprocess)),
+                found[each.preprocess].loss_ratio,
+            ),
         )
-        start_name = f"{name}, and "
-        if start == published:
+        if start.preprocess == published:
             break
-    return sorted(
-        found.values(), key=lambda each: (each is not found.get(start), not each.is_likely, each.loss_ratio)
-    )
+    chosen = found.get(start.preprocess)
+    return sorted(found.values(), key=lambda each: (each is not chosen, not each.is_likely, each.loss_ratio))
+
+
+def _fits_better(
+    start: _Candidate, tried: _Candidate, targets: Indices, tests: int, is_published: bool
+) -> bool:
+    """The loss shows a gain far sooner than top-1 does, but a gain in the loss alone is no mistake undone."""
+    (ratio, score), undone = _gain(start.logits, tried.logits, targets), _pairs(tried, start, targets)
+    if is_published:  # it needs no proof, only to be no worse
+        return ratio <= 1 or score > -1
+    is_clear = ratio < _WORTHWHILE and score > student(max(len(targets) - 1, 1), ALPHA / tests)
+    if start.name:  # a second mistake is less likely than a first
+        return is_clear and undone.chance_of_such_a_loss() <= ALPHA / tests
+    return is_clear and -undone.difference >= _LEAST_GAIN
+
+
+def _pairs(first: _Candidate, second: _Candidate, targets: Indices) -> Pairs:
+    return Pairs.of(first.logits.argmax(axis=1) == targets, second.logits.argmax(axis=1) == targets)
+
+
+def _flags(own: Preprocess, other: Preprocess) -> list[str]:
+    return [flag for name, flag in other.flags().items() if flag != own.flags()[name]]
 
 
 def _published(bundle: Bundle) -> Preprocess | None:
