@@ -2,10 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple
 
 from pipeline import events, verdict
 from pipeline.errors import BadInput, CheckFailed, PipeError
@@ -14,14 +11,19 @@ from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.results import Result, Row
 
 _MACHINE = ("cpu", "cpu_features", "cpus", "gpus")
-# Both were measured on a shared virtual machine. Whole runs differ by this share of what single rounds do;
-_DRIFT = 0.6
-# and a row differs from its fellows by this much more than its rounds foretell, as its process is new.
-_PROCESS_LUCK = 1.25
+_MISFIT = 0.15  # an engine follows the machine's pace only to within this share of its change
+
+
+class _Measure(NamedTuple):
+    name: str
+    leeway: float
+    """How much further whole runs stray than their rounds foretell, as seen on a shared virtual machine."""
+
+
 _MEASURES = {
-    "images_per_s": "the engine",
-    "latency_ms": "the median latency",
-    "fed_images_per_s": "files to labels",
+    "images_per_s": _Measure("The engine", 1.6),
+    "latency_ms": _Measure("The median batch", 2.5),
+    "fed_images_per_s": _Measure("The way from files to labels", 2),
 }
 
 
@@ -101,18 +103,14 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
             continue
         if same_data and row.top1 is not None and other.top1 is not None:
             _compare_accuracy(change, _pairs(base, row, new, other), row.top1, other.top1, limits)
-    by_id = {change.id: change for change in changes}
-    for measure in (
-        each for each in _MEASURES if not differing and (same_data or each != "fed_images_per_s")
-    ):
-        timed = {row.id: gap for row, other in both if (gap := _Gap.of(measure, row, other))}
-        for name, gap in timed.items():
-            others = [each for each in timed.values() if each is not gap]
-            _compare_speed(by_id[name], measure, gap, others, limits)
+        for measure in (
+            each for each in _MEASURES if not differing and (same_data or each != "fed_images_per_s")
+        ):
+            _compare_speed(change, measure, row, other, limits, rows=len(both))
     noises = [change.speed["images_per_s"]["noise"] for change in changes if "images_per_s" in change.speed]
-    if (blind := min(noises, default=0)) > limits.max_slowdown:
+    if (blind := max(noises, default=0)) > limits.max_slowdown:
         events.warn(
-            f"The machine was noisy: if all the rows slowed alike, by under {blind:.0%}, it would not show."
+            f"The machine was noisy, so a slowdown of up to {blind:.0%} may not show. Raise --rounds."
         )
     taken = {change.new_id for change in changes}
     return Comparison(limits, changes, [row.id for row in new.ran if row.id not in taken], not_compared)
@@ -144,56 +142,32 @@ def _compare_accuracy(change: Change, pairs: Pairs, before: float, after: float,
         change.failures.append(f"Its top-1 fell from {before:.2%} to {after:.2%}.")
 
 
-@dataclass(frozen=True)
-class _Gap:
-    """One measure of one row in the two results."""
-
-    before: float
-    after: float
-    longer: float
-    """The logarithm of the ratio of the times."""
-    by_round: NDArray[np.float64]
-
-    @classmethod
-    def of(cls, measure: str, row: Row, other: Row) -> "_Gap | None":
-        before, after, kind = getattr(row, measure), getattr(other, measure), measure
-        if not (before and after) or (measure == "latency_ms" and row.id != other.id):
-            return None
-        if measure == "latency_ms":
-            before, after, kind = before["p50"], after["p50"], "images_per_s"
-        longer = math.log(before / after if kind == measure else after / before)
-        return cls(
-            before, after, longer, rounds.log_ratios(verdict.rates(row, kind), verdict.rates(other, kind))
+def _compare_speed(change: Change, measure: str, row: Row, other: Row, limits: Limits, rows: int) -> None:
+    """Between two runs a machine drifts, which more rounds do not average out. Its pace shows how far."""
+    before, after, kind = getattr(row, measure), getattr(other, measure), measure
+    if not (before and after) or (measure == "latency_ms" and row.id != other.id):
+        return
+    if measure == "latency_ms":
+        before, after, kind = before["p50"], after["p50"], "images_per_s"
+    longer = math.log(before / after if kind == measure else after / before)
+    gaps, paces = (
+        rounds.log_ratios(verdict.rates(row, k), verdict.rates(other, k)) for k in (kind, "machine_pace")
+    )
+    drift, noise = 0.0, 0.0
+    if len(paces) >= len(gaps) > 1:
+        drift, strays = float(paces[: len(gaps)].mean()), gaps - paces[: len(gaps)]
+        error = float(strays.std(ddof=1)) / math.sqrt(len(gaps))
+        noise = _MEASURES[measure].leeway * (
+            rounds.student(len(gaps) - 1, ALPHA / rows) * error + _MISFIT * abs(drift)
         )
-
-
-def _compare_speed(change: Change, measure: str, gap: _Gap, others: list[_Gap], limits: Limits) -> None:
-    """Between two runs the whole machine drifts, which more rounds do not average out. The other rows show it."""
-    limit, risk = math.log1p(limits.max_slowdown), ALPHA / (len(_MEASURES) * (len(others) + 1))
-    noise = _reach(gap.by_round, risk) * _DRIFT
-    found = {
-        "base": gap.before,
-        "new": gap.after,
-        "slowdown": math.expm1(gap.longer),
-        "noise": math.expm1(noise),
+    figures = {"slowdown": longer, "machine_slowdown": drift, "own_slowdown": longer - drift, "noise": noise}
+    found = change.speed[measure] = {"base": before, "new": after} | {
+        k: math.expm1(v) for k, v in figures.items()
     }
-    change.speed[measure] = found | {"beside_others": None, "noise_beside_others": None}
-    what = _MEASURES[measure].capitalize()
-    if gap.longer > max(limit, noise):
-        change.failures.append(f"{what} takes {found['slowdown']:.0%} longer.")
-    if others and (count := min(len(each.by_round) for each in (gap, *others))):
-        beside = gap.longer - float(np.median([each.longer for each in others]))
-        by_round = gap.by_round[:count] - np.mean([each.by_round[:count] for each in others], axis=0)
-        error = _reach(by_round, risk) / math.sqrt(count) * _PROCESS_LUCK
-        change.speed[measure] |= {
-            "beside_others": math.expm1(beside),
-            "noise_beside_others": math.expm1(error),
-        }
-        # On a quiet machine, a row is not blamed because the others got faster.
-        if limit - noise < gap.longer <= max(limit, noise) and beside > max(limit, error):
-            change.failures.append(f"{what} takes {math.expm1(beside):.0%} longer, going by the other rows.")
-
-
-def _reach(by_round: NDArray[np.float64], risk: float) -> float:
-    """How far one round may stray."""
-    return rounds.student(len(by_round) - 1, risk) * float(by_round.std(ddof=1)) if len(by_round) > 1 else 0.0
+    if found["own_slowdown"] > max(limits.max_slowdown, found["noise"]):
+        allowing = f", allowing for the machine's own {found['machine_slowdown']:+.0%}" * (
+            abs(drift) >= 0.005
+        )
+        change.failures.append(
+            f"{_MEASURES[measure].name} takes {found['own_slowdown']:.0%} longer{allowing}."
+        )

@@ -22,10 +22,10 @@ def spoiled(labels, share, seed=1):
     )
 
 
-def row(name, labels, rate, batch_size=32, noise=0.02, seed=0):
+def row(name, labels, rate, batch_size=32, noise=0.02, seed=0, pace=1.0):
     engine, precision = name.split()
     made = Row.of(Setting(engine, CPU, precision, batch_size), "pillow")
-    rates = rate * np.exp(np.random.default_rng([seed, int(rate)]).normal(0, noise, 10))
+    rates = pace * rate * np.exp(np.random.default_rng([seed, int(rate)]).normal(0, noise, 10))
     durations = np.repeat(batch_size / rates, 10)
     made.options, made.hardware = {"streams": 1, "input_type": "float32"}, "CPU"
     made.artifact = {"path": f"/bundle/onnx/{precision}.onnx", "sha256": "0", "bytes": 10**6}
@@ -35,7 +35,11 @@ def row(name, labels, rate, batch_size=32, noise=0.02, seed=0):
         clock.percentiles_ms(durations),
         clock.samples_ms(durations, 200),
     )
-    made.rounds = {"images_per_s": rates.tolist(), "fed_images_per_s": (0.8 * rates).tolist()}
+    made.rounds = {
+        "images_per_s": rates.tolist(),
+        "fed_images_per_s": (0.8 * rates).tolist(),
+        "machine_pace": [pace] * 10,
+    }
     return made
 
 

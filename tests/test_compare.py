@@ -36,6 +36,13 @@ def test_a_fifth_slower_fails_unless_allowed():
     assert status(run(rate=200), run(1)) == 0
 
 
+def test_a_slower_machine_is_no_slower_model_and_a_faster_one_hides_none():
+    def on(pace, rate=100):
+        return result(TARGETS, row("torch fp32", LABELS, rate, pace=pace))
+
+    assert (status(on(1), on(0.7)), status(on(1), on(1.25, rate=80))) == (0, 1)
+
+
 def test_a_loss_fails_only_beyond_the_threshold_and_the_noise():
     assert status(run(), run(labels=spoiled(LABELS, 0.022))) == 1
     assert status(run(), run(labels=spoiled(LABELS, 0.022)), max_drop=0.03) == 0

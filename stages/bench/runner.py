@@ -16,7 +16,7 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines import Setting
 from pipeline.engines.streams import Streams
 from pipeline.feeds import Batch, open_feed
-from pipeline.measure import clock
+from pipeline.measure import clock, yardstick
 from pipeline.measure.accuracy import Scorer
 from pipeline.measure.clock import Span
 from pipeline.measure.memory import peak_memory_mb
@@ -58,7 +58,11 @@ class RowRunner:
         self._parts = [np.arange(len(workload.images))]
         self._durations: list[float] = []
         self._fed_images, self._fed_seconds, self._waited = 0, 0.0, 0.0
-        self._rounds: dict[str, list[float]] = {"images_per_s": [], "fed_images_per_s": []}
+        self._rounds: dict[str, list[float]] = {
+            "images_per_s": [],
+            "fed_images_per_s": [],
+            "machine_pace": [],
+        }
 
     def score(self) -> None:
         self._label(
@@ -96,6 +100,7 @@ class RowRunner:
 
     def time_engine(self, span: Span = _ENGINE_ROUND) -> list[float]:
         """A round of the engine alone, on the batch that the last turn left in place."""
+        self._rounds["machine_pace"].append(yardstick.pace())  # first, while no thread of the engine spins
         if min(self._durations, default=0) < _SLOW_CALL_SECONDS:
             self._streams.time(Span(1))
         durations = self._streams.time(span)

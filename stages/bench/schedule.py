@@ -20,7 +20,7 @@ from stages.options import Timing
 
 _PAUSE_SECONDS = 0.02  # for the last row's threads to stop spinning
 _MOST_IN_A_GROUP = 12
-_QUICK_BATCH_SECONDS, _MORE_ROUNDS = 0.1, 30
+_QUICK_BATCH_SECONDS, _MORE_ROUNDS = 0.1, 10
 
 
 @dataclass

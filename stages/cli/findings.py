@@ -21,7 +21,7 @@ def comparison(terminal: Terminal, base: Path, new: Path, found: Comparison) -> 
     }
     terminal.say(f"{short(new)} against {short(base)}", "bold")
     table = tables.new(
-        "row", ">top-1", ">change, points", ">engine\ntime", ">beside the\nother rows", ">fed\ntime", ""
+        "row", ">top-1", ">change, points", ">engine\ntime", ">fed\ntime", ">machine\ntime", ""
     )
     for change in found.changes:
         top1 = change.top1
@@ -31,7 +31,7 @@ def comparison(terminal: Terminal, base: Path, new: Path, found: Comparison) -> 
             else "--"
         )
         engine, fed = (change.speed.get(name, {}) for name in ("images_per_s", "fed_images_per_s"))
-        speeds = _longer(engine), _longer(engine, "beside_others", "noise_beside_others"), _longer(fed)
+        speeds = _longer(engine), _longer(fed), f"{engine['machine_slowdown']:+.0%}" if engine else "-"
         outcome = plain("fails", "red") if change.failures else plain("passes", "green")
         table.add_row(plain(change.id), *accuracy, *speeds, outcome)
     terminal.show(table)
@@ -40,7 +40,7 @@ def comparison(terminal: Terminal, base: Path, new: Path, found: Comparison) -> 
     terminal.say(
         f"A row fails beyond both the noise (in brackets) and the limits: "
         f"{100 * limits.max_drop:g} points of top-1, "
-        f"and {100 * limits.max_slowdown:g}% more time.",
+        f"and {100 * limits.max_slowdown:g}% more time, after the machine's own change.",
         "dim",
     )
     if found.added:
@@ -54,8 +54,8 @@ def comparison(terminal: Terminal, base: Path, new: Path, found: Comparison) -> 
         terminal.say(f"No regression{' in what could be compared' * bool(found.not_compared)}.", "bold")
 
 
-def _longer(found: dict[str, Any], value: str = "slowdown", noise: str = "noise") -> str:
-    return "-" if found.get(value) is None else f"{found[value]:+.0%} [{found[noise]:.0%}]"
+def _longer(found: dict[str, Any]) -> str:
+    return f"{found['own_slowdown']:+.0%} [{found['noise']:.0%}]" if found else "-"
 
 
 def explanation(terminal: Terminal, bundle: Bundle, found: Explanation) -> None:

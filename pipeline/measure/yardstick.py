@@ -1,0 +1,26 @@
+"""Fixed arithmetic that is timed in each round, so that a slower machine is not taken for a slower model."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from pipeline import environment
+from pipeline.measure import clock
+from pipeline.measure.clock import Span
+
+_SHAPE = (64, 48, 48)  # products so small that no BLAS starts threads of its own, which would go on spinning
+_SPAN = Span(calls=3, seconds=0.015)
+_MOST_THREADS = 4
+
+
+def pace() -> float:
+    """Products per second. Only its ratio to another reading on the same machine means anything."""
+
+    def on_one_core(_: int) -> float:
+        left, out = np.ones(_SHAPE, np.float32), np.empty(_SHAPE, np.float32)
+        right = left.copy()
+        return _SHAPE[0] / float(np.median(clock.time_calls(lambda: np.matmul(left, right, out=out), _SPAN)))
+
+    threads = min(environment.default_threads(), _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        return min(pool.map(on_one_core, range(threads)))  # an engine's threads wait for the slowest
