@@ -50,6 +50,11 @@ def open_result(path: Path | None) -> Stored:
         return Stored(_read(path), path, Bundle(holder) if is_held else None)
     bundle = workspace.open_bundle(path)
     if found := newest_in(bundle):
+        held = {record.sha256 for record in bundle.manifest.files.values()}
+        if any(row.artifact and row.artifact["sha256"] not in held for row in found.result.ran):
+            events.warn(
+                f"The files of {bundle.path} have changed since its newest result. Run `pipe bench` again."
+            )
         return found
     raise BadInput(f"{bundle.path} holds no result yet. Run `pipe bench` on it first.")
 

@@ -4,24 +4,27 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from pipeline import verdict, wording
+from pipeline.measure.budget import DEFAULT_BUDGET
 from pipeline.results import Result, Row
 
 _ENGINE, _FED = "images_per_s", "fed_images_per_s"
+_CHANGES_PER_LOSS = 10  # most labels that change were wrong before too, but hardly more than nine in ten
 
 
 def recommend(result: Result) -> dict[str, Any] | None:
     """None if nothing was timed."""
     if not (timed := [row for row in result.ran if row.rounds]):
         return None
-    if not (fit := [row for row in timed if may_ship(row, strict=result.strict)]):
+    if not (fit := [row for row in timed if may_ship(result, row)]):
         return {
             "sentence": "Ship none of these: no row is shown to keep the accuracy.",
             "latency": None,
             "throughput": None,
         }
     # The latency of a larger batch, or of one stream among several, is not that of a request.
-    smallest = min((row.options["streams"], row.batch_size) for row in fit)
-    quickest = _best([row for row in fit if (row.options["streams"], row.batch_size) == smallest], _ENGINE)
+    contenders = [row for row in fit if not row.is_plain_torch] or fit
+    streams, size = min((row.options["streams"], row.batch_size) for row in contenders)
+    quickest = _best([r for r in fit if r.options["streams"] <= streams and r.batch_size == size], _ENGINE)
     kind = _FED if all(row.fed_images_per_s for row in fit) else _ENGINE
     fastest = _best(fit, kind)
     latency, throughput = (
@@ -29,6 +32,7 @@ def recommend(result: Result) -> dict[str, Any] | None:
         _pick(fastest, fastest.fed_speedup or fastest.speedup),
     )
     alone = f"{_speed(result, quickest, quickest.speedup)} at batch {quickest.batch_size}"
+    alone += f" on {streams} streams" * (quickest.options["streams"] > 1)
     fed = _speed(result, fastest, throughput["speedup"]) + " from files to labels" * (kind == _FED)
     sentence = f"Ship {_what(result, quickest)} for "
     if quickest is fastest:
@@ -42,10 +46,17 @@ def recommend(result: Result) -> dict[str, Any] | None:
     return {"sentence": sentence, "latency": latency, "throughput": throughput}
 
 
-def may_ship(row: Row, *, strict: bool) -> bool:
-    if row.verdict == "undecided":  # where the scored images cannot tell, the judging images may have
-        return not strict and row.options.get("budget") != "missed"
-    return row.verdict == "kept"
+def may_ship(result: Result, row: Row) -> bool:
+    if row.verdict != "undecided":
+        return row.verdict == "kept"
+    # Where the scored images cannot tell, the judging images may have, or the labels that changed.
+    is_real = row.fed_images_per_s is not None
+    strays = (
+        is_real
+        and row.top1 is None
+        and 1 - (row.agreement or 0) > _CHANGES_PER_LOSS * (1 - result.keep_accuracy)
+    )
+    return not (result.strict or strays or row.options.get("budget") == "missed")
 
 
 def file_of(result: Result, row: Row) -> str:
@@ -101,7 +112,8 @@ def _accuracy(result: Result, row: Row) -> str:
         )
     if row is reference:
         return f"top-1 {row.top1:.2%}"
-    standing = "accuracy kept"
+    is_usual = result.keep_accuracy == DEFAULT_BUDGET
+    standing = "accuracy kept" if is_usual else f"{100 * result.keep_accuracy:g}% of it kept"
     if row.verdict == "undecided":
         needed = (row.comparison or {}).get("images_to_decide")
         standing = f"undecided on {row.images:,} images" + f", about {needed or 0:,} would decide" * bool(

@@ -58,7 +58,16 @@ def stored(bundle: Bundle) -> list[Tuning]:
 
 def is_current(bundle: Bundle, tuning: Tuning) -> bool:
     name = _name(tuning.objective)
-    return tuning.artifact in bundle.manifest.files and bundle.is_current(name, _recipe(bundle, tuning))
+    return _has_same_tools(bundle, tuning.artifact) and bundle.is_current(name, _recipe(bundle, tuning))
+
+
+def _has_same_tools(bundle: Bundle, name: str) -> bool:
+    """If not, the file would be made anew, which is too much work for learning that the tuning is stale."""
+    if (record := bundle.manifest.files.get(name)) is None:
+        return False
+    tools = record.made_from.tools
+    is_same = not tools or environment.versions(*tools.keys() - {"pipe"}) == tools
+    return is_same and all(_has_same_tools(bundle, each) for each in record.made_from.inputs)
 
 
 def _recipe(bundle: Bundle, tuning: Tuning) -> Recipe:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from pipeline import events, verdict
 from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.measure import rounds
+from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.results import Result, Row
 
@@ -103,6 +104,9 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
             continue
         if same_data and row.top1 is not None and other.top1 is not None:
             _compare_accuracy(change, _pairs(base, row, new, other), row.top1, other.top1, limits)
+        is_newly_lost = other.verdict == "lost" != row.verdict and base.keep_accuracy >= new.keep_accuracy
+        if is_newly_lost and not change.failures and (same_data or NO_LABEL in (other.top_labels or ())):
+            change.failures.append(f"Its verdict is now lost. {other.verdict_reason}")
         for measure in (
             each for each in _MEASURES if not differing and (same_data or each != "fed_images_per_s")
         ):
@@ -119,7 +123,7 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
 def _counterpart(row: Row, new: Result) -> Row | None:
     """Tuning may settle on another setting each time, so a tuned row pairs with the one of its objective."""
     retuned = (other for other in new.rows if row.tuned and other.objective == row.objective)
-    return new.row(row.id) or next(retuned, None)
+    return next(retuned, None) or new.row(row.id)
 
 
 def _pairs(base: Result, row: Row, new: Result, other: Row) -> Pairs:
@@ -153,8 +157,10 @@ def _compare_speed(change: Change, measure: str, row: Row, other: Row, limits: L
     gaps, paces = (
         rounds.log_ratios(verdict.rates(row, k), verdict.rates(other, k)) for k in (kind, "machine_pace")
     )
+    if row.device != "cpu" or len(paces) < len(gaps):  # the pace is the CPU's, and says nothing of a GPU
+        paces = 0 * gaps
     drift, noise = 0.0, 0.0
-    if len(paces) >= len(gaps) > 1:
+    if len(gaps) > 1:
         drift, strays = float(paces[: len(gaps)].mean()), gaps - paces[: len(gaps)]
         error = float(strays.std(ddof=1)) / math.sqrt(len(gaps))
         noise = _MEASURES[measure].leeway * (
@@ -164,7 +170,7 @@ def _compare_speed(change: Change, measure: str, row: Row, other: Row, limits: L
     found = change.speed[measure] = {"base": before, "new": after} | {
         k: math.expm1(v) for k, v in figures.items()
     }
-    if found["own_slowdown"] > max(limits.max_slowdown, found["noise"]):
+    if longer > 0 and found["own_slowdown"] > max(limits.max_slowdown, found["noise"]):
         allowing = f", allowing for the machine's own {found['machine_slowdown']:+.0%}" * (
             abs(drift) >= 0.005
         )

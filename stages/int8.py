@@ -57,7 +57,7 @@ class Request:
         return Request(
             self.keep_accuracy if make.keep_accuracy is None else make.keep_accuracy,
             first,
-            self.replay or make.recipe is not None,
+            make.recipe is not None or (self.replay and make.search_time is None),
             self.search_time if make.search_time is None else make.search_time,
         )
 

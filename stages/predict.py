@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline import events, tuning, workspace
+from pipeline import events, result_files, tuning, workspace
 from pipeline.bundle import Bundle
 from pipeline.data import DIGITS
 from pipeline.data.dataset import WHOLE, Dataset
@@ -18,6 +18,7 @@ from pipeline.feeds import FEEDS, open_feed
 from pipeline.images import has_images, walk_images
 from pipeline.measure.accuracy import log_softmax, require_finite
 from pipeline.preprocess import Floats
+from pipeline.results import Row
 from pipeline.tuning import THROUGHPUT
 from stages import tune
 from stages.build import artifact_for
@@ -90,7 +91,7 @@ def choose_way(exporter: Exporter, named: Setting | None, images: Listing) -> Wa
     if named is None and not feeds:
         for found in sorted(tuning.stored(exporter.bundle), key=lambda each: each.objective != THROUGHPUT):
             pays = images.count is None or images.count >= found.startup_s * found.images_per_s
-            if pays and tune.holds(exporter, found):
+            if pays and not _was_lost(exporter.bundle, found) and tune.holds(exporter, found):
                 events.note(f"Using the tuned setting, {found.setting}. For fp32, add --precision fp32.")
                 return Way(found.setting, found.feed, tuned=True)
     setting = named or Setting("ort", device_for("ort", None), "fp32")
@@ -102,6 +103,19 @@ def choose_way(exporter: Exporter, named: Setting | None, images: Listing) -> Wa
         )
     # Pillow unless told otherwise: it starts at once, and gives the pixels that the model's authors used.
     return Way(setting, feeds[0] if feeds else "pillow")
+
+
+def _was_lost(bundle: Bundle, found: tuning.Tuning) -> bool:
+    """The scored images have the last word over the judging ones."""
+    newest = result_files.newest_in(bundle)
+    row = newest and newest.result.row(Row.of(found.setting, found.feed).id)
+    record = bundle.manifest.files.get(found.artifact)
+    if row and record and row.verdict == "lost" and (row.artifact or {}).get("sha256") == record.sha256:
+        events.warn(
+            f"The tuned setting is not used, as it lost accuracy when it was scored. {row.verdict_reason}"
+        )
+        return True
+    return False
 
 
 def predict(exporter: Exporter, images: Listing, way: Way, top: int = 5) -> Iterator[Prediction]:

@@ -53,11 +53,19 @@ def run(job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, sele
             for size in options.batch_sizes or [DEFAULT_BATCH_SIZE]:
                 artifacts += attempt(plan, exporter, form.precision, size, gpu, form.input_type)
     job.remember_data()
-    tunings = [] if tuning.time_limit == 0 else attempt(tune.current_or_new, exporter, options, tuning)
+    tunings = []
+    try:
+        tunings = [] if tuning.time_limit == 0 else [tune.current_or_new(exporter, options, tuning)]
+    except PipeError as error:
+        if isinstance(error, BadInput) and not isinstance(error, tune.NothingToTune):
+            raise
+        events.warn(f"Nothing is tuned. {error}")
+        # The rows tell of all else that can stop it.
+        errors += [error] if tuning.max_latency_ms else []
     outcome = compare_rows("run", exporter, options, timing, tunings, selection)
     page = report.write([Stored(outcome.result, outcome.saved_as, job.bundle)]) if outcome.saved_as else None
-    error = outcome.error or next(iter(errors), None)
-    return Run(artifacts, next(iter(tunings), None), replace(outcome, error=error), page)
+    gravest = outcome.error or next(iter(errors), None)
+    return Run(artifacts, next(iter(tunings), None), replace(outcome, error=gravest), page)
 
 
 def _gpu_to_build_for(options: RunOptions) -> Device | None:

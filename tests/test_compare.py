@@ -40,7 +40,19 @@ def test_a_slower_machine_is_no_slower_model_and_a_faster_one_hides_none():
     def on(pace, rate=100):
         return result(TARGETS, row("torch fp32", LABELS, rate, pace=pace))
 
-    assert (status(on(1), on(0.7)), status(on(1), on(1.25, rate=80))) == (0, 1)
+    assert (status(on(1), on(0.7)), status(on(1), on(1.25, rate=78))) == (0, 1)
+
+
+def test_a_gpu_row_owes_nothing_to_the_hosts_pace():
+    base, new = (result(TARGETS, row("torch fp32", LABELS, 100, pace=pace)) for pace in (1, 0.7))
+    base.rows[0].device = new.rows[0].device = "cuda"
+    assert status(base, new) == 1
+
+
+def test_a_row_that_is_newly_lost_fails_though_its_total_holds():
+    broken = LABELS.copy()
+    broken[0] = -1
+    assert "not finite" in str(compare(run(), run(labels=broken), Limits()).error())
 
 
 def test_a_loss_fails_only_beyond_the_threshold_and_the_noise():

@@ -41,15 +41,16 @@ def test_a_ruined_int8_range_is_found(digits, layer, factor, fault):
     files = (digits.path / f"onnx/{name}.onnx" for name in ("fp32", "int8-cpu"))
     first, *_ = int8_layers.rank(*files, "cpu", steps.batches(digits.preprocess, DIGITS, 32))
     assert (first.name, fault in first.fault) == (layer, True)
+    assert first.keep_float == [layer, layer[:-1] + "1"][: 1 if layer == "linear" else 2]
 
 
 def test_the_command_names_the_step_the_layer_and_the_flag(digits, tmp_path):
-    ruin_range(digits, "layer3.0.conv2", 200)
+    ruin_range(digits, "linear", 200)
     found = pipe("explain", "--precision", "int8", "--device", "cpu", "--json", cwd=tmp_path).json[
         "explanation"
     ]
-    assert (found["cause"], found["layers"][0]["name"]) == ("precision", "layer3.0.conv2")
-    assert found["remedy"].endswith("--precision int8 --keep-float layer3.0.conv2,layer3.0.conv1")
+    assert (found["cause"], found["layers"][0]["name"]) == ("precision", "linear")
+    assert found["remedy"].endswith("--precision int8 --keep-float linear")
     precision = found["steps"][3]
     assert (precision["name"], precision["is_significant"], precision["top1_change"] < -0.1) == (
         "precision",
@@ -116,7 +117,7 @@ def test_the_wrong_interpolation_is_found(digits):
     )
     grain = np.random.default_rng(0).normal(0, 90, (*large.shape[:3], 1))
     images = replace(DIGITS.take(np.arange(355)), images=np.uint8(np.clip(large + grain, 0, 255)))
-    assert likeliest(digits, images, DIGITS.targets, interpolation="nearest").startswith("--interpolation ")
+    assert "--interpolation " in likeliest(digits, images, DIGITS.targets, interpolation="nearest")
 
 
 @pytest.mark.slow

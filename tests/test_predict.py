@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from pipeline import tuning
+from pipeline import result_files, tuning
 from pipeline.data import open_data
 from pipeline.devices import CPU
 from pipeline.engines import Setting
@@ -63,6 +63,16 @@ def test_a_folder_is_listed_as_it_is_needed(digits, folder, monkeypatch):
     rest = list(found)
     assert [each.image[-5] for each in rest] == [each.top[0].label for each in rest]
     assert (len(rest), rest[-1].image[-9:-6]) == (40, "new")
+
+
+def test_a_tuning_that_was_scored_as_lost_is_not_used(digits, folder, notes):
+    (found,) = tuning.stored(digits)
+    tuning.store(digits, replace(found, startup_s=0))
+    result = result_files.newest_in(digits).result
+    next(row for row in result.rows if row.tuned).verdict = "lost"
+    result_files.save(digits, result)
+    assert not predict.choose_way(Exporter(Job(digits)), None, predict.Listing([folder])).tuned
+    assert "lost accuracy" in notes[0]
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,23 @@ def test_an_undecided_row_is_named_plainly_and_never_under_strict(labelled):
     assert ship(True)["throughput"]["row"] == "torch-cpu-fp32-b32-pillow"
 
 
+def test_without_labels_a_row_that_changes_many_is_not_named():
+    targets, labels = truth(500)
+    rows = (
+        row("torch fp32", labels, 100),
+        row("ort fp32", labels, 200),
+        row("ort int8", spoiled(labels, 0.3), 400),
+    )
+    assert result(targets, *rows, labelled=False).ship["throughput"]["row"] == rows[1].id
+
+
+def test_a_tuned_row_on_streams_is_not_passed_over_for_pytorch():
+    targets, labels = truth()
+    rows = row("torch fp32", labels, 100), row("ort int8", labels, 400, batch_size=4)
+    rows[1].options["streams"] = 2
+    assert result(targets, *rows).ship["latency"]["row"] == rows[1].id
+
+
 def test_a_rare_class_that_is_ruined_loses_the_row_though_the_total_holds():
     targets, labels = truth(classes=9)
     targets[:12] = labels[:12] = 9

@@ -4,9 +4,9 @@ import shlex
 from dataclasses import dataclass
 
 from pipeline import events, result_files, roles
-from pipeline.convert.contract import FP32, Form
+from pipeline.convert.contract import FORMS, FP32, Form
 from pipeline.data import FAKE, Dataset
-from pipeline.devices import Device
+from pipeline.devices import CPU
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import BadInput
 from pipeline.feeds import FEEDS, default_feed
@@ -71,11 +71,12 @@ def explain(exporter: Exporter, named: Setting | None) -> Explanation:
 
 
 def _worst_row(exporter: Exporter) -> tuple[Setting, str]:
-    """The row of the newest result that agrees least with the reference; or else int8."""
+    """The row of the newest result that agrees least with the reference; or else the narrowest file."""
     stored = result_files.newest_in(exporter.bundle)
     rows = [row for row in stored.result.ran if not row.is_plain_torch] if stored else []
     if not rows:
-        return Setting("ort", Device.parse("cpu"), "int8"), default_feed()
+        made = (form.precision for form in reversed(FORMS) if form.file in exporter.bundle.manifest.files)
+        return Setting("ort", CPU, next(made, "fp32")), default_feed()
     row = min(rows, key=lambda row: (row.verdict != "lost", row.agreement or 0, row.precision == "fp32"))
     events.note(f"Explaining {row.id}, the row of the newest result that is furthest from the reference.")
     device, input_type = device_for(row.engine, row.device), row.options.get("input_type", FLOAT32)

@@ -91,15 +91,21 @@ def accuracy_against_speed(shown: list[Entry]) -> dict[str, Any] | None:
     across = Axis.over((value for each in xs for value in each), is_log=True)
     up = Axis.over([*(value for each in ys for value in each), *floor], least_span=1)
     fit = [(x[0], y[0]) for each, x, y in zip(shown, xs, ys, strict=True) if each.row.verdict != "lost"]
+    front = pareto_front(fit)
     return {
         "x_title": "images per second, engine alone",
         "y_title": "top-1, %" if measure == "top1" else "labels equal to the reference's, %",
         "x_ticks": across.ticks(),
         "y_ticks": up.ticks(most=100.001),
         "floor": up.at(floor[0]) if floor else None,
-        "lines": [("front", _segments([(across.at(x), up.at(y)) for x, y in pareto_front(fit)]))],
+        "lines": [("front", _segments([(across.at(x), up.at(y)) for x, y in front]))],
         "marks": [
-            {"entry": each, "x": list(map(across.at, x)), "y": list(map(up.at, y))}
+            {
+                "entry": each,
+                "x": list(map(across.at, x)),
+                "y": list(map(up.at, y)),
+                "is_on_front": (x[0], y[0]) in front,
+            }
             for each, x, y in zip(shown, xs, ys, strict=True)
         ],
     }

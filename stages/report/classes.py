@@ -23,12 +23,17 @@ _SIDE = 112
 
 
 def subject(result: Result) -> Row | None:
-    """The row that a reader wants to see: a lost one, or else the one to ship, or else the furthest off."""
+    """A lost row, or else the one to ship if it changes labels, or the furthest off."""
     shipped = ((result.ship or {}).get("throughput") or {}).get("row")
     scored = [row for row in result.ran if row.top_labels]
     return min(
         scored,
-        key=lambda r: (r.verdict != "lost", r.id != shipped, r.agreement or 0, r.id == result.reference),
+        key=lambda r: (
+            r.verdict != "lost",
+            r.id != shipped or r.agreement == 1,
+            r.agreement or 0,
+            r.id != shipped,
+        ),
         default=None,
     )
 

@@ -40,7 +40,7 @@ def verdicts(results: list[Result]) -> list[str]:
         return own
     lines = [f"Run {run}: {sentence}" for run, sentence in enumerate(own, start=1)]
     alike = {(result.data["fingerprint"], result.environment["cpu"]) for result in results}
-    fit = [e for e in entries(results) if e.row.images_per_s and ship.may_ship(e.row, strict=e.result.strict)]
+    fit = [e for e in entries(results) if e.row.images_per_s and ship.may_ship(e.result, e.row)]
     if len(alike) > 1 or not fit:
         return lines
     kind = "fed_images_per_s" if all(each.row.fed_images_per_s for each in fit) else "images_per_s"

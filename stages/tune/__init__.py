@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from pipeline import events, tuning
+from pipeline import environment, events, tuning
 from pipeline.convert.contract import Form
 from pipeline.data import FAKE, Dataset, open_data
 from pipeline.engines import ENGINES, PRECISIONS, Setting
@@ -29,11 +29,20 @@ _TINY_TURN_SECONDS, _TINY_PIXELS = 0.1, 64 * 64  # such images pass by the thous
 _CLOSE_BEHIND = 0.7
 
 
+class NothingToTune(BadInput):
+    """What was named leaves no setting to try."""
+
+
 def tune(exporter: Exporter, named: RunOptions, options: TuneOptions) -> Tuning:
     """Search, and store the result in the bundle. What is named limits the search."""
     tuner = _Tuner(exporter, named, options)
     found = tuner.search()
-    tuning.store(exporter.bundle, found)
+    try:
+        tuning.store(exporter.bundle, found)
+    except OSError as error:
+        events.warn(
+            f"The tuning is not stored in the bundle ({error.strerror}), so only this command has it."
+        )
     return found
 
 
@@ -51,7 +60,7 @@ def holds(exporter: Exporter, found: Tuning) -> bool:
             artifact_for(exporter, found.setting)  # which may find the file stale, and remake it
             if tuning.is_current(bundle, found):
                 return True
-    except Unavailable:
+    except (PipeError, OSError):
         pass
     events.note(f"The tuning for {found.objective} is out of date. `pipe tune` renews it.")
     return False
@@ -67,25 +76,29 @@ def current_or_new(exporter: Exporter, named: RunOptions, options: TuneOptions) 
 
 
 def _request(exporter: Exporter, named: RunOptions, options: TuneOptions) -> dict[str, Any]:
+    files = exporter.bundle.manifest.files
     limits = asdict(named) | {"feeds": exporter.job.inputs.options.feeds}
     return {
         "keep_accuracy": exporter.budget,
         "max_latency_ms": options.max_latency_ms,
         "time_limit_s": DEFAULT_SECONDS if options.time_limit is None else options.time_limit,
         "only": {name: list(values) for name, values in limits.items() if values},
+        # With other files or engines to choose from, another may win.
+        "among": {name: files[name].sha256 for name in (Form("int8", "cpu").file,) if name in files}
+        | {"openvino": environment.version("openvino")},
     }
 
 
 class _Tuner:
     def __init__(self, exporter: Exporter, named: RunOptions, options: TuneOptions) -> None:
         self._exporter, self._bundle, self._options = exporter, exporter.bundle, options
-        self._objective, self._request = options.objective or THROUGHPUT, _request(exporter, named, options)
+        self._objective = options.objective or THROUGHPUT
         self._judgements: dict[tuple[str, ...], dict[str, Any] | None] = {}
         self._artifacts: dict[Choice, Artifact] = {}
         job, precisions = exporter.job, named.precisions or PRECISIONS
         if not exporter.calibration.is_possible:
             if "fp32" not in precisions:
-                raise BadInput(
+                raise NothingToTune(
                     f"{precisions[0]} needs real images to be judged on. Add --data or --calibration."
                 )
             events.note(
@@ -105,8 +118,9 @@ class _Tuner:
 
     def search(self) -> Tuning:
         if not (starts := self._space.starts()):
-            raise BadInput("No engine runs with all the settings that are named. Name fewer.")
+            raise NothingToTune("No engine runs with all the settings that are named. Name fewer.")
         starts = self._with_files(starts)
+        self._request = _request(self._exporter, self._space.named, self._options)
         self._images = self._timed_images()
         seconds, (height, width) = self._request["time_limit_s"], self._bundle.preprocess.size
         events.begin(f"Tuning for {self._objective}, for up to {seconds:g} s")
@@ -196,7 +210,7 @@ class _Tuner:
     def _judgement(self, trial: Trial) -> dict[str, Any] | None:
         """Of the engine that would really run, since each computes in its own way."""
         setting = trial.choice.setting
-        key = setting.engine, str(setting.device), setting.precision
+        key = setting.engine, str(setting.device), setting.precision, trial.choice.feed
         if setting.precision != "fp32" and key not in self._judgements:
             assert trial.worker
             try:

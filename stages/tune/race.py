@@ -117,7 +117,10 @@ class Race:
         try:
             if self.max_latency_ms or not self.for_throughput:
                 durations = trial.worker.call("durations", self.turn_seconds / 2)
-                trial.durations += durations
+                if (
+                    trial is not self.leader
+                ):  # or it could slip over the limit once those that kept it are gone
+                    trial.durations += durations
                 if not self.for_throughput:
                     return 1 / float(statistics.median(durations))
             trial.rates.append(trial.worker.call("images_per_s", self.turn_seconds))
