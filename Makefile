@@ -9,8 +9,10 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/pipe run
 
+# Two at a time, since most tests wait on one core for imports. Idle OpenMP threads must then not spin.
 test: lint
-	$(BIN)/pytest
+	@$(BIN)/python -m compileall -q pipeline stages
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

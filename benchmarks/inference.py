@@ -178,7 +178,9 @@ def main() -> int:
     parser.add_argument("--model", nargs="+", default=list(TIMES_TIMM), help="timm's names")
     parser.add_argument("--only", nargs="+", choices=RACES, default=RACES)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--work", type=Path, help="keep the models here, and use them again")
+    parser.add_argument(
+        "--work", type=Path, help="keep the models here, and use them again while pipe's code stays the same"
+    )
     arguments, board = parser.parse_args(), Scoreboard()
 
     print(f"{environment.cpu_name()} ({', '.join(environment.cpu_features())}), {peers.THREADS} threads")

@@ -1,14 +1,16 @@
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from pipeline import events  # before any test imports ONNX Runtime, as it switches telemetry off
 from pipeline.bundle import Bundle
 from stages.train import TrainOptions
-from tests.helpers import colour_folders, pipe
+from tests.helpers import Finished, colour_folders, pipe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,11 +27,18 @@ def real_data():
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """`pipe run` with no hub and brief tuning, in a folder whose own modules bear the product's names."""
-    folder = tmp_path_factory.mktemp("demo")
-    (folder / "stages").mkdir()
-    for decoy in ("pipeline.py", "stages/__init__.py"):
-        (folder / decoy).write_text("raise SystemExit('the wrong module was imported')")
-    return pipe("run", "--time-limit", 5, "--json", cwd=folder, env={"HF_HUB_OFFLINE": "1"})
+    own = tmp_path_factory.getbasetemp()
+    folder = (
+        own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    ) / "demo"  # made once for all workers
+    with FileLock(f"{folder}.lock"):
+        if not (kept := folder / "finished.json").exists():
+            (folder / "stages").mkdir(parents=True, exist_ok=True)
+            for decoy in ("pipeline.py", "stages/__init__.py"):
+                (folder / decoy).write_text("raise SystemExit('the wrong module was imported')")
+            done = pipe("run", "--time-limit", 5, "--json", cwd=folder, env={"HF_HUB_OFFLINE": "1"})
+            kept.write_text(json.dumps(vars(done)))
+        return Finished(**json.loads(kept.read_text()))
 
 
 @pytest.fixture

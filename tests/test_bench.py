@@ -80,8 +80,8 @@ def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch
 
 def test_a_crash_costs_one_row(digits, monkeypatch):
     class CrashesOnTorch(Worker):
-        def __init__(self, factory, workload, setting, *rest):
-            super().__init__(factory, workload, setting, *rest)
+        def __init__(self, factory, workload, setting, *rest, env):
+            super().__init__(factory, workload, setting, *rest, env=env)
             self.doomed = setting.engine == "torch"
 
         def call(self, method, *args):
@@ -136,7 +136,7 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
     alive = []
 
     class FillsTheGpu(contextlib.AbstractContextManager):
-        def __init__(self, _factory, _workload, setting, *_):
+        def __init__(self, _factory, _workload, setting, *_, env):
             if alive or setting.precision == "int8":
                 raise PipeError("out of memory")
             alive.append(self)

@@ -121,6 +121,24 @@ def test_the_wrong_interpolation_is_found(digits):
 
 
 @pytest.mark.slow
+def test_a_hub_models_wrong_interpolation_is_found(real_data, tmp_path):
+    pipe(
+        "load",
+        "timm/resnet18.a1_in1k",
+        "--interpolation",
+        "nearest",
+        "--data",
+        real_data / "imagenet",
+        cwd=tmp_path,
+    )
+    found = pipe("explain", "--split", "train", "--limit", 100, "--json", cwd=tmp_path).json["explanation"]
+    assert (found["cause"], found["remedy"]) == (
+        "preprocessing",
+        "Load the model again with --interpolation bicubic",
+    )
+
+
+@pytest.mark.slow
 def test_swapped_channels_are_found(real_data, tmp_path):
     statistics = "--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225", "--channel-order", "bgr"
     pipe(

@@ -100,13 +100,19 @@ def test_predict_passes_over_digits_for_resnet50(real_data, digits, tmp_path):
 @needs_tensorrt
 def test_resnet50_through_every_stage(real_data, tmp_path):
     arguments = "run", "timm/resnet50.a1_in1k", "--data", real_data / "imagenet", "--device", "cpu", "--json"
-    torch_row, ort_row, int8_row = pipe(*arguments, cwd=tmp_path).json["rows"]
+    document = pipe(*arguments, "--engine", "torch,ort", "--time-limit", 20, cwd=tmp_path).json
+    torch_row, ort_row, int8_row = document["rows"][:3]
     assert right(torch_row) == right(ort_row) == pytest.approx(551, abs=3)
-    assert (int8_row["precision"], int8_row["images"]) == ("int8", 650)
-    assert int8_row["top1"] >= 0.98 * torch_row["top1"]
+    assert (int8_row["precision"], int8_row["images"], document["tuning"]["precision"]) == (
+        "int8",
+        650,
+        "int8",
+    )
+    assert (int8_row["top1"] >= 0.99 * torch_row["top1"], int8_row["agreement"] >= 0.97) == (True, True)
+    pipe("build", cwd=tmp_path)
     assert len(list(tmp_path.glob("artifacts/*/engines/*.plan"))) == 3
 
-    running = "--precision", "fp32", "--device", "cpu", "--feed", "pillow", "--json"
+    running = "--engine", "torch,ort", "--precision", "fp32", "--device", "cpu", "--feed", "pillow", "--json"
     assert list(map(right, pipe("eval", *running, cwd=tmp_path).json["rows"])) == pytest.approx(
         [551, 551], abs=1
     )

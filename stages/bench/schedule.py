@@ -20,6 +20,9 @@ from stages.options import Timing
 
 _PAUSE_SECONDS = 0.02  # for the last row's threads to stop spinning
 _MOST_IN_A_GROUP = 12
+# glibc gives each of DALI's threads a heap of its own, and each comes to hold a few freed batches.
+# A timed row keeps the default, under which users' own programs run.
+_FRUGAL = {"MALLOC_ARENA_MAX": "1"}
 _QUICK_BATCH_SECONDS, _MORE_ROUNDS = 0.1, 10
 
 
@@ -59,7 +62,7 @@ def measure(entries: list[Entry], workload: Workload, timing: Timing | None) -> 
     waiting = deque(entry for entry in entries if entry.alive)
     if timing is None:
         for entry in waiting:
-            with entry.guard(), _start(entry, workload) as worker:
+            with entry.guard(), _start(entry, workload, _FRUGAL) as worker:
                 worker.call("score")
                 _collect(entry, worker)
         return
@@ -70,9 +73,9 @@ def measure(entries: list[Entry], workload: Workload, timing: Timing | None) -> 
             events.note("The rows do not all fit in memory together, so they are timed in groups.")
 
 
-def _start(entry: Entry, workload: Workload) -> Worker:
+def _start(entry: Entry, workload: Workload, env: dict[str, str] | None = None) -> Worker:
     events.begin(f"Starting {entry.setting}", minor=True)
-    return Worker(RowRunner, workload, entry.setting, entry.row.feed, entry.artifact)
+    return Worker(RowRunner, workload, entry.setting, entry.row.feed, entry.artifact, env=env)
 
 
 def _start_group(

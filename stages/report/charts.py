@@ -11,6 +11,7 @@ from stages.report.tables import Entry
 
 _MOST_TICKS = 6
 _MARGIN = 0.07
+_BADGE = (5, 9)  # across and up
 _MOST_EPOCHS = 120
 
 
@@ -92,6 +93,18 @@ def accuracy_against_speed(shown: list[Entry]) -> dict[str, Any] | None:
     up = Axis.over([*(value for each in ys for value in each), *floor], least_span=1)
     fit = [(x[0], y[0]) for each, x, y in zip(shown, xs, ys, strict=True) if each.row.verdict != "lost"]
     front = pareto_front(fit)
+    marks: list[dict[str, Any]] = []
+    for each, x, y in zip(shown, xs, ys, strict=True):
+        at_x, at_y = list(map(across.at, x)), list(map(up.at, y))
+        # A number that would cover another moves up its own whisker.
+        height = at_y[0]
+        while any(
+            abs(m["x"][0] - at_x[0]) < _BADGE[0] and abs(m["height"] - height) < _BADGE[1] for m in marks
+        ):
+            height += _BADGE[1] / 4
+        marks.append(
+            {"entry": each, "x": at_x, "y": at_y, "height": height, "is_on_front": (x[0], y[0]) in front}
+        )
     return {
         "x_title": "images per second, engine alone",
         "y_title": "top-1, %" if measure == "top1" else "labels equal to the reference's, %",
@@ -99,15 +112,7 @@ def accuracy_against_speed(shown: list[Entry]) -> dict[str, Any] | None:
         "y_ticks": up.ticks(most=100.001),
         "floor": up.at(floor[0]) if floor else None,
         "lines": [("front", _segments([(across.at(x), up.at(y)) for x, y in front]))],
-        "marks": [
-            {
-                "entry": each,
-                "x": list(map(across.at, x)),
-                "y": list(map(up.at, y)),
-                "is_on_front": (x[0], y[0]) in front,
-            }
-            for each, x, y in zip(shown, xs, ys, strict=True)
-        ],
+        "marks": marks,
     }
 
 
