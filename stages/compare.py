@@ -12,6 +12,7 @@ from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.results import Result, Row
 
 _MACHINE = ("cpu", "cpu_features", "cpus", "gpus")
+_CLASS_LEEWAY = 10  # one class may lose this many times what the total may
 _MISFIT = 0.15  # an engine follows the machine's pace only to within this share of its change
 
 
@@ -104,8 +105,7 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
             continue
         if same_data and row.top1 is not None and other.top1 is not None:
             _compare_accuracy(change, _pairs(base, row, new, other), row.top1, other.top1, limits)
-        is_newly_lost = other.verdict == "lost" != row.verdict and base.keep_accuracy >= new.keep_accuracy
-        if is_newly_lost and not change.failures and (same_data or NO_LABEL in (other.top_labels or ())):
+        if not change.failures and row.verdict != "lost" and _is_broken(other, limits, same_data):
             change.failures.append(f"Its verdict is now lost. {other.verdict_reason}")
         for measure in (
             each for each in _MEASURES if not differing and (same_data or each != "fed_images_per_s")
@@ -118,6 +118,13 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
         )
     taken = {change.new_id for change in changes}
     return Comparison(limits, changes, [row.id for row in new.ran if row.id not in taken], not_compared)
+
+
+def _is_broken(row: Row, limits: Limits, same_data: bool) -> bool:
+    """In a way that the total hides."""
+    classes = (row.comparison or {}).get("ruined_classes") or () if same_data else ()
+    drops = (each["reference_recall"] - each["recall"] for each in classes)
+    return NO_LABEL in (row.top_labels or ()) or any(drop > _CLASS_LEEWAY * limits.max_drop for drop in drops)
 
 
 def _counterpart(row: Row, new: Result) -> Row | None:

@@ -9,10 +9,10 @@ from pipeline.errors import BadInput
 from pipeline.training import schedule
 from pipeline.training.settings import Settings
 from stages.cli import config, flags
-from stages.cli.app import app
+from stages.cli.app import app_for
 from tests.helpers import ROOT, outcome, pipe
 
-PARAMETERS = typer.main.get_command(app).commands["train"].params
+PARAMETERS = typer.main.get_command(app_for("")).commands["train"].params
 
 
 def flags_of(tmp_path, content):

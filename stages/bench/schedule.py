@@ -20,9 +20,9 @@ from stages.options import Timing
 
 _PAUSE_SECONDS = 0.02  # for the last row's threads to stop spinning
 _MOST_IN_A_GROUP = 12
-# glibc gives each of DALI's threads a heap of its own, and each comes to hold a few freed batches.
-# A timed row keeps the default, under which users' own programs run.
-_FRUGAL = {"MALLOC_ARENA_MAX": "1"}
+# glibc would keep a few freed batches in the heap of each of DALI's threads, more as a pass goes on.
+# A timed row keeps the defaults, under which users' own programs run.
+_FRUGAL = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
 _QUICK_BATCH_SECONDS, _MORE_ROUNDS = 0.1, 10
 
 

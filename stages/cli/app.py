@@ -32,7 +32,7 @@ _PATH_FAULTS = (
 )
 
 
-def _app_for(command: str) -> typer.Typer:
+def app_for(command: str) -> typer.Typer:
     """With just that command, if it is one: typer spends time on each flag of each that it has."""
     app = typer.Typer(
         help="Take an image classifier to the fastest engine that kept its accuracy. Start with `pipe run`.",
@@ -76,7 +76,7 @@ def invoke(arguments: list[str]) -> int:
         if fault:
             raise fault
         with events.listening(terminal), redirect_stdout(sys.stderr if terminal.as_json else sys.stdout):
-            app = _app_for(command if arguments[:1] == [command] else "")
+            app = app_for(command if arguments[:1] == [command] else "")
             status = app(arguments, prog_name="pipe", standalone_mode=False, obj=terminal) or 0
     except (KeyboardInterrupt, typer.Abort):
         status = INTERRUPTED
@@ -96,7 +96,7 @@ def _with_config(command: str, arguments: list[str]) -> list[str]:
     if command not in commands.BY_NAME or not any(word.startswith("--config") for word in arguments):
         return arguments
     after = arguments.index(command) + 1
-    group: Any = typer.main.get_command(_app_for(command))
+    group: Any = typer.main.get_command(app_for(command))
     return [*arguments[:after], *config.expand(arguments[after:], group.commands[command].params)]
 
 

@@ -106,6 +106,8 @@ def _conclude(
     """The cause, a sentence about it, and what to type."""
     path = shlex.quote(str(exporter.bundle.path))
     worst = max((step for step in found[1:] if step.divergence is not None), key=lambda step: step.harm())
+    if worst.name == "engine" and layers and layers[0].fault:  # engines part ways on a file that is faulty
+        worst = next(step for step in found if step.name == "precision")
     guilty = next((suspect for suspect in tried if suspect.is_likely), None)
     if guilty and (
         guilty.top1 - (found[0].top1 or 0) >= -(worst.top1_change or 0) or not worst.is_significant
@@ -123,7 +125,7 @@ def _conclude(
     if worst.top1_change is not None:
         effect += f" and moves top-1 by {100 * worst.top1_change:+.2f} points"
         effect += "" if worst.is_significant else ", which is within the noise"
-    sentence = f"The {worst.name} ({worst.change}) moves the outputs most: it {effect}."
+    sentence = f"The {worst.name} ({worst.change}) matters most: it {effect}."
     if worst.name == "precision" and layers:
         first, faulty = layers[0], [layer for layer in layers if layer.fault] or layers[:1]
         sentence += f" They part most at {first.name}{f', which {first.fault}' if first.fault else ''}."
