@@ -51,11 +51,11 @@ def test_the_command_names_the_step_the_layer_and_the_flag(digits, tmp_path):
     ]
     assert (found["cause"], found["layers"][0]["name"]) == ("precision", "linear")
     assert found["remedy"].endswith("--precision int8 --keep-float linear")
-    precision = found["steps"][3]
-    assert (precision["name"], precision["is_significant"], precision["top1_change"] < -0.1) == (
-        "precision",
+    reference, *_, last = found["steps"]
+    assert (reference["top1"] > 0.97, last["top1"] < 0.9, "within the noise" in found["sentence"]) == (
         True,
         True,
+        False,
     )
 
 

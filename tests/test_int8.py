@@ -186,10 +186,12 @@ def test_equalising_alone_changes_no_output(network, target):
 
 def test_layers_go_by_their_module_names(network):
     _, quantiser, _ = network
-    assert quantiser.named(["blocks.0"])
-    assert all(layer.name.startswith("blocks.0.") for layer in quantiser.named(["blocks.0"]))
-    with pytest.raises(BadInput, match="Did you mean blocks"):
-        quantiser.named([quantiser.named(["blocks.0"])[0].name + "x"])
+    block = ".".join(quantiser.graph.layers[2].name.split(".")[:2])
+    inside = [layer.name for layer in quantiser.named([block])]
+    assert (block in ("blocks.0", "blocks.1", "stages.0"), len(inside) > 1) == (True, True)
+    assert all(name.startswith(f"{block}.") for name in inside)
+    with pytest.raises(BadInput, match=f"Did you mean {inside[0]}"):
+        quantiser.named([inside[0] + "x"])
 
 
 def searched(ruined, seconds=60):

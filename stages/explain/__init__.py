@@ -1,7 +1,7 @@
 """`pipe explain`: where a row's accuracy went. It changes one thing at a time, then looks at layers."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline import events, result_files, roles
 from pipeline.convert.contract import FORMS, FP32, Form
@@ -107,7 +107,7 @@ def _conclude(
     path = shlex.quote(str(exporter.bundle.path))
     worst = max((step for step in found[1:] if step.divergence is not None), key=lambda step: step.harm())
     if worst.name == "engine" and layers and layers[0].fault:  # engines part ways on a file that is faulty
-        worst = next(step for step in found if step.name == "precision")
+        worst = replace(worst, name="precision", change=f"fp32 to {setting.precision}, as the engine runs it")
     guilty = next((suspect for suspect in tried if suspect.is_likely), None)
     if guilty and (
         guilty.top1 - (found[0].top1 or 0) >= -(worst.top1_change or 0) or not worst.is_significant
