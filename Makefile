@@ -4,13 +4,17 @@ TENSORRT_EXTRA ?= $$($(PYTHON) scripts/choose_extra.py)
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint test-slow bench bench-training
+LAVAPIPE := .venv/lavapipe
+# With no virtual environment, test-gpu takes the machine's own Python, and installs nothing.
+GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+
+.PHONY: demo test lint test-slow test-gpu bench bench-training
 
 demo: $(INSTALLED)
 	$(BIN)/pipe run
 
 # Two at a time, since most tests wait on one core for imports. Idle OpenMP threads must then not spin.
-test: lint
+test: lint $(LAVAPIPE)
 	@$(BIN)/python -m compileall -q pipeline stages
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -23,12 +27,20 @@ lint: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
 
+test-gpu:
+	PYTHONPATH="$(CURDIR)" $(GPU_PYTHON) benchmarks/gpu.py $(if $(DATA),--data $(DATA)) $(if $(SAVE),--save $(SAVE))
+
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/inference.py $(DATA)
 
 bench-training: $(INSTALLED)
 	$(BIN)/python benchmarks/training.py $(DATA)
+
+# A software Vulkan driver, on which ONNX Runtime's device path runs for real. Debian's Mesa is too old.
+$(LAVAPIPE): | $(INSTALLED)
+	@[ "$$(uname)" = Linux ] && micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge \
+		mesa-lavapipe libvulkan-loader || echo "No software Vulkan driver was installed, so the WebGPU tests skip."
 
 $(INSTALLED): pyproject.toml
 	@extra=$(TENSORRT_EXTRA) && set -x && \

@@ -94,7 +94,11 @@ def cost_of(command: Sequence[object]) -> tuple[float, float]:
 
 @dataclass
 class Scoreboard:
-    missed: list[str] = field(default_factory=list)
+    records: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def missed(self) -> list[str]:
+        return [each["what"] for each in self.records if not each["met"]]
 
     def ratio(
         self,
@@ -114,10 +118,10 @@ class Scoreboard:
             if 0 < value < 1e9
         ]
         is_met = least <= middle <= most
-        self.missed += [] if is_met else [what]
-        print(
-            f"  {what:52} {statistics.median(ours):9.4g} against {statistics.median(theirs):<9.4g}",
-            f"ratio {middle:.3f} ({low:.3f} to {high:.3f})",
-            f"{' and '.join(bounds)}: {'met' if is_met else 'MISSED'}" * bool(bounds),
-            flush=True,
-        )
+        line = (
+            f"  {what:52} {statistics.median(ours):9.4g} against {statistics.median(theirs):<9.4g} "
+            f"ratio {middle:.3f} ({low:.3f} to {high:.3f}) "
+        ) + f"{' and '.join(bounds)}: {'met' if is_met else 'MISSED'}" * bool(bounds)
+        rounds = {"ours": list(ours), "theirs": list(theirs)}
+        self.records.append({"what": what, "ratio": middle, "met": is_met, "line": line} | rounds)
+        print(line, flush=True)

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from pipeline import files
+from pipeline import events, files
 from pipeline.errors import BadInput, summarise
 from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
@@ -144,6 +144,19 @@ class Bundle:
         if not self.is_intact(name):
             raise self._lost(name)
         return self.path / name
+
+    @contextmanager
+    def making(self, name: str) -> Iterator[None]:
+        """Wait for any other command that is making this file, and then see the bundle as it left it."""
+        lock = FileLock(self.path / ".locks" / Path(name).name)
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            events.begin(f"Waiting for another command to make {name}")
+            held = lock.acquire()
+        with held:
+            self.manifest = read_manifest(self.path)
+            yield
 
     @contextmanager
     def writing(self, name: str, recipe: Recipe) -> Iterator[tuple[Path, dict[str, Any]]]:

@@ -1,4 +1,4 @@
-"""The folder for what can be fetched or made again: named data sets, and reduced copies of large photos."""
+"""The folder for what can be fetched or made again: named data sets, reduced photos and kernel timings."""
 
 import os
 from pathlib import Path

@@ -16,7 +16,7 @@ from pipeline import cgroups
 from pipeline.devices import nvidia_gpus
 
 # Libraries that are published under several names.
-_DISTRIBUTIONS = {
+DISTRIBUTIONS = {
     "onnxruntime": ("onnxruntime-gpu", "onnxruntime-directml", "onnxruntime"),
     "dali": ("nvidia-dali-cuda120", "nvidia-dali-cuda130"),
     "tensorrt": ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
@@ -31,7 +31,7 @@ _REPORTED = (
     "numpy",
     "pillow",
     "openvino",
-    *_DISTRIBUTIONS,
+    *DISTRIBUTIONS,
 )
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 _CPU_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm")
@@ -47,7 +47,7 @@ def distribution_version(name: str) -> str | None:
 
 def version(library: str) -> str | None:
     """The installed version of a library under any of its names, or None."""
-    return next(filter(None, map(distribution_version, _DISTRIBUTIONS.get(library, (library,)))), None)
+    return next(filter(None, map(distribution_version, DISTRIBUTIONS.get(library, (library,)))), None)
 
 
 def versions(*libraries: str) -> dict[str, str | None]:

@@ -1,13 +1,28 @@
 """Failures that a user can act on. Each message gives the cause and the next step, on one line."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
+
+# As torch, ONNX Runtime, cuDNN and cuBLAS, TensorRT, DALI, DirectML and pycuda word it.
+_NO_MEMORY = re.compile(
+    r"out.?of.?memory|(can't|cannot|failed to|unable to) allocate|ALLOC_FAILED|bad.alloc|8007000E"
+    r"|ErrorMemoryAllocation|^MemoryError",
+    re.IGNORECASE,
+)
 
 
 class PipeError(Exception):
     """Something failed through no fault of the input."""
 
     exit_status = 4
+
+
+class OutOfMemory(PipeError):
+    def __init__(
+        self, message: str = "Out of memory. Try a smaller --batch-size or a narrower --precision."
+    ) -> None:
+        super().__init__(message)
 
 
 class CheckFailed(PipeError):
@@ -53,6 +68,11 @@ def require_range(flag: str, value: int | None, lowest: int, highest: int | None
     if value is not None and not lowest <= value <= (highest or value):
         span = f"from {lowest} to {highest:,}" if highest else f"of {lowest} or more"
         raise BadInput(f"{flag} takes a number {span}, not {value}.")
+
+
+def is_out_of_memory(error: BaseException | str) -> bool:
+    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    return _NO_MEMORY.search(text) is not None
 
 
 def summarise(error: BaseException) -> str:

@@ -59,7 +59,11 @@ def to_json(document: Any) -> str:
     return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", text) + "\n"
 
 
-def write_json(path: Path, document: Any) -> None:
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
     with draft_of(path) as draft:
-        draft.write_text(to_json(document), encoding="utf-8")
+        draft.write_bytes(content)
         publish(draft, path)
+
+
+def write_json(path: Path, document: Any) -> None:
+    write_bytes(path, to_json(document).encode())

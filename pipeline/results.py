@@ -44,6 +44,8 @@ class Row:
     images_per_s: float | None = None
     fed_images_per_s: float | None = None
     peak_memory_mb: float | None = None
+    copy_ms: dict[str, float] | None = None
+    gpu: dict[str, Any] | None = None
     verdict: Verdict | None = None
     verdict_reason: str | None = None
     comparison: dict[str, Any] | None = None
@@ -70,6 +72,7 @@ class Row:
         parts += [f"t{setting.threads}"] if setting.threads else []
         parts += [f"s{setting.streams}"] if setting.streams > 1 else []
         parts += [setting.input_type] if setting.input_type != FLOAT32 else []
+        parts += ["nographs"] if setting.device.kind == "cuda" and not setting.cuda_graphs else []
         return cls("-".join(parts), setting.engine, device, setting.precision, setting.batch_size, feed)
 
 

@@ -87,9 +87,8 @@ def _pick(row: Row, speedup: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _what(result: Result, row: Row) -> str:
-    narrowed = " in bf16" * (row.precision == "bf16") + " in fp16" * (
-        row.engine.startswith("torch") and row.precision == "fp16"
-    )
+    is_named_by_file = row.precision == "fp32" or row.precision in file_of(result, row)
+    narrowed = "" if is_named_by_file else f" in {row.precision}"
     on_gpu = f" on {row.device}" * (row.device != "cpu")
     return f"{file_of(result, row)} with {row.engine}{narrowed}{on_gpu}{' as tuned' * row.tuned}"
 

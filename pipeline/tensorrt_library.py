@@ -2,11 +2,13 @@
 
 import functools
 import importlib
+import os
+import platform
 import re
 from typing import Any
 
 from pipeline import environment
-from pipeline.devices import Device, nvidia_gpus, require_gpu
+from pipeline.devices import TF32_OVERRIDE, Device, nvidia_gpus, require_gpu
 from pipeline.errors import Unavailable, summarise
 
 
@@ -27,12 +29,28 @@ def require() -> str:
     )
 
 
-def target(device: Device) -> str:
-    """Names the library, version and GPU that a plan built now would be bound to."""
+def binding(device: Device) -> dict[str, str | None]:
+    """All that a plan built now would be bound to. With no GPU, RTX builds for several."""
     name = require()
-    portable = name == "tensorrt_rtx" and not nvidia_gpus()
-    gpu = "portable" if portable else require_gpu(device, "The tensorrt package").name
-    return re.sub(r"[^a-z0-9_.]+", "-", f"{name}-{environment.version(name)}-{gpu}".lower()).strip("-")
+    gpu = (
+        None if name == "tensorrt_rtx" and not nvidia_gpus() else require_gpu(device, "The tensorrt package")
+    )
+    return {
+        "library": name,
+        "version": environment.version(name),
+        "gpu": gpu.name if gpu else None,
+        "compute_capability": gpu.compute_capability if gpu else None,
+        "platform": f"{platform.system()}-{platform.machine()}",
+        # It refuses to run a plan that was built under another value.
+        "tf32_override": os.environ.get(TF32_OVERRIDE),
+    }
+
+
+def target(device: Device) -> str:
+    """The binding in brief, for a file's name."""
+    bound = binding(device)
+    name = f"{bound['library']}-{bound['version']}-{bound['gpu'] or 'portable'}"
+    return re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-")
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from pipeline.devices import Device, nvidia_gpus
 from pipeline.engines import ENGINES, Setting
 
 THROUGHPUT, LATENCY = OBJECTIVES = ("throughput", "latency")
-_SETTING = ("engine", "device", "precision", "batch_size", "threads", "streams", "input_type")
+_SETTING = ("engine", "device", "precision", "batch_size", "threads", "streams", "input_type", "cuda_graphs")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Tuning:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Tuning":
         fields: dict[str, Any] = document | {"device": Device.parse(document["device"])}
-        setting = Setting(**{name: fields.pop(name) for name in _SETTING})
+        setting = Setting(**{name: fields.pop(name) for name in _SETTING if name in fields})
         return cls(setting=setting, **fields)
 
 

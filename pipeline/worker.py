@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import IO, Any, Self, cast
 
 from pipeline import events
-from pipeline.errors import PipeError, summarise
+from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory, summarise
 
 # -P and the parent's own search path: a user's pipeline.py in the working folder must not be found.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from pipeline.worker import serve; serve()"
@@ -84,8 +84,15 @@ class Worker:
 
 
 def _send(stream: IO[bytes], message: object) -> None:
-    pickle.dump(message, stream, protocol=pickle.HIGHEST_PROTOCOL)
+    # One write, so that events from a library's threads do not cut into each other.
+    stream.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
     stream.flush()
+
+
+def _as_pipe_error(error: Exception) -> PipeError:
+    if isinstance(error, PipeError):
+        return error
+    return OutOfMemory() if is_out_of_memory(error) else PipeError(summarise(error))
 
 
 def serve() -> None:
@@ -102,6 +109,6 @@ def serve() -> None:
                 else:
                     reply = getattr(target, action)(*args)
             except Exception as error:
-                reply = error if isinstance(error, PipeError) else PipeError(summarise(error))
+                reply = _as_pipe_error(error)
                 reply.add_note(traceback.format_exc())
             _send(replies, reply)

@@ -1,15 +1,17 @@
 """`pipe build`: a TensorRT engine for each precision and batch size."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import environment, events, tensorrt_library
+from pipeline import cache, environment, events, tensorrt_library
 from pipeline.bundle import Recipe
 from pipeline.convert.contract import Form
-from pipeline.convert.to_tensorrt import PlanBuilder
+from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
 from pipeline.devices import CUDA, Device, nvidia_gpus, only_visible
 from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, require
+from pipeline.engines.base import allows_tf32
 from pipeline.errors import BadInput, Unavailable
 from pipeline.preprocess import FLOAT32
 from pipeline.worker import Worker
@@ -24,7 +26,7 @@ def build(
     device: Device = CUDA,
     input_types: Sequence[str] = (),
 ) -> list[Artifact]:
-    require_files_for(precisions)
+    require_files_for([precision for precision in precisions if precision != "tf32"])
     if device.kind != "cuda":
         raise BadInput(f"TensorRT builds engines for CUDA, not for {device}. Leave out --device.")
     tensorrt_library.target(device)  # if it is to fail, it does so before the export
@@ -43,33 +45,50 @@ def plan(
     exporter: Exporter, precision: str, batch_size: int, device: Device, input_type: str = FLOAT32
 ) -> Artifact:
     """The plan for this machine that is tuned for `batch_size`, built first unless it is current."""
-    target = tensorrt_library.target(device)
-    form = Form.of(precision, "tensorrt", input_type)
-    name = f"engines/{form._replace(target='any')}-b{batch_size}-{target}.plan"
+    target, form = tensorrt_library.target(device), Form.of(precision, "tensorrt", input_type)
+    name = f"engines/{Form(precision, 'any', input_type)}-b{batch_size}-{target}.plan"
 
     def make() -> Artifact:
         source, on_gpu = exporter.onnx(form), bool(nvidia_gpus())
+        settings = _settings(exporter, name, precision, batch_size)
+        bound = tensorrt_library.binding(device) | asdict(settings)
 
         def write(draft: Path) -> dict[str, Any]:
-            events.begin(f"Building the {precision} TensorRT engine")
-            with Worker(PlanBuilder, env=only_visible(device) if on_gpu else None) as builder:
-                tensors = builder.call("build", source.path, draft, batch_size, on_gpu)
+            events.begin(activity := f"Building the {precision} TensorRT engine")
+            timings, env = (
+                cache.folder("tensorrt", f"{target}.cache"),
+                only_visible(device) if on_gpu else None,
+            )
+            with Worker(PlanBuilder, on_gpu, timings, env=env) as builder:
+                tensors = builder.call("build", source.path, draft, settings, activity)
             judged = {key: value for key, value in source.details.items() if key == "int8"}
-            return {"tensors": tensors, "batch_size": batch_size} | judged
+            return bound | {"tensors": tensors} | judged
 
-        settings = {"target": target, "batch_size": batch_size, "tf32": False}
-        recipe = Recipe(
-            {form.file: source.sha256}, settings, environment.versions(tensorrt_library.require())
-        )
+        recipe = Recipe({form.file: source.sha256}, bound, environment.versions(tensorrt_library.require()))
         return exporter.provide(name, precision, target, recipe, write)
 
     return exporter.once(name, make)
+
+
+def _settings(exporter: Exporter, name: str, precision: str, batch_size: int) -> BuildSettings:
+    """A flag that is left out means what it did when this plan was last built."""
+    record, make = exporter.bundle.manifest.files.get(name), exporter.job.inputs.make
+    before = record.made_from.settings if record else {}
+    named = {"workspace_mb": make.workspace_mb, "optimisation_level": make.optimisation_level}
+    chosen = {key: before.get(key) if value is None else value for key, value in named.items()}
+    return BuildSettings(
+        batch_size,
+        allows_tf32(precision),
+        **{key: value for key, value in chosen.items() if value is not None},
+    )
 
 
 def artifact_for(exporter: Exporter, setting: Setting) -> Artifact:
     """The file that an engine runs, made if need be. Raises Unavailable if it cannot run here."""
     reads = ENGINES[setting.engine].reads
     if reads == "plan":
+        if nvidia_gpus():  # before a build that can take minutes
+            require(setting)
         artifact = plan(exporter, setting.precision, setting.batch_size, setting.device, setting.input_type)
         if not nvidia_gpus():
             raise Unavailable(
@@ -80,7 +99,9 @@ def artifact_for(exporter: Exporter, setting: Setting) -> Artifact:
     if reads == "weights":
         return exporter.weights
     if reads == "onnx":
-        artifact = exporter.onnx(Form.of(setting.precision, "cpu", setting.input_type))
+        artifact = exporter.onnx(
+            Form.of(setting.precision, ENGINES[setting.engine].target, setting.input_type)
+        )
     if error := budget_error([artifact]):
         events.warn(str(error))
     return artifact

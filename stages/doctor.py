@@ -10,13 +10,13 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from pipeline import events, tensorrt_library
+from pipeline import events, installation, tensorrt_library
 from pipeline.bundle import Bundle, Manifest
 from pipeline.convert.contract import FP32
 from pipeline.data import FAKE, Dataset, open_data
 from pipeline.data.dataset import WHOLE
-from pipeline.devices import CPU, CUDA, DML, Device, require_gpu
-from pipeline.engines import ENGINES, Setting
+from pipeline.devices import CPU, CUDA, DEVICES, Device, require_gpu
+from pipeline.engines import ENGINES, Setting, require
 from pipeline.errors import PipeError, Unavailable, summarise
 from pipeline.feeds import CudaImages, open_feed
 from pipeline.preprocess import Floats, Preprocess
@@ -41,7 +41,10 @@ class Check:
 def doctor() -> list[Check]:
     with tempfile.TemporaryDirectory() as folder:
         trials = list(_trials(Path(folder)))
-        checks = []
+        checks = [
+            Check(name, None, "failed" if fault else "ok", fault or "nothing clashes with it")
+            for name, fault in installation.faults().items()
+        ]
         for name, device, trial in events.track(trials, "Trying each engine and feed", len(trials)):
             where = str(device) if device else None
             try:
@@ -60,7 +63,7 @@ def doctor() -> list[Check]:
 def _trials(folder: Path) -> Iterator[tuple[str, Device | None, Callable[[], str]]]:
     model = _TinyModel(folder / "bundle")
     for name, engine in ENGINES.items():
-        for device in (device for device in (CPU, CUDA, DML) if device.kind in engine.precisions):
+        for device in (device for device in DEVICES if device.kind in engine.precisions):
             yield name, device, partial(model.try_engine, Setting(name, device, "fp32", _BATCH))
     yield "trt build", None, model.try_build
     photo = folder / "photo.jpg"
@@ -75,7 +78,7 @@ class _TinyModel:
         self._exporter: Exporter | None = None
 
     def try_engine(self, setting: Setting) -> str:
-        ENGINES[setting.engine].require(setting.device)
+        require(setting)
         from pipeline.convert.parity import LIMITS, relative_error
 
         exporter = self._prepared()
@@ -121,7 +124,7 @@ def _try_feed(feed: str, device: Device, photo: Path) -> str:
 
 class _Probe:
     def infer(self, setting: Setting, bundle: Path, artifact: Path, images: Floats) -> Floats:
-        return ENGINES[setting.engine](setting, Bundle(bundle), artifact).infer(images)
+        return ENGINES[setting.engine].open(setting, Bundle(bundle), artifact).infer(images)
 
     def decode(self, feed: str, device: Device, photo: Path) -> Floats:
         in_grey_levels = Preprocess((32, 32), mean=(0, 0, 0), std=(1, 1, 1), pixel_range=255)

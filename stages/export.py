@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 # Raise it with any change to what is written, so that older files are made again.
-_REVISION = 3
+_REVISION = 4
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,10 @@ def export(job: Job, precisions: Sequence[str] = (), input_types: Sequence[str] 
 
 
 def require_files_for(precisions: Sequence[str]) -> None:
-    if "bf16" in precisions:
+    for precision in (each for each in precisions if each not in contract.PRECISIONS):
         raise BadInput(
-            "bf16 has no file of its own: torch and openvino run the fp32 model in it. Use --precision "
-            f"{', '.join(contract.PRECISIONS)} here, and bf16 with `pipe bench`."
+            f"{precision} has no file of its own: an engine runs the fp32 model in it. Use --precision "
+            f"{', '.join(contract.PRECISIONS)} here, and {precision} with `pipe bench`."
         )
 
 
@@ -136,10 +136,12 @@ class Exporter:
                 inputs = {FP32.file: self.onnx(FP32).sha256} | self.calibration.record()
                 settings["int8"] = self._request(form).to_json()
                 tools |= environment.versions("onnxruntime")
+            elif form == FP16:
+                inputs = {FP32.file: self.onnx(FP32).sha256}
+                settings |= {"keep_float": kept} if (kept := self.kept_in_fp32()) else {}
             else:
                 inputs = self.bundle.hashes(WEIGHTS)  # checked when they are read, which is seldom
                 tools |= environment.versions("torch", "torchvision", "timm", "onnxscript")
-                settings |= {"keep_float": kept} if form == FP16 and (kept := self.kept_in_fp32()) else {}
             recipe = Recipe(inputs, settings, tools)
             return self.provide(
                 form.file, form.precision, form.target, recipe, lambda draft: self._write(form, draft)
@@ -161,10 +163,14 @@ class Exporter:
     def provide(
         self, name: str, precision: str, target: str, recipe: Recipe, write: Callable[[Path], dict[str, Any]]
     ) -> Artifact:
-        reused = not self.job.inputs.make.force and self.bundle.is_current(name, recipe)
-        if not reused:
-            with self.bundle.writing(name, recipe) as (draft, details):
-                details.update(write(draft))
+        def is_usable() -> bool:
+            return not self.job.inputs.make.force and self.bundle.is_current(name, recipe)
+
+        if not (reused := is_usable()):
+            with self.bundle.making(name):
+                if not (reused := is_usable()):
+                    with self.bundle.writing(name, recipe) as (draft, details):
+                        details.update(write(draft))
         return self._describe(name, precision, target, reused=reused)
 
     def _describe(self, name: str, precision: str, target: str, *, reused: bool) -> Artifact:
@@ -180,7 +186,7 @@ class Exporter:
         events.begin(f"Exporting {form}")
         import onnx
 
-        from pipeline.convert import byte_input, parity, to_onnx
+        from pipeline.convert import byte_input, parity, to_half, to_onnx
 
         pictures, reference, origin = self._check_batch
         images = self.bundle.preprocess.normalise(pictures) if form.input_type == FLOAT32 else pictures
@@ -191,8 +197,10 @@ class Exporter:
             byte_input.take_bytes(model, self.bundle.preprocess)
         elif form.precision == "int8":
             model, details["int8"] = self.int8.make(form.target, self._request(form))
+        elif form == FP16:
+            model = to_half.to_half(onnx.load(self.onnx(FP32).path), self.kept_in_fp32())
         else:
-            model = to_onnx.to_onnx(self._model, self.bundle.preprocess, form.precision, self.kept_in_fp32())
+            model = to_onnx.to_onnx(self._model, self.bundle.preprocess)
         properties = {"precision": form.precision, "input_type": form.input_type}
         if "int8" in details:
             properties["int8_recipe"] = json.dumps(details["int8"]["recipe"])

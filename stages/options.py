@@ -48,8 +48,12 @@ class MakeOptions:
     keep_float: tuple[str, ...] | None = None
     recipe: Int8Recipe | None = None
     search_time: float | None = None
+    workspace_mb: int | None = None
+    optimisation_level: int | None = None
 
     def __post_init__(self) -> None:
+        require_range("--workspace", self.workspace_mb, 1, 1 << 24)
+        require_range("--optimization-level", self.optimisation_level, 0, 5)
         if self.keep_accuracy is not None and not 0 <= self.keep_accuracy <= 1:
             raise BadInput(
                 f"--keep-accuracy takes a share from 0 to 1, as in 0.99, not {self.keep_accuracy:g}."
@@ -68,6 +72,7 @@ class RunOptions:
     threads: tuple[int, ...] = ()
     streams: tuple[int, ...] = ()
     input_types: tuple[str, ...] = ()
+    cuda_graphs: tuple[bool, ...] = ()
 
     def __post_init__(self) -> None:
         for engine in self.engines:

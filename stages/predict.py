@@ -14,7 +14,7 @@ from pipeline.data.dataset import WHOLE, Dataset
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
-from pipeline.feeds import FEEDS, open_feed
+from pipeline.feeds import FEEDS
 from pipeline.images import has_images, walk_images
 from pipeline.measure.accuracy import log_softmax, require_finite
 from pipeline.preprocess import Floats
@@ -124,16 +124,7 @@ def predict(exporter: Exporter, images: Listing, way: Way, top: int = 5) -> Iter
     FEEDS[way.feed].require()
     streams = Streams(setting, bundle, artifact_for(exporter, setting).path)
     for part in images.parts():
-        dataset = Dataset("images", WHOLE, part)
-        feed = open_feed(
-            way.feed,
-            dataset,
-            bundle.preprocess,
-            setting.batch_size,
-            setting.device,
-            workers,
-            setting.input_type,
-        )
+        feed = streams.feed(way.feed, Dataset("images", WHOLE, part), workers)
         for batch, outputs in streams.infer(feed.batches()):
             for index, logits in zip(batch.indices, outputs, strict=True):
                 error = batch.unreadable.get(index)

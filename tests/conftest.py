@@ -1,13 +1,15 @@
+import ctypes
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from pipeline import events  # before any test imports ONNX Runtime, as it switches telemetry off
+from pipeline import environment, events  # before any test imports ONNX Runtime, as it switches telemetry off
 from pipeline.bundle import Bundle
 from stages.train import TrainOptions
 from tests.helpers import Finished, colour_folders, pipe
@@ -15,6 +17,28 @@ from tests.helpers import Finished, colour_folders, pipe
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.pop("SLURM_JOB_ID", None)  # it would name the runs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["PIPE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def webgpu(monkeypatch, tmp_path):
+    """WebGPU on Mesa's software Vulkan driver, which `make test` puts in the virtual environment."""
+    mesa = Path(sys.prefix, "lavapipe")
+    if not environment.distribution_version("onnxruntime-ep-webgpu"):
+        pytest.skip("onnxruntime-ep-webgpu is not installed")
+    if not (icd := next(mesa.glob("share/vulkan/icd.d/lvp_icd*.json"), None)):
+        pytest.skip("there is no software Vulkan driver: `make test` installs it on Linux, given micromamba")
+    # Only the loader is put on the path, since the libraries beside it would displace the system's.
+    loader = tmp_path / "libvulkan.so.1"
+    loader.symlink_to(mesa / "lib" / loader.name)
+    ctypes.CDLL(str(loader))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(icd))
+    monkeypatch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
 
 
 @pytest.fixture(scope="session")

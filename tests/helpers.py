@@ -42,8 +42,10 @@ class Finished:
 
 
 def check_schema(document):
-    jsonschema = pytest.importorskip("jsonschema")
-    jsonschema.validate(document, json.loads((ROOT / "docs/schema.json").read_text()))
+    if environment.version("jsonschema"):  # `make test-gpu` runs where nothing can be installed
+        import jsonschema
+
+        jsonschema.validate(document, json.loads((ROOT / "docs/schema.json").read_text()))
 
 
 def _started(arguments, cwd, env=None, python_flags=(), stdout=subprocess.PIPE):

@@ -2,6 +2,7 @@ import contextlib
 import json
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 from PIL import Image
@@ -10,8 +11,9 @@ from pipeline import roles
 from pipeline.data import open_data
 from pipeline.devices import CPU, DML
 from pipeline.engines import Setting
-from pipeline.errors import BadInput, PipeError
+from pipeline.errors import BadInput, OutOfMemory
 from pipeline.labels import Labels
+from pipeline.measure.accuracy import Scorer
 from pipeline.results import Row
 from pipeline.worker import Worker
 from stages.bench import bench, evaluate, runner, schedule
@@ -138,11 +140,12 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
     class FillsTheGpu(contextlib.AbstractContextManager):
         def __init__(self, _factory, _workload, setting, *_, env):
             if alive or setting.precision == "int8":
-                raise PipeError("out of memory")
+                raise OutOfMemory
             alive.append(self)
 
         def call(self, method, *_):
-            return {"warm_up": 1.0, "take_turn": [1.0], "findings": {"images": 1}}.get(method)
+            (scorer := Scorer(1, None)).add(np.arange(1), np.ones((1, 2)))
+            return {"warm_up": 1.0, "take_turn": [1.0], "findings": (scorer, {})}.get(method)
 
         def __exit__(self, *_):
             alive.clear()

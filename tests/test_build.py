@@ -1,12 +1,18 @@
+import onnx
 import pytest
+import torch
 
-from pipeline import environment, tensorrt_library
-from pipeline.convert.to_tensorrt import PlanBuilder
+from pipeline import cache, environment, events, tensorrt_library
+from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
 from pipeline.errors import PipeError, Unavailable
+from pipeline.models import catalogue
+from pipeline.preprocess import PreprocessChanges
 from pipeline.worker import Worker
 from stages.build import build
-from stages.job import Job
-from tests.helpers import needs_tensorrt
+from stages.job import Inputs, Job
+from stages.load import LoadOptions, load
+from stages.options import Destination, MakeOptions
+from tests.helpers import colour_folders, needs_tensorrt
 
 
 @needs_tensorrt
@@ -40,8 +46,62 @@ def test_another_batch_size_or_version_gets_its_own_engine(digits, monkeypatch):
 def test_a_graph_that_tensorrt_cannot_read(digits, tmp_path, name, message):
     (digits.path / "empty.onnx").touch()
     with Worker(PlanBuilder) as builder, pytest.raises(PipeError, match=message):
-        builder.call("build", digits.path / name, tmp_path / "plan", 4, False)
+        builder.call("build", digits.path / name, tmp_path / "plan", BuildSettings(4))
     assert not (tmp_path / "plan").exists()
+
+
+@needs_tensorrt
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("arch", "args"),
+    [("cifar_resnet8", {}), ("timm/mobilenetv3_small_050", {}), ("timm/test_vit", {"depth": 2})],
+)
+def test_every_precision_builds_for_each_family(arch, args, tmp_path):
+    torch.manual_seed(0)
+    architecture = catalogue.configure(catalogue.describe(arch, 3)[0], (32, 32), args)
+    model = catalogue.build(architecture)
+    for _ in range(20):  # or batch norm's fresh statistics let the signal die out
+        model(torch.randn(16, 3, 32, 32))
+    torch.save(model.state_dict(), tmp_path / "model.pt")
+    data, size = str(colour_folders(tmp_path / "data", 30)), PreprocessChanges(size=(32, 32))
+    bundle = load(
+        str(tmp_path / "model.pt"), LoadOptions(arch, None, data, size, Destination(tmp_path / "out"), args)
+    )
+    engines = build(
+        Job(bundle, Inputs(make=MakeOptions(search_time=0, optimisation_level=0))),
+        ["fp32", "tf32", "fp16", "int8"],
+        [4],
+    )
+    assert [engine.details["tensors"][1]["shape"] for engine in engines] == [[-1, 3]] * 4
+    assert [engine.details["tf32"] for engine in engines] == [False, True, True, True]
+    assert len({engine.path for engine in engines}) == 4
+
+    half = onnx.shape_inference.infer_shapes(onnx.load(bundle.path / "onnx/fp16.onnx")).graph
+    types = {each.name: each.type.tensor_type.elem_type for each in half.value_info}
+    for kinds, expected in (
+        (("Conv", "MatMul"), onnx.TensorProto.FLOAT16),
+        (("LayerNormalization",), onnx.TensorProto.FLOAT),
+    ):
+        found = {types[node.output[0]] for node in half.node if node.op_type in kinds}
+        assert found == {expected} or (not found and "vit" not in arch)
+
+
+@needs_tensorrt
+def test_build_settings_are_kept_and_a_plan_from_elsewhere_is_rebuilt(digits, monkeypatch):
+    def built(**make):
+        (engine,) = build(Job(digits, Inputs(make=MakeOptions(**make))), ["fp32"])
+        return engine.reused, engine.details["workspace_mb"], engine.details["optimisation_level"]
+
+    heard = []
+    with events.listening(heard.append):
+        assert built(workspace_mb=64, optimisation_level=1) == (False, 64, 1)
+    assert any(getattr(event, "total", None) for event in heard)
+    assert list(cache.folder("tensorrt").glob("*.cache"))
+    assert built() == (True, 64, 1)
+    for timings in cache.folder("tensorrt").glob("*.cache"):
+        timings.write_bytes(b"damaged")
+    monkeypatch.setattr(tensorrt_library.platform, "system", lambda: "Another")
+    assert built() == (False, 64, 1)
 
 
 def test_without_tensorrt_it_says_what_to_install(digits, monkeypatch):

@@ -102,7 +102,7 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("eval nowhere", "nowhere does not exist"),
         ("eval --data digits --split dev", "train, val, test"),
         ("export artifacts", "not a bundle"),
-        ("export --precision int4", "fp32, fp16, bf16, int8"),
+        ("export --precision int4", "fp32, tf32, fp16, bf16, int8"),
         ("export digits --precision bf16", "no file of its own"),
         ("export --keep-accuracy 99", "as in 0.99"),
         ("export --recipe artifacts/digits/bundle.json", "A recipe has no"),

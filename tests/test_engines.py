@@ -8,56 +8,66 @@ from pipeline import environment
 from pipeline.convert.contract import FP32, Form
 from pipeline.convert.parity import relative_error
 from pipeline.data import open_data
-from pipeline.devices import CPU, CUDA, Device
-from pipeline.engines import ENGINES, Setting, ort, require
+from pipeline.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
+from pipeline.engines import ENGINES, Setting, require
 from pipeline.engines.ort_session import open_session
 from pipeline.engines.streams import Streams
-from pipeline.errors import PipeError, Unavailable
-from pipeline.feeds import CudaImages, open_feed
+from pipeline.errors import Unavailable
+from pipeline.feeds import open_feed
 from pipeline.models import weights
 from stages.build import artifact_for
 from stages.export import Exporter
 from stages.job import Job
-from tests import tensorrt_double
-from tests.helpers import needs_no_gpu, needs_openvino
+from tests import cuda_double, cuda_engines
+from tests.helpers import needs_no_gpu, needs_openvino, pipe
 
-TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.05}
-DOUBLE, PADDED = "double", "padded"  # GPU code paths, run on the CPU
+TOLERANCE = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.05}
+LAZY, EAGER = "lazy-double", "eager-double"
+DOUBLED = [("trt", LAZY, each) for each in ("fp32", "fp16", "int8")]
+DOUBLED += [("trt", EAGER, "fp32"), ("ort", LAZY, "fp32"), ("ort", EAGER, "fp16"), ("torch", LAZY, "fp32")]
 CASES = [
     pytest.param(
         (name, kind, precision),
         id=f"{name}-{kind}-{precision}",
-        marks=[pytest.mark.gpu] * (kind == "cuda") + [pytest.mark.slow] * (name == "torch-compile"),
+        marks=[pytest.mark.gpu] * (kind in ("cuda", "dml"))
+        + [pytest.mark.slow] * (name == "torch-compile" and (kind, precision) != ("cuda", "fp16")),
     )
     for name, engine in ENGINES.items()
     for kind, precisions in engine.precisions.items()
     for precision in precisions
-] + [
-    pytest.param(("trt", DOUBLE, "fp32"), id="trt-double"),
-    pytest.param(("ort", PADDED, "fp32"), id="ort-padded"),
-]
+] + [pytest.param(case, id="-".join(case)) for case in DOUBLED]
 
 
 @pytest.fixture(params=CASES)
-def setting_and_engine(request, digits, monkeypatch):
+def opened(request, digits, monkeypatch):
+    """A setting, its runner, and the CUDA double if it runs on that."""
     name, kind, precision = request.param
-    setting = Setting(name, CPU if kind in (DOUBLE, PADDED) else Device(kind), precision)
-    if kind == PADDED:
-        monkeypatch.setattr(ort, "_ONE_SHAPE", ("cpu",))
-    if kind == DOUBLE:
-        tensorrt_double.install(monkeypatch, setting.batch_size)
-        return setting, ENGINES[name](setting, digits, digits.path / Form.of(precision, "tensorrt").file)
+    if kind in (LAZY, EAGER):
+        setting, cuda = (
+            Setting(name, CUDA, precision),
+            cuda_double.install(monkeypatch, eager_copies=kind == EAGER),
+        )
+        return setting, cuda_engines.open_runner(monkeypatch, cuda, setting, digits), cuda
+    setting = Setting(name, Device(kind), precision)
+    monkeypatch.setenv(TF32_OVERRIDE, "")  # so that what ONNX Runtime's runner sets is undone
+    monkeypatch.delenv(TF32_OVERRIDE)
+    if kind == "webgpu":
+        request.getfixturevalue("webgpu")
     if name == "torch":  # it emulates bf16 on any CPU
         monkeypatch.setattr(environment, "has_bf16", lambda: True)
     try:
         require(setting)
     except Unavailable as error:
         pytest.skip(str(error))
-    return setting, ENGINES[name](setting, digits, artifact_for(Exporter(Job(digits)), setting).path)
+    return (
+        setting,
+        ENGINES[name].open(setting, digits, artifact_for(Exporter(Job(digits)), setting).path),
+        None,
+    )
 
 
-def test_contract(setting_and_engine, digits):
-    setting, engine = setting_and_engine
+def test_contract(opened, digits):
+    setting, engine, cuda = opened
     dataset = open_data("digits").split("test")
     images = next(open_feed("pillow", dataset, digits.preprocess, 64).batches()).images
     expected = weights.restore(digits)(torch.from_numpy(images)).detach().numpy()
@@ -79,9 +89,18 @@ def test_contract(setting_and_engine, digits):
         engine.run()
     assert is_right(engine.logits(), slice(8, 16))
 
-    if environment.version("dali"):
+    # Batches that are all submitted before any is collected, and that their sender lets go of at once.
+    senders = [np.array, cuda.batch] if cuda else [np.array]
+    for send in senders:
+        tickets = [engine.submit(send(images[part])) for part in parts]
+        assert all(map(is_right, [collect() for collect in tickets[::-1]], parts[::-1]))
+
+    if environment.version("dali") and not cuda:
         feed = open_feed("dali", dataset, digits.preprocess, 32, setting.device)
-        assert is_right(engine.infer(next(feed.batches()).images), slice(32))
+        tickets = [engine.submit(batch.images) for batch in feed.batches(np.arange(40))]
+        assert all(map(is_right, [collect() for collect in tickets], [slice(32), slice(32, 40)]))
+    if setting.device.kind == "cuda" and not cuda:
+        assert engine.options["cuda_graphs"], engine.options
 
 
 @pytest.mark.parametrize("engine", ["ort", pytest.param("openvino", marks=needs_openvino)])
@@ -109,17 +128,25 @@ def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):
         require(Setting("torch", CPU, "bf16"))
 
 
-def test_trt_reads_a_batch_on_the_device_in_place(digits, monkeypatch):
-    tensorrt_double.install(monkeypatch, largest_batch=4)
-    engine = ENGINES["trt"](Setting("trt", CUDA, "fp32", 4), digits, digits.path / FP32.file)
-    images = np.random.default_rng(0).normal(size=(3, 3, 8, 8)).astype(np.float32)
-    in_place = engine.infer(CudaImages(images.ctypes.data, images.shape, images))
-    np.testing.assert_array_equal(in_place, engine.infer(images))
-    with pytest.raises(PipeError, match="logged cause"):
-        engine.put(np.zeros((5, 3, 8, 8), np.float32))
+def test_webgpu_says_what_ran_and_what_fell_to_the_cpu(digits, webgpu):
+    def options(form):
+        return ENGINES["ort"].open(Setting("ort", WEBGPU, "fp32"), digits, digits.path / form.file).options
+
+    assert (options(FP32)["provider"], options(FP32)["cpu_nodes"]) == ("WebGpuExecutionProvider", {})
+    partly = options(Form("int8", "cpu"))
+    assert partly["cpu_nodes"]["QuantizeLinear"] > 5
+    assert "fell to the CPU" in partly["note"]
+
+
+def test_a_webgpu_row(digits, webgpu, tmp_path):
+    running = "--engine", "ort", "--device", "cpu,webgpu", "--precision", "fp32"
+    cpu, gpu = pipe("eval", *running, "--limit", 40, "--json", cwd=tmp_path).json["rows"]
+    assert (gpu["device"], gpu["top_labels"]) == ("webgpu", cpu["top_labels"])
+    assert gpu["hardware"].startswith("a software adapter") or nvidia_gpus()
 
 
 @needs_no_gpu
+@pytest.mark.skipif(not environment.distribution_version("onnxruntime-gpu"), reason="needs onnxruntime-gpu")
 def test_onnx_runtime_may_not_run_on_the_cpu_in_place_of_cuda(digits):
     with pytest.raises(Unavailable, match="CUDAExecutionProvider"):
         open_session(digits.path / FP32.file, CUDA)

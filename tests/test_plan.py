@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pipeline import devices, environment, tensorrt_library
+from pipeline import devices, environment, installation, tensorrt_library
 from pipeline.engines import objection, ort, ort_session, pytorch
 from stages.bench import plan
 from stages.options import RunOptions
@@ -13,16 +13,16 @@ from stages.options import RunOptions
 @pytest.fixture
 def rows_on(monkeypatch):
     def rows(machine, everything=False, **named):
-        gpus = (devices.Gpu("GPU", 1, "13.0"),) if "nvidia" in machine else ()
-        for module in (devices, ort, pytorch, tensorrt_library):
+        gpus = (devices.Gpu("GPU", 1, "13.0", "8.6"),) if "nvidia" in machine else ()
+        for module in (devices, installation, ort, pytorch, tensorrt_library):
             monkeypatch.setattr(module, "nvidia_gpus", lambda: gpus)
-        packages = ["onnxruntime-directml" if "windows" in machine else "onnxruntime-gpu"]
+        packages = ["onnxruntime-directml" if "windows" in machine else "onnxruntime-gpu", "cuda-bindings"]
         packages += ["tensorrt"] * ("bare" not in machine) + ["openvino"] * ("openvino" in machine)
         monkeypatch.setattr(environment, "has_bf16", lambda: "bf16" in machine)
         monkeypatch.setattr(
             environment, "distribution_version", lambda name: "1" if name in packages else None
         )
-        monkeypatch.setattr(pytorch, "_built_for_cuda", lambda: "windows" not in machine)
+        monkeypatch.setattr(installation, "cuda_of", lambda _: None if "windows" in machine else 13)
         monkeypatch.setattr(
             ort_session, "start_failure", lambda _: "no adapter" if "headless" in machine else None
         )
@@ -53,9 +53,16 @@ def rows_on(monkeypatch):
         ("openvino nvidia", {"precisions": ("int8",)}, "trt cuda int8"),
         ("plain", {"precisions": ("bf16",)}, "torch cpu bf16!"),
         ("plain", {"engines": ("torch-compile",)}, "torch-compile cpu fp32!"),
+        ("nvidia", {"precisions": ("tf32",)}, "torch cuda tf32!, ort cuda tf32!, trt cuda tf32!"),
+        ("plain", {"precisions": ("tf32",)}, "torch cpu tf32?, ort cpu tf32?"),
+        ("plain", {"engines": ("ort",), "devices": ("webgpu",)}, "ort webgpu fp32!, ort webgpu fp16!"),
         ("plain", {"streams": (2,)}, "ort cpu fp32, ort cpu int8"),
         ("headless windows", {}, "torch cpu fp32, ort cpu fp32, ort cpu int8"),
-        ("windows nvidia", {}, "torch cpu fp32, ort dml fp32, ort dml fp16"),
+        (
+            "windows nvidia",
+            {},
+            "torch cpu fp32, ort dml fp32, ort dml fp16, trt cuda fp32, trt cuda fp16, trt cuda int8",
+        ),
         ("windows", {}, "torch cpu fp32, ort dml fp32, ort dml fp16"),
         (
             "nvidia",

@@ -49,26 +49,54 @@ def test_two_ranks_reach_the_weights_of_one(colours):
     torch.testing.assert_close(*map(safetensors.torch.load_file, (one, two)), atol=1e-5, rtol=0)
 
 
-def test_torchrun_gives_what_nproc_does(two_ranks, tmp_path):
+def torchrun(*arguments, cwd):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
+        meeting = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
     done = subprocess.run(
-        [sys.executable, *torchrun, "-m", "stages", *RUN, "--json"],
-        cwd=tmp_path,
+        [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            *meeting,
+            "-m",
+            "stages",
+            *arguments,
+        ],
+        cwd=cwd,
         env=os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
         capture_output=True,
         text=True,
         check=False,
     )
     assert done.returncode == 0, done.stderr
-    assert outcome(Finished(0, done.stdout, done.stderr).json["bundle"]) == outcome(two_ranks.json["bundle"])
+    return Finished(0, done.stdout, done.stderr).json
+
+
+def test_torchrun_gives_what_nproc_does(two_ranks, tmp_path):
+    assert outcome(torchrun(*RUN, "--json", cwd=tmp_path)["bundle"]) == outcome(two_ranks.json["bundle"])
+
+
+def test_eval_under_torchrun_counts_as_one_process_does(digits, tmp_path):
+    (digits.path / "onnx/fp16.onnx").unlink()  # both ranks will want to make it
+    arguments = (
+        "eval",
+        "--engine",
+        "ort",
+        "--device",
+        "cpu",
+        "--precision",
+        "fp16,int8",
+        "--batch-size",
+        "50",
+        "--json",
+    )
+    results = len(list(digits.path.glob("results/*.json")))
+    shared, alone = torchrun(*arguments, cwd=tmp_path)["rows"], pipe(*arguments, cwd=tmp_path).json["rows"]
+    assert [row["options"]["ranks"] for row in shared] == [2, 2]
+    for key in ("id", "images", "top1", "top5", "balanced_top1", "loss", "top_labels"):
+        assert [row[key] for row in shared] == [row[key] for row in alone]
+    assert len(list(digits.path.glob("results/*.json"))) == results + 2
 
 
 def test_a_signal_to_the_launcher_saves_and_resumes_on_as_many_ranks(two_ranks, tmp_path):

@@ -22,8 +22,8 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, precision: str, target: str, input_type: str = FLOAT32) -> "Form":
-        """The file that runs at `precision`. There is none for bf16: an engine narrows fp32's itself."""
-        stored = "fp32" if precision == "bf16" else precision
+        """The file that runs at `precision`. For tf32 and bf16, an engine narrows fp32's itself."""
+        stored = precision if precision in PRECISIONS else "fp32"
         return cls(stored, target if precision == "int8" else "any", input_type)
 
     def __str__(self) -> str:

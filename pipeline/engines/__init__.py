@@ -1,7 +1,10 @@
 """Engines by name."""
 
+import os
+
 from pipeline import environment
-from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, PRECISIONS, Engine, Setting
+from pipeline.devices import TF32_OVERRIDE, nvidia_gpus
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, PRECISIONS, Engine, Runner, Setting
 from pipeline.engines.openvino import OpenVinoEngine
 from pipeline.engines.ort import OrtEngine
 from pipeline.engines.pytorch import TorchEngine
@@ -16,6 +19,7 @@ __all__ = [
     "MAX_BATCH_SIZE",
     "PRECISIONS",
     "Engine",
+    "Runner",
     "Setting",
     "objection",
     "require",
@@ -28,6 +32,7 @@ ENGINES: dict[str, type[Engine]] = {
     "openvino": OpenVinoEngine,
     "trt": TrtEngine,
 }
+_AMPERE = 8.0
 
 
 def require(setting: Setting) -> None:
@@ -35,6 +40,12 @@ def require(setting: Setting) -> None:
     ENGINES[setting.engine].require(setting.device)
     if setting.precision == "bf16" and setting.device.kind == "cpu" and not environment.has_bf16():
         raise Unavailable("This CPU has no bf16 instructions. Use --precision fp32 or int8.")
+    if setting.precision in ("bf16", "tf32") and setting.device.kind == "cuda":
+        gpu = nvidia_gpus()[setting.device.index]
+        if float(gpu.compute_capability) < _AMPERE:
+            raise Unavailable(f"{gpu.name} has no {setting.precision} instructions. Use --precision fp16.")
+        if setting.precision == "tf32" and os.environ.get(TF32_OVERRIDE) == "0":
+            raise Unavailable(f"{TF32_OVERRIDE}=0 turns TF32 off. Unset it, or use --precision fp32.")
 
 
 def objection(setting: Setting) -> str | None:

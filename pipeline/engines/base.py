@@ -1,6 +1,7 @@
-"""The one interface of every engine. An engine runs batches and owns no clock."""
+"""The one interface of every engine: an Engine says what it can run, and opens a Runner that runs it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -11,12 +12,12 @@ from numpy.typing import NDArray
 from pipeline import environment
 from pipeline.bundle import Bundle
 from pipeline.devices import Device
-from pipeline.feeds import CudaImages, Images
+from pipeline.feeds import Images
 from pipeline.preprocess import FLOAT32, Floats
 
 DEFAULT_BATCH_SIZE = 32
 MAX_BATCH_SIZE = 65536
-PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Setting:
     streams: int = 1
     """How many batches run at once."""
     input_type: str = FLOAT32
+    cuda_graphs: bool = True
+    """On CUDA, whether a batch's kernels are replayed as one launch."""
     brief: bool = False
     """So few images will follow that a quick start is worth more than a quick run."""
 
@@ -42,45 +45,24 @@ class Setting:
         return max(1, (self.threads or environment.default_threads()) // self.streams)
 
 
-def padded(images: Images, size: int) -> Images:
+def allows_tf32(precision: str) -> bool:
+    """For whatever is left in 32 bits. Every NVIDIA library allows it by default, even in fp32."""
+    return precision != "fp32"
+
+
+def padded(images: Images, size: int) -> NDArray[Any]:
     """For an engine that keeps to one shape: blank images fill a short batch up."""
-    if images.shape[0] >= size:
-        return images
-    on_host: NDArray[Any] = images.to_host() if isinstance(images, CudaImages) else images
-    return np.pad(on_host, [(0, size - len(on_host)), (0, 0), (0, 0), (0, 0)])
+    on_host = np.asarray(images)
+    return on_host if len(on_host) >= size else np.pad(on_host, [(0, size - len(on_host)), *[(0, 0)] * 3])
 
 
-class Engine(ABC):
-    """The class answers what can run, and imports no back end. An instance runs it."""
+class Runner(ABC):
+    """A model that is open on a device. It runs batches, and owns no clock."""
 
-    reads: ClassVar[Literal["weights", "onnx", "plan"]]
-    precisions: ClassVar[dict[str, tuple[str, ...]]]
-    """For each kind of device that the engine serves, the precisions that make sense there."""
-    unusual: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """Pairs of device kind and precision that work, but run only when asked for."""
-    target: ClassVar[str] = "cpu"
-    """Which form of int8 it runs."""
-    by_default: ClassVar[bool] = True
-    """If not, it runs only when it is named."""
-    has_streams: ClassVar[tuple[str, ...]] = ()
-    """The kinds of device on which it gives a `twin`."""
-    library: ClassVar[str]
-    """The package whose version bears on its speed."""
-
-    @abstractmethod
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
-        self.options: dict[str, Any] = {}
-        """What a reader of its figures must know about how it ran."""
-
-    @staticmethod
-    @abstractmethod
-    def best_device() -> Device:
-        """What `--device auto` means."""
-
-    @staticmethod
-    @abstractmethod
-    def require(device: Device) -> None:
-        """Raise Unavailable where a look at the machine shows that it cannot run."""
+    options: dict[str, Any]
+    """What a reader of its figures must know about how it ran."""
+    depth: ClassVar[int] = 1
+    """How many submitted batches it takes to keep the device busy."""
 
     @abstractmethod
     def put(self, images: Images) -> None:
@@ -94,11 +76,51 @@ class Engine(ABC):
     def logits(self) -> Floats:
         """The last run's logits, in host memory that is the caller's to keep."""
 
-    def twin(self) -> "Engine":
+    def submit(self, images: Images) -> Callable[[], Floats]:
+        """Start on a batch. The call that is returned waits for its logits."""
+        self.put(images)
+        self.run()
+        logits = self.logits()
+        return lambda: logits
+
+    def infer(self, images: Images) -> Floats:
+        return self.submit(images)()
+
+    def twin(self) -> "Runner":
         """Another stream of the same model, which another thread may run at the same time."""
         raise NotImplementedError
 
-    def infer(self, images: Images) -> Floats:
-        self.put(images)
-        self.run()
-        return self.logits()
+    def remark(self, sentence: str) -> None:
+        self.options["note"] = f"{self.options.get('note', '')} {sentence}".lstrip()
+
+
+class Engine(ABC):
+    """Never made: the class itself answers, and imports no back end until `open`."""
+
+    reads: ClassVar[Literal["weights", "onnx", "plan"]]
+    precisions: ClassVar[dict[str, tuple[str, ...]]]
+    """For each kind of device that the engine serves, the precisions that make sense there."""
+    unusual: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Pairs of device kind and precision that work, but run only when asked for."""
+    target: ClassVar[str] = "cpu"
+    """Which form of int8 it runs."""
+    by_default: ClassVar[bool] = True
+    """If not, it runs only when it is named."""
+    has_streams: ClassVar[tuple[str, ...]] = ()
+    """The kinds of device on which its runner gives a `twin`."""
+    library: ClassVar[str]
+    """The package whose version bears on its speed."""
+
+    @staticmethod
+    @abstractmethod
+    def best_device() -> Device:
+        """What `--device auto` means."""
+
+    @staticmethod
+    @abstractmethod
+    def require(device: Device) -> None:
+        """Raise Unavailable where a look at the machine shows that it cannot run."""
+
+    @staticmethod
+    @abstractmethod
+    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner: ...

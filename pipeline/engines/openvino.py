@@ -2,14 +2,14 @@
 
 import copy
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from pipeline import environment
 from pipeline.bundle import Bundle
 from pipeline.devices import CPU, Device
-from pipeline.engines.base import Engine, Setting, padded
+from pipeline.engines.base import Engine, Runner, Setting, padded
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds import Images
 from pipeline.preprocess import Floats
@@ -21,6 +21,23 @@ class OpenVinoEngine(Engine):
     precisions: ClassVar = {"cpu": ("fp32", "bf16", "int8")}
     has_streams = ("cpu",)
 
+    @staticmethod
+    def best_device() -> Device:
+        return CPU
+
+    @staticmethod
+    def require(device: Device) -> None:
+        if not environment.version("openvino"):
+            raise Unavailable("OpenVINO is not installed. Run `pip install openvino`.")
+        if device != CPU:
+            raise Unavailable(f"OpenVINO does not run on {device}. Use --device cpu.")
+
+    @staticmethod
+    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
+        return _Request(setting, bundle, artifact)
+
+
+class _Request(Runner):
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
         import openvino
 
@@ -46,27 +63,16 @@ class OpenVinoEngine(Engine):
         if (got := self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()) != floats:
             raise Unavailable(f"OpenVINO would compute in {got} on this CPU. Use another --precision.")
         self._request = self._model.create_infer_request()
-        self.options: dict[str, Any] = {"threads": self._model.get_property("INFERENCE_NUM_THREADS")}
+        self.options = {"threads": self._model.get_property("INFERENCE_NUM_THREADS")}
 
-    @staticmethod
-    def best_device() -> Device:
-        return CPU
-
-    @staticmethod
-    def require(device: Device) -> None:
-        if not environment.version("openvino"):
-            raise Unavailable("OpenVINO is not installed. Run `pip install openvino`.")
-        if device != CPU:
-            raise Unavailable(f"OpenVINO does not run on {device}. Use --device cpu.")
-
-    def twin(self) -> Engine:
+    def twin(self) -> Runner:
         twin = copy.copy(self)
         twin._request = self._model.create_infer_request()
         return twin
 
     def put(self, images: Images) -> None:
         self._count = images.shape[0]
-        whole = np.asarray(padded(images, self._setting.batch_size))
+        whole = padded(images, self._setting.batch_size)
         self._images = np.require(whole, self._setting.input_type, ["C", "W"])  # the tensor only borrows it
         self._request.set_input_tensor(self._tensor(self._images, shared_memory=True))
 

@@ -1,7 +1,8 @@
-"""ONNX Runtime on the CPU, CUDA and DirectML, with its input and output bound on the device."""
+"""ONNX Runtime on the CPU, CUDA, DirectML and WebGPU, with its input and output bound on the device."""
 
 import copy
 import functools
+import os
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,95 +11,104 @@ import numpy as np
 from pipeline import environment
 from pipeline.bundle import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
-from pipeline.devices import CPU, CUDA, DML, Device, nvidia_gpus
-from pipeline.engines import ort_session
-from pipeline.engines.base import Engine, Setting, padded
-from pipeline.feeds import CudaImages, Images
+from pipeline.devices import CPU, CUDA, DML, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
+from pipeline.engines import ort_providers, ort_session
+from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
+from pipeline.engines.on_cuda import CudaRunner
+from pipeline.feeds import Images
 from pipeline.preprocess import Floats
 
-# At each new shape CUDA plans every convolution again, and DirectML compiles only a graph of known shapes.
-# So there a short batch is padded, and the padding's logits are dropped.
-_ONE_SHAPE = ("cuda", "dml")
+_HOST = ("cpu", 0)
 
 
 class OrtEngine(Engine):
     reads = "onnx"
     library = "onnxruntime"
-    # The CUDA provider has no int8 convolution: it would turn the weights back into floats.
+    # CUDA and WebGPU have no int8 convolution: they would turn the weights back into floats.
     precisions: ClassVar = {
         "cpu": ("fp32", "fp16", "int8"),
-        "cuda": ("fp32", "fp16"),
+        "cuda": ("fp32", "tf32", "fp16"),
         "dml": ("fp32", "fp16", "int8"),
+        "webgpu": ("fp32", "fp16"),
     }
-    unusual = (("cpu", "fp16"), ("dml", "int8"))
+    unusual = (("cpu", "fp16"), ("cuda", "tf32"), ("dml", "int8"))
     has_streams = ("cpu",)
-
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
-        from onnxruntime import OrtValue
-
-        device = setting.device
-        self._values, self._classes = OrtValue, bundle.manifest.architecture.classes
-        self._fixed_batch = setting.batch_size if device.kind in _ONE_SHAPE else None
-        tf32 = setting.precision != "fp32"  # turning it off also bars fp16 convolutions from Tensor Cores
-        self._input_type, self._threads = np.dtype(setting.input_type), setting.threads_per_stream
-        self._open = functools.partial(
-            ort_session.open_session,
-            artifact,
-            device,
-            threads=self._threads,
-            fixed_batch=self._fixed_batch,
-            tf32=tf32,
-            brief=setting.brief and (device, setting.precision) == (CPU, "fp32"),
-        )
-        self._bind(self._open())
-        self._place = (device.kind, device.index)
-        self.options = {
-            "provider": self._session.get_providers()[0],
-            "threads": self._threads * setting.streams,
-        }
-        if device.kind == "cuda":
-            self.options |= {"tf32": tf32, "cuda_graphs": False}
-        elif device.kind == "dml" and device.index:  # from Python, buffers are always made on adapter 0
-            self._place = ("cpu", 0)
-            self.options["note"] = f"On {device}, latency includes the copies to and from the adapter."
-        elif device == CPU and setting.precision == "fp16":
-            self.options["note"] = "ONNX Runtime computes in fp32 wherever the CPU has no fp16 kernel."
 
     @staticmethod
     def best_device() -> Device:
-        if nvidia_gpus() and environment.distribution_version(ort_session.PACKAGES["cuda"]):
+        if nvidia_gpus() and environment.distribution_version(ort_providers.PACKAGES["cuda"]):
             return CUDA
         # Every Windows install has the package, with or without a GPU.
-        has_dml = environment.distribution_version(ort_session.PACKAGES["dml"])
+        has_dml = environment.distribution_version(ort_providers.PACKAGES["dml"])
         return DML if has_dml and not ort_session.start_failure(DML) else CPU
 
     @staticmethod
     def require(device: Device) -> None:
-        ort_session.require_package(device)
+        ort_providers.require(device)
 
-    def twin(self) -> Engine:
+    @staticmethod
+    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
+        return (_OnCuda if setting.device.kind == "cuda" else _Bound)(setting, bundle, artifact)
+
+
+def _open(setting: Setting, artifact: Path, **provider_options: object) -> Any:
+    on_cpu = setting.device == CPU
+    return ort_session.open_session(
+        artifact,
+        setting.device,
+        threads=setting.threads_per_stream,
+        # A GPU plans its kernels anew for each shape, and a known one needs no arithmetic on the CPU.
+        fixed_batch=None if on_cpu else setting.batch_size,
+        provider_options=provider_options,
+        brief=setting.brief and on_cpu and setting.precision == "fp32",
+    )
+
+
+def _describe(runner: Runner, session: Any, setting: Setting) -> None:
+    runner.options |= {
+        "provider": session.get_providers()[0],
+        "threads": setting.threads_per_stream * setting.streams,
+    }
+    if setting.device != CPU:
+        fallen = runner.options["cpu_nodes"] = ort_session.nodes_on_cpu(session, setting.device)
+        if fallen:
+            listed = ", ".join(f"{count} {kind}" for kind, count in fallen.items())
+            runner.remark(f"In {setting}, some nodes fell to the CPU: {listed}.")
+
+
+class _Bound(Runner):
+    """With buffers that ONNX Runtime makes itself."""
+
+    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+        from onnxruntime import OrtValue
+
+        self._setting, self._values, self.options = setting, OrtValue, {}
+        self._classes, device = bundle.manifest.architecture.classes, setting.device
+        self._open = functools.partial(_open, setting, artifact)
+        self._bind(self._open())
+        _describe(self, self._session, setting)
+        self._place = (device.kind, device.index) if self._can_allocate_on(device) else _HOST
+        if device != CPU and self._place == _HOST:
+            self.remark(f"On {device}, latency includes the copies to and from the adapter.")
+        if device == WEBGPU:
+            self.options["adapter"] = ort_providers.webgpu_adapter_name()
+            self.remark("On webgpu, latency includes reading the logits back, the only way to wait for them.")
+        if device == CPU and setting.precision == "fp16":
+            self.remark("ONNX Runtime computes in fp32 wherever the CPU has no fp16 kernel.")
+
+    def twin(self) -> Runner:
         twin = copy.copy(self)
         # A session with no threads of its own serves any number of callers from one copy of the weights.
-        twin._bind(self._session if self._threads == 1 else self._open())
+        twin._bind(self._session if self._setting.threads_per_stream == 1 else self._open())
         return twin
-
-    def _bind(self, session: Any) -> None:
-        self._session, self._binding = session, session.io_binding()
-        self._outputs: dict[int, Any] = {}
 
     def put(self, images: Images) -> None:
         self._count = images.shape[0]
-        size = self._fixed_batch or self._count
-        images = padded(images, size)
-        self._input: Any
-        if isinstance(images, CudaImages):
-            self._input = images
-            self._binding.bind_input(INPUT, *self._place, self._input_type.type, images.shape, images.address)
-        else:
-            # A binding reads raw memory, so any other layout would give wrong answers in silence.
-            dense = np.ascontiguousarray(images, self._input_type)
-            self._input = self._values.ortvalue_from_numpy(dense, *self._place)
-            self._binding.bind_ortvalue_input(INPUT, self._input)
+        size = self._count if self._setting.device == CPU else self._setting.batch_size
+        # A binding reads raw memory, so any other layout would give wrong answers in silence.
+        dense = np.ascontiguousarray(padded(images, size), self._setting.input_type)
+        self._input = self._values.ortvalue_from_numpy(dense, *self._place)
+        self._binding.bind_ortvalue_input(INPUT, self._input)
         if size not in self._outputs:
             shape = [size, self._classes]
             self._outputs[size] = self._values.ortvalue_from_shape_and_type(shape, np.float32, *self._place)
@@ -107,6 +117,52 @@ class OrtEngine(Engine):
     def run(self) -> None:
         self._session.run_with_iobinding(self._binding)
         self._binding.synchronize_outputs()
+        if self._setting.device == WEBGPU:  # there that call returns while the GPU is still at work
+            self._binding.copy_outputs_to_cpu()
 
     def logits(self) -> Floats:
         return np.array(self._binding.copy_outputs_to_cpu()[0][: self._count])
+
+    def _bind(self, session: Any) -> None:
+        self._session, self._binding = session, session.io_binding()
+        self._outputs: dict[int, Any] = {}
+
+    def _can_allocate_on(self, device: Device) -> bool:
+        """From Python, DirectML's buffers are always on adapter 0, and older versions make none on WebGPU."""
+        try:
+            self._values.ortvalue_from_shape_and_type([1], np.float32, device.kind, 0)
+        except Exception:  # a bare one is what it raises
+            return False
+        return device.index == 0
+
+
+class _OnCuda(CudaRunner):
+    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+        import onnxruntime
+
+        super().__init__(setting, bundle)
+        if not allows_tf32(setting.precision):  # or a convolution with no other kernel takes it all the same
+            os.environ.setdefault(TF32_OVERRIDE, "0")
+        options = {"user_compute_stream": self.stream.handle, "use_tf32": int(allows_tf32(setting.precision))}
+        try:
+            self._session = _open(setting, artifact, enable_cuda_graph=int(setting.cuda_graphs), **options)
+            if setting.cuda_graphs:
+                self.note_graphs()
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            if "graph capture" not in str(error).lower():
+                raise
+            self._session = _open(setting, artifact, enable_cuda_graph=0, **options)
+            self.note_graphs(refusal="the model has control flow or nodes on the CPU")
+        _describe(self, self._session, setting)
+        self._binding, place = self._session.io_binding(), ("cuda", setting.device.index)
+        input_type = np.dtype(self.input_type).type
+        self._binding.bind_input(INPUT, *place, input_type, self.input_shape, self.input.address)
+        self._binding.bind_output(OUTPUT, *place, np.float32, self.output_shape, self.output.address)
+        # This call captures the graph. It comes before any feed, whose allocations would spoil that.
+        self._session.run_with_iobinding(self._binding)
+        self.stream.synchronise()
+        self._no_waiting = onnxruntime.RunOptions()
+        self._no_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def enqueue(self) -> None:
+        self._session.run_with_iobinding(self._binding, self._no_waiting)

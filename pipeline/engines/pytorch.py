@@ -1,24 +1,53 @@
 """PyTorch in eager mode, channels-last. In fp32 it is the reference for every other engine."""
 
-import importlib.util
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from pipeline import installation
 from pipeline.bundle import Bundle
-from pipeline.devices import CPU, CUDA, Device, nvidia_gpus, require_gpu
-from pipeline.engines.base import Engine, Setting
-from pipeline.errors import Unavailable
-from pipeline.feeds import CudaImages, Images
+from pipeline.cuda import driver
+from pipeline.cuda.memory import FromTorch
+from pipeline.devices import CPU, CUDA, Device, nvidia_gpus
+from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
+from pipeline.engines.on_cuda import CudaRunner
+from pipeline.errors import Unavailable, is_out_of_memory, summarise
+from pipeline.feeds import Images
 from pipeline.preprocess import Floats
 
 if TYPE_CHECKING:
     import torch
 
+Forward = Callable[["torch.Tensor"], "torch.Tensor"]
+_WARM_UP_RUNS = 3  # in which cuDNN picks its kernels and the allocator settles, before a graph is captured
 
-def _built_for_cuda() -> bool:
-    """Told by its files, because importing torch takes seconds."""
-    spec = importlib.util.find_spec("torch")
-    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/*torch_cuda*")))
+
+class TorchEngine(Engine):
+    reads = "weights"
+    library = "torch"
+    precisions: ClassVar = {"cpu": ("fp32", "bf16"), "cuda": ("fp32", "tf32", "fp16", "bf16")}
+    unusual = (("cpu", "bf16"), ("cuda", "tf32"), ("cuda", "bf16"))
+
+    @staticmethod
+    def best_device() -> Device:
+        return CUDA if nvidia_gpus() and installation.cuda_of("torch") else CPU
+
+    @staticmethod
+    def require(device: Device) -> None:
+        if device.kind not in TorchEngine.precisions:
+            why = ", since torch-directml pins an old torch" * (device.kind == "dml")
+            raise Unavailable(
+                f"{'DirectML' if why else 'WebGPU'} is served by ONNX Runtime alone{why}. Give PyTorch "
+                f"--device cpu or cuda, and run the model with `--engine ort --device {device.kind}`."
+            )
+        if device.kind == "cuda":
+            driver.require(device, "PyTorch on CUDA")
+            if fault := installation.torch_fault():
+                raise Unavailable(fault)
+
+    @staticmethod
+    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
+        return runner_for(setting, bundle, forward_of(setting, bundle))
 
 
 def torch_device(device: Device) -> "torch.device":
@@ -38,67 +67,93 @@ def torch_device(device: Device) -> "torch.device":
     return torch.device("cuda", device.index)
 
 
-def _to_tensor(images: Images, device: "torch.device") -> "torch.Tensor":
+def forward_of(setting: Setting, bundle: Bundle) -> Forward:
+    """From float32 NCHW to float32 logits, as for the other engines: so its casts are on the clock."""
     import torch
-    from torch.utils.dlpack import from_dlpack
 
-    tensor = from_dlpack(images.owner) if isinstance(images, CudaImages) else torch.from_numpy(images)
-    return tensor.to(device)
+    from pipeline.models import layout, weights
+
+    device = torch_device(setting.device)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(setting.precision, torch.float32)
+    torch.set_num_threads(setting.threads_per_stream)
+    if device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allows_tf32(
+            setting.precision
+        )
+    model = weights.restore(bundle).to(dtype)
+    layout.to_channels_last(model, device)
+
+    def forward(images: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = model(images.to(dtype).contiguous(memory_format=torch.channels_last))
+        return logits.float()
+
+    return forward
 
 
-class TorchEngine(Engine):
-    reads = "weights"
-    library = "torch"
-    precisions: ClassVar = {"cpu": ("fp32", "bf16"), "cuda": ("fp32", "fp16", "bf16")}
-    unusual = (("cpu", "bf16"), ("cuda", "bf16"))
+def runner_for(setting: Setting, bundle: Bundle, forward: Forward, *, one_shape: bool = False) -> Runner:
+    import torch
 
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+    on_cuda = setting.device.kind == "cuda"
+    runner = _OnCuda(setting, bundle, forward) if on_cuda else _OnCpu(forward, setting.batch_size * one_shape)
+    runner.options |= {"channels_last": True, "threads": torch.get_num_threads()}
+    return runner
+
+
+class _OnCpu(Runner):
+    def __init__(self, forward: Forward, smallest_batch: int) -> None:
         import torch
 
-        from pipeline.models import layout, weights
-
-        self._torch, self._device = torch, torch_device(setting.device)
-        self._dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(setting.precision, torch.float32)
-        torch.set_num_threads(setting.threads_per_stream)
-        self.options = {"channels_last": True, "threads": torch.get_num_threads()}
-        if self._device.type == "cuda":
-            if setting.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
-                raise Unavailable("This GPU has no bf16 instructions. Use --precision fp16.")
-            # cuDNN's default for fp32 is TF32, which has ten bits of mantissa
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-            self.options |= {"tf32": False, "cuda_graphs": False}
-        self._model = weights.restore(bundle).to(self._dtype)
-        layout.to_channels_last(self._model, self._device)
-
-    @staticmethod
-    def best_device() -> Device:
-        return CUDA if nvidia_gpus() and _built_for_cuda() else CPU
-
-    @staticmethod
-    def require(device: Device) -> None:
-        if device.kind == "dml":
-            raise Unavailable(
-                "DirectML is served by ONNX Runtime alone, since torch-directml pins an old torch. "
-                "Give PyTorch --device cpu or cuda, and run the model with `--engine ort --device dml`."
-            )
-        if device.kind == "cuda":
-            require_gpu(device, "PyTorch on CUDA")
-            if not _built_for_cuda():
-                raise Unavailable(
-                    "This torch is built for CPUs only. Run `pip install --force-reinstall torch torchvision "
-                    "--index-url https://download.pytorch.org/whl/cu130`."
-                )
+        self._torch, self._forward, self._smallest_batch, self.options = torch, forward, smallest_batch, {}
 
     def put(self, images: Images) -> None:
-        self._images = _to_tensor(images, self._device)
+        self._count = images.shape[0]
+        self._images = self._torch.from_numpy(padded(images, self._smallest_batch))
 
     def run(self) -> None:
         with self._torch.inference_mode():
-            # Converted on the clock, since the other engines take float32 NCHW too.
-            images = self._images.to(self._dtype).contiguous(memory_format=self._torch.channels_last)
-            self._logits: torch.Tensor = self._model(images).float()
-        if self._device.type == "cuda":
-            self._torch.cuda.current_stream(self._device).synchronize()
+            self._logits = self._forward(self._images)
 
     def logits(self) -> Floats:
-        return self._logits.cpu().numpy()
+        return self._logits[: self._count].numpy()
+
+
+class _OnCuda(CudaRunner):
+    def __init__(self, setting: Setting, bundle: Bundle, forward: Forward) -> None:
+        import torch
+
+        super().__init__(setting, bundle, FromTorch(setting.device))  # which also waits for the weights
+        self._torch, self._forward = torch, forward
+        self._images = self.input.owner.view(torch.float32).view(self.input_shape)
+        self._logits = self.output.owner.view(torch.float32).view(self.output_shape)
+        self._torch_stream = torch.cuda.ExternalStream(self.stream.handle, self._images.device)
+        self._step: Callable[[], Any] = self._eagerly
+        for _ in range(_WARM_UP_RUNS):
+            self.run()
+        if setting.cuda_graphs:
+            self._capture()
+
+    def enqueue(self) -> None:
+        with self._torch.cuda.stream(self._torch_stream):
+            self._step()
+
+    def _eagerly(self) -> None:
+        with self._torch.inference_mode():
+            self._logits.copy_(self._forward(self._images))
+
+    def _capture(self) -> None:
+        cuda = self._torch.cuda
+        graph = cuda.CUDAGraph()
+        try:
+            # The outer block puts the current stream back, which a failed capture does not.
+            with (
+                cuda.stream(self._torch_stream),
+                cuda.graph(graph, stream=self._torch_stream, capture_error_mode="thread_local"),
+            ):
+                self._eagerly()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self.note_graphs(refusal=f"the model cannot be captured ({summarise(error)})")
+        else:
+            self._step = graph.replay
+            self.note_graphs()

@@ -1,62 +1,101 @@
-"""Parallel streams of one engine. On a CPU, cores that each run a batch never wait for one another."""
+"""Keeps a device busy: with parallel streams on a CPU, and with the next batch already queued on a GPU."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
+import numpy as np
+
 from pipeline.bundle import Bundle
-from pipeline.engines import ENGINES, Engine, Setting
-from pipeline.feeds import Batch, Images
-from pipeline.measure.clock import Span, time_calls
+from pipeline.data import Dataset
+from pipeline.engines import ENGINES, Runner, Setting
+from pipeline.engines.on_cuda import CudaRunner
+from pipeline.feeds import Batch, Feed, Images, open_feed
+from pipeline.measure import clock
+from pipeline.measure.clock import Span
 from pipeline.preprocess import Floats
 
 _WAITING_PER_STREAM = 3
+_COPIES = Span(calls=20)
 
 
 class Streams:
-    """With one stream, all runs on the caller's thread, to which a GPU's context may be bound."""
+    """With one stream, all runs on the caller's thread, to which a GPU's context is bound."""
 
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
-        first = ENGINES[setting.engine](setting, bundle, artifact)
+        self._setting, self._preprocess = setting, bundle.preprocess
+        first = ENGINES[setting.engine].open(setting, bundle, artifact)
         self.options = first.options | {"streams": setting.streams, "input_type": setting.input_type}
-        self._engines = [first, *(first.twin() for _ in range(setting.streams - 1))]
+        self._runners = [first, *(first.twin() for _ in range(setting.streams - 1))]
         self._pool = ThreadPoolExecutor(setting.streams) if setting.streams > 1 else None
+        self._idle: SimpleQueue[Runner] = SimpleQueue()
+        for runner in self._runners:
+            self._idle.put(runner)
+
+    def feed(self, name: str, images: Dataset, workers: int | None = None) -> Feed:
+        """One that gives batches of the size and type that these streams take, on their device."""
+        setting = self._setting
+        return open_feed(
+            name, images, self._preprocess, setting.batch_size, setting.device, workers, setting.input_type
+        )
 
     def put(self, images: Images) -> None:
-        for engine in self._engines:
-            engine.put(images)
+        for runner in self._runners:
+            runner.put(images)
 
     def time(self, span: Span) -> list[float]:
         """The seconds of each run of the batch that was put, on all streams at once."""
-        each = (self._pool.map if self._pool else map)(lambda one: time_calls(one.run, span), self._engines)
+        if isinstance(first := self._runners[0], CudaRunner):
+            return clock.time_on_stream(first.enqueue, first.stream, span)
+        each = (self._pool.map if self._pool else map)(
+            lambda one: clock.time_calls(one.run, span), self._runners
+        )
         return [duration for durations in each for duration in durations]
+
+    def time_copies(self) -> dict[str, list[float]]:
+        """The seconds of a batch's copies to and from a GPU, where they can be timed apart."""
+        if not isinstance(first := self._runners[0], CudaRunner):
+            return {}
+        return {
+            way: clock.time_on_stream(copy, first.stream, _COPIES) for way, copy in first.copies().items()
+        }
 
     def infer(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Floats]]:
         """Each batch with its logits, in order. A batch goes to whichever stream is free."""
-        if self._pool is None:
-            yield from ((batch, self._engines[0].infer(batch.images)) for batch in batches)
-            return
-        idle: SimpleQueue[Engine] = SimpleQueue()
-        for engine in self._engines:
-            idle.put(engine)
+        depth = _WAITING_PER_STREAM * len(self._runners) if self._pool else self._runners[0].depth
+        pending: deque[tuple[Batch, Callable[[], Floats]]] = deque()
 
-        def on_one(batch: Batch) -> tuple[Batch, Floats]:
-            engine = idle.get()
-            try:
-                return batch, engine.infer(batch.images)
-            finally:
-                idle.put(engine)
+        def oldest() -> tuple[Batch, Floats]:
+            batch, collect = pending.popleft()
+            return batch, collect()
 
-        pending: deque[Future[tuple[Batch, Floats]]] = deque()
         try:
             for batch in batches:
-                pending.append(self._pool.submit(on_one, batch))
-                if len(pending) >= _WAITING_PER_STREAM * len(self._engines):
-                    yield pending.popleft().result()
+                pending.append((batch, self._submit(batch.images)))
+                if len(pending) >= depth:
+                    yield oldest()
             while pending:
-                yield pending.popleft().result()
-        finally:  # an abandoned pass must leave no engine busy
-            for future in [future for future in pending if not future.cancel()]:
-                future.exception()
+                yield oldest()
+        finally:  # an abandoned pass must leave no runner busy
+            while pending:
+                with suppress(Exception):
+                    oldest()
+
+    def logits(self, batches: Iterable[Batch]) -> Floats:
+        """Of every image. Raises BadInput if one cannot be read."""
+        return np.concatenate([logits for _, logits in self.infer(map(Batch.checked, batches))])
+
+    def _submit(self, images: Images) -> Callable[[], Floats]:
+        if self._pool is None:
+            return self._runners[0].submit(images)
+        return self._pool.submit(self._on_an_idle_one, images).result
+
+    def _on_an_idle_one(self, images: Images) -> Floats:
+        runner = self._idle.get()
+        try:
+            return runner.infer(images)
+        finally:
+            self._idle.put(runner)

@@ -1,49 +1,27 @@
-"""TensorRT: runs a plan on a stream of its own, with buffers allocated once."""
+"""TensorRT 10, 11 and RTX: runs a plan."""
 
-import math
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
-
-import numpy as np
 
 from pipeline import tensorrt_library
 from pipeline.bundle import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
-from pipeline.devices import CUDA, Device, require_gpu
-from pipeline.engines import cuda_memory
-from pipeline.engines.base import Engine, Setting
-from pipeline.errors import PipeError
-from pipeline.feeds import CudaImages, Images
-from pipeline.preprocess import Floats
+from pipeline.cuda import driver
+from pipeline.devices import CUDA, Device
+from pipeline.engines.base import Engine, Runner, Setting
+from pipeline.engines.on_cuda import CudaRunner
+from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
+from pipeline.preprocess import UINT8
 
 
 class TrtEngine(Engine):
     reads = "plan"
     target = "tensorrt"
     library = "tensorrt"
-    precisions: ClassVar = {"cuda": ("fp32", "fp16", "int8")}
-
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
-        self._memory = cuda_memory.open_memory(setting.device)
-        trt, self._logger = tensorrt_library.load()
-        self._runtime = trt.Runtime(self._logger)  # it must outlive the engine, and the engine the context
-        self._engine = self._runtime.deserialize_cuda_engine(artifact.read_bytes())
-        self._expect(self._engine is not None, f"open {artifact.name}")
-        self._context = self._engine.create_execution_context(*self._runtime_config(trt))
-        self._expect(self._context is not None, "make an execution context")
-
-        self._classes = bundle.manifest.architecture.classes
-        self._input_type = np.dtype(setting.input_type)
-        input_bytes = setting.batch_size * math.prod(bundle.preprocess.shape) * self._input_type.itemsize
-        self._input, self._input_address = self._memory.allocate(input_bytes)
-        self._output, output_address = self._memory.allocate(setting.batch_size * self._classes * 4)
-        self._expect(self._context.set_tensor_address(OUTPUT, output_address), "bind its output")
-        self.options = {
-            "library": trt.__name__,
-            "memory": self._memory.name,
-            "tf32": False,
-            "cuda_graphs": False,
-        }
+    precisions: ClassVar = {"cuda": ("fp32", "tf32", "fp16", "int8")}
+    unusual = (("cuda", "tf32"),)
 
     @staticmethod
     def best_device() -> Device:
@@ -52,40 +30,88 @@ class TrtEngine(Engine):
     @staticmethod
     def require(device: Device) -> None:
         tensorrt_library.require()
-        require_gpu(device, "TensorRT")
-        cuda_memory.require(device)
+        driver.require(device, "TensorRT")
 
-    def put(self, images: Images) -> None:
-        self._expect(self._context.set_input_shape(INPUT, images.shape), f"take a batch of {images.shape}")
-        if isinstance(images, CudaImages):
-            address = images.address
+    @staticmethod
+    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
+        return TrtRunner(setting, bundle, artifact)
+
+
+class TrtRunner(CudaRunner):
+    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+        super().__init__(setting, bundle)
+        self._trt, self._logger = tensorrt_library.load()
+        self._logger.errors.clear()
+        self.options["library"] = self._trt.__name__
+        # The bindings keep a runtime alive for its engine, and an engine for its contexts.
+        self._engine = self._trt.Runtime(self._logger).deserialize_cuda_engine(artifact.read_bytes())
+        self._expect(self._engine is not None, f"open {artifact.name}")
+        self._configs: list[Any] = []
+        self._context = self._new_context(own_graph=setting.cuda_graphs)
+        self._replay: Callable[[], None] | None = None
+        self.run()  # the first run sets things up, which no graph can hold
+        if not setting.cuda_graphs:
+            return
+        if hasattr(self._trt, "CudaGraphStrategy"):  # RTX captures its own, once its kernels are compiled
+            has_graph = self._context.is_stream_capturable(self.stream.handle)
         else:
-            address, images = self._input_address, np.ascontiguousarray(images, self._input_type)
-            self._memory.upload(self._input, images)
-        self._images = images  # the GPU reads it until the next run ends
-        self._expect(self._context.set_tensor_address(INPUT, address), "bind its input")
+            self._replay = self.stream.captured(lambda: self._context.execute_async_v3(self.stream.handle))
+            has_graph = self._replay is not None
+            self._logger.errors.clear()
+        self.note_graphs(refusal=None if has_graph else "the plan has a layer that cannot be captured")
 
-    def run(self) -> None:
-        self._expect(self._context.execute_async_v3(self._memory.stream_handle), "run")
-        self._memory.synchronise()
+    def enqueue(self) -> None:
+        if self._replay:
+            self._replay()
+        else:
+            self._expect(self._context.execute_async_v3(self.stream.handle), "run")
 
-    def logits(self) -> Floats:
-        logits = np.empty((self._images.shape[0], self._classes), np.float32)
-        self._memory.download(self._output, logits)
-        return logits
+    def layer_seconds(self, runs: int) -> dict[str, float]:
+        """Each fused layer's mean time on the batch in place, in the order in which they run."""
+        seconds: dict[str, float] = defaultdict(float)
+        base: Any = self._trt.IProfiler
 
-    def _runtime_config(self, trt: Any) -> list[Any]:
-        """Unless told otherwise, RTX runs slow general kernels while it compiles those for a new shape."""
-        if not hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
-            return []
-        self._config = self._engine.create_runtime_config()  # it must outlive the context
-        eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        self._config.dynamic_shapes_kernel_specialization_strategy = eager
-        return [self._config]
+        class Profiler(base):
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                seconds[layer_name] += ms / 1000 / runs
+
+        # A profiler makes each run wait for its end, so it gets a context of its own.
+        context, profiler = self._new_context(own_graph=False), Profiler()
+        self._expect(context.execute_async_v3(self.stream.handle), "run")
+        self.stream.synchronise()
+        context.profiler = profiler
+        for _ in range(runs):
+            self._expect(context.execute_async_v3(self.stream.handle), "run")
+            self.stream.synchronise()
+        return dict(seconds)
+
+    def _new_context(self, *, own_graph: bool) -> Any:
+        trt, engine = self._trt, self._engine
+        if hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
+            config = engine.create_runtime_config()
+            self._configs.append(config)  # it must outlive the context
+            # Or RTX runs slow general kernels while it compiles those for the shape.
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+            if own_graph and hasattr(trt, "CudaGraphStrategy"):
+                config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            context = engine.create_execution_context(config)
+        else:
+            context = engine.create_execution_context()
+        self._expect(context is not None, "make an execution context")
+        self._expect(context.set_input_shape(INPUT, self.input_shape), f"take a batch of {self.input_shape}")
+        # It is given bare addresses, so a plan of another model would write outside the buffers.
+        found = engine.get_tensor_dtype(INPUT).name, tuple(context.get_tensor_shape(OUTPUT))
+        expected = "UINT8" if self.input_type == UINT8 else "FLOAT", self.output_shape
+        if found != expected:
+            raise PipeError(f"The plan takes and gives {found}, not {expected}. Run `pipe build --force`.")
+        for name, buffer in ((INPUT, self.input), (OUTPUT, self.output)):
+            self._expect(context.set_tensor_address(name, buffer.address), f"bind {name}")
+        return context
 
     def _expect(self, succeeded: bool, action: str) -> None:
-        if not succeeded:
-            raise PipeError(
-                f"TensorRT could not {action}: {self._logger.cause()}. Try `pipe build --force`, or a "
-                "smaller --batch-size."
-            )
+        if succeeded:
+            return
+        if any(map(is_out_of_memory, self._logger.errors)):
+            raise OutOfMemory
+        raise PipeError(f"TensorRT could not {action}: {self._logger.cause()}. Try `pipe build --force`.")

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class CudaImages:
     address: int
     shape: tuple[int, ...]
     owner: Any
-    """DALI's tensor, which keeps the memory alive and speaks DLPack."""
+    """DALI's tensor, which speaks DLPack. Hold it until the GPU has read it: DALI then reuses the memory."""
 
     def to_host(self) -> Floats | Pixels:
         return np.array(self.owner.as_cpu())
@@ -41,11 +41,14 @@ class Batch:
     unreadable: dict[int, str] = field(default_factory=dict)
     """By index in the data set, why a blank picture stands in for an image."""
 
-    def whole(self) -> Images:
-        """The images, provided that every one could be read."""
+    def checked(self) -> Self:
+        """Itself, provided that every image could be read."""
         if self.unreadable:
             raise BadInput(next(iter(self.unreadable.values())))
-        return self.images
+        return self
+
+    def whole(self) -> Images:
+        return self.checked().images
 
 
 class Group(NamedTuple):

@@ -11,7 +11,7 @@ from pipeline import environment, events
 from pipeline.augment import Draws
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.devices import Device
-from pipeline.errors import BadInput, Unavailable, summarise
+from pipeline.errors import BadInput, Unavailable, is_out_of_memory, summarise
 from pipeline.feeds.base import Batch, CudaImages, Feed, Group, Images, is_fitted
 from pipeline.feeds.dali_graph import decoded, normalised
 from pipeline.feeds.routing import bytes_for_dali, uncompressed
@@ -67,7 +67,7 @@ class DaliFeed(Feed):
                     inside.append(unreadable)
                 (output,) = pipeline.outputs()
             except RuntimeError as error:
-                if done < distrust_until:
+                if done < distrust_until or is_out_of_memory(error):
                     raise
                 # One file with a sound header and a broken body ruins the pipeline. Pillow can name it.
                 self.decoder_failures += 1
@@ -80,13 +80,19 @@ class DaliFeed(Feed):
         self._idle_pipelines[tuple(draws)] = pipeline
 
     def _build(self, draws: Draws) -> Any:
+        pipeline = self.define(draws, self.device.index if self._on_gpu else None)
+        pipeline.build()
+        return pipeline
+
+    def define(self, draws: Draws, gpu: int | None) -> Any:
+        """The graph. With no `gpu`, one for a GPU can be serialised, but not built."""
         from nvidia.dali import Pipeline, fn, types
 
         encoded = isinstance(self.dataset.images, list)
         pipeline = Pipeline(
             batch_size=self.batch_size,
             num_threads=self.workers,
-            device_id=self.device.index if self._on_gpu else None,
+            device_id=gpu,
             prefetch_queue_depth=1,  # each batch is scheduled by hand
             exec_dynamic=True,  # outputs stay valid for as long as they are held
         )
@@ -101,7 +107,6 @@ class DaliFeed(Feed):
             if self.input_type == FLOAT32:
                 images = normalised(images, self.preprocess, drawn, "HWC" if self._is_hwc else "CHW")
             pipeline.set_outputs(images)
-        pipeline.build()
         return pipeline
 
     def _samples(self, indices: Indices, *, distrust: bool) -> tuple[Pixels | list[Pixels], dict[int, str]]:

@@ -1,7 +1,6 @@
 """An ONNX model as the quantiser sees it: tensors with shapes, constants as arrays, and layers."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
+from pipeline.convert.graphs import scopes_of
 from pipeline.preprocess import Floats
 
 
@@ -153,11 +153,7 @@ class Graph:
     def _name(self, node: NodeProto, bias_node: NodeProto | None) -> str:
         parameters = [*node.input[1:], *(bias_node.input if bias_node else ())]
         modules = (name.rpartition(".")[0] for name in parameters if name in self.constants)
-        # A weight that the exporter transposed has lost its name. The node's scopes end with its own.
-        scopes = [
-            re.findall(r"'(.*?)'", each.value) for each in node.metadata_props if "name_scopes" in each.key
-        ]
-        known = (*modules, *(each[-2] for each in scopes if len(each) > 1))
+        known = (*modules, *scopes_of(node)[-1:])  # a weight that the exporter transposed has lost its name
         name = next(filter(None, known), node.name or node.output[0])
         twins = sum(layer.name.partition("#")[0] == name for layer in self.layers)
         return f"{name}#{twins + 1}" if twins else str(name)

@@ -1,10 +1,14 @@
 """The one measuring loop, and what is made of its samples."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 
 import numpy as np
+
+from pipeline.cuda.driver import Event, Stream
 
 
 @dataclass(frozen=True)
@@ -14,16 +18,39 @@ class Span:
     calls: int
     seconds: float = 0.0
 
+    def turns(self) -> Iterator[int]:
+        deadline = time.perf_counter() + self.seconds
+        return takewhile(lambda turn: turn < self.calls or time.perf_counter() < deadline, count())
+
 
 def time_calls(work: Callable[[], object], span: Span) -> list[float]:
     """The seconds that each call took. `work` must not return before its device has finished."""
-    durations: list[float] = []
-    deadline = time.perf_counter() + span.seconds
-    while len(durations) < span.calls or time.perf_counter() < deadline:
+    durations = []
+    for _ in span.turns():
         start = time.perf_counter()
         work()
         durations.append(time.perf_counter() - start)
     return durations
+
+
+def time_on_stream(enqueue: Callable[[], object], stream: Stream, span: Span) -> list[float]:
+    """The seconds that each call's work took on the GPU, by its own events.
+
+    As in trtexec, the next call is queued while one runs, so that the GPU never waits for Python.
+    """
+    idle = [(Event(), Event()) for _ in range(2)]
+    running: deque[tuple[Event, Event]] = deque()
+    durations = []
+    for _ in span.turns():
+        start, end = idle.pop()
+        stream.record(start)
+        enqueue()
+        stream.record(end)
+        running.append((start, end))
+        if not idle:
+            idle.append(running.popleft())
+            durations.append(idle[0][1].seconds_since(idle[0][0]))
+    return durations + [end.seconds_since(start) for start, end in running]
 
 
 def percentiles_ms(durations: Sequence[float]) -> dict[str, float]:

@@ -12,11 +12,13 @@ from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.feeds import FEEDS, default_feed
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.results import Result, Row
+from pipeline.training.seat import from_torchrun
 from pipeline.tuning import THROUGHPUT, Tuning
 from stages import int8, tune
 from stages.bench import plan, scored
+from stages.bench.ranks import ALONE, Ranks
 from stages.bench.runner import Workload
-from stages.bench.schedule import Entry, measure
+from stages.bench.schedule import Entry, measure, score
 from stages.build import artifact_for
 from stages.export import Exporter
 from stages.job import Job
@@ -32,19 +34,29 @@ class Outcome:
 
 
 def bench(job: Job, options: RunOptions, timing: Timing, selection: Selection | None = None) -> Outcome:
-    return _select_and_compare("bench", job, options, timing, selection or Selection())
+    if (seat := from_torchrun()) and seat.ranks > 1:
+        raise BadInput("Ranks would disturb each other's timings. Start `pipe bench` without torchrun.")
+    return _select_and_compare("bench", job, options, timing, selection or Selection(), ALONE)
 
 
-def evaluate(job: Job, options: RunOptions, selection: Selection | None = None) -> Outcome:
+def evaluate(
+    job: Job, options: RunOptions, selection: Selection | None = None, ranks: Ranks = ALONE
+) -> Outcome:
+    """Every rank gets the whole result, and rank 0 saves it."""
     if job.held_out is None or job.held_out.targets is None:
         raise BadInput(
             "Accuracy needs labelled images. Add --data FOLDER, with a folder for each class in it."
         )
-    return _select_and_compare("eval", job, options, None, selection or Selection())
+    if ranks.seat.ranks > 1:
+        if job.inputs.make.force:
+            raise BadInput("Each rank would remake the files. Run `pipe export --force` first, on its own.")
+        if any(":" in device for device in options.devices):
+            raise BadInput("Under torchrun each rank takes the GPU of its own number. Use --device cuda.")
+    return _select_and_compare("eval", job, options, None, selection or Selection(), ranks)
 
 
 def _select_and_compare(
-    command: str, job: Job, options: RunOptions, timing: Timing | None, selection: Selection
+    command: str, job: Job, options: RunOptions, timing: Timing | None, selection: Selection, ranks: Ranks
 ) -> Outcome:
     exporter, asked = Exporter(job), TuneOptions(selection.objective)
     is_named = options != RunOptions() or bool(job.inputs.options.feeds)
@@ -54,9 +66,9 @@ def _select_and_compare(
                 "--tuned runs the stored setting as it is. Leave out --all, --feed and the running flags."
             )
         tunings = tune.current(exporter, asked.objective)[:1] or [tune.tune(exporter, options, asked)]
-        return compare_rows(command, exporter, None, timing, tunings, selection)
+        return compare_rows(command, exporter, None, timing, tunings, selection, ranks)
     tunings = tune.current(exporter, asked.objective) if (timing and not is_named) or asked.objective else []
-    return compare_rows(command, exporter, options, timing, tunings, selection)
+    return compare_rows(command, exporter, options, timing, tunings, selection, ranks)
 
 
 def compare_rows(
@@ -66,6 +78,7 @@ def compare_rows(
     timing: Timing | None,
     tunings: Sequence[Tuning],
     selection: Selection,
+    ranks: Ranks = ALONE,
 ) -> Outcome:
     """With no `options`, only the tuned rows and the reference."""
     job, bundle = exporter.job, exporter.bundle
@@ -77,7 +90,7 @@ def compare_rows(
         for entry in entries:
             _provide(entry, exporter)
         alive = [entry for entry in entries if entry.alive]
-        reference = next((entry for entry in alive if plan.is_reference(entry.setting)), None)
+        reference = next((entry for entry in alive if entry.row.is_plain_torch), None)
         if (timing or not options) and alive and reference is None:
             setting = plan.reference_for([entry.setting for entry in alive])
             if not options and tunings[0].objective == THROUGHPUT:  # a batch for one core would slow it
@@ -95,7 +108,12 @@ def compare_rows(
         if alive:
             scored.remark_on(bundle, images)
         targets = roles.targets_for(bundle, images)
-        measure(entries, Workload(bundle.path, images, targets, job.inputs.options.workers), timing)
+        workload = Workload(bundle.path, images, targets, job.inputs.options.workers)
+        if timing:
+            measure(entries, workload, timing)
+        else:
+            _require_same_work(ranks, entries, images)
+            score(entries, workload, ranks)
         rows = [entry.row for entry in entries]
         reference_row = reference.row if reference and reference.alive else None
         data = scored.describe(bundle, images, targets, rows, reference_row) | {
@@ -117,9 +135,19 @@ def compare_rows(
         result.ship = ship.recommend(result)
         scored.warn_of_chance(result, bundle.manifest.architecture.classes)
 
-    saved_as = result_files.save(bundle, result) if any(row.status != "skipped" for row in rows) else None
+    is_kept = ranks.seat.leads and any(row.status != "skipped" for row in rows)
+    saved_as = result_files.save(bundle, result) if is_kept else None
     errors = [entry.error for entry in entries if entry.error] + _losses(result, options, is_eval=not timing)
     return Outcome(result, saved_as, max(errors, key=lambda error: error.exit_status, default=None))
+
+
+def _require_same_work(ranks: Ranks, entries: list[Entry], images: Dataset) -> None:
+    rows = [(entry.row.id, entry.row.status) for entry in entries]
+    ranks.require_same("engines or devices", rows, "Start one rank for each GPU, or add --device cpu.")
+    ranks.require_same("images", images.fingerprint, "Give every machine the same data.")
+    # Each machine builds its own plans.
+    files = [e.row.artifact["sha256"] for e in entries if e.row.artifact and e.row.engine != "trt"]
+    ranks.require_same("model files", files, "Run `pipe export` once, and copy that bundle to every machine.")
 
 
 def _losses(result: Result, options: RunOptions | None, *, is_eval: bool) -> list[PipeError]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pipeline import environment, events
-from pipeline.devices import CPU, CUDA, DML, Device
+from pipeline.devices import CPU, CUDA, DEVICES, Device
 from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, PRECISIONS, Setting, objection
 from pipeline.errors import Unavailable
 from pipeline.preprocess import FLOAT32
@@ -16,7 +16,7 @@ from stages.options import AUTO, RunOptions, device_for
 class Candidate:
     setting: Setting
     demanded: bool
-    """Its engine, its device or bf16 was asked for by name, so it is an error if it cannot run."""
+    """Its engine, its device, bf16 or tf32 was asked for by name, so it is an error if it cannot run."""
 
 
 def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> list[Candidate]:
@@ -34,19 +34,16 @@ def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> lis
             options.threads or [None],
             options.streams or [1],
             options.input_types or [FLOAT32],
+            (device.kind == "cuda" and options.cuda_graphs) or [True],
         )
         for setting in itertools.starmap(Setting, itertools.product([engine], [device], precisions, *shapes)):
-            demanded_here = demanded or (setting.precision == "bf16" and bool(options.precisions))
+            demanded_here = demanded or (setting.precision in ("bf16", "tf32") and bool(options.precisions))
             found[setting] = Candidate(setting, demanded_here)
     # A senseless row is shown if its engine was named, or if there would be nothing else to show.
     sensible = [each for each in found.values() if options.engines or not objection(each.setting)]
     if not sensible and not options.devices:  # such as int8 beside a GPU that has no TensorRT
         return candidates(replace(options, devices=(str(CPU),)), everything=everything, with_int8=with_int8)
     return sensible or list(found.values())
-
-
-def is_reference(setting: Setting) -> bool:
-    return (setting.engine, setting.precision) == ("torch", "fp32")
 
 
 def reference_for(settings: list[Setting]) -> Setting:
@@ -75,7 +72,7 @@ def _places(options: RunOptions, everything: bool) -> Iterator[tuple[str, Device
     for engine in _engines(options, everything):
         if everything and not options.devices:
             kinds = ENGINES[engine].precisions
-            for device in (device for device in (CPU, CUDA, DML) if device.kind in kinds):
+            for device in (device for device in DEVICES if device.kind in kinds):
                 yield engine, device, bool(options.engines) and device == device_for(engine, AUTO)
             continue
         for name in options.devices or [AUTO]:

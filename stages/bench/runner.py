@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,17 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import Bundle
+from pipeline.cuda.monitor import Monitor
 from pipeline.data import FAKE
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines import Setting
 from pipeline.engines.streams import Streams
-from pipeline.feeds import Batch, open_feed
+from pipeline.feeds import Batch
 from pipeline.measure import clock, yardstick
 from pipeline.measure.accuracy import Scorer
 from pipeline.measure.clock import Span
 from pipeline.measure.memory import peak_memory_mb
+from pipeline.training.seat import Seat
 from stages.options import Timing
 
 _WARM_UP = Span(calls=2, seconds=0.25)
@@ -42,18 +44,10 @@ class Workload:
 
 class RowRunner:
     def __init__(self, workload: Workload, setting: Setting, feed: str, artifact: Path) -> None:
-        bundle = Bundle(workload.bundle)
         self._workload, self._setting = workload, setting
-        self._streams = Streams(setting, bundle, artifact)
-        self._feed = open_feed(
-            feed,
-            workload.images,
-            bundle.preprocess,
-            setting.batch_size,
-            setting.device,
-            workload.workers,
-            setting.input_type,
-        )
+        self._monitor = Monitor(setting.device) if setting.device.kind == "cuda" else None
+        self._streams = Streams(setting, Bundle(workload.bundle), artifact)
+        self._feed = self._streams.feed(feed, workload.images, workload.workers)
         self._scorer = Scorer(len(workload.images), workload.targets, tolerant=True)
         self._parts = [np.arange(len(workload.images))]
         self._durations: list[float] = []
@@ -64,10 +58,14 @@ class RowRunner:
             "machine_pace": [],
         }
 
-    def score(self) -> None:
-        self._label(
-            events.track(self._feed.batches(), f"Scoring {self._setting}", len(self._feed)), scores=True
-        )
+    def score(self, seat: Seat) -> None:
+        """This seat's share: whole batches, so that each image has the neighbours that it would alone."""
+        order = np.arange(len(self._workload.images))
+        mine = order[order // self._setting.batch_size % seat.ranks == seat.rank]
+        count = math.ceil(len(mine) / self._setting.batch_size)
+        self._label(events.track(self._feed.batches(mine), f"Scoring {self._setting}", count), scores=True)
+        if self._monitor:
+            self._monitor.read_growth()
 
     def warm_up(self, timing: Timing) -> float:
         """Get ready for the rounds, and return the memory that this took."""
@@ -87,6 +85,8 @@ class RowRunner:
         )
         cuts = [math.ceil(len(self._feed) * part / count) * batch_size for part in range(1, int(count))]
         self._parts = np.split(self._parts[0], cuts)
+        if self._monitor:
+            self._monitor.read_growth()
         return peak_memory_mb()
 
     def take_turn(self, number: int, timing: Timing) -> list[float]:
@@ -104,26 +104,28 @@ class RowRunner:
         if min(self._durations, default=0) < _SLOW_CALL_SECONDS:
             self._streams.time(Span(1))
         durations = self._streams.time(span)
+        if self._monitor:
+            self._monitor.read_pace()
         self._durations += durations
         self._rounds["images_per_s"].append(self._rate(durations))
         return durations
 
-    def findings(self) -> dict[str, Any]:
-        """The fields of the row."""
-        accuracy, top_labels = self._scorer.accuracy(), self._scorer.top_labels()
+    def findings(self) -> tuple[Scorer, dict[str, Any]]:
+        """Its scores, and the other fields of the row."""
         feed = self._feed
         failures = {"decoder_failures": feed.decoder_failures} if feed.decoder_failures else {}
-        found = (asdict(accuracy) if accuracy else {}) | {
+        found: dict[str, Any] = {
             "options": self._streams.options
             | {"decode": feed.decodes_on, "workers": feed.workers}
             | failures,
-            "images": len(top_labels),
-            "top_labels": top_labels.tolist(),
             "peak_memory_mb": peak_memory_mb(),
+            "gpu": self._monitor and self._monitor.findings(),
         }
         if self._durations:
             has_source = self._workload.images.source != FAKE
+            copies = self._streams.time_copies().items()
             found |= {
+                "copy_ms": {way: clock.percentiles_ms(each)["p50"] for way, each in copies} or None,
                 "latency_ms": clock.percentiles_ms(self._durations),
                 "timed_batches": len(self._durations),
                 "images_per_s": self._rate(self._durations),
@@ -132,7 +134,7 @@ class RowRunner:
                 "rounds": self._rounds | ({} if has_source else {"fed_images_per_s": []}),
                 "latency_samples_ms": clock.samples_ms(self._durations, _MOST_SAMPLES),
             }
-        return found
+        return self._scorer, found
 
     def _rate(self, durations: list[float]) -> float:
         return clock.rate(self._setting.batch_size, durations) * self._setting.streams
@@ -153,8 +155,7 @@ class RowRunner:
         self._rounds["fed_images_per_s"].append(clock.rate(len(part), passes))
 
     def _label(self, batches: Iterable[Batch], *, scores: bool) -> None:
-        for batch, logits in self._streams.infer(batches):
-            batch.whole()
+        for batch, logits in self._streams.infer(map(Batch.checked, batches)):
             if scores:
                 self._scorer.add(batch.indices, logits)
             else:

@@ -4,17 +4,21 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import psutil
 
 from pipeline import environment, events
-from pipeline.devices import CPU, Device, nvidia_gpus
+from pipeline.devices import Device, nvidia_gpus
 from pipeline.engines import Setting
-from pipeline.errors import BadInput, PipeError, Unavailable
+from pipeline.errors import BadInput, OutOfMemory, PipeError, Unavailable
+from pipeline.measure.accuracy import Scorer
 from pipeline.results import Row
 from pipeline.worker import Worker
+from stages.bench.ranks import Ranks
 from stages.bench.runner import RowRunner, Workload
 from stages.options import Timing
 
@@ -24,6 +28,8 @@ _MOST_IN_A_GROUP = 12
 # A timed row keeps the defaults, under which users' own programs run.
 _FRUGAL = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
 _QUICK_BATCH_SECONDS, _MORE_ROUNDS = 0.1, 10
+
+Findings = tuple[Scorer, dict[str, Any]]
 
 
 @dataclass
@@ -44,7 +50,7 @@ class Entry:
         return self.row.status == "ok"
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
+    def guard(self, worker: Worker | None = None) -> Iterator[None]:
         """Let a failure cost this row alone. Bad input would cost every row, so it ends the command."""
         try:
             yield
@@ -55,17 +61,30 @@ class Entry:
             self.error = error if self.demanded else None
         except PipeError as error:
             self.row.status, self.row.reason, self.error = "failed", str(error), error
+        if worker and not self.alive:
+            worker.close()  # the other rows can use its memory
 
 
-def measure(entries: list[Entry], workload: Workload, timing: Timing | None) -> None:
-    """Fill in the rows. With no `timing`, only their accuracy."""
+def score(entries: list[Entry], workload: Workload, ranks: Ranks) -> None:
+    """Fill in the rows' accuracy."""
+
+    def my_share(entry: Entry) -> Findings:
+        with _start(replace(entry, setting=ranks.share_of(entry.setting)), workload, _FRUGAL) as worker:
+            worker.call("score", ranks.seat)
+            return cast(Findings, worker.call("findings"))
+
+    for entry in (entry for entry in entries if entry.alive):
+        with entry.guard():
+            (scorer, fields), *others = ranks.each(partial(my_share, entry))
+            for other, _ in others:
+                scorer.merge(other)
+            fields["options"] |= {"ranks": ranks.seat.ranks} if others else {}
+            _fill(entry, scorer, fields)
+
+
+def measure(entries: list[Entry], workload: Workload, timing: Timing) -> None:
+    """Fill in the rows' accuracy and speed."""
     waiting = deque(entry for entry in entries if entry.alive)
-    if timing is None:
-        for entry in waiting:
-            with entry.guard(), _start(entry, workload, _FRUGAL) as worker:
-                worker.call("score")
-                _collect(entry, worker)
-        return
     while waiting:
         with ExitStack() as processes:
             _take_turns(_start_group(waiting, workload, timing, processes), timing)
@@ -93,8 +112,8 @@ def _start_group(
             largest_mb = max(largest_mb, worker.call("warm_up", timing))
             processes.enter_context(until_warm.pop_all())
             group.append((entry, worker))
-        if group and entry.row.status == "failed" and entry.setting.device != CPU:
-            # The others may have filled the GPU's memory, so it gets another try, first in the next group.
+        if group and isinstance(entry.error, OutOfMemory):
+            # The others may have filled the memory, so it gets another try, first in the next group.
             entry.row.status, entry.row.reason, entry.error = "ok", None, None
             waiting.appendleft(entry)
             break
@@ -112,21 +131,26 @@ def _take_turns(group: list[tuple[Entry, Worker]], timing: Timing) -> None:
             yield turn
 
     for number, entry, worker in each(range(timing.turns), "Scoring and timing in turns"):
-        with entry.guard():
+        with entry.guard(worker):
             slowest = max(slowest, min(worker.call("take_turn", number, timing)))
     # A short round says little on a noisy machine, and costs little.
     if slowest < _QUICK_BATCH_SECONDS and not (timing.iterations or timing.rounds):
         for _, entry, worker in each(range(_MORE_ROUNDS), "Timing the engines in turns"):
-            with entry.guard():
+            with entry.guard(worker):
                 worker.call("time_engine")
     for entry, worker in (member for member in group if member[0].alive):
         with entry.guard():
-            _collect(entry, worker)
+            _fill(entry, *worker.call("findings"))
 
 
-def _collect(entry: Entry, worker: Worker) -> None:
-    vars(entry.row).update(worker.call("findings"), hardware=_hardware(entry.setting.device))
-    entry.row.options |= {"budget": entry.budget} if entry.budget else {}
+def _fill(entry: Entry, scorer: Scorer, fields: dict[str, Any]) -> None:
+    accuracy, top_labels, row = scorer.accuracy(), scorer.top_labels(), entry.row
+    vars(row).update(fields | (asdict(accuracy) if accuracy else {}))
+    row.images, row.top_labels = len(top_labels), top_labels.tolist()
+    row.hardware = row.options.pop("adapter", None) or _hardware(entry.setting.device)
+    row.options |= {"budget": entry.budget} if entry.budget else {}
+    if causes := (row.gpu or {}).get("throttled_by"):
+        events.warn(f"The GPU's clocks were held down while {row.id} ran ({', '.join(causes)}).")
 
 
 def _hardware(device: Device) -> str:

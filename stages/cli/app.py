@@ -14,7 +14,7 @@ import typer
 
 import pipeline
 from pipeline import events, files
-from pipeline.errors import BadInput, PipeError, Stopped, summarise
+from pipeline.errors import BadInput, OutOfMemory, PipeError, Stopped, is_out_of_memory, summarise
 from stages.cli import commands, config
 from stages.cli.groups import expand_groups
 from stages.cli.terminal import Terminal
@@ -68,7 +68,9 @@ def invoke(arguments: list[str]) -> int:
     as_json, debug = "--json" in arguments, "--debug" in arguments
     _prepare_process(debug=debug)
     follows = (
-        command in ("train", "run") and os.environ.get("RANK", "0") != "0" and "MASTER_ADDR" in os.environ
+        command in ("train", "run", "eval")
+        and os.environ.get("RANK", "0") != "0"
+        and "MASTER_ADDR" in os.environ
     )
     terminal = Terminal(command, as_json=as_json and not wants_help and not follows)
     message, status = None, 0
@@ -123,8 +125,8 @@ def _as_pipe_error(error: Exception, command: str | None) -> PipeError:
         return PipeError("The disk is full. Free some space, and run the command again.")
     if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:
         return BadInput(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
-    if isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
-        return PipeError("Out of memory. Try a smaller --batch-size or --size.")
+    if is_out_of_memory(error):
+        return OutOfMemory("Out of memory. Try a smaller --batch-size or --size.")
     return PipeError(
         f"Internal error ({summarise(error)}). Run again with --debug, and report the traceback."
     )

@@ -14,7 +14,7 @@ import typer
 from pipeline import events, workspace
 from pipeline.bundle import Bundle
 from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, require_choice
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.preprocess import FLOAT32, PreprocessChanges
 from stages.options import (
@@ -61,8 +61,8 @@ Limit = Annotated[int | None, option("N", "Use a seeded sample of N images acros
 Feed = Annotated[str | None, option("FEED", "dali, simd, pillow or memory.")]
 Workers = Annotated[int | None, option("N", "Threads that decode. Default: one for each CPU.")]
 Engine = Annotated[str | None, option("ENGINE", "torch, torch-compile, ort, openvino or trt.")]
-Device = Annotated[str | None, option("DEVICE", "auto, cpu, cuda[:N] or dml[:N].")]
-Precision = Annotated[str | None, option("PRECISION", "fp32, fp16, bf16 or int8.")]
+Device = Annotated[str | None, option("DEVICE", "auto, cpu, cuda[:N], dml[:N] or webgpu.")]
+Precision = Annotated[str | None, option("PRECISION", "fp32, tf32, fp16, bf16 or int8.")]
 BatchSize = Annotated[str | None, option("N", "Images in a batch. Default: 32.")]
 Threads = Annotated[str | None, option("N", "Threads that compute. Default: one for each core.")]
 InputType = Annotated[str | None, option("TYPE", "float32, or uint8: NHWC bytes that the graph normalises.")]
@@ -111,6 +111,12 @@ class MakeFlags:
         float | None,
         option("SECONDS", "How long to look for an int8 recipe if the first falls short. Default: 300."),
     ] = None
+    workspace: Annotated[
+        int | None, option("MIB", "The most scratch memory that a TensorRT layer may use.")
+    ] = None
+    optimization_level: Annotated[
+        int | None, option("0..5", "How long TensorRT looks for faster kernels. Default: 3.")
+    ] = None
 
     def options(self) -> MakeOptions:
         layers = (
@@ -119,7 +125,16 @@ class MakeFlags:
             else tuple(filter(None, map(str.strip, self.keep_float.split(","))))
         )
         recipe = Int8Recipe.read(self.recipe) if self.recipe else None
-        return MakeOptions(self.calibration, self.force, self.keep_accuracy, layers, recipe, self.search_time)
+        return MakeOptions(
+            self.calibration,
+            self.force,
+            self.keep_accuracy,
+            layers,
+            recipe,
+            self.search_time,
+            self.workspace,
+            self.optimization_level,
+        )
 
 
 @dataclass
@@ -167,8 +182,13 @@ class RunFlags:
         str | None, option("N", "Batches that run at once, and share the threads. Default: 1.")
     ] = None
     input_type: InputType = None
+    cuda_graphs: Annotated[
+        str | None, option("on|off", "Replay a batch's kernels as one launch. Default: on.")
+    ] = None
 
     def options(self) -> RunOptions:
+        for word in (graphs := names("--cuda-graphs", self.cuda_graphs)):
+            require_choice("--cuda-graphs", word, ("on", "off"))
         return RunOptions(
             names("--engine", self.engine),
             names("--device", self.device),
@@ -177,6 +197,7 @@ class RunFlags:
             counts("--threads", self.threads),
             counts("--streams", self.streams),
             names("--input-type", self.input_type),
+            tuple(word == "on" for word in graphs),
         )
 
     def one_setting(self) -> Setting | None:
@@ -192,6 +213,7 @@ class RunFlags:
             one("--threads", options.threads),
             one("--streams", options.streams) or 1,
             one("--input-type", options.input_types) or FLOAT32,
+            one("--cuda-graphs", options.cuda_graphs) is not False,
         )
 
 

@@ -50,6 +50,7 @@ _SETTINGS = [
     Column(">threads", lambda row: str(row.options["threads"]) if "threads" in row.options else None),
     Column(">streams", lambda row: str(row.options["streams"])),
     Column("input", lambda row: row.options["input_type"]),
+    Column("graphs", lambda row: {True: "on", False: "off"}.get(row.options.get("cuda_graphs", ""))),
     Column("tuned", lambda row: row.objective or ""),
 ]
 _PLAIN = ("streams 1", "input float32")
@@ -75,6 +76,16 @@ _COST = [
     Column(">fed\nimg/s", lambda row: figure(row.fed_images_per_s)),
     Column(">peak\nMB", lambda row: figure(row.peak_memory_mb) if row.latency_ms else None),
     Column(">file", lambda row: size(row.artifact["bytes"]) if row.artifact else None),
+]
+_ON_THE_GPU = [
+    Column(f">{header}", lambda row, part=part, key=key: figure((getattr(row, part) or {}).get(key)))  # type: ignore[misc]
+    for header, part, key in (
+        ("copy in\nms", "copy_ms", "host_to_device"),
+        ("copy out\nms", "copy_ms", "device_to_host"),
+        ("GPU\nMB", "gpu", "memory_mb"),
+        ("clock\nMHz", "gpu", "sm_clock_mhz"),
+        ("power\nW", "gpu", "power_w"),
+    )
 ]
 
 
@@ -114,8 +125,8 @@ def of_rows(rows: list[Row], width: int) -> list[Table]:
     names = _NAMES + [column for column in _SETTINGS if _varies(column, rows)]
     ranks = dict(zip(map(id, rows), places(rows), strict=True))
     against = [*_AGAINST_TORCH, Column("speed\nrank", lambda row: ranks[id(row)])] if len(rows) > 1 else []
-    accuracy, cost, against = (
-        [c for c in part if any(map(c.cell, rows))] for part in (_ACCURACY, _COST, against)
+    accuracy, cost, gpu, against = (
+        [c for c in part if any(map(c.cell, rows))] for part in (_ACCURACY, _COST, _ON_THE_GPU, against)
     )
     names_again = [column for column in names if _varies(column, rows)] or names[:1]
     if needs(names_again) > width // 2:  # which would leave room for hardly a figure
@@ -127,7 +138,7 @@ def of_rows(rows: list[Row], width: int) -> list[Table]:
         )
     fits = needs(names + accuracy + cost) <= width or len(cost) < 2
     parts: list[list[Column]] = []
-    for group in filter(None, [accuracy + cost, against] if fits else [accuracy, cost, against]):
+    for group in filter(None, [accuracy + cost, gpu, against] if fits else [accuracy, cost, gpu, against]):
         for column in group:
             if column is group[0] or needs([*parts[-1], column]) > width:
                 parts.append(list(names_again if parts else names))

@@ -84,7 +84,7 @@ def _worst_row(exporter: Exporter) -> tuple[Setting, str]:
 
 
 def _layers(exporter: Exporter, setting: Setting, images: Dataset) -> list[Layer]:
-    if setting.precision == "fp32":
+    if setting.precision in steps.UNROUNDED:
         return []
     events.begin("Comparing layer by layer")
     batches = steps.batches(exporter.bundle.preprocess, images, _LAYER_IMAGES)

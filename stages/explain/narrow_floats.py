@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.bundle import Bundle
-from pipeline.convert.to_onnx import modules_named
 from pipeline.models import weights
 from pipeline.preprocess import Floats
 from stages.explain.findings import Layer, decibels
@@ -25,6 +24,11 @@ def _own_tensors(module: nn.Module) -> list[Tensor]:
     return list(filter(torch.is_floating_point, own))
 
 
+def _modules_named(model: nn.Module, names: Sequence[str]) -> set[nn.Module]:
+    """With all the modules inside them."""
+    return {inner for name, module in model.named_modules() if name in names for inner in module.modules()}
+
+
 def _narrowed(bundle: Bundle, dtype: torch.dtype, kept: Sequence[str]) -> nn.Module:
     """Each module with weights has them, its input and its output rounded. The sums within stay exact."""
 
@@ -32,7 +36,7 @@ def _narrowed(bundle: Bundle, dtype: torch.dtype, kept: Sequence[str]) -> nn.Mod
         return value.to(dtype).float() if torch.is_tensor(value) and value.is_floating_point() else value
 
     model = weights.restore(bundle)
-    spared = modules_named(model, kept)
+    spared = _modules_named(model, kept)
     for module in (each for each in model.modules() if each not in spared and _own_tensors(each)):
         for tensor in _own_tensors(module):
             tensor.data = rounded(tensor.data)
@@ -52,7 +56,7 @@ def rank(bundle: Bundle, precision: str, kept: Sequence[str], batches: Iterator[
     """Those that overflow, in the order in which they run, and then the rest from the noisiest."""
     dtype = _TYPES[precision]
     exact, narrow = weights.restore(bundle), _narrowed(bundle, dtype, kept)
-    spared, twins = modules_named(exact, kept), dict(narrow.named_modules())
+    spared, twins = _modules_named(exact, kept), dict(narrow.named_modules())
     peaks: dict[str, float] = {}
     energy: dict[str, Any] = defaultdict(lambda: np.zeros(3))  # signal, own noise, total noise
     outputs: dict[str, list[Tensor]] = defaultdict(list)

@@ -11,6 +11,7 @@ from pipeline.convert.contract import FP32, INPUT, Form
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines import ENGINES, Setting
 from pipeline.engines.ort_session import open_session
+from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, PipeError
 from pipeline.feeds import open_feed
 from pipeline.measure.accuracy import NO_LABEL, log_softmax, require_finite
@@ -21,6 +22,8 @@ from stages.build import artifact_for
 from stages.explain.findings import Step
 from stages.export import Exporter
 
+UNROUNDED = ("fp32", "tf32")
+"""TF32 rounds only inside a GPU's products, so its cost shows in the engine's step."""
 _BATCH = 8
 
 
@@ -84,7 +87,7 @@ def walk(
             lambda: on_engine(setting, feed),
         ),
     ]
-    unchanged = {"feed": feed == "pillow", "precision": setting.precision == "fp32"}
+    unchanged = {"feed": feed == "pillow", "precision": setting.precision in UNROUNDED}
     found = [Step("reference", "PyTorch in fp32, fed by pillow", _top1(last, targets))]
     for name, change, run in plan:
         events.begin(f"Changing the {name}")
@@ -127,10 +130,6 @@ def _step(name: str, change: str, before: Floats, after: Floats, targets: Indice
 
 class _Runner:
     def logits(self, path: Path, setting: Setting, artifact: Path, feed: str, images: Dataset) -> Floats:
-        bundle = Bundle(path)
-        engine = ENGINES[setting.engine](setting, bundle, artifact)
-        opened = open_feed(
-            feed, images, bundle.preprocess, setting.batch_size, setting.device, None, setting.input_type
-        )
-        passing = events.track(opened.batches(), f"Running {setting}", len(opened))
-        return np.concatenate([engine.infer(batch.whole()) for batch in passing])
+        streams = Streams(setting, Bundle(path), artifact)
+        opened = streams.feed(feed, images)
+        return streams.logits(events.track(opened.batches(), f"Running {setting}", len(opened)))

@@ -9,8 +9,8 @@ import numpy as np
 from pipeline.bundle import Bundle
 from pipeline.data import Dataset
 from pipeline.engines.streams import Streams
-from pipeline.feeds import Feed, open_feed
-from pipeline.measure.clock import Span
+from pipeline.feeds import Batch
+from pipeline.measure.clock import Span, time_calls
 from pipeline.preprocess import Floats
 from stages.tune.space import Choice
 
@@ -22,9 +22,10 @@ class Probe:
         self, bundle: Path, choice: Choice, artifact: Path, images: Dataset, workers: int | None
     ) -> None:
         started = time.perf_counter()
-        self._bundle, self._choice, self._workers = Bundle(bundle), choice, workers
-        self._streams = Streams(choice.setting, self._bundle, artifact)
-        self._feed, self._at_once = self._open(images), choice.setting.batch_size * choice.setting.streams
+        self._choice, self._workers = choice, workers
+        self._streams = Streams(choice.setting, Bundle(bundle), artifact)
+        self._feed = self._streams.feed(choice.feed, images, workers)
+        self._at_once = choice.setting.batch_size * choice.setting.streams
         self._startup = time.perf_counter() - started
         self._pass(self._at_once)
         self._rate = self._at_once / self._pass(self._at_once)
@@ -45,25 +46,12 @@ class Probe:
         return self._streams.time(Span(_FEWEST_BATCHES, seconds))
 
     def logits(self, images: Dataset) -> Floats:
-        return np.concatenate([logits for _, logits in self._streams.infer(self._open(images).batches())])
-
-    def _open(self, images: Dataset) -> Feed:
-        setting = self._choice.setting
-        return open_feed(
-            self._choice.feed,
-            images,
-            self._bundle.preprocess,
-            setting.batch_size,
-            setting.device,
-            self._workers,
-            setting.input_type,
-        )
+        return self._streams.logits(self._streams.feed(self._choice.feed, images, self._workers).batches())
 
     def _pass(self, count: int) -> float:
-        started = time.perf_counter()
-        for batch, logits in self._streams.infer(
-            self._feed.batches(np.arange(count) % len(self._feed.dataset))
-        ):
-            batch.whole()
-            logits.argmax(axis=1)
-        return time.perf_counter() - started
+        def label() -> None:
+            batches = self._feed.batches(np.arange(count) % len(self._feed.dataset))
+            for _, logits in self._streams.infer(map(Batch.checked, batches)):
+                logits.argmax(axis=1)
+
+        return time_calls(label, Span(1))[0]

@@ -16,7 +16,7 @@ from stages.options import AUTO, RunOptions, device_for
 _PIXELS_IN_A_BATCH = {"cpu": 4 * 224 * 224, "gpu": 64 * 224 * 224}
 _LARGEST_FIRST_BATCH, _LARGEST_BATCH = 64, 256
 # The likeliest winners first, for when time is short.
-_PRECISION_ORDER = ("int8", "fp16", "bf16", "fp32")
+_PRECISION_ORDER = ("int8", "fp16", "bf16", "tf32", "fp32")
 _ENGINE_ORDER = ("trt", "openvino", "ort", "torch", "torch-compile")
 
 
@@ -93,6 +93,7 @@ class Space:
             threads=threads,
             streams=_nearest(streams, named.streams),
             input_type=(named.input_types or [UINT8 if takes_bytes else FLOAT32])[0],
+            cuda_graphs=any(named.cuda_graphs or [True]),
         )
 
     def _feeds(self, setting: Setting) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from pipeline.bundle import Bundle
 from pipeline.files import write_json
 from stages import bench, export, tune
+from stages.bench import ranks
 from stages.cli import advice, flags, render
 from stages.cli.flags import (
     BundleFlags,
@@ -56,7 +57,7 @@ def bench_command(
 ) -> None:
     """Measure accuracy, latency and throughput, and name the file to ship.
 
-    --feed and the flags from --engine to --input-type take comma lists.
+    --feed and the flags from --engine to --cuda-graphs take comma lists.
 
     Example: pipe bench --data photos --engine torch,ort --batch-size 1,32
     """
@@ -83,12 +84,17 @@ def eval_command(
 ) -> None:
     """Measure accuracy and loss alone, in bench's rows.
 
+    Under torchrun, the ranks share the images out.
+
     Example: pipe eval --data photos --engine ort --precision fp32,int8
     """
     options = running.options()
     require_writable(save)
-    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
-    conclude(terminal, job.bundle, bench.evaluate(job, options, selection.options()), save)
+    with ranks.joined() as team:
+        job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
+        outcome = bench.evaluate(job, options, selection.options(), team)
+    if team.seat.leads:
+        conclude(terminal, job.bundle, outcome, save)
 
 
 def conclude(

@@ -1,0 +1,108 @@
+"""The `gpu` tests and then the GPU speed targets, on whatever back ends are here, within eight minutes.
+
+    make test-gpu [DATA=FOLDER] [SAVE=FILE]
+
+It needs no network and installs nothing. The model is ResNet-50 with seeded weights.
+The images are DATA's class folders, or else the digits as JPEG files of a photo's size.
+It exits 1 if a test fails or a target is missed, and 3 if there is no GPU.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import psutil
+from gpu_races import RACES, Races
+
+from pipeline import environment, files
+from pipeline.bundle import now
+from pipeline.devices import CPU, CUDA, nvidia_gpus
+from pipeline.errors import PipeError, Unavailable
+from pipeline.worker import Worker
+
+ROOT = Path(__file__).parent.parent
+_SECONDS, _TEST_SECONDS = 470, 220
+
+
+def run_tests(work: Path) -> dict[str, Any]:
+    report = work / "tests.xml"
+    at_once = min(6, max(environment.usable_cpus() // 2, 1))
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu and not slow", f"--junitxml={report}"]
+    command += [f"--numprocesses={at_once}"] if environment.version("pytest-xdist") else []
+    with psutil.Popen(command, cwd=ROOT) as tests:
+        try:
+            status = tests.wait(_TEST_SECONDS)
+        except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
+            for process in (*tests.children(recursive=True), tests):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            return {"status": "failed", "reason": f"They took over {_TEST_SECONDS} s."}
+    found: dict[str, Any] = {"status": "failed" if status else "ok", "passed": 0, "skipped": {}, "failed": {}}
+    for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+        if (
+            fault := next((each for each in case if each.tag in ("failure", "error", "skipped")), None)
+        ) is None:
+            found["passed"] += 1
+        else:
+            found["skipped" if fault.tag == "skipped" else "failed"][case.get("name")] = fault.get("message")
+    return found
+
+
+def run_race(name: str, arguments: tuple[object, ...], seconds: float) -> dict[str, Any]:
+    if seconds <= 0:
+        return {"status": "failed", "reason": "No time was left for it."}
+    with Worker(Races, *arguments) as races:
+        timer = threading.Timer(seconds, races.close)
+        timer.start()
+        try:
+            ratios = races.call("run", name)
+        except Unavailable as error:
+            return {"status": "skipped", "reason": str(error)}
+        except PipeError as error:
+            reason = "It ran out of time." if timer.finished.is_set() else str(error)
+            return {"status": "failed", "reason": reason}
+        finally:
+            timer.cancel()
+    return {"status": "ok" if all(each["met"] for each in ratios) else "missed", "ratios": ratios}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--save", type=Path, default=Path("artifacts/gpu.json"))
+    parser.add_argument("--only", nargs="+", choices=("tests", *RACES), default=("tests", *RACES))
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run it all on the CPU, in small, to check it"
+    )
+    arguments, deadline = parser.parse_args(), time.monotonic() + _SECONDS
+    if not (nvidia_gpus() or arguments.rehearse):
+        print("There is no NVIDIA GPU here. `nvidia-smi` checks the driver.", file=sys.stderr)
+        return Unavailable.exit_status
+
+    device, parts = CPU if arguments.rehearse else CUDA, dict[str, Any]()
+    results = {"created": now(), "environment": environment.describe(), "device": str(device), "parts": parts}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.only:
+            given = Path(folder), arguments.data, device
+            found = (
+                run_tests(Path(folder))
+                if name == "tests"
+                else run_race(name, given, deadline - time.monotonic())
+            )
+            parts[name] = found
+            files.write_json(arguments.save, results)  # after each, so that a hard limit loses only one
+            lines = (each["line"] for each in found.get("ratios", ()))
+            print(f"{name}: {found['status']}. {found.get('reason', '')}", *lines, sep="\n", flush=True)
+    print(f"Saved as {arguments.save}")
+    return int(any(part["status"] in ("failed", "missed") for part in parts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

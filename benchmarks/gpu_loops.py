@@ -1,0 +1,224 @@
+"""The contenders of gpu.py. `turn` gives a batch's milliseconds, or for feeding and training a rate."""
+
+import re
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import numpy as np
+
+from pipeline import environment
+from pipeline.augment import MIRROR, RESIZED_CROP
+from pipeline.bundle import Bundle
+from pipeline.data import open_data
+from pipeline.devices import Device
+from pipeline.engines import Setting
+from pipeline.engines.streams import Streams
+from pipeline.errors import PipeError
+from pipeline.feeds import default_feed, open_feed
+from pipeline.measure.clock import Span, rate
+
+_TURN_SECONDS = 0.25
+_RATE_SECONDS = 1.0
+
+
+class _Bare:
+    """Calls that are queued back to back, and timed together until the device has finished."""
+
+    _run: Callable[[], object]
+    _wait: Callable[[], object]
+
+    def turn(self) -> float:
+        once = self._seconds(2)
+        return 1000 * statistics.median(self._seconds(int(_TURN_SECONDS / 3 / once) + 1) for _ in range(3))
+
+    def _seconds(self, calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            self._run()
+        self._wait()
+        return (time.perf_counter() - started) / calls
+
+
+def _batch(bundle: Path, photos: Path, size: int) -> Any:
+    """Real pixels, since a GPU that multiplies zeros draws less power and so runs faster."""
+    images = open_data(str(photos)).first_of().sample(size)
+    return next(open_feed("pillow", images, Bundle(bundle).preprocess, size).batches()).whole()
+
+
+class BareTorch(_Bare):
+    def __init__(self, bundle: Path, photos: Path, setting: Setting, artifact: Path) -> None:
+        import safetensors.torch
+        import torch
+        import torchvision
+
+        torch.backends.cudnn.benchmark = True
+        device, dtype = setting.device.kind, torch.float16 if setting.precision == "fp16" else torch.float32
+        model = torchvision.models.resnet50().eval()
+        model.load_state_dict(safetensors.torch.load_file(artifact))
+        model = model.to(device, dtype, memory_format=torch.channels_last)
+        images = torch.from_numpy(_batch(bundle, photos, setting.batch_size)).to(device)
+        self._run = self._forward = torch.inference_mode()(
+            lambda: model(images.to(dtype, memory_format=torch.channels_last)).float()
+        )
+        self._wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+        if device == "cuda":
+            self._seconds(3)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                self._logits = self._forward()
+            self._run = graph.replay
+
+
+class BareOrt(_Bare):
+    def __init__(self, bundle: Path, photos: Path, setting: Setting, artifact: Path) -> None:
+        import onnxruntime as ort
+
+        device, options = setting.device.kind, ort.SessionOptions()
+        options.add_free_dimension_override_by_name("batch", setting.batch_size)
+        on_cuda = [("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]
+        if device == "cuda":
+            ort.preload_dlls()
+        session = ort.InferenceSession(
+            artifact, options, on_cuda if device == "cuda" else ["CPUExecutionProvider"]
+        )
+        if not session.get_providers()[0].lower().startswith(device):
+            raise PipeError("The bare session fell back to the CPU.")
+        self._images = ort.OrtValue.ortvalue_from_numpy(_batch(bundle, photos, setting.batch_size), device)
+        self._logits = ort.OrtValue.ortvalue_from_shape_and_type(
+            [setting.batch_size, 1000], np.float32, device
+        )
+        binding = session.io_binding()
+        binding.bind_ortvalue_input("images", self._images)
+        binding.bind_ortvalue_output("logits", self._logits)
+        self._run, self._wait = lambda: session.run_with_iobinding(binding), binding.synchronize_outputs
+
+
+class Trtexec:
+    def __init__(self, bundle: Path, photos: Path, setting: Setting, artifact: Path, program: str) -> None:
+        images, raw = _batch(bundle, photos, setting.batch_size), bundle / "images.raw"
+        images.tofile(raw)
+        self._command = [
+            *(program, f"--loadEngine={artifact}", f"--shapes=images:{'x'.join(map(str, images.shape))}"),
+            *(f"--loadInputs=images:{raw}", "--duration=1"),
+            *("--useCudaGraph", "--noDataTransfers", "--useSpinWait"),  # TensorRT 11's defaults, but not 10's
+        ]
+
+    def turn(self) -> float:
+        said = subprocess.run(self._command, capture_output=True, text=True, check=False)
+        if not (found := re.search(r"GPU Compute Time: .*median = ([\d.e+-]+) ms", said.stdout)):
+            raise PipeError(f"{self._command[0]} did not run the plan: {said.stderr.strip()[-300:]}")
+        return float(found[1])
+
+
+class _Rate:
+    _steps: Iterator[int]
+    """Gives the number of images that each has finished."""
+
+    def turn(self) -> float:
+        next(self._steps)  # which was prepared while the others had their turns
+        started, images = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - started) < _RATE_SECONDS:
+            images += next(self._steps)
+        return images / seconds
+
+
+class Fed(_Rate):
+    """DALI into an engine, or either alone."""
+
+    def __init__(self, bundle: Path, photos: Path, setting: Setting, artifact: Path, way: str) -> None:
+        self._streams, self._way = Streams(setting, Bundle(bundle), artifact), way
+        self._size, images = setting.batch_size, open_data(str(photos)).first_of()
+        batches = self._streams.feed("dali", images).batches(np.arange(self._size * 50_000) % len(images))
+        if way == "engine":
+            self._streams.put(next(batches).whole())
+        elif way == "feed":
+            self._steps = (len(batch.indices) for batch in batches)
+        else:
+            self._steps = (len(logits.argmax(axis=1)) for _, logits in self._streams.infer(batches))
+
+    def turn(self) -> float:
+        if self._way == "engine":
+            return rate(self._size, self._streams.time(Span(2, _RATE_SECONDS)))
+        return super().turn()
+
+
+class PlainTraining(_Rate):
+    """As the PyTorch ImageNet example trains, with torch's defaults: so its convolutions use TF32."""
+
+    def __init__(self, photos: Path, device: Device, side: int, batch_size: int) -> None:
+        self._steps = self._train(photos, device.kind, side, batch_size)
+
+    def _train(self, photos: Path, device: str, side: int, batch_size: int) -> Iterator[int]:
+        import torch
+        from torchvision import datasets, models, transforms
+
+        torch.backends.cudnn.benchmark = True
+        steps = transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip(), transforms.ToTensor()
+        normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        images = datasets.ImageFolder(photos, transforms.Compose([*steps, normalise]))
+        endless = torch.utils.data.RandomSampler(images, num_samples=batch_size * 10_000)
+        loader = torch.utils.data.DataLoader(
+            images,
+            batch_size,
+            sampler=endless,
+            num_workers=environment.usable_cpus(),
+            pin_memory=device == "cuda",
+        )
+        model = models.resnet50().to(device)
+        optimiser = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4)
+        for pictures, targets in loader:
+            loss = torch.nn.functional.cross_entropy(
+                model(pictures.to(device, non_blocking=True)), targets.to(device)
+            )
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            loss.item()
+            yield batch_size
+
+
+class PipeTraining(_Rate):
+    def __init__(self, photos: Path, device: Device, side: int, batch_size: int) -> None:
+        self._steps = self._train(photos, device, side, batch_size)
+
+    def _train(self, photos: Path, device: Device, side: int, batch_size: int) -> Iterator[int]:
+        from pipeline.engines.pytorch import torch_device
+        from pipeline.feeds.tensors import Streamed
+        from pipeline.models import catalogue
+        from pipeline.training import runtime
+        from pipeline.training.history import Position
+        from pipeline.training.loop import Labelled, Trainer
+        from pipeline.training.seat import Seat
+        from pipeline.training.settings import Settings
+        from pipeline.training.team import Team
+        from stages.train import defaults
+
+        architecture, usual = catalogue.describe("torchvision/resnet50", 1000)
+        model, place, preprocess = (
+            catalogue.build(architecture),
+            torch_device(device),
+            replace(usual, size=(side, side)),
+        )
+        found = open_data(str(photos)).first_of()
+        images = found.take(np.arange(max(len(found), 200 * batch_size)) % len(found))  # a long epoch
+        assert images.targets is not None
+        precision = defaults.precision(model, batch_size * side * side, place)
+        settings = Settings(
+            batch_size=batch_size, lr=0.01, augment=(RESIZED_CROP, MIRROR), precision=precision
+        )
+        feed = Streamed(open_feed(default_feed(), images, preprocess, batch_size, device), place)
+        with runtime.prepared(environment.default_threads()):
+            trainer = Trainer(
+                model, Labelled(feed, images.targets, preprocess.size), settings, Team(Seat(), place)
+            )
+            while True:
+                counted = 0.0
+                for _ in trainer.rest_of_epoch(Event()):
+                    yield int(trainer.position.tally.images - counted)
+                    counted = trainer.position.tally.images
+                trainer.position = Position()

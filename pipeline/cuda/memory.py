@@ -1,0 +1,86 @@
+"""Buffers on the GPU, and pinned ones on the host."""
+
+import atexit
+import ctypes
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline import environment
+from pipeline.cuda import driver
+from pipeline.devices import Device
+
+
+@dataclass(frozen=True)
+class Buffer:
+    address: int
+    size: int
+    owner: Any = None
+    """The allocator's own object, which keeps the memory alive."""
+
+
+class Allocator(Protocol):
+    name: str
+
+    def allocate(self, size: int) -> Buffer: ...
+
+
+def allocator_for(device: Device) -> Allocator:
+    """torch's where torch is on the GPU already. Importing it for this would take seconds."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return FromTorch(device)
+    return FromPycuda(device) if environment.version("pycuda") else FromDriver()
+
+
+class FromTorch:
+    name = "torch"
+
+    def __init__(self, device: Device) -> None:
+        self._place = f"cuda:{device.index}"
+
+    def allocate(self, size: int) -> Buffer:
+        import torch
+
+        tensor = torch.empty(size, dtype=torch.uint8, device=self._place)
+        torch.cuda.synchronize(self._place)  # a cached block may still be in use on torch's own stream
+        return Buffer(tensor.data_ptr(), size, tensor)
+
+
+class FromPycuda:
+    name = "pycuda"
+
+    def __init__(self, device: Device) -> None:
+        from pycuda import driver as pycuda
+
+        pycuda.init()
+        # pycuda.autoinit would make a context of its own, whose memory DALI could not share.
+        pycuda.Device(device.index).retain_primary_context().push()
+        atexit.register(pycuda.Context.pop)  # it aborts at exit if one is left
+        self._pycuda = pycuda
+
+    def allocate(self, size: int) -> Buffer:
+        allocation = self._pycuda.mem_alloc(size)
+        return Buffer(int(allocation), size, allocation)
+
+
+class FromDriver:
+    name = "driver"
+
+    def allocate(self, size: int) -> Buffer:
+        pointer = driver.call("cuMemAlloc", size)
+        buffer = Buffer(int(pointer), size)
+        driver.release_with(buffer, "cuMemFree", pointer)
+        return buffer
+
+
+def pinned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    """Host memory that the GPU can copy from and to while the CPU goes on."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    address = int(driver.call("cuMemHostAlloc", size, 0))
+    memory = (ctypes.c_byte * size).from_address(address)
+    driver.release_with(memory, "cuMemFreeHost", address)
+    return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)

@@ -1,0 +1,99 @@
+"""ONNX Runtime's execution providers: what each needs installed, and how a session is given it."""
+
+import contextlib
+import functools
+import io
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline import environment
+from pipeline.cuda import driver
+from pipeline.devices import CPU, WEBGPU, Device
+from pipeline.errors import Unavailable
+
+NAMES = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "dml": "DmlExecutionProvider",
+    "webgpu": "WebGpuExecutionProvider",
+}
+PACKAGES = {"cuda": "onnxruntime-gpu", "dml": "onnxruntime-directml", "webgpu": "onnxruntime-ep-webgpu"}
+
+
+def require(device: Device) -> None:
+    if device.kind == "cuda":
+        driver.require(device, "ONNX Runtime on CUDA")
+    if device.kind == "dml" and sys.platform != "win32":
+        raise Unavailable("DirectML exists only on Windows. Here, use --device cpu, cuda or webgpu.")
+    package = PACKAGES.get(device.kind)
+    if package and not environment.distribution_version(package):
+        rivals = " ".join(environment.DISTRIBUTIONS["onnxruntime"])
+        first = "" if device == WEBGPU else f"`pip uninstall {rivals}`, then "  # a plug-in clashes with none
+        raise Unavailable(
+            f"ONNX Runtime on {device.kind} needs {package}. Run {first}`pip install {package}`."
+        )
+
+
+def remedy(device: Device) -> str:
+    if device == WEBGPU:
+        return "Update the graphics driver, and on Linux install the Vulkan loader (libvulkan1)"
+    return f"Check that the driver is recent and {PACKAGES[device.kind]} is the only onnxruntime package"
+
+
+def attach(options: Any, device: Device, settings: Mapping[str, object]) -> list[tuple[str, Any]] | None:
+    """Ready the session's options for the device, and return its `providers` argument."""
+    import onnxruntime
+
+    # DirectML forbids it. On a CPU it gains nothing, and takes one more block of memory for each batch size.
+    options.enable_mem_pattern = device.kind == "cuda"
+    if device == CPU:
+        return [(NAMES["cpu"], {})]
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if device == WEBGPU:
+        options.add_provider_for_devices([_webgpu_adapter()], {})
+        return None
+    if device.kind == "dml":
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+    return [
+        (
+            NAMES[device.kind],
+            {key: str(value) for key, value in {"device_id": device.index, **settings}.items()},
+        )
+    ]
+
+
+@functools.cache
+def preload_cuda() -> str | None:
+    """Load the CUDA libraries that came with torch or from NVIDIA's wheels. Returns the first complaint."""
+    import onnxruntime
+
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        onnxruntime.preload_dlls()
+    return next((line for line in said.getvalue().splitlines() if not line.startswith("Skip")), None)
+
+
+def webgpu_adapter_name() -> str:
+    hardware = _webgpu_adapter().device
+    if hardware.type.name == "CPU":
+        return f"a software adapter on {environment.cpu_name()}"
+    # The provider picks the adapter itself, so a name is known only where there is no choice.
+    is_alone = len(_webgpu_adapters()) == 1
+    return (
+        is_alone and (hardware.metadata.get("Description") or hardware.vendor)
+    ) or "WebGPU's default adapter"
+
+
+def _webgpu_adapter() -> Any:
+    if not (adapters := _webgpu_adapters()):
+        raise Unavailable("it found no GPU")
+    return adapters[0]
+
+
+@functools.cache
+def _webgpu_adapters() -> list[Any]:
+    import onnxruntime
+    import onnxruntime_ep_webgpu as plugin
+
+    onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return [each for each in onnxruntime.get_ep_devices() if each.ep_name == plugin.get_ep_name()]

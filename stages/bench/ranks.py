@@ -1,0 +1,63 @@
+"""`pipe eval` under torchrun: each rank scores a share of the batches, and rank 0 reports them all."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from pipeline import environment, events
+from pipeline.devices import Device, only_visible
+from pipeline.engines import Setting
+from pipeline.errors import BadInput, PipeError
+from pipeline.training.seat import Seat, from_torchrun
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    seat: Seat = field(default_factory=Seat)
+    gather: Callable[[Any], list[Any]] = lambda mine: [mine]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank does the work, and gets all the results, or else the first error."""
+        mine: T | PipeError
+        try:
+            mine = work()
+        except PipeError as error:
+            mine = error
+        for outcome in (outcomes := self.gather(mine)):
+            if isinstance(outcome, PipeError):
+                raise outcome
+        return outcomes
+
+    def require_same(self, what: str, mine: object, remedy: str) -> None:
+        everyones = self.gather(mine)
+        for rank in (rank for rank, theirs in enumerate(everyones) if theirs != everyones[0]):
+            raise BadInput(f"Rank {rank} has other {what} than rank 0. {remedy}")
+
+    def share_of(self, setting: Setting) -> Setting:
+        """Ranks on one machine divide its cores."""
+        threads = max(environment.default_threads() // self.seat.local_ranks, setting.streams)
+        return replace(setting, threads=setting.threads or threads) if self.seat.local_ranks > 1 else setting
+
+
+ALONE = Ranks()
+
+
+@contextmanager
+def joined() -> Iterator[Ranks]:
+    """Enter it before anything looks for a GPU: each rank then sees its own as the only one."""
+    seat = from_torchrun()
+    if seat is None or seat.ranks == 1:
+        yield ALONE
+        return
+    if seat.local_ranks > 1:
+        os.environ.update(only_visible(Device("cuda", seat.local_rank)))
+    import torch
+
+    from pipeline.training import team
+
+    with team.joined(seat, torch.device("cpu")) as group, nullcontext() if seat.leads else events.silenced():
+        yield Ranks(seat, group.gather)

@@ -1,0 +1,73 @@
+"""Each engine's CUDA runner on the CUDA double, with the CPU computing for it."""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from pipeline.convert.contract import Form
+from pipeline.cuda import memory
+from pipeline.devices import CPU, TF32_OVERRIDE
+from pipeline.engines import ENGINES, ort_session, pytorch
+from pipeline.engines.ort_session import open_session as on_cpu
+from tests import tensorrt_double
+
+
+def open_runner(monkeypatch, cuda, setting, bundle, **how):
+    {"trt": tensorrt_double.install, "ort": _ort, "torch": _torch}[setting.engine](monkeypatch, cuda, **how)
+    return ENGINES[setting.engine].open(setting, bundle, file_for(setting, bundle))
+
+
+def file_for(setting, bundle):
+    return bundle.path / Form.of(setting.precision, "tensorrt").file
+
+
+def _ort(monkeypatch, cuda, *, is_capturable=True):
+    monkeypatch.setenv(TF32_OVERRIDE, "0")  # so that it is put back
+
+    def open_session(path, device, *, provider_options, fixed_batch, **_):
+        if provider_options["enable_cuda_graph"] and not is_capturable:
+            raise RuntimeError("This session cannot use the graph capture feature as requested by the user")
+        session, bound = on_cpu(path, fixed_batch=fixed_batch), {}
+
+        def bind(name, device_type, device_id, element_type, shape, buffer_ptr):
+            bound[name] = buffer_ptr, shape, element_type, {"cuda": "device"}[device_type]
+
+        def compute():
+            cuda.view(*bound["logits"])[:] = session.run(None, {"images": cuda.view(*bound["images"])})[0]
+
+        return SimpleNamespace(
+            get_providers=lambda: ["CUDAExecutionProvider"],
+            io_binding=lambda: SimpleNamespace(bind_input=bind, bind_output=bind),
+            run_with_iobinding=lambda *_: cuda.launch(provider_options["user_compute_stream"], compute),
+        )
+
+    monkeypatch.setattr(ort_session, "open_session", open_session)
+
+
+def _torch(monkeypatch, cuda):
+    """torch computes at once, so entering a stream waits for it. A graph of torch's cannot be had."""
+
+    def allocate(_, size):
+        buffer = memory.FromDriver().allocate(size)
+        tensor = torch.from_numpy(cuda.view(buffer.address, (size,), np.uint8, "device"))
+        tensor.buffer = buffer
+        return memory.Buffer(buffer.address, size, tensor)
+
+    def on_stream(handle):
+        cuda.cuStreamSynchronize(handle)
+        return contextlib.nullcontext()
+
+    def no_graph(*_, **__):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(memory.FromTorch, "allocate", allocate)
+    monkeypatch.setattr(pytorch, "torch_device", lambda _: torch.device(str(CPU)))
+    for name, stand_in in {
+        "ExternalStream": lambda handle, _: handle,
+        "stream": on_stream,
+        "CUDAGraph": object,
+        "graph": no_graph,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)

@@ -1,0 +1,315 @@
+"""The CUDA runners, their clock and their readings, against strict doubles of the driver and of TensorRT."""
+
+import inspect
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from enum import Enum
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pipeline import environment, tensorrt_library
+from pipeline.convert.contract import FP32
+from pipeline.cuda import driver, memory, monitor
+from pipeline.data import Dataset, open_data
+from pipeline.devices import CPU, CUDA, Device, only_visible
+from pipeline.engines import ENGINES, Setting
+from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
+from pipeline.feeds import open_feed
+from pipeline.results import Row
+from pipeline.worker import Worker
+from stages.bench import runner, schedule
+from stages.cli import tables
+from stages.options import Timing
+from tests import cuda_double, cuda_engines, tensorrt_double
+from tests.helpers import ROOT, check_schema, needs_dali, needs_gpu, pipe
+
+TRT = Setting("trt", CUDA, "fp32", 4)
+IMAGES = np.random.default_rng(0).normal(size=(4, 3, 8, 8)).astype(np.float32)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return cuda_double.install(monkeypatch)
+
+
+@pytest.fixture
+def open_on(cuda, digits, monkeypatch):
+    return lambda setting=TRT, **how: cuda_engines.open_runner(monkeypatch, cuda, setting, digits, **how)
+
+
+class Names:
+    def missing(self):
+        real, _ = tensorrt_library.load()
+        missing = []
+        for name, double in vars(tensorrt_double).items():
+            if inspect.isclass(double) and double.__module__ == tensorrt_double.__name__:
+                members = double.__members__ if issubclass(double, Enum) else vars(double)
+                for member in (each for each in members if not each.startswith("_")):
+                    theirs, ours = getattr(getattr(real, name), member, None), getattr(double, member)
+                    arguments = (
+                        list(inspect.signature(ours).parameters)[1:] if inspect.isfunction(ours) else []
+                    )
+                    if theirs is None or not all(f"{each}:" in theirs.__doc__ for each in arguments):
+                        missing.append(f"{name}.{member}")
+        return missing
+
+
+@pytest.mark.skipif(tensorrt_library.installed() != "tensorrt_rtx", reason="tensorrt_rtx is not in use")
+def test_the_doubles_names_and_arguments_are_tensorrts():
+    with Worker(Names) as worker:
+        assert worker.call("missing") == []
+
+
+def test_the_double_refuses_what_tensorrt_refuses(cuda, digits, monkeypatch):
+    tensorrt_double.install(monkeypatch, cuda, largest_batch=4)
+    trt, logger = tensorrt_library.load()
+    driver.make_current(CUDA)
+    context = (
+        trt.Runtime(logger)
+        .deserialize_cuda_engine((digits.path / FP32.file).read_bytes())
+        .create_execution_context()
+    )
+    stream, (source, result) = driver.Stream(), (memory.FromDriver().allocate(4096) for _ in range(2))
+    assert not context.set_input_shape("images", (5, 3, 8, 8))
+    assert context.set_input_shape("images", IMAGES.shape)
+    assert not context.set_tensor_address("images", source.address + 4)
+    assert context.set_tensor_address("images", source.address)
+    assert not context.execute_async_v3(stream.handle)
+    assert context.set_tensor_address("logits", result.address)
+    assert stream.captured(lambda: context.execute_async_v3(stream.handle)) is None  # it has not run yet
+
+    stream.clear(source.address, source.size)
+    assert context.execute_async_v3(stream.handle)
+    logits = cuda.view(result.address, (4, 10), np.float32, "device")
+    assert np.isnan(logits).all()
+    stream.synchronise()
+    assert np.isfinite(logits).all()
+    stream.copy(source.address, IMAGES.ctypes.data, IMAGES.nbytes)
+    with pytest.raises(AssertionError, match="not device or pinned"):
+        stream.synchronise()
+
+
+@pytest.mark.parametrize(("kind", "wait"), [(driver.Stream, "wait_for"), (driver.Event, "synchronise")])
+def test_the_double_shows_a_missing_wait(open_on, monkeypatch, kind, wait):
+    engine = open_on()
+    monkeypatch.setattr(kind, wait, lambda *_: None)
+    assert np.isnan(engine.infer(IMAGES)).all()
+
+
+def test_batches_allocate_nothing_and_each_is_one_launch(open_on, cuda):
+    engine = open_on()
+    on_device = cuda.batch(IMAGES)
+    cuda.calls.clear()
+    np.testing.assert_array_equal(engine.infer(IMAGES), engine.infer(on_device))
+    assert not [name for name in cuda.calls if "Alloc" in name or "Create" in name]
+    assert cuda.calls.count("cuGraphLaunch") == 2
+    assert cuda.calls.count("cuMemcpyAsync") == 3 + 2  # the batch on the device never visits the host
+
+
+def test_the_next_batch_is_copied_while_this_one_computes(open_on, cuda):
+    engine = open_on()
+    cuda.calls.clear()
+    engine.submit(IMAGES), engine.submit(IMAGES)
+    assert not [name for name in cuda.calls if "Synchronize" in name]
+    uploads, computing = sorted(
+        (q for q in cuda.objects if isinstance(q, cuda_double.Queue)), key=lambda q: q.computes
+    )
+    assert (len(uploads.work), computing.computes, uploads.computes) == (4, True, False)
+
+
+@pytest.mark.parametrize(("engine", "how"), [("trt", {}), ("trt", {"rtx": True}), ("ort", {})])
+def test_a_graph_that_cannot_be_captured_is_said_so(open_on, engine, how):
+    setting = Setting(engine, CUDA, "fp32", 4)
+    captured, plain = open_on(setting, **how), open_on(setting, is_capturable=False, **how)
+    assert (captured.options["cuda_graphs"], plain.options["cuda_graphs"]) == (True, False)
+    assert "no CUDA graph" in plain.options["note"]
+    np.testing.assert_array_equal(captured.infer(IMAGES), plain.infer(IMAGES))
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_rtx_is_told_to_compile_first_and_to_capture_its_own_graph(cuda, digits, monkeypatch, graphs):
+    world = tensorrt_double.install(monkeypatch, cuda, rtx=True)
+    engine = ENGINES["trt"].open(
+        Setting("trt", CUDA, "fp32", cuda_graphs=graphs), digits, digits.path / FP32.file
+    )
+    (config,) = world.configs
+    assert config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
+    assert hasattr(config, "cuda_graph_strategy") == engine.options["cuda_graphs"] == graphs
+    assert "cuStreamBeginCapture" not in cuda.calls
+
+
+def test_each_layer_gets_its_time_and_the_graph_is_left_alone(open_on, cuda):
+    engine = open_on()
+    engine.put(IMAGES)
+    seconds = engine.layer_seconds(runs=3)
+    assert len(seconds) > 10
+    assert list(seconds.values()) == pytest.approx([0.25e-3] * len(seconds))
+    assert np.isfinite(engine.infer(IMAGES)).all()
+
+
+def test_what_does_not_fit_is_refused_before_any_memory_is_touched(open_on, cuda, digits):
+    with pytest.raises(PipeError, match="does not satisfy any optimization profiles"):
+        open_on(largest_batch=2)
+    for shape in ((5, 3, 8, 8), (4, 8, 8, 3)):
+        with pytest.raises(PipeError, match="does not fit"):
+            open_on().put(np.zeros(shape, np.float32))
+    digits.update(architecture=replace(digits.manifest.architecture, classes=5))
+    with pytest.raises(PipeError, match=r"not \('FLOAT', \(4, 5\)\)"):
+        open_on()
+
+
+def test_out_of_memory_comes_with_advice(open_on, cuda):
+    with pytest.raises(OutOfMemory, match="smaller --batch-size"):
+        open_on(is_full=True)
+    cuda.capacity = 1000
+    with pytest.raises(OutOfMemory):
+        open_on()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", True),
+        ("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 4", True),
+        ("CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED", True),
+        ("Can't allocate 536870912 bytes on device 0.", True),
+        ("8007000E Not enough memory resources are available", True),
+        ("an illegal memory access was encountered", False),
+    ],
+)
+def test_each_librarys_words_for_out_of_memory(text, expected):
+    assert is_out_of_memory(RuntimeError(text)) == expected
+
+
+def fake_nvml(monkeypatch, own_pid):
+    """The real module's constants and errors, with a GPU that is hot and gives no power reading."""
+    real, used = pytest.importorskip("pynvml"), iter([1000e6, 1700e6])
+
+    def unsupported(_):
+        raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
+
+    for name, answer in {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByPciBusId": {"0000:3B:00.0": "gpu"}.__getitem__,
+        "nvmlDeviceGetMemoryInfo": lambda _: SimpleNamespace(used=next(used)),
+        "nvmlDeviceGetComputeRunningProcesses": lambda _: [SimpleNamespace(pid=own_pid, usedGpuMemory=650e6)],
+        "nvmlDeviceGetClockInfo": lambda _, kind: {real.NVML_CLOCK_SM: 1410, real.NVML_CLOCK_MEM: 5001}[kind],
+        "nvmlDeviceGetPowerUsage": unsupported,
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda _: real.nvmlClocksEventReasonSwThermalSlowdown,
+    }.items():
+        monkeypatch.setattr(real, name, answer)
+    monkeypatch.setattr(monitor, "bus_id", lambda _: "0000:3B:00.0")
+
+
+@pytest.mark.parametrize(("in_container", "memory_mb"), [(False, 650), (True, 700)])
+def test_a_row_is_timed_by_the_gpus_events(cuda, digits, monkeypatch, notes, in_container, memory_mb):
+    fake_nvml(monkeypatch, own_pid=-1 if in_container else os.getpid())
+    tensorrt_double.install(monkeypatch, cuda)
+    monkeypatch.setattr(schedule, "_hardware", lambda _: "double")
+    images, timing = open_data("digits").split("test").sample(30), Timing(warmup=1, iterations=6, rounds=2)
+    row = runner.RowRunner(
+        runner.Workload(digits.path, images, images.targets, 1), TRT, "pillow", digits.path / FP32.file
+    )
+    row.warm_up(timing)
+    assert [len(row.take_turn(number, timing)) for number in range(2)] == [3, 3]
+    entry = schedule.Entry(TRT, Row.of(TRT, "pillow"))
+    schedule._fill(entry, *row.findings())
+
+    found = entry.row
+    assert found.top1 > 0.9
+    assert found.latency_ms == pytest.approx(dict.fromkeys(("p50", "p90", "p99"), cuda_double.KERNEL_MS))
+    sizes = {"host_to_device": IMAGES.nbytes, "device_to_host": 4 * 10 * 4}
+    assert found.copy_ms == pytest.approx(
+        {way: size / cuda_double.BYTES_PER_MS for way, size in sizes.items()}
+    )
+    readings = {"sm_clock_mhz": 1410, "memory_clock_mhz": 5001, "power_w": None, "throttled_by": ["heat"]}
+    assert found.gpu == {"memory_mb": memory_mb} | readings
+    assert "held down" in notes[-1]
+    check_schema({"format": 1, "command": "", "rows": [vars(found)]})
+    headers = [column.header for table in tables.of_rows([found], 100) for column in table.columns]
+    assert {"copy in\nms", "GPU\nMB"} <= set(headers)
+
+
+def test_pycuda_gives_the_memory_from_the_primary_context(monkeypatch):
+    done = []
+    context = SimpleNamespace(push=lambda: done.append("push"))
+    pycuda = SimpleNamespace(
+        init=lambda: done.append("init"),
+        Device=lambda index: SimpleNamespace(retain_primary_context=lambda: done.append(index) or context),
+        Context=SimpleNamespace(pop=lambda: None),
+        mem_alloc=lambda size: 512 + size,
+    )
+    monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=pycuda))
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setattr(environment, "version", lambda name: None)
+    assert memory.allocator_for(CUDA).name == "driver"
+    monkeypatch.setattr(environment, "version", lambda name: "2026.1")
+    assert memory.allocator_for(Device("cuda", 1)).allocate(256).address == 768
+    assert done == ["init", 1, "push"]
+
+
+def test_predict_on_tensorrt_imports_no_torch(digits, tmp_path):
+    script = f"""
+import sys, pathlib, pytest
+from pipeline.bundle import Bundle
+from pipeline.cuda import driver
+from pipeline.devices import CUDA
+from pipeline.engines import Setting
+from stages import predict
+from stages.export import Exporter
+from stages.job import Job
+from tests import cuda_double, tensorrt_double
+from tests.helpers import photo
+double, bundle = cuda_double.Driver(), Bundle(pathlib.Path({str(digits.path)!r}))
+driver.bindings = lambda: double
+tensorrt_double.install(pytest.MonkeyPatch(), double)
+predict.artifact_for = lambda *_: type("Plan", (), {{"path": bundle.path / "onnx/fp16.onnx"}})
+photo(9, 9).save(image := bundle.path / "photo.png")
+way = predict.Way(Setting("trt", CUDA, "fp16"), "pillow")
+(found,) = predict.predict(Exporter(Job(bundle)), predict.Listing([image]), way)
+print(len(found.top), "torch" in sys.modules)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=False
+    )
+    assert done.stdout == "5 False\n", done.stderr
+
+
+@needs_dali
+@pytest.mark.parametrize("input_type", ["float32", "uint8"])
+def test_dalis_gpu_graph_is_its_cpu_graph_on_another_device(digits, tmp_path, input_type):
+    def operators(device):
+        images = Dataset("photos", "all", [str(tmp_path / "photo.jpg")])
+        pipeline = open_feed("dali", images, digits.preprocess, 4, device, input_type=input_type).define(
+            {}, None
+        )
+        assert pipeline.serialize()
+        return [(type(op._op).__name__, op._op.device) for op in pipeline._ops]
+
+    on_cpu, on_gpu = operators(CPU), operators(CUDA)
+    assert [name for name, _ in on_gpu] == [name for name, _ in on_cpu]
+    assert [device for _, device in on_gpu if device != "cpu"] == ["mixed", "gpu", "gpu"][
+        : 2 + (input_type == "float32")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("visible", "index", "seen"), [(None, 1, "1"), ("3,5", 1, "5"), ("3", 1, "-1"), ("", 0, "-1")]
+)
+def test_a_process_sees_only_its_own_gpu(monkeypatch, visible, index, seen):
+    monkeypatch.setattr(os, "environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+    assert only_visible(Device("cuda", index)) == {"CUDA_VISIBLE_DEVICES": seen}
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_every_row_on_the_gpu_has_its_copies_and_readings(digits, tmp_path):
+    rows = pipe("bench", "--device", "cuda", "--rounds", 2, "--json", cwd=tmp_path).json["rows"]
+    assert rows
+    for row in rows:
+        assert (row["status"], row["options"]["cuda_graphs"], row["agreement"] > 0.98) == ("ok", True, True)
+        assert min(*row["copy_ms"].values(), row["gpu"]["memory_mb"], row["gpu"]["sm_clock_mhz"]) > 0
