@@ -52,6 +52,8 @@ def run_tests(work: Path) -> dict[str, Any]:
             found["passed"] += 1
         else:
             found["skipped" if fault.tag == "skipped" else "failed"][case.get("name")] = fault.get("message")
+    if not (found["passed"] or status):
+        found |= {"status": "skipped", "reason": "No test could run here."}
     return found
 
 

@@ -95,7 +95,12 @@ class BareOrt(_Bare):
         binding = session.io_binding()
         binding.bind_ortvalue_input("images", self._images)
         binding.bind_ortvalue_output("logits", self._logits)
-        self._run, self._wait = lambda: session.run_with_iobinding(binding), binding.synchronize_outputs
+        queued = ort.RunOptions()
+        queued.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._run, self._wait = (
+            lambda: session.run_with_iobinding(binding, queued),
+            binding.synchronize_outputs,
+        )
 
 
 class Trtexec:

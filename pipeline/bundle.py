@@ -3,26 +3,31 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
 from filelock import FileLock, Timeout
 
 from pipeline import events, files
 from pipeline.errors import BadInput, summarise
 from pipeline.labels import Labels
-from pipeline.models.architecture import Architecture
+from pipeline.models.architecture import MAX_CLASSES, Architecture
 from pipeline.preprocess import Preprocess
 
 FORMAT = 1
 MANIFEST = "bundle.json"
-WEIGHTS = "weights.safetensors"
+WEIGHTS, FOREIGN_ONNX = "weights.safetensors", "model.onnx"
 LAST, BEST = "checkpoints/last.pt", "checkpoints/best.pt"
 TENSORBOARD = "tensorboard"
 _FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|tuning|results)/)?\w[\w.-]*")
+_TRAINING = {"run", "given", "settings", "finished", "best_epoch", "history"}
+_LOCKS = ".locks"
+
+T = TypeVar("T")
 
 
 def now() -> str:
@@ -61,25 +66,48 @@ class Manifest:
     created: str = field(default_factory=now)
     files: dict[str, Record] = field(default_factory=dict)
 
+    @property
+    def model_file(self) -> str:
+        """The file that all others are made from."""
+        return FOREIGN_ONNX if self.architecture.is_onnx else WEIGHTS
+
+    @property
+    def reference_engine(self) -> str:
+        return "ort" if self.architecture.is_onnx else "torch"
+
     def to_json(self) -> dict[str, Any]:
         names, synsets = (self.labels.names, self.labels.synsets) if self.labels else (None, None)
         return {"format": FORMAT, **asdict(self), "labels": names, "synsets": synsets}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Manifest":
-        names, synsets = document["labels"], document["synsets"]
         if strays := [name for name in document["files"] if not _FILE_NAME.fullmatch(name)]:
             raise ValueError(f"it names {strays[0]}, which is no place for a bundle's file")
-        return cls(
-            architecture=Architecture(**document["architecture"]),
-            labels=Labels(tuple(names), tuple(synsets) if synsets else None) if names else None,
+        manifest = cls(
+            architecture=_typed(Architecture(**document["architecture"])),
+            labels=Labels.from_json(document["labels"], document["synsets"]),
             preprocess=Preprocess.from_json(document["preprocess"]),
             files={
-                name: Record(**record | {"made_from": Recipe(**record["made_from"])})
+                name: _typed(Record(**record | {"made_from": _typed(Recipe(**record["made_from"]))}))
                 for name, record in document["files"].items()
             },
             **{name: document[name] for name in ("source", "data", "training", "created")},
         )
+        classes = manifest.architecture.classes
+        if not 2 <= classes <= MAX_CLASSES or (manifest.labels and len(manifest.labels.names) != classes):
+            raise ValueError(f"it has {classes} classes")
+        if manifest.training is not None and (lacking := _TRAINING - manifest.training.keys()):
+            raise KeyError(f"training.{min(lacking)}")
+        return _typed(manifest)
+
+
+def _typed(record: T) -> T:
+    """Itself, if each field is of its declared type, as far as that shows from outside."""
+    for each in fields(record):  # type: ignore[arg-type]
+        options = get_args(each.type) if isinstance(each.type, UnionType) else (each.type,)
+        if not isinstance(getattr(record, each.name), tuple(get_origin(kind) or kind for kind in options)):
+            raise TypeError(f"its {each.name} is of the wrong type")
+    return record
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -88,12 +116,20 @@ def read_manifest(folder: Path) -> Manifest:
         cause = f"is not a bundle: it has no {MANIFEST}" if folder.exists() else "does not exist"
         raise BadInput(f"{folder} {cause}. Make a bundle with `pipe load` or `pipe train`.")
     try:
-        document = json.loads(path.read_bytes())
-        if document["format"] > FORMAT:
-            raise BadInput(f"{folder} has format {document['format']}, from a newer pipe. Upgrade pipe.")
-        return Manifest.from_json(document)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BadInput(f"{path} is damaged ({summarise(error)}). Restore it or remake the bundle.") from error
+        document = json.loads(files.read_text(path, most_mb=500))
+        if document["format"] <= FORMAT:
+            return Manifest.from_json(document)
+    except (BadInput, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = summarise(error).rstrip(".")
+        raise BadInput(f"{path} is damaged ({cause}). Restore it or remake the bundle.") from error
+    raise BadInput(f"{folder} has format {document['format']}, from a newer pipe. Upgrade pipe.")
+
+
+def _inside(folder: Path, name: str) -> Path:
+    """A place to write or delete. In a bundle from elsewhere, a folder may be a link that leads out of it."""
+    if not (path := folder / name).parent.resolve().is_relative_to(folder.resolve()):
+        raise BadInput(f"{path.parent} is a link that leads out of the bundle. Put the folder itself there.")
+    return path
 
 
 class Bundle:
@@ -106,15 +142,21 @@ class Bundle:
     @classmethod
     def create(cls, path: Path, manifest: Manifest) -> "Bundle":
         """Start a bundle in `path`. Of what is there already, only another bundle's files are removed."""
-        try:
-            old_files = read_manifest(path).files
-        except BadInput:
-            old_files = {}
-        files.write_json(path / MANIFEST, manifest.to_json())
-        curves = path.glob(f"{TENSORBOARD}/events.out.tfevents.*") if old_files else ()
-        for old in (*(path / name for name in old_files), *curves):
-            old.unlink(missing_ok=True)
-        return cls(path)
+        path.mkdir(parents=True, exist_ok=True)
+        with FileLock(path / ".lock"):
+            try:
+                old_files = list(read_manifest(path).files)
+            except BadInput:
+                old_files = []
+            curves = path.glob(f"{TENSORBOARD}/events.out.tfevents.*") if old_files else ()
+            doomed = [
+                _inside(path, name)
+                for name in (*old_files, *(f"{TENSORBOARD}/{each.name}" for each in curves))
+            ]
+            files.write_json(path / MANIFEST, manifest.to_json())
+            for old in doomed:
+                old.unlink(missing_ok=True)
+            return cls(path)
 
     @property
     def preprocess(self) -> Preprocess:
@@ -148,30 +190,47 @@ class Bundle:
     @contextmanager
     def making(self, name: str) -> Iterator[None]:
         """Wait for any other command that is making this file, and then see the bundle as it left it."""
-        lock = FileLock(self.path / ".locks" / Path(name).name)
-        try:
-            held = lock.acquire(blocking=False)
-        except Timeout:
-            events.begin(f"Waiting for another command to make {name}")
-            held = lock.acquire()
-        with held:
-            self.manifest = read_manifest(self.path)
+        with self._sole_writer(name):
+            self.manifest = self._unreplaced(read_manifest(self.path))
             yield
 
     @contextmanager
     def writing(self, name: str, recipe: Recipe) -> Iterator[tuple[Path, dict[str, Any]]]:
         """Give a draft path and its record's details to fill. The file counts if the block ends well."""
         details: dict[str, Any] = {}
-        with files.draft_of(self.path / name) as draft:
+        path, is_result = _inside(self.path, name), name.startswith("results/") and name.endswith(".json")
+        with nullcontext() if is_result else self._sole_writer(name), files.draft_of(path) as draft:
+            files.remove_drafts_of(path)
             yield draft, details
             record = Record(files.sha256(draft), draft.stat().st_size, recipe, details)
             with self._locked() as latest:
-                files.publish(draft, self.path / name)
+                if recipe.inputs or is_result:
+                    self._unreplaced(latest)
+                files.publish(draft, path)
                 self._save(replace(latest, files=latest.files | {name: record}))
 
     def update(self, **fields: Any) -> None:
         with self._locked() as latest:
             self._save(replace(latest, **fields))
+
+    def _sole_writer(self, name: str) -> AbstractContextManager[object]:
+        lock = FileLock(
+            _inside(self.path, f"{_LOCKS}/{Path(name).name}"), is_singleton=True
+        )  # so that it nests
+        try:
+            return lock.acquire(blocking=False)
+        except Timeout:
+            events.begin(f"Waiting for another command to make {name}")
+            return lock.acquire()
+
+    def _unreplaced(self, latest: Manifest) -> Manifest:
+        def model(manifest: Manifest) -> object:
+            record = manifest.files.get(manifest.model_file)
+            return record and record.sha256, manifest.architecture, manifest.preprocess, manifest.labels
+
+        if model(latest) != model(self.manifest):
+            raise BadInput(f"Another command changed the model in {self.path} meanwhile. Run this one again.")
+        return latest
 
     @contextmanager
     def _locked(self) -> Iterator[Manifest]:
@@ -180,6 +239,7 @@ class Bundle:
             yield read_manifest(self.path)
 
     def _save(self, manifest: Manifest) -> None:
+        files.remove_drafts_of(self.path / MANIFEST)
         files.write_json(self.path / MANIFEST, manifest.to_json())
         self.manifest = manifest
 

@@ -50,6 +50,10 @@ def version(library: str) -> str | None:
     return next(filter(None, map(distribution_version, DISTRIBUTIONS.get(library, (library,)))), None)
 
 
+def is_older(library: str, than: tuple[int, ...]) -> bool:
+    return tuple(map(int, re.findall(r"\d+", version(library) or "0")[: len(than)])) < than
+
+
 def versions(*libraries: str) -> dict[str, str | None]:
     return {"pipe": pipeline.__version__} | {library: version(library) for library in libraries}
 

@@ -3,7 +3,9 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable
+from itertools import islice
 
+_MOST_COMPARED = 50_000  # about a second's worth
 # As torch, ONNX Runtime, cuDNN and cuBLAS, TensorRT, DALI, DirectML and pycuda word it.
 _NO_MEMORY = re.compile(
     r"out.?of.?memory|(can't|cannot|failed to|unable to) allocate|ALLOC_FAILED|bad.alloc|8007000E"
@@ -21,6 +23,13 @@ class PipeError(Exception):
 class OutOfMemory(PipeError):
     def __init__(
         self, message: str = "Out of memory. Try a smaller --batch-size or a narrower --precision."
+    ) -> None:
+        super().__init__(message)
+
+
+class DiskFull(PipeError):
+    def __init__(
+        self, message: str = "The disk is full. Free some space, and run the command again."
     ) -> None:
         super().__init__(message)
 
@@ -51,7 +60,7 @@ class Stopped(PipeError):
 
 def near_matches(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests names like `name`, with a leading space, or nothing."""
-    close = difflib.get_close_matches(name, list(known), n=3)
+    close = difflib.get_close_matches(name, list(islice(known, _MOST_COMPARED)), n=3)
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 

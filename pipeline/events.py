@@ -1,12 +1,15 @@
 """How the library says what it is doing without knowing who listens. By default nobody does."""
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_PULSES = 0.5
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,23 @@ def collecting_notes() -> Iterator[list[str]]:
 def emit(event: Note | Progress) -> None:
     for listener in _listeners.get():
         listener(event)
+
+
+class _Heart:
+    listener: Callable[[], None] | None = None
+    last = 0.0
+
+
+def on_pulse(listener: Callable[[], None]) -> None:
+    """For the whole process, since pulses come from any thread."""
+    _Heart.listener = listener
+
+
+def pulse() -> None:
+    """Long work that has nothing to report says that it is alive. It costs next to nothing."""
+    if _Heart.listener and time.monotonic() - _Heart.last > _SECONDS_BETWEEN_PULSES:
+        _Heart.last = time.monotonic()
+        _Heart.listener()
 
 
 def note(text: str) -> None:

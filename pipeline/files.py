@@ -2,6 +2,7 @@
 
 import codecs
 import errno
+import glob
 import hashlib
 import json
 import os
@@ -33,6 +34,12 @@ def draft_of(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts_of(path: Path) -> None:
+    """Those that a kill left. Only for the one process that may write `path` just now."""
+    for draft in path.parent.glob(f".draft-{'?' * 8}-{glob.escape(path.name)}"):
+        draft.unlink(missing_ok=True)
+
+
 def publish(draft: Path, path: Path) -> None:
     """Put `draft` in the place of `path` in one step, once its bytes are on the disk."""
     with draft.open("r+b") as file:
@@ -40,13 +47,27 @@ def publish(draft: Path, path: Path) -> None:
     draft.replace(path)
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path, most_mb: int) -> bytes:
+    if (size := path.stat().st_size) > most_mb * 10**6:
+        raise BadInput(
+            f"{path} has {size / 1e6:,.0f} MB, and such a file may have {most_mb:,}. Check that it is the "
+            "right one."
+        )
+    with path.open("rb") as file:
+        return file.read(size or most_mb * 10**6)  # a device or a pipe has no size
+
+
+def read_text(path: Path, most_mb: int) -> str:
     """A file that a person wrote: UTF-8, or what Windows saves, which starts with a byte-order mark."""
-    raw = path.read_bytes()
+    raw = read_bytes(path, most_mb)
     try:
-        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def encoding_of(raw: bytes) -> str:
+    return "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """Finding image files, and reading one as the upright RGB picture that a viewer shows."""
 
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,13 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
     *(".tif", ".tiff", ".avif", ".ppm", ".pgm"),
 )
+
+
+# Some of the others run a program, as EPS does.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
+MAX_PIXELS = 300_000_000
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS // 2)  # Pillow refuses twice this
+_REMEDY = "Replace it, or leave such files out with --skip-bad."
 
 
 def is_litter(name: str) -> bool:
@@ -35,7 +43,10 @@ def has_images(folder: Path) -> bool:
 
 def walk_images(folder: Path) -> Iterator[str]:
     """The image files at any depth under `folder`, in a fixed order. Links are followed, each once."""
-    visited: set[str] = set()
+    # A link back up would bring in the other classes' images.
+    visited = set(map(str, Path(os.path.realpath(folder.parent), folder.name).parents)) - {
+        os.path.realpath(folder)
+    }
 
     def refuse(error: OSError) -> None:
         raise error
@@ -69,16 +80,37 @@ def stored_size(path: str) -> tuple[int, int]:
 @contextmanager
 def _opened(path: str) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        with Image.open(path, formats=_FORMATS) as image:
             yield image
-    except UnidentifiedImageError as error:
-        raise BadInput(f"{path} is not an image that can be read. Replace or remove it.") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (
+        OSError,
+        ValueError,
+        SyntaxError,
+        EOFError,
+        RuntimeError,
+        TypeError,
+        struct.error,
+        Image.DecompressionBombError,
+    ) as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: str, error: Exception) -> BadInput:
+    if isinstance(error, UnidentifiedImageError):
+        cause = "it is not an image of a known kind" if Path(path).stat().st_size else "it is empty"
+    elif isinstance(error, Image.DecompressionBombError):
+        cause = f"it has over {MAX_PIXELS // 10**6} megapixels"
+    else:
         cause = getattr(error, "strerror", None) or str(error).rstrip(".")
-        raise BadInput(f"Cannot read {path}: {cause}. Replace or remove it.") from error
+    return BadInput(f"Cannot read {path}: {cause}. {_REMEDY}")
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
+    if image.mode == "F":  # whose usual range is 0..1
+        values = np.nan_to_num(np.asarray(image))
+        image = Image.fromarray(
+            (values * (255 if values.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8)
+        )
+    elif image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     return image if image.mode == "RGB" else image.convert("RGB")

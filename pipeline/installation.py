@@ -10,7 +10,7 @@ from pipeline.devices import nvidia_gpus
 # Where each package writes down the CUDA version that it was built for.
 _BUILD_NOTES = {"torch": "version.py", "onnxruntime": "capi/build_and_package_info.py"}
 _OLDEST_DRIVERS = {12: 525, 13: 580}
-_TURING = 7.5
+_TURING, _BLACKWELL = 7.5, 10.0
 
 
 def cuda_of(library: str) -> int | None:
@@ -55,9 +55,15 @@ def _clash(library: str) -> str | None:
 def _cpu_torch() -> str | None:
     if cuda_of("torch"):
         return None
-    index = "cu130" if float(nvidia_gpus()[0].cuda_driver) >= 13 else "cu126"
+    gpu = nvidia_gpus()[0]
+    capability = float(gpu.compute_capability)
+    index = (
+        "cu130"
+        if capability >= _BLACKWELL or (float(gpu.cuda_driver) >= 13 and capability >= _TURING)
+        else "cu126"
+    )
     return (
-        f"This torch is built for CPUs only, so it cannot use the {nvidia_gpus()[0].name}. Run `pip install "
+        f"This torch is built for CPUs only, so it cannot use the {gpu.name}. Run `pip install "
         f"--force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{index}`."
     )
 
@@ -66,9 +72,12 @@ def _driver_fault(library: str) -> str | None:
     needed, gpu = cuda_of(library) or 0, nvidia_gpus()[0]
     if needed > float(gpu.cuda_driver):
         wanted = f" to {_OLDEST_DRIVERS[needed]} or newer" if needed in _OLDEST_DRIVERS else ""
+        other = ", or install the CUDA 12 builds that docs/gpu.md lists" * (
+            float(gpu.compute_capability) < _BLACKWELL
+        )
         return (
             f"{library} is built for CUDA {needed}, and the driver is too old: it supports "
-            f"{gpu.cuda_driver}. Update it{wanted}, or install the CUDA 12 builds that docs/gpu.md lists."
+            f"{gpu.cuda_driver}. Update it{wanted}{other}."
         )
     if needed >= 13 and float(gpu.compute_capability) < _TURING:
         return (

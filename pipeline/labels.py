@@ -1,14 +1,12 @@
 """A model's class names, and how a data set's classes are matched to them."""
 
-import json
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-from pipeline import files
 from pipeline.errors import BadInput, near_matches
 
 _SYNSET = r"n\d{8}"
@@ -20,23 +18,32 @@ class Labels:
     synsets: tuple[str, ...] | None = None
     """WordNet ids, by which ImageNet's folders are named."""
 
+    @classmethod
+    def from_json(cls, names: Any, synsets: Any) -> "Labels | None":
+        if names is None:
+            return None
+        is_sound = isinstance(names, list) and all(
+            isinstance(each, str) for each in (*names, *(synsets or ()))
+        )
+        if not is_sound or len(synsets or names) != len(names):
+            raise ValueError("its labels are not a list of names")
+        return cls(tuple(names), tuple(synsets) if synsets else None)
+
     def indices_of(self, classes: Sequence[str]) -> list[int]:
         """The model's index for each class, found by name, synset or class number, never by position."""
         spellings = [
             _positions((name, index) for index, name in enumerate(self.names)),
-            _positions((_fold(name), index) for index, name in enumerate(self.names)),
-            _positions((_fold(synset), index) for index, synset in enumerate(self.synsets or ())),
+            _positions((fold(name), index) for index, name in enumerate(self.names)),
+            _positions((fold(synset), index) for index, synset in enumerate(self.synsets or ())),
             _positions(
-                (_fold(synonym), index)
-                for index, name in enumerate(self.names)
-                for synonym in name.split(",")
+                (fold(synonym), index) for index, name in enumerate(self.names) for synonym in name.split(",")
             ),
         ]
         # Where the labels are numbers themselves, a folder "7" cannot also mean the eighth class.
-        by_number = all(map(str.isdecimal, classes)) and not any(map(str.isdecimal, self.names))
+        by_number = all(map(is_number, classes)) and not any(map(is_number, self.names))
 
         def index_of(name: str) -> int:
-            for spelling, key in zip(spellings, (name, *[_fold(name)] * 3), strict=True):
+            for spelling, key in zip(spellings, (name, *[fold(name)] * 3), strict=True):
                 if len(found := spelling.get(key, ())) > 1:
                     raise BadInput(
                         f"The class '{name}' fits several of the model's labels (numbers "
@@ -68,8 +75,14 @@ def imagenet_names() -> dict[str, str]:
     )
 
 
-def _fold(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+def is_number(name: str) -> bool:
+    return re.fullmatch(r"[0-9]{1,18}", name) is not None
+
+
+def fold(name: str) -> str:
+    """The same for any spelling of one name: in any letter case or Unicode form, and 007 as 7."""
+    plain = " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return str(int(plain)) if is_number(plain) else plain
 
 
 def _positions(pairs: Iterable[tuple[str, int]]) -> dict[str, set[int]]:
@@ -77,33 +90,3 @@ def _positions(pairs: Iterable[tuple[str, int]]) -> dict[str, set[int]]:
     for key, index in pairs:
         positions[key].add(index)
     return positions
-
-
-def read_labels(path: Path) -> Labels:
-    """A text file with a name on each line (after a synset, if any), or a JSON list or index-to-name map."""
-    text = files.read_text(path)
-    if path.suffix.lower() == ".json":
-        return Labels(_json_names(path, text))
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    pairs = [match for line in lines if (match := re.fullmatch(rf"({_SYNSET})\s+(.+)", line))]
-    if lines and len(pairs) == len(lines):
-        return Labels(tuple(pair[2] for pair in pairs), tuple(pair[1] for pair in pairs))
-    return Labels(tuple(lines))
-
-
-def _json_names(path: Path, text: str) -> tuple[str, ...]:
-    def refuse(cause: str) -> BadInput:
-        return BadInput(f'{path} {cause}. Give a list of names, or a map such as {{"0": "cat", "1": "dog"}}.')
-
-    try:
-        names = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise refuse(f"is not valid JSON at line {error.lineno}, column {error.colno}") from error
-    if isinstance(names, dict):
-        names = [names.get(str(index)) for index in range(len(names))]
-    if not isinstance(names, list):
-        raise refuse("holds neither a list nor a map")
-    for index, name in enumerate(names):
-        if not isinstance(name, str) or not name.strip():
-            raise refuse(f"has no name for class {index}")
-    return tuple(name.strip() for name in names)

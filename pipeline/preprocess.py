@@ -50,7 +50,7 @@ class Preprocess:
         require_choice("--interpolation", self.interpolation, INTERPOLATIONS)
         require_choice("--channel-order", self.channel_order, CHANNEL_ORDERS)
         require_choice("--pixel-range", str(self.pixel_range), ("1", "255"))
-        if len(self.size) != 2 or not all(1 <= side <= MAX_SIDE for side in self.size):
+        if len(self.size) != 2 or not all(type(side) is int and 1 <= side <= MAX_SIDE for side in self.size):
             raise BadInput(f"--size takes sides from 1 to {MAX_SIDE} pixels, as in 224 or 240x320.")
         if not 0.1 <= self.crop_fraction <= 2:
             raise BadInput(f"--crop-fraction {self.crop_fraction:g} is out of range. Use one such as 0.875.")
@@ -69,6 +69,12 @@ class Preprocess:
     def from_json(cls, fields: dict[str, Any]) -> "Preprocess":
         tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("size", "mean", "std")}
         return cls(**fields | tuples)
+
+    @staticmethod
+    def fraction_for(side: int, frame: int) -> float:
+        """The crop fraction that gives this very frame, which is found by dividing and rounding down."""
+        fraction = side / frame
+        return fraction if math.floor(side / fraction) == frame else math.nextafter(fraction, 0)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -28,16 +28,20 @@ def save(bundle: Bundle, result: Result) -> Path | None:
     try:
         with bundle.writing(name, Recipe()) as (draft, _):
             draft.write_text(files.to_json(result.to_json()), encoding="utf-8")
-    except OSError as error:
-        events.warn(f"The result is not saved in the bundle ({error.strerror}). To keep it, add --save FILE.")
+    except (OSError, BadInput) as error:
+        cause = getattr(error, "strerror", None) or str(error).partition(". ")[0]
+        events.warn(f"The result is not saved in the bundle ({cause}). To keep it, add --save FILE.")
         return None
     return bundle.path / name
 
 
 def newest_in(bundle: Bundle) -> Stored | None:
     names = [name for name in bundle.manifest.files if name.startswith("results/") and name.endswith(".json")]
-    present = [name for name in names if (bundle.path / name).is_file()]
-    return Stored(_read(bundle.path / max(present)), bundle.path / max(present), bundle) if present else None
+    for name in sorted((name for name in names if (bundle.path / name).is_file()), reverse=True):
+        if bundle.is_intact(name):
+            return Stored(_read(bundle.path / name), bundle.path / name, bundle)
+        events.warn(f"{bundle.path / name} is damaged, so it is passed over.")
+    return None
 
 
 def open_result(path: Path | None) -> Stored:
@@ -62,7 +66,7 @@ def open_result(path: Path | None) -> Stored:
 def _read(path: Path) -> Result:
     advice = "Name a file that `pipe bench`, `eval` or `run` saved."
     try:
-        document = json.loads(files.read_text(path))
+        document = json.loads(files.read_text(path, most_mb=2000))
         if document["format"] > FORMAT:
             raise BadInput(f"{path} has format {document['format']}, from a newer pipe. Upgrade pipe.")
         if "rows" not in document:

@@ -61,10 +61,6 @@ class Row:
     def name(self) -> str:
         return f"{self.engine} {self.precision} on {self.device}"
 
-    @property
-    def is_plain_torch(self) -> bool:
-        return (self.engine, self.precision) == ("torch", "fp32")
-
     @classmethod
     def of(cls, setting: Setting, feed: str) -> "Row":
         device = str(setting.device)
@@ -99,6 +95,13 @@ class Result:
 
     def row(self, name: str | None) -> Row | None:
         return next((row for row in self.rows if row.id == name), None)
+
+    def is_plain(self, row: Row) -> bool:
+        """Whether it runs as the reference does, but perhaps for its batch size and feed."""
+        reference = self.row(self.reference)
+        engine, device = (reference.engine, reference.device) if reference else ("torch", row.device)
+        is_alike = (row.engine, row.device, row.precision) == (engine, device, "fp32")
+        return row is reference or (is_alike and (engine == "torch" or not row.tuned))
 
     def label(self, index: int) -> str:
         names = self.data.get("classes")

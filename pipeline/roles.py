@@ -14,7 +14,7 @@ from pipeline.bundle import Bundle, Recipe
 from pipeline.data import FAKE, Data, Dataset, fake
 from pipeline.data.dataset import Indices, ranks_within_class
 from pipeline.errors import BadInput
-from pipeline.labels import Labels
+from pipeline.labels import Labels, is_number
 
 TRAINING, JUDGING, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))
 PRETRAINING = "roles/pretraining.txt"
@@ -121,7 +121,14 @@ def for_int8(bundle: Bundle, data: Data, scored: Dataset | None) -> Int8Roles:
     )
     pool = candidates.without(taken)
     if carved := not pool:
+        if scored and candidates.describe() != scored.describe():
+            events.warn(f"All the images of {candidates.describe()} are among the scored ones too.")
         pool = candidates.sample(min(CALIBRATION_IMAGES + INT8_JUDGES, max(1, len(candidates) // 5)))
+    elif scored and (shared := len(candidates) - len(pool)) and candidates.describe() != scored.describe():
+        events.warn(
+            f"{shared:,} image(s) of {candidates.describe()} are among the scored ones too, so they do not "
+            "calibrate int8."
+        )
     # A model is too sure of the images that trained it for them to show what rounding costs.
     if pool.split == "train" and "val" in data.readers:
         unseen = data.split("val").sample(_CANDIDATES).without(taken | set(pool.digests))
@@ -152,13 +159,19 @@ def targets_for(bundle: Bundle, images: Dataset) -> Indices | None:
     if images.targets is None:
         return None
     labels, outputs = bundle.manifest.labels, bundle.manifest.architecture.classes
-    if labels is None and len(images.classes) == outputs:
-        mapping = ", ".join(f"{index} = {name}" for index, name in enumerate(images.classes[:12]))
+    if labels is None and len(classes := images.classes_for(outputs)) == outputs:
+        mapping = ", ".join(f"{index} = {name}" for index, name in enumerate(classes[:12]))
         events.note(
             f"The model has no labels, so it takes the data's in order: {mapping}{', ...' * (outputs > 12)}."
         )
-        return images.targets
-    if labels is None and not all(map(str.isdecimal, images.classes)):
+        if all(map(is_number, classes)) and list(classes) != sorted(classes, key=int):
+            events.warn(
+                "The folders are numbers, and are taken in ImageFolder's order, in which 10 comes before 2. "
+                "If "
+                "they are class numbers, load the model with --labels and a file of 0, 1, 2 and so on."
+            )
+        return renumber(images, Labels(classes))
+    if labels is None and not all(map(is_number, images.classes)):
         raise BadInput(
             f"The model has {outputs:,} outputs and no labels, and {images.describe()} has "
             f"{len(images.classes):,} classes. Load the model again with --labels FILE."

@@ -22,7 +22,7 @@ def recommend(result: Result) -> dict[str, Any] | None:
             "throughput": None,
         }
     # The latency of a larger batch, or of one stream among several, is not that of a request.
-    contenders = [row for row in fit if not row.is_plain_torch] or fit
+    contenders = [row for row in fit if not result.is_plain(row)] or fit
     streams, size = min((row.options["streams"], row.batch_size) for row in contenders)
     quickest = _best([r for r in fit if r.options["streams"] <= streams and r.batch_size == size], _ENGINE)
     kind = _FED if all(row.fed_images_per_s for row in fit) else _ENGINE
@@ -94,13 +94,16 @@ def _what(result: Result, row: Row) -> str:
 
 
 def _speed(result: Result, row: Row, speedup: dict[str, Any] | None) -> str:
-    if speedup is None or speedup["against"] == row.id:
-        return "PyTorch's own speed" if speedup else "no reference to set its speed against"
+    if speedup is None:
+        return "no reference to set its speed against"
     baseline = result.row(speedup["against"])
+    whose = "fp32's" if baseline and baseline.engine == "ort" else "PyTorch's"
+    if baseline is row:
+        return f"{whose} own speed"
     per_image = " per image" * bool(
         baseline and baseline.batch_size != row.batch_size and speedup is row.speedup
     )
-    return f"{wording.times(speedup)} PyTorch's speed{per_image}"
+    return f"{wording.times(speedup)} {whose} speed{per_image}"
 
 
 def _accuracy(result: Result, row: Row) -> str:

@@ -5,8 +5,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pipeline import environment, files
-from pipeline.bundle import WEIGHTS, Bundle, Recipe, now
+from pipeline import environment, events, files
+from pipeline.bundle import Bundle, Recipe, now
 from pipeline.devices import Device, nvidia_gpus
 from pipeline.engines import ENGINES, Setting
 
@@ -51,7 +51,10 @@ def store(bundle: Bundle, tuning: Tuning) -> None:
 
 def stored(bundle: Bundle) -> list[Tuning]:
     """This machine's, the newest first, whether or not they are current."""
-    names = filter(bundle.is_intact, map(_name, OBJECTIVES))
+    recorded = [name for name in map(_name, OBJECTIVES) if name in bundle.manifest.files]
+    names = list(filter(bundle.is_intact, recorded))
+    for name in (name for name in recorded if name not in names):
+        events.warn(f"{bundle.path / name} is missing or damaged. `pipe tune` makes it again.")
     found = [Tuning.from_json(json.loads((bundle.path / name).read_bytes())) for name in names]
     return sorted(found, key=lambda tuning: tuning.created, reverse=True)
 
@@ -72,7 +75,11 @@ def _has_same_tools(bundle: Bundle, name: str) -> bool:
 
 def _recipe(bundle: Bundle, tuning: Tuning) -> Recipe:
     tools = environment.versions(ENGINES[tuning.setting.engine].library)
-    return Recipe(bundle.hashes(WEIGHTS, tuning.artifact), {"preprocess": asdict(bundle.preprocess)}, tools)
+    return Recipe(
+        bundle.hashes(bundle.manifest.model_file, tuning.artifact),
+        {"preprocess": asdict(bundle.preprocess)},
+        tools,
+    )
 
 
 def _name(objective: str) -> str:

@@ -25,7 +25,7 @@ def judge(result: Result) -> None:
             row.verdict, row.verdict_reason = "lost", f"Its outputs are not finite for {broken:,} image(s)."
     if timed := [row for row in result.ran if row.rounds]:
         for row in timed:
-            _compare_speed(row, timed, reference)
+            _compare_speed(result, row, timed, reference)
         _warn_of_noise(timed)
 
 
@@ -86,12 +86,12 @@ def rates(row: Row, kind: str = "images_per_s") -> list[float]:
     return (row.rounds or {}).get(kind, [])
 
 
-def _compare_speed(row: Row, timed: list[Row], reference: Row | None) -> None:
+def _compare_speed(result: Result, row: Row, timed: list[Row], reference: Row | None) -> None:
     row.tied_with = [other.id for other in timed if other is not row and are_tied(row, other)]
     if reference is None:
         return
-    # A batch of 1 is set against PyTorch's batch of 1, where that was timed too.
-    alike = [each for each in timed if each.is_plain_torch and each.batch_size == row.batch_size]
+    # A batch of 1 is set against the reference's batch of 1, where that was timed too.
+    alike = [each for each in timed if result.is_plain(each) and each.batch_size == row.batch_size]
     baseline = max(alike, key=lambda each: (each.feed == row.feed, each is reference), default=reference)
 
     def speedup(kind: str) -> dict[str, Any] | None:

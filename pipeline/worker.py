@@ -8,24 +8,37 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import IO, Any, Self, cast
 
-from pipeline import events
-from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory, summarise
+import psutil
+
+from pipeline import events, files
+from pipeline.errors import DiskFull, OutOfMemory, PipeError, is_out_of_memory, summarise
 
 # -P and the parent's own search path: a user's pipeline.py in the working folder must not be found.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from pipeline.worker import serve; serve()"
+
+
+class _Pulse:
+    pass
 
 
 class Worker:
     """Makes `factory(*args)` in a child. Between calls the child blocks on a pipe, and uses no CPU."""
 
     def __init__(
-        self, factory: Callable[..., object], *args: object, env: Mapping[str, str] | None = None
+        self,
+        factory: Callable[..., object],
+        *args: object,
+        env: Mapping[str, str] | None = None,
+        patience: float | None = None,
     ) -> None:
+        """A child that shows no sign of life for `patience` seconds of a call is killed."""
+        self._patience, self._has_hung = patience, False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in close)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, *sys.path],
@@ -50,7 +63,7 @@ class Worker:
         self._process.terminate()
 
     def close(self) -> None:
-        self._process.kill()
+        self._kill()
         self._process.wait()
         for stream in (self._requests, self._replies, self._log):
             with suppress(OSError):
@@ -65,15 +78,46 @@ class Worker:
     def _exchange(self, request: object) -> Any:
         try:
             _send(self._requests, request)
-            while isinstance(reply := pickle.load(self._replies), events.Note | events.Progress):
-                events.emit(reply)
+            while isinstance(reply := self._receive(), events.Note | events.Progress | _Pulse):
+                if not isinstance(reply, _Pulse):
+                    events.emit(reply)
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             raise PipeError(self._cause_of_death()) from error
         if isinstance(reply, PipeError):
             raise reply
         return reply
 
+    def _receive(self) -> Any:
+        if self._patience is None:
+            return pickle.load(self._replies)
+        watchdog = threading.Timer(self._patience, self._give_up)
+        watchdog.start()
+        try:
+            return pickle.load(self._replies)
+        finally:
+            watchdog.cancel()
+
+    def _give_up(self) -> None:
+        self._has_hung = True
+        self._kill()
+
+    def _kill(self) -> None:
+        """With its own children, such as a compiler."""
+        with suppress(psutil.Error):
+            for child in (
+                psutil.Process(self._process.pid).children(recursive=True)
+                if self._process.poll() is None
+                else ()
+            ):
+                child.kill()
+        self._process.kill()
+
     def _cause_of_death(self) -> str:
+        if self._has_hung:
+            return (
+                f"It gave no sign of life for {self._patience:g} s, and was stopped. If it is only slow, "
+                "raise --timeout."
+            )
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
         self._log.seek(0)
@@ -92,6 +136,8 @@ def _send(stream: IO[bytes], message: object) -> None:
 def _as_pipe_error(error: Exception) -> PipeError:
     if isinstance(error, PipeError):
         return error
+    if files.is_disk_full(error):
+        return DiskFull()
     return OutOfMemory() if is_out_of_memory(error) else PipeError(summarise(error))
 
 
@@ -100,6 +146,7 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print goes to the log, not between the replies
     target: object = None
+    events.on_pulse(lambda: _send(replies, _Pulse()))
     with events.listening(lambda event: _send(replies, event)), suppress(EOFError):
         while True:
             action, args = pickle.load(sys.stdin.buffer)

@@ -1,14 +1,17 @@
 """The `artifacts/` folder: which bundle a command means, and where a new one goes."""
 
+import hashlib
 import itertools
+import os
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pipeline import events
+from pipeline import cache, events, files
 from pipeline.bundle import BEST, LAST, MANIFEST, WEIGHTS, Bundle
 from pipeline.errors import BadInput
 from pipeline.images import is_litter
@@ -37,7 +40,7 @@ def newest_bundle(
     usable = [
         bundle
         for bundle in bundles
-        if (WEIGHTS in bundle.manifest.files or not with_weights) and suits(bundle)
+        if (bundle.manifest.model_file in bundle.manifest.files or not with_weights) and suits(bundle)
     ]
     newest = max(usable, key=lambda bundle: bundle.manifest.created, default=None)
     if newest:
@@ -60,13 +63,46 @@ def holder_of(path: Path) -> Path | None:
 def open_bundle(path: Path | None) -> Bundle:
     """The bundle that is named, or else the newest."""
     if path is not None:
-        return Bundle(locate(path))
+        return writable(Bundle(locate(path)))
     if bundle := newest_bundle():
-        return bundle
+        return writable(bundle)
     raise BadInput(
         f"There is no bundle under {ARTIFACTS}/. Name one, or make one with `pipe train` or "
         "`pipe load timm/resnet50.a1_in1k`."
     )
+
+
+def writable(bundle: Bundle) -> Bundle:
+    """The bundle; or for one that is read-only, a stand-in in the cache that links to its files."""
+    if _takes_files(bundle.path):
+        return bundle
+    stamp = hashlib.sha256(os.fsencode(bundle.path) + (bundle.path / MANIFEST).read_bytes()).hexdigest()[:12]
+    path = cache.folder("bundles", stamp, bundle.path.name)
+    for name in (
+        name
+        for name in bundle.manifest.files
+        if (bundle.path / name).is_file() and not (path / name).exists()
+    ):
+        with files.draft_of(path / name) as draft:
+            try:
+                draft.symlink_to(bundle.path / name)
+            except OSError:  # Windows lets few users make links
+                shutil.copyfile(bundle.path / name, draft)
+            draft.replace(path / name)
+    if not is_bundle(path):
+        files.write_json(path / MANIFEST, bundle.manifest.to_json())
+    events.note(f"{bundle.path} is read-only, so whatever is made goes to {path}.")
+    return Bundle(path)
+
+
+def _takes_files(folder: Path) -> bool:
+    """By trying: os.access knows nothing of Windows' permissions."""
+    try:
+        with files.draft_of(folder / "trial") as draft:
+            draft.touch()
+    except OSError as error:
+        return files.is_disk_full(error)
+    return True
 
 
 def place_for(

@@ -8,11 +8,11 @@ OLDEST_DRIVER = 580  # the first for CUDA 13, which PyPI's torch, onnxruntime-gp
 
 TOO_OLD = """\
 The NVIDIA driver here is {driver}, and the default wheels need {oldest} or newer (CUDA 13).
-Update the driver, or install the CUDA 12 builds, which need 525 or newer:
+Update the driver, or install the CUDA 12 builds, which need 525 or newer and a GPU before Blackwell:
 
     python3 -m venv .venv
     .venv/bin/pip install torch torchvision --index-url https://download.pytorch.org/whl/cu126
-    .venv/bin/pip install "onnxruntime-gpu<1.27" tensorrt-cu12
+    .venv/bin/pip install "onnxruntime-gpu<1.27" "cuda-bindings<13" tensorrt-cu12
     make demo TENSORRT_EXTRA=
 """
 

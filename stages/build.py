@@ -1,9 +1,13 @@
 """`pipe build`: a TensorRT engine for each precision and batch size."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import psutil
 
 from pipeline import cache, environment, events, tensorrt_library
 from pipeline.bundle import Recipe
@@ -12,11 +16,13 @@ from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
 from pipeline.devices import CUDA, Device, nvidia_gpus, only_visible
 from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, require
 from pipeline.engines.base import allows_tf32
-from pipeline.errors import BadInput, Unavailable
-from pipeline.preprocess import FLOAT32
+from pipeline.errors import BadInput, OutOfMemory, Unavailable
+from pipeline.preprocess import FLOAT32, Preprocess
 from pipeline.worker import Worker
 from stages.export import Artifact, Exporter, budget_error, require_files_for
 from stages.job import Job
+
+_BATCHES_HELD = 4
 
 
 def build(
@@ -83,9 +89,23 @@ def _settings(exporter: Exporter, name: str, precision: str, batch_size: int) ->
     )
 
 
+def _require_room(setting: Setting, preprocess: Preprocess) -> None:
+    """Refuse at once what would bring the machine to swap. A feed holds a few batches."""
+    size = (
+        math.prod(preprocess.batch_shape(setting.batch_size, setting.input_type))
+        * np.dtype(setting.input_type).itemsize
+    )
+    if _BATCHES_HELD * size > psutil.virtual_memory().total:
+        raise OutOfMemory(
+            f"A batch of {setting.batch_size:,} images takes {size / 1e9:.1f} GB, too much for this machine. "
+            "Try a smaller --batch-size."
+        )
+
+
 def artifact_for(exporter: Exporter, setting: Setting) -> Artifact:
     """The file that an engine runs, made if need be. Raises Unavailable if it cannot run here."""
     reads = ENGINES[setting.engine].reads
+    _require_room(setting, exporter.bundle.preprocess)
     if reads == "plan":
         if nvidia_gpus():  # before a build that can take minutes
             require(setting)

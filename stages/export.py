@@ -1,4 +1,4 @@
-"""`pipe export`: one self-contained ONNX file for each precision, each checked against PyTorch."""
+"""`pipe export`: one self-contained ONNX file for each precision, each checked against the reference."""
 
 import hashlib
 import json
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline import environment, events
-from pipeline.bundle import WEIGHTS, Recipe
+from pipeline.bundle import FOREIGN_ONNX, WEIGHTS, Recipe
 from pipeline.convert import contract
 from pipeline.convert.contract import FORMS, FP16, FP32, Form
 from pipeline.data import FAKE, open_data
-from pipeline.errors import BadInput, CheckFailed, PipeError
+from pipeline.engines import ENGINES
+from pipeline.engines.ort_session import open_session
+from pipeline.errors import BadInput, CheckFailed, PipeError, Unavailable
 from pipeline.feeds import open_feed
 from pipeline.measure.accuracy import require_finite
 from pipeline.preprocess import FLOAT32, UINT8, Floats, Pixels
@@ -121,8 +123,14 @@ class Exporter:
             self.calibration.digests()  # if it is to fail, it does so before the long work
         return wanted
 
+    def can_give(self, engine: str) -> bool:
+        """Whether the kind of file that this engine reads can be had."""
+        return ENGINES[engine].reads != "weights" or not self.bundle.manifest.architecture.is_onnx
+
     @cached_property
     def weights(self) -> Artifact:
+        if not self.can_give("torch"):
+            raise Unavailable("This model came as ONNX, which PyTorch does not run. Use --engine ort.")
         self.bundle.verified(WEIGHTS)
         return self._describe(WEIGHTS, FP32.precision, "torch", reused=True)
 
@@ -139,6 +147,8 @@ class Exporter:
             elif form == FP16:
                 inputs = {FP32.file: self.onnx(FP32).sha256}
                 settings |= {"keep_float": kept} if (kept := self.kept_in_fp32()) else {}
+            elif self.bundle.manifest.architecture.is_onnx:
+                inputs = self.bundle.hashes(FOREIGN_ONNX)
             else:
                 inputs = self.bundle.hashes(WEIGHTS)  # checked when they are read, which is seldom
                 tools |= environment.versions("torch", "torchvision", "timm", "onnxscript")
@@ -186,7 +196,7 @@ class Exporter:
         events.begin(f"Exporting {form}")
         import onnx
 
-        from pipeline.convert import byte_input, parity, to_half, to_onnx
+        from pipeline.convert import byte_input, parity, to_half
 
         pictures, reference, origin = self._check_batch
         images = self.bundle.preprocess.normalise(pictures) if form.input_type == FLOAT32 else pictures
@@ -199,7 +209,11 @@ class Exporter:
             model, details["int8"] = self.int8.make(form.target, self._request(form))
         elif form == FP16:
             model = to_half.to_half(onnx.load(self.onnx(FP32).path), self.kept_in_fp32())
+        elif self.bundle.manifest.architecture.is_onnx:
+            model = onnx.load(self.bundle.verified(FOREIGN_ONNX), load_external_data=False)
         else:
+            from pipeline.convert import to_onnx
+
             model = to_onnx.to_onnx(self._model, self.bundle.preprocess)
         properties = {"precision": form.precision, "input_type": form.input_type}
         if "int8" in details:
@@ -210,7 +224,7 @@ class Exporter:
                 f"In {form} this model is over the 2 GB that one ONNX file holds. Use a smaller one."
             )
         onnx.save(model, draft)
-        events.begin(f"Checking {form} against PyTorch")
+        events.begin(f"Checking {form} against the reference")
         # A file that is known to miss the budget is reported as such, and not searched for again each time.
         check = parity.check(draft, form, images, reference, may_be_far=int8.standing(details) != "met")
         return details | {"check": check | {"data": origin}}
@@ -223,9 +237,7 @@ class Exporter:
 
     @cached_property
     def _check_batch(self) -> tuple[Pixels, Floats, str]:
-        """Pictures to check each file on, PyTorch's logits for them, and where they came from."""
-        import torch
-
+        """Pictures to check each file on, the reference's logits for them, and where they came from."""
         from pipeline.convert import parity
 
         data = self.job.data or self.job.inputs.calibration
@@ -241,7 +253,15 @@ class Exporter:
         order = np.resize(np.arange(len(sample)), max(2, len(sample)))
         feed = open_feed("pillow", sample, self.bundle.preprocess, len(order), input_type=UINT8)
         pictures = np.asarray(next(feed.batches(order)).whole())
-        with torch.inference_mode():
-            reference = self._model(torch.from_numpy(self.bundle.preprocess.normalise(pictures))).numpy()
-        require_finite(reference)
+        require_finite(reference := self._reference(self.bundle.preprocess.normalise(pictures)))
         return pictures, reference, sample.source
+
+    def _reference(self, images: Floats) -> Floats:
+        if self.bundle.manifest.architecture.is_onnx:
+            return np.asarray(
+                open_session(self.bundle.verified(FOREIGN_ONNX)).run(None, {contract.INPUT: images})[0]
+            )
+        import torch
+
+        with torch.inference_mode():
+            return np.asarray(self._model(torch.from_numpy(images)).numpy())

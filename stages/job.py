@@ -15,10 +15,16 @@ class Inputs:
 
     def __init__(self, data: DataOptions | None = None, make: MakeOptions | None = None) -> None:
         self.options, self.make = data or DataOptions(), make or MakeOptions()
-        self.data = None if self.options.data is None else open_data(self.options.data)
-        self.calibration = None if self.make.calibration is None else open_data(self.make.calibration)
+        self._opened: dict[str, Data] = {}
+        self.data = None if self.options.data is None else self.open(self.options.data)
+        self.calibration = None if self.make.calibration is None else self.open(self.make.calibration)
         if self.data and self.options.split:
             self.data.split(self.options.split)
+
+    def open(self, source: str) -> Data:
+        if source not in self._opened:
+            self._opened[source] = open_data(source, skip_bad=self.options.skip_bad)
+        return self._opened[source]
 
 
 @dataclass
@@ -53,7 +59,7 @@ class Job:
     def reopen(self, source: str | None) -> Data | None:
         """Data that the bundle names. It may be gone, since bundles travel."""
         try:
-            return open_data(source) if source else None
+            return self.inputs.open(source) if source else None
         except BadInput:
             events.warn(f"The bundle names the data {source}, which is not on this machine.")
             return None

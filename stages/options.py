@@ -15,6 +15,7 @@ from pipeline.tuning import OBJECTIVES
 AUTO = "auto"
 MAX_THREADS = 1024
 DEFAULT_ROUNDS = 10
+DEFAULT_TIMEOUT = 600.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class DataOptions:
     limit: int | None = None
     feeds: tuple[str, ...] = ()
     workers: int | None = None
+    skip_bad: bool = False
 
     def __post_init__(self) -> None:
         for feed in self.feeds:
@@ -100,6 +102,12 @@ class Selection:
     objective: str | None = None
     strict: bool = False
     """Only a row that is shown to keep the accuracy may be named to ship."""
+    timeout: float = DEFAULT_TIMEOUT
+    """A row fails after this many seconds with no sign of life."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.timeout <= 10**6:
+            raise BadInput(f"--timeout takes seconds from 1 to 1,000,000, not {self.timeout:g}.")
 
 
 @dataclass(frozen=True)

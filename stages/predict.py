@@ -80,7 +80,7 @@ def choose_bundle(path: Path | None) -> Bundle:
     if path is not None:
         return workspace.open_bundle(path)
     if bundle := workspace.newest_bundle(lambda bundle: bundle.manifest.data != DIGITS):
-        return bundle
+        return workspace.writable(bundle)
     events.note(f"There is no bundle for photos here, so using {DEFAULT_MODEL}. To choose, add --bundle.")
     return load(DEFAULT_MODEL, LoadOptions())
 

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import workspace
+from pipeline.bundle import Bundle
 from pipeline.errors import BadInput, require_range
-from pipeline.models.architecture import Architecture
+from pipeline.models.architecture import MAX_CLASSES, Architecture
 from pipeline.preprocess import Preprocess, PreprocessChanges
 
 if TYPE_CHECKING:
     from pipeline.models.layers import Layer
-
-_MAX_CLASSES = 10**6
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class SummaryOptions:
     preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
 
     def __post_init__(self) -> None:
-        require_range("--classes", self.classes, 2, _MAX_CLASSES)
+        require_range("--classes", self.classes, 2, MAX_CLASSES)
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,8 @@ class Summary:
 def summary(source: str | None, options: SummaryOptions) -> Summary:
     """`source` is a bundle, a checkpoint or an architecture's name. No weights are downloaded."""
     architecture, usual = _describe(source, options)
+    if architecture.is_graph:
+        return _of_graph(workspace.open_bundle(Path(source) if source else None), options)
     from pipeline.models import blocks, catalogue, layers, transfer
 
     preprocess = options.preprocess.apply(usual)
@@ -53,6 +54,34 @@ def summary(source: str | None, options: SummaryOptions) -> Summary:
     catalogue.require_fit(model, architecture, preprocess)
     numbers = blocks.numbers(model, transfer.head_of(model, architecture))
     return Summary(architecture, preprocess, layers.trace(model, preprocess.shape, numbers))
+
+
+def _of_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
+    """It has no modules, so the rows are the layers of its ONNX file."""
+    import onnx
+
+    from pipeline.convert.contract import FP32
+    from pipeline.int8.graph import Graph
+    from pipeline.models.layers import Layer
+    from stages.export import Exporter
+    from stages.job import Job
+
+    if options != SummaryOptions():
+        raise BadInput(
+            f"{bundle.manifest.architecture.name} is a fixed graph. Leave out the flags that change it."
+        )
+    graph = Graph(onnx.load(Exporter(Job(bundle)).onnx(FP32).path))
+    rows = [
+        Layer(
+            each.name,
+            each.node.op_type,
+            [side or 1 for side in graph.shapes.get(each.output, ())] or None,
+            each.weight.size + each.bias.size * bool(each.bias.any()),
+            each.multiply_adds,
+        )
+        for each in graph.layers
+    ]
+    return Summary(bundle.manifest.architecture, bundle.preprocess, rows)
 
 
 def _describe(source: str | None, options: SummaryOptions) -> tuple[Architecture, Preprocess]:

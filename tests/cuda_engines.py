@@ -32,10 +32,12 @@ def _ort(monkeypatch, cuda, *, is_capturable=True):
         session, bound = on_cpu(path, fixed_batch=fixed_batch), {}
 
         def bind(name, device_type, device_id, element_type, shape, buffer_ptr):
-            bound[name] = buffer_ptr, shape, element_type, {"cuda": "device"}[device_type]
+            bound[name] = cuda.view(buffer_ptr, shape, element_type, {"cuda": "device"}[device_type])
+            if name == "images" and not is_capturable:  # as for a first node that is on the CPU
+                bound[name] = bound[name].copy()
 
         def compute():
-            cuda.view(*bound["logits"])[:] = session.run(None, {"images": cuda.view(*bound["images"])})[0]
+            bound["logits"][:] = session.run(None, {"images": bound["images"]})[0]
 
         return SimpleNamespace(
             get_providers=lambda: ["CUDAExecutionProvider"],

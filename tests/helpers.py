@@ -48,7 +48,7 @@ def check_schema(document):
         jsonschema.validate(document, json.loads((ROOT / "docs/schema.json").read_text()))
 
 
-def _started(arguments, cwd, env=None, python_flags=(), stdout=subprocess.PIPE):
+def started(arguments, cwd, env=None, python_flags=(), stdout=subprocess.PIPE):
     return subprocess.Popen(
         [sys.executable, "-P", *python_flags, "-m", "stages", *map(str, arguments)],
         cwd=cwd,
@@ -62,7 +62,7 @@ def _started(arguments, cwd, env=None, python_flags=(), stdout=subprocess.PIPE):
 
 def pipe(*arguments, cwd, status=0, **how):
     """Run the command line as a user would."""
-    process = _started(arguments, cwd, **how)
+    process = started(arguments, cwd, **how)
     stdout, stderr = process.communicate()
     assert process.returncode == status, stderr
     assert "Traceback" not in stderr
@@ -71,7 +71,7 @@ def pipe(*arguments, cwd, status=0, **how):
 
 def interrupt(*arguments, cwd, after, sent, status):
     """Send a command a signal once it has printed `after`, and return what it prints from then on."""
-    with _started(arguments, cwd) as process:
+    with started(arguments, cwd) as process:
         assert any(after in line for line in process.stderr)
         process.send_signal(sent)
         rest = process.stderr.read()

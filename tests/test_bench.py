@@ -17,6 +17,7 @@ from pipeline.measure.accuracy import Scorer
 from pipeline.results import Row
 from pipeline.worker import Worker
 from stages.bench import bench, evaluate, runner, schedule
+from stages.bench.runner import Workload
 from stages.job import Inputs, Job
 from stages.options import DataOptions, MakeOptions, RunOptions, Timing
 from tests.helpers import check_schema
@@ -138,7 +139,7 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
     alive = []
 
     class FillsTheGpu(contextlib.AbstractContextManager):
-        def __init__(self, _factory, _workload, setting, *_, env):
+        def __init__(self, _factory, _workload, setting, *_, **__):
             if alive or setting.precision == "int8":
                 raise OutOfMemory
             alive.append(self)
@@ -153,7 +154,7 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
     monkeypatch.setattr(schedule, "Worker", FillsTheGpu)
     settings = [Setting("ort", DML, precision) for precision in ("fp32", "int8", "fp16")]
     entries = [schedule.Entry(setting, Row.of(setting, "pillow")) for setting in settings]
-    schedule.measure(entries, None, QUICK)
+    schedule.measure(entries, Workload(None, None, None, None), QUICK)
     assert [(entry.row.status, entry.row.images) for entry in entries] == [
         ("ok", 1),
         ("failed", None),

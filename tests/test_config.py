@@ -45,7 +45,9 @@ def test_entries_become_flags(tmp_path, encoding):
         ("# nothing", "no setting"),
         ("epoch = 3", "Did you mean epochs"),
         ("arch = resnet18", "line 1"),
-        ("[train]\nepochs = 3", r"table \[train\]"),
+        ("[optimiser]\nlr = 3", r"table \[optimiser\]"),
+        ("epochs 3\nlr = 1", "line 1"),
+        pytest.param("#" * 1_000_001, "such a file may have 1", id="huge"),
         ("balance = 'no'", "true or false"),
         ("epochs = true", "takes a value"),
         ("batch-size = 8\nbatch_size = 16", "twice"),
@@ -70,6 +72,18 @@ def test_a_typed_schedule_displaces_the_files(tmp_path, typed, left):
     assert config.expand(["--config", str(tmp_path / "run.toml"), typed], PARAMETERS)[:-3] == (
         left or everything
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'data = "photos\\train"\r\nepochs = 3\r\n',
+        'My settings\n\ndata = "photos\\\\train";\n; a comment\nepochs = 3;\n;;',
+        "[train]\ndata = 'photos\\train'\nepochs = 3",
+    ],
+)
+def test_a_config_reads_the_same_as_windows_saves_it(tmp_path, text):
+    assert flags_of(tmp_path, text) == ["--data=photos/train", "--epochs=3"]
 
 
 def test_model_args_are_literals_or_words():

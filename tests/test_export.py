@@ -127,7 +127,7 @@ def test_a_wrong_file_is_not_kept(digits, monkeypatch):
     head = next(tensor for tensor in wrong.graph.initializer if tensor.name == "linear.weight")
     head.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(head) * np.float32(1.01), head.name))
     monkeypatch.setattr(to_onnx, "to_onnx", lambda *_: wrong)
-    with pytest.raises(CheckFailed, match="off PyTorch's by"):
+    with pytest.raises(CheckFailed, match="off the reference's by"):
         remade(digits, ["fp32"], force=True)
     assert Bundle(digits.path).is_intact(FP32.file)
     assert not list((digits.path / "onnx").glob(".*"))

@@ -63,6 +63,8 @@ def test_an_old_driver_gets_the_lines_to_use(monkeypatch):
         (["tensorrt-cu13"], 12, ("12.4", "8.6"), {"driver": "tensorrt is built for CUDA 13"}),
         ([], 13, ("13.0", "7.0"), {"driver": "dropped GPUs as old as"}),
         ([], None, ("12.4", "8.6"), {"torch build": "whl/cu126"}),
+        ([], None, ("13.0", "6.1"), {"torch build": "whl/cu126"}),
+        ([], 13, ("12.8", "12.0"), {"driver": "to 580 or newer."}),
         ([], None, None, {}),
     ],
 )

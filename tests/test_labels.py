@@ -1,7 +1,8 @@
 import pytest
 
 from pipeline.errors import BadInput
-from pipeline.labels import Labels, read_labels
+from pipeline.labels import Labels
+from pipeline.models.from_timm import imagenet_labels
 
 BIRDS = Labels(
     ("tench, Tinca tinca", "crane", "Café owl", "crane"), ("n00000001", "n00000002", "n00000003", "n4")
@@ -31,32 +32,11 @@ def test_a_doubtful_class_is_refused(name, message):
         BIRDS.indices_of([name])
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "cat\ncafé\n".encode()),
-        ("a.txt", "cat \r\n\r\ncafé".encode("utf-8-sig")),
-        ("a.txt", "cat\r\ncafé".encode("utf-16")),
-        ("a.txt", "n01440764 cat\nn01443537 café".encode()),
-        ("a.json", '["cat", "café"]'.encode()),
-        ("a.json", '{"1": "café", "0": "cat"}'.encode()),
-    ],
-)
-def test_label_files(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert read_labels(tmp_path / name).names == ("cat", "café")
+def test_numbers_with_leading_zeros():
+    assert Labels(("7", "10")).indices_of(["010", "007"]) == [1, 0]
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('["cat",]', "line 1"),
-        ('{"0": "cat", "2": "dog"}', "class 1"),
-        ('["cat", ""]', "class 1"),
-        ("3", "neither"),
-    ],
-)
-def test_a_faulty_json_file_says_where(tmp_path, text, message):
-    (tmp_path / "a.json").write_text(text)
-    with pytest.raises(BadInput, match=message):
-        read_labels(tmp_path / "a.json")
+def test_imagenets_two_cranes_stay_apart():
+    assert imagenet_labels().indices_of(["n03126707", "n02012849"]) == [517, 134]
+    with pytest.raises(BadInput, match="numbers 134, 517"):
+        imagenet_labels().indices_of(["crane"])

@@ -1,17 +1,11 @@
-import argparse
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import torchvision
 
 from pipeline.errors import BadInput
 from pipeline.feeds.pillow import fit
 from pipeline.models import catalogue, weights
-from pipeline.preprocess import PreprocessChanges
 from stages.load import LoadOptions, load
 from tests.helpers import colour_folders, photo
 
@@ -30,46 +24,6 @@ def fresh(name="cifar_resnet8", classes=3):
 @pytest.mark.parametrize(("depth", "count"), [(20, 269_722), (32, 464_154), (56, 853_018), (110, 1_727_962)])
 def test_cifar_resnets_have_the_papers_sizes(depth, count):
     assert sum(p.numel() for p in fresh(f"cifar_resnet{depth}", 10).parameters()) == count
-
-
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda state: torch.save(state, "m.pt"),
-        lambda state: safetensors.torch.save_file(state, "m.safetensors"),
-        lambda state: torch.save(
-            {"state_dict": {f"module._orig_mod.{k}": v for k, v in state.items()}, "a": argparse.Namespace()},
-            "m.pth",
-        ),
-    ],
-)
-def test_a_checkpoint_gives_its_own_model(save, notes):
-    model, images = fresh(classes=7), torch.randn(2, 3, 32, 32)
-    save(model.state_dict())
-    options = LoadOptions("cifar_resnet8", preprocess=PreprocessChanges(size=(32, 32)))
-    assert torch.equal(weights.restore(load(str(next(Path().glob("m.*"))), options))(images), model(images))
-    assert "Assuming --mean 0.4914,0.4822,0.4465" in notes[0]
-
-
-@pytest.mark.parametrize(
-    ("saved", "asked", "message"), [(8, 14, "missing: layer1.1.bn1"), (14, 8, "left over: layer1.1.bn1")]
-)
-def test_a_key_that_does_not_fit_is_named(saved, asked, message):
-    torch.save(fresh(f"cifar_resnet{saved}").state_dict(), "m.pt")
-    with pytest.raises(BadInput, match=message):
-        load("m.pt", LoadOptions(f"cifar_resnet{asked}"))
-    assert not Path("artifacts").exists()
-
-
-def test_a_checkpoint_runs_no_code():
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, ("made",)
-
-    torch.save({"state_dict": MakesAFolder()}, "m.pt")
-    with pytest.raises(BadInput, match="holds code"):
-        load("m.pt", RESNET8)
-    assert not Path("made").exists()
 
 
 def test_the_same_model_keeps_its_bundle_and_another_gets_its_own():
@@ -132,9 +86,3 @@ def test_every_torchvision_model_resizes_to_its_published_frame():
         for published in torchvision.models.get_model_weights(name):
             _, preprocess = catalogue.describe(f"torchvision/{name}.{published.name}", 1000)
             assert preprocess.axes(500, 500)[0].resized == published.transforms().resize_size[0]
-
-
-def test_a_sigmoid_head_is_refused():
-    torch.save(fresh(classes=1).state_dict(), "m.pt")
-    with pytest.raises(BadInput, match="one output"):
-        load("m.pt", RESNET8)

@@ -43,5 +43,6 @@ def metadata(manifest: Manifest) -> dict[str, str]:
     return {
         "architecture": manifest.architecture.name,
         "labels": json.dumps(manifest.labels.names if manifest.labels else None),
+        "synsets": json.dumps(manifest.labels.synsets if manifest.labels else None),
         "preprocess": json.dumps(asdict(manifest.preprocess)),
     }

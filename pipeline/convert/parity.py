@@ -1,4 +1,4 @@
-"""The check that an ONNX file must pass before it counts: valid, and close to PyTorch."""
+"""The check that an ONNX file must pass before it counts: valid, and close to the reference."""
 
 from pathlib import Path
 from typing import Any
@@ -44,13 +44,13 @@ def check(
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise fail(f"it does not run ({summarise(error)})") from error
     if not together.shape == alone.shape == reference.shape:
-        raise fail(f"its output has the shape {together.shape}, and PyTorch's {reference.shape}")
+        raise fail(f"its output has the shape {together.shape}, and the reference's {reference.shape}")
     if not np.isfinite([together, alone]).all():
         raise fail("its outputs are not finite")
     worst, limit = max(relative_error(x, reference) for x in (together, alone)), LIMITS[form.precision]
     if not (worst <= limit or may_be_far):
         raise fail(
-            f"its logits are off PyTorch's by {worst:.1%} of their spread, and {limit:.1%} is the limit"
+            f"its logits are off the reference's by {worst:.1%} of their spread, over the {limit:.1%} allowed"
         )
     return {
         "images": len(images),

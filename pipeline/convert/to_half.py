@@ -10,7 +10,7 @@ import onnx
 from onnx import NodeProto, TensorProto, defs, helper, numpy_helper
 
 from pipeline.convert.graphs import modules_of, names_read_by
-from pipeline.errors import BadInput, near_matches
+from pipeline.errors import BadInput, Unavailable, near_matches
 
 _NORMALISATIONS = (
     *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"),
@@ -45,7 +45,10 @@ def to_half(model: onnx.ModelProto, keep_float: Sequence[str] = ()) -> onnx.Mode
         wide.update(node.output if is_wide and is_live else ())
         is_normalising = is_square or takes_statistics or node.op_type in _NORMALISATIONS
         rewriter.add(node, in_half=is_live and not (is_wide or is_normalising))
-    return rewriter.finished()
+    half = rewriter.finished()
+    if not keep_float and not any(each.data_type == TensorProto.FLOAT16 for each in half.graph.initializer):
+        raise Unavailable("This graph has no weights that can be put in fp16. Use --precision fp32.")
+    return half
 
 
 def _nodes_named(nodes: list[NodeProto], names: Sequence[str]) -> set[str]:

@@ -13,9 +13,13 @@ _NON_BLOCKING = 1  # it does not wait for the legacy default stream
 
 
 def require(device: Device, who: str) -> None:
-    require_gpu(device, who)
+    newest = int(float(require_gpu(device, who).cuda_driver))
     if not environment.version("cuda-bindings"):
         raise Unavailable(f"{who} needs NVIDIA's driver bindings. Run `pip install cuda-bindings`.")
+    if not environment.is_older("cuda-bindings", (newest + 1,)):  # they would look for newer functions
+        raise Unavailable(
+            f'The driver is too old for cuda-bindings. Run `pip install "cuda-bindings<{newest + 1}"`.'
+        )
 
 
 @functools.cache

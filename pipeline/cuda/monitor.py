@@ -4,6 +4,7 @@ import os
 import statistics
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pipeline import events
@@ -57,7 +58,13 @@ class Monitor:
         ):
             if (value := self._ask(read)) is not None:
                 self._readings[name].append(value)
-        self._throttles |= self._ask(lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(self._gpu)) or 0
+        for name in ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"):
+            if (
+                hasattr(nvml, name)
+                and (reasons := self._ask(partial(getattr(nvml, name), self._gpu))) is not None
+            ):
+                self._throttles |= reasons
+                break  # the second is its name in older drivers
         self.read_memory()
 
     def findings(self) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from pipeline.data.dataset import Data, Dataset
 from pipeline.errors import BadInput, summarise
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
+_LARGEST_MEMBER = 500 * 10**6
 _UNPACKED_NAMES = ("", "cifar-10-batches-py", "cifar-100-python")
 
 
@@ -55,6 +56,10 @@ def read_archive(path: Path) -> Data:
             for member in archive:
                 name = PurePosixPath(member.name).name
                 wanted = member.isfile() and any(fnmatch(name, pattern) for pattern in _PATTERNS)
+                if wanted and member.size > _LARGEST_MEMBER:
+                    raise BadInput(
+                        f"{member.name} in {path} is far larger than any CIFAR file. Download it again."
+                    )
                 if wanted and (file := archive.extractfile(member)):
                     found[name] = partial(bytes, file.read())
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:

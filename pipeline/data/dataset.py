@@ -2,22 +2,26 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import BadInput
+from pipeline.images import unreadable
 from pipeline.labels import Labels, imagenet_names, is_synset
 from pipeline.preprocess import Pixels
 
+T = TypeVar("T")
 Indices = NDArray[np.int64]
 
 WHOLE = "all"
 """The name of the one split of a folder that has no train, val or test folder."""
+_DIGEST_BYTES = 8
 _FILES_AT_ONCE = 256  # each that waits for a thread takes 2 kB
 
 
@@ -30,9 +34,18 @@ class Dataset:
     targets: Indices | None = None
     """Each image's position in `classes`, if it has labels."""
     classes: tuple[str, ...] = ()
+    empty_classes: tuple[str, ...] = ()
+    """Folders beside those of the classes, which have no image."""
+    skipped: int = 0
+    """How many unreadable files were left out."""
 
     def __len__(self) -> int:
         return len(self.images)
+
+    def classes_for(self, outputs: int) -> tuple[str, ...]:
+        """Its classes in ImageFolder's order, with the empty folders if a model of this size had them."""
+        with_empty = tuple(sorted((*self.classes, *self.empty_classes)))
+        return with_empty if self.empty_classes and len(with_empty) == outputs else self.classes
 
     def take(self, indices: Indices) -> "Dataset":
         images = [self.images[i] for i in indices] if isinstance(self.images, list) else self.images[indices]
@@ -67,9 +80,7 @@ class Dataset:
         """A hash of each image's content, by which it is known after a move or a copy."""
         if not isinstance(self.images, list):
             return [_digest(picture.tobytes()) for picture in self.images]
-        parts = (self.images[at : at + _FILES_AT_ONCE] for at in range(0, len(self), _FILES_AT_ONCE))
-        with ThreadPoolExecutor() as pool:
-            return [digest for part in parts for digest in pool.map(content_digest, part)]
+        return list(for_each_file(content_digest, self.images))
 
     @property
     def fingerprint(self) -> str:
@@ -113,9 +124,23 @@ class Data:
             return Labels(classes)
         return Labels(tuple(names[synset] for synset in classes), classes)
 
+    def changed(self, change: Callable[[Dataset], Dataset]) -> "Data":
+        """With this done to each split, when that is first wanted."""
+
+        def read(name: str) -> Dataset:
+            return change(self.split(name))
+
+        return replace(self, readers={name: functools.partial(read, name) for name in self.readers}, _read={})
+
     def first_of(self, *names: str) -> Dataset:
         """The first of these splits that exists, or else whichever there is."""
         return self.split(next(name for name in (*names, *self.readers) if name in self.readers))
+
+
+def for_each_file(work: Callable[[str], T], paths: list[str]) -> Iterator[T]:
+    with ThreadPoolExecutor() as pool:
+        for at in range(0, len(paths), _FILES_AT_ONCE):
+            yield from pool.map(work, paths[at : at + _FILES_AT_ONCE])
 
 
 def ranks_within_class(targets: Indices) -> Indices:
@@ -127,8 +152,12 @@ def ranks_within_class(targets: Indices) -> Indices:
 
 
 def content_digest(path: str) -> str:
-    return _digest(Path(path).read_bytes())
+    try:
+        with Path(path).open("rb") as file:
+            return hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=_DIGEST_BYTES)).hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from error
 
 
 def _digest(content: bytes) -> str:
-    return hashlib.blake2b(content, digest_size=8).hexdigest()
+    return hashlib.blake2b(content, digest_size=_DIGEST_BYTES).hexdigest()

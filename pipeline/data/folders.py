@@ -1,5 +1,8 @@
 """Folders of image files: one for each class, perhaps under train, val and test; or with no labels."""
 
+import os
+from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -9,12 +12,14 @@ from pipeline import events
 from pipeline.data.dataset import WHOLE, Data, Dataset
 from pipeline.errors import BadInput
 from pipeline.images import find_images, has_images, is_image_name, is_litter
+from pipeline.labels import fold
 
-_SPLIT_NAMES = {
+SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_HEAPS = ("image", "img", "train_", "val_", "test_")  # how folders begin that hold images of every class
 
 
 def read(root: Path) -> Data | None:
@@ -24,31 +29,84 @@ def read(root: Path) -> Data | None:
         return None
     if any(class_folders.values()):  # a test folder with no labels, as in contests, cannot be scored
         splits = {split: folder for split, folder in splits.items() if class_folders[split]}
-    classes = tuple(sorted({folder.name for folders in class_folders.values() for folder in folders}))
+    classes: dict[str, str] = {}
+    names = {split: _class_names(found, classes) for split, found in class_folders.items()}
+    ordered = tuple(sorted({name for each in names.values() for name in each}))
     return Data(
-        str(root), {split: partial(read_split, root, split, splits[split], classes) for split in splits}
+        str(root),
+        {split: partial(read_split, root, split, splits[split], ordered, names[split]) for split in splits},
     )
+
+
+def unwrapped(root: Path) -> Path:
+    """Past the folder that an archive wraps around its splits."""
+    inner = subfolders(root)
+    is_wrapper = len(inner) == 1 and inner[0].name.lower() not in SPLIT_NAMES and not _loose_images(root)
+    return inner[0] if is_wrapper and named_splits(inner[0]) else root
 
 
 def subfolders(folder: Path) -> list[Path]:
     """Those that hold an image at some depth. No other is a split or a class."""
-    return sorted(p for p in folder.iterdir() if not is_litter(p.name) and p.is_dir() and has_images(p))
+    return [each for each in _folders_in(folder) if has_images(each)]
 
 
-def read_split(root: Path, split: str, folder: Path, classes: tuple[str, ...]) -> Dataset:
+def named_splits(root: Path) -> dict[str, Path]:
+    return {
+        SPLIT_NAMES[each.name.lower()]: each for each in _folders_in(root) if each.name.lower() in SPLIT_NAMES
+    }
+
+
+def has_classes(folder: Path) -> bool:
+    return (
+        sum(
+            each.name.lower() not in SPLIT_NAMES and not each.name.lower().startswith(_HEAPS)
+            for each in subfolders(folder)
+        )
+        > 1
+    )
+
+
+def read_split(
+    root: Path, split: str, folder: Path, classes: tuple[str, ...], places: Mapping[str, Path]
+) -> Dataset:
+    """`places` has the folder of each class that this split has."""
     if not classes:
         return Dataset(str(root), split, find_images(folder))
     if loose := _loose_images(folder):
         events.warn(f"Left out {loose:,} image(s) that lie in {folder} and in no class folder.")
-    found = [find_images(folder / name) if (folder / name).is_dir() else [] for name in classes]
+    found = [find_images(places[name]) if name in places else [] for name in classes]
     targets = np.repeat(np.arange(len(classes)), [len(paths) for paths in found])
-    return Dataset(str(root), split, [path for paths in found for path in paths], targets, classes)
+    known = set(map(fold, classes))
+    empty = tuple(each.name for each in _folders_in(folder) if fold(each.name) not in known)
+    return Dataset(str(root), split, [path for paths in found for path in paths], targets, classes, empty)
+
+
+def _class_names(found: list[Path], spellings: dict[str, str]) -> dict[str, Path]:
+    """Each folder under the spelling that an earlier split had, unless spelling is all that parts two."""
+    folded = Counter(fold(each.name) for each in found)
+    return {
+        each.name if folded[fold(each.name)] > 1 else spellings.setdefault(fold(each.name), each.name): each
+        for each in found
+    }
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    real = folder.resolve()
+    found = (Path(each.path) for each in os.scandir(folder) if not is_litter(each.name) and _is_folder(each))
+    return sorted(each for each in found if not real.is_relative_to(each.resolve()))  # a link back up is none
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
     folders = subfolders(root)
-    named = [folder for folder in folders if folder.name.lower() in _SPLIT_NAMES]
-    splits = {_SPLIT_NAMES[folder.name.lower()]: folder for folder in named}
+    named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+    splits = {SPLIT_NAMES[folder.name.lower()]: folder for folder in named}
     # Beside "bus" and "car", a "train" folder that holds images directly is a class.
     if len(splits) == 1 and len(folders) > 1 and not subfolders(named[0]):
         return {}
@@ -67,11 +125,11 @@ def _split_folders(root: Path) -> dict[str, Path]:
 
 
 def _look_like_splits(folders: list[Path]) -> bool:
-    if len(folders) > len(set(_SPLIT_NAMES.values())):
+    if len(folders) > len(set(SPLIT_NAMES.values())):
         return False
     first, *rest = ([inner.name for inner in subfolders(folder)] for folder in folders)
     return len(first) > 1 and all(names == first for names in rest)
 
 
 def _loose_images(folder: Path) -> int:
-    return sum(is_image_name(path.name) and path.is_file() for path in folder.iterdir())
+    return sum(is_image_name(each.name) and not _is_folder(each) for each in os.scandir(folder))

@@ -17,9 +17,10 @@ def read(root: Path) -> Data | None:
     listing = root / "val" / "val_annotations.txt"
     if not (listing.is_file() and (root / "val" / "images").is_dir() and (root / "train").is_dir()):
         return None
-    classes = tuple(folder.name for folder in folders.subfolders(root / "train"))
+    places = {folder.name: folder for folder in folders.subfolders(root / "train")}
+    classes = tuple(places)
     readers = {
-        "train": partial(folders.read_split, root, "train", root / "train", classes),
+        "train": partial(folders.read_split, root, "train", root / "train", classes, places),
         "val": partial(_read_listed, root, listing, classes),
     }
     return Data(str(root), readers, synset_names=partial(_read_words, root / "words.txt"))
@@ -31,7 +32,7 @@ def _read_words(path: Path) -> dict[str, str]:
 
 
 def _lines(path: Path) -> list[str]:
-    return files.read_text(path).splitlines()
+    return files.read_text(path, most_mb=100).splitlines()
 
 
 def _read_listed(root: Path, listing: Path, classes: tuple[str, ...]) -> Dataset:

@@ -5,6 +5,7 @@ was, and those logits are dropped.
 """
 
 import functools
+import gc
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -37,6 +38,7 @@ class CudaRunner(Runner):
     depth = 2
 
     def __init__(self, setting: Setting, bundle: Bundle, allocator: memory.Allocator | None = None) -> None:
+        gc.collect()  # freeing an earlier runner's memory in the middle of a capture would spoil it
         driver.make_current(setting.device)
         allocator = allocator or memory.allocator_for(setting.device)
         self.input_type = setting.input_type

@@ -19,6 +19,7 @@ from pipeline.feeds import Images
 from pipeline.preprocess import Floats
 
 _HOST = ("cpu", 0)
+_FIRST_WITHOUT_WAITING = (1, 27)
 
 
 class OrtEngine(Engine):
@@ -156,7 +157,14 @@ class _OnCuda(CudaRunner):
         _describe(self, self._session, setting)
         self._binding, place = self._session.io_binding(), ("cuda", setting.device.index)
         input_type = np.dtype(self.input_type).type
-        self._binding.bind_input(INPUT, *place, input_type, self.input_shape, self.input.address)
+        self._bind_input = functools.partial(
+            self._binding.bind_input, INPUT, *place, input_type, self.input_shape, self.input.address
+        )
+        self._bind_input()
+        # Binding copies the input there and then if a node on the CPU reads it.
+        self._may_be_copied = not self.options["cuda_graphs"] and self.options["cpu_nodes"] != {}
+        if self.options["cuda_graphs"] and environment.is_older("onnxruntime", _FIRST_WITHOUT_WAITING):
+            self.remark("This ONNX Runtime waits for each graph, so its latency includes the host's wake-up.")
         self._binding.bind_output(OUTPUT, *place, np.float32, self.output_shape, self.output.address)
         # This call captures the graph. It comes before any feed, whose allocations would spoil that.
         self._session.run_with_iobinding(self._binding)
@@ -165,4 +173,7 @@ class _OnCuda(CudaRunner):
         self._no_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def enqueue(self) -> None:
+        if self._may_be_copied:
+            self.stream.synchronise()
+            self._bind_input()
         self._session.run_with_iobinding(self._binding, self._no_waiting)

@@ -58,6 +58,14 @@ def open_session(
     return session
 
 
+def save_folded(model: bytes, path: Path) -> None:
+    """Only the first level of optimisation, whose result is plain ONNX that suits any machine."""
+    options = _options()
+    options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    _create(model, CPU, options, {})
+
+
 def nodes_on_cpu(session: Any, device: Device) -> dict[str, int] | None:
     """How many of each operator the provider left to the CPU. None where ONNX Runtime is too old to say."""
     if not hasattr(session, "get_provider_graph_assignment_info"):

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from pipeline import events
 from pipeline.bundle import Bundle
 from pipeline.data import Dataset
 from pipeline.engines import ENGINES, Runner, Setting
@@ -74,6 +75,7 @@ class Streams:
 
         try:
             for batch in batches:
+                events.pulse()
                 pending.append((batch, self._submit(batch.images)))
                 if len(pending) >= depth:
                     yield oldest()

@@ -115,7 +115,7 @@ class DaliFeed(Feed):
         samples, unreadable = [], {}
         for index in indices:
             try:
-                content = bytes_for_dali(self.dataset.images[index], distrust=distrust)
+                content = bytes_for_dali(self.dataset.images[index], self.preprocess, distrust=distrust)
             except BadInput as error:
                 content, unreadable[int(index)] = uncompressed(Image.new("RGB", (8, 8))), str(error)
             samples.append(np.frombuffer(content, np.uint8))

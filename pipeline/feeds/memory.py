@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import psutil
 
+from pipeline import events
 from pipeline.errors import BadInput
 from pipeline.feeds.base import Batch, Feed, Group, is_fitted
 from pipeline.feeds.pillow import PillowFeed
@@ -35,6 +36,7 @@ class MemoryFeed(Feed):
         source = PillowFeed(self.dataset, self.preprocess, self.batch_size, self.device, self.workers)
         source.input_type = UINT8
         for batch in source.batches():
+            events.pulse()
             held[batch.indices] = np.asarray(batch.images)
             unreadable.update(batch.unreadable)
         return held, unreadable

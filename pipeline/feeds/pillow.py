@@ -26,7 +26,7 @@ def fit(picture: Image.Image, preprocess: Preprocess) -> Pixels:
     """Resize a picture, and crop or pad it to the model's size."""
     height, width = preprocess.size
     rows, columns = preprocess.axes(picture.height, picture.width)
-    resample = _filter(preprocess)
+    resample = filter_of(preprocess)
     if not preprocess.may_pad and rows.resized * columns.resized > _MAX_WASTE * height * width:
         # A sliver would swell to gigabytes before its crop, so resize only the window.
         return np.asarray(picture.resize((width, height), resample, source_window(picture, preprocess)))
@@ -50,7 +50,7 @@ def augmented(picture: Image.Image, preprocess: Preprocess, drawn: Draws) -> Pix
     if RESIZED_CROP in drawn:
         top, left, tall, wide = augment.window(picture.height, picture.width, drawn[RESIZED_CROP].tolist())
         box = left, top, min(left + wide, picture.width), min(top + tall, picture.height)
-        pixels = np.asarray(picture.resize((width, height), _filter(preprocess), box))
+        pixels = np.asarray(picture.resize((width, height), filter_of(preprocess), box))
     else:
         pixels = fit(picture, preprocess)
     if PAD_CROP in drawn:
@@ -65,7 +65,7 @@ def augmented(picture: Image.Image, preprocess: Preprocess, drawn: Draws) -> Pix
     return pixels[:, ::-1] if drawn.get(MIRROR) else pixels
 
 
-def _filter(preprocess: Preprocess) -> Image.Resampling:
+def filter_of(preprocess: Preprocess) -> Image.Resampling:
     return Image.Resampling[preprocess.interpolation.upper()]
 
 

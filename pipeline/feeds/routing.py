@@ -5,23 +5,35 @@ Headers are read by hand because this runs for every file, on the thread that fe
 """
 
 import io
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
 
+from pipeline.feeds.pillow import filter_of
 from pipeline.images import read_image
+from pipeline.preprocess import Preprocess
 
 _PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _START_OF_SCAN = 0xDA
+# DALI holds three whole batches at their full size, so Pillow reduces larger photos one at a time.
+_MOST_PIXELS, _MOST_BYTES = 26 * 10**6, 10**8
 
 
-def bytes_for_dali(path: str, *, distrust: bool = False) -> bytes:
+def bytes_for_dali(path: str, preprocess: Preprocess, *, distrust: bool = False) -> bytes:
     """The file as it is if it is plain, or else Pillow's reading of it. Raises BadInput if unreadable."""
-    try:
-        content = b"" if distrust else Path(path).read_bytes()
-    except OSError:
-        content = b""  # read_image words the error
-    return content if _is_plain_jpeg(content) or _is_plain_png(content) else uncompressed(read_image(path))
+    content = b""
+    with suppress(OSError), Path(path).open("rb") as file:  # read_image words the error
+        content = b"" if distrust or os.fstat(file.fileno()).st_size > _MOST_BYTES else file.read()
+    if _is_plain_jpeg(content) or _is_plain_png(content):
+        return content
+    picture = read_image(path)
+    if picture.width * picture.height > _MOST_PIXELS:
+        rows, columns = preprocess.axes(picture.height, picture.width)
+        if rows.resized * columns.resized < _MOST_PIXELS:
+            picture = picture.resize((columns.resized, rows.resized), filter_of(preprocess))
+    return uncompressed(picture)
 
 
 def uncompressed(picture: Image.Image) -> bytes:
@@ -37,7 +49,14 @@ def _is_plain_jpeg(content: bytes) -> bool:
     at = 2
     while at + 10 < len(content) and content[at] == 0xFF and content[at + 1] != _START_OF_SCAN:
         if content[at + 1] in _PLAIN_FRAMES:
-            return content[at + 4] == 8 and content[at + 9] in (1, 3)
+            pixels = int.from_bytes(content[at + 5 : at + 7]) * int.from_bytes(content[at + 7 : at + 9])
+            is_turned_by_xmp = content.find(b"tiff:Orientation", 0, at) >= 0  # which only Pillow reads
+            return (
+                content[at + 4] == 8
+                and content[at + 9] in (1, 3)
+                and 0 < pixels <= _MOST_PIXELS
+                and not is_turned_by_xmp
+            )
         at += 2 + int.from_bytes(content[at + 2 : at + 4])
     return False
 
@@ -48,5 +67,8 @@ def _is_plain_png(content: bytes) -> bool:
         content.startswith(b"\x89PNG\r\n\x1a\n")
         and content[-8:-4] == b"IEND"
         and content[24:26] in (b"\x08\x00", b"\x08\x02")
-        and not any(chunk in content for chunk in (b"tRNS", b"acTL", b"eXIf"))
+        and int.from_bytes(content[16:20]) * int.from_bytes(content[20:24]) <= _MOST_PIXELS
+        and not any(
+            word in content for word in (b"tRNS", b"acTL", b"eXIf", b"Raw profile", b"tiff:Orientation")
+        )
     )

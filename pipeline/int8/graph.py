@@ -10,12 +10,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from pipeline.convert.graphs import scopes_of
+from pipeline.convert.graphs import attribute, names_read_by, scopes_of, shapes_in
 from pipeline.preprocess import Floats
-
-
-def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,16 +64,12 @@ class Graph:
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         del graph.initializer[:]
         self.input, self.output = graph.input[0].name, graph.output[0].name
-        self.shapes = {
-            info.name: tuple(dim.dim_value for dim in info.type.tensor_type.shape.dim)
-            for info in (*graph.input, *graph.value_info, *graph.output)
-            if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT and info.name not in self.constants
-        }
+        self.shapes = {name: shape for name, shape in shapes_in(graph).items() if name not in self.constants}
         """Of the float tensors that are computed. An axis that varies, as the batch does, is 0."""
         self.makers = {name: node for node in self.nodes for name in node.output}
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self.nodes:
-            for name in dict.fromkeys(node.input):
+            for name in dict.fromkeys(names_read_by(node)):
                 self.readers[name].append(node)
         self.layers: list[Layer] = []
         for node in self.nodes:
@@ -110,7 +102,7 @@ class Graph:
         graph, known = self.model.graph, self.constants | constants
         made = {name for node in nodes for name in node.output}
         read = dict.fromkeys(
-            name for node in nodes for name in node.input if name in known and name not in made
+            name for node in nodes for name in names_read_by(node) if name in known and name not in made
         )
         tensors = [numpy_helper.from_array(np.asarray(known[name], order="C"), name) for name in read]
         return helper.make_model(

@@ -8,9 +8,10 @@ import numpy as np
 from onnx import TensorProto, helper
 from scipy.linalg import blas
 
+from pipeline.convert.graphs import attribute
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import PipeError
-from pipeline.int8.graph import Graph, Layer, attribute
+from pipeline.int8.graph import Graph, Layer
 from pipeline.preprocess import Floats
 
 BATCH = 8

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import onnx
 
-from pipeline.errors import BadInput, near_matches
+from pipeline.errors import BadInput, Unavailable, near_matches
 from pipeline.int8 import equalise, ranges
 from pipeline.int8.assemble import Parameters, assemble
 from pipeline.int8.channels import Strand, strands
@@ -27,6 +27,8 @@ class Quantiser:
     def __init__(self, model: onnx.ModelProto, batches: Callable[[], Iterable[Floats]]) -> None:
         """`batches` gives the calibration images. It is called once, when they are first needed."""
         self.graph, self._batches = pruned(model), batches
+        if not self.graph.layers:
+            raise Unavailable("This graph has no fp32 layer that can be put in int8. Use --precision fp32.")
         self._strands = strands(self.graph)
         self._rounded: dict[Layer, tuple[object, Parameters]] = {}
 

@@ -11,7 +11,6 @@ from pipeline.errors import BadInput, near_matches, require_choice, summarise
 RANGES = ("minmax", "mse", "percentile")
 EQUALISATIONS = ("folded", "everywhere", "none")
 ROUNDINGS = ("compensated", "nearest")
-_LARGEST_FILE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -53,12 +52,7 @@ class Int8Recipe:
     @classmethod
     def read(cls, path: Path) -> "Int8Recipe":
         """From a JSON file, or from an int8 ONNX file that pipe made."""
-        if path.suffix.lower() == ".onnx":
-            text = _recorded_in(path)
-        elif path.stat().st_size > _LARGEST_FILE:
-            raise BadInput(f"{path} is too large for a recipe. Name a JSON file, or an int8 ONNX file.")
-        else:
-            text = files.read_text(path)
+        text = _recorded_in(path) if path.suffix.lower() == ".onnx" else files.read_text(path, most_mb=1)
         try:
             return cls.from_json(json.loads(text))
         except (ValueError, RecursionError) as error:

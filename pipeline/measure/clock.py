@@ -4,10 +4,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import count
 
 import numpy as np
 
+from pipeline import events
 from pipeline.cuda.driver import Event, Stream
 
 
@@ -20,7 +21,11 @@ class Span:
 
     def turns(self) -> Iterator[int]:
         deadline = time.perf_counter() + self.seconds
-        return takewhile(lambda turn: turn < self.calls or time.perf_counter() < deadline, count())
+        for turn in count():
+            if turn >= self.calls and time.perf_counter() >= deadline:
+                return
+            events.pulse()
+            yield turn
 
 
 def time_calls(work: Callable[[], object], span: Span) -> list[float]:

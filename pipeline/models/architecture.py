@@ -1,13 +1,25 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+CAPTURED, ONNX = "captured/", "onnx/"
+MAX_CLASSES = 10**6
+
 
 @dataclass(frozen=True)
 class Architecture:
     """Enough to make the model again, without its weights."""
 
     name: str
-    """`timm/NAME`, `torchvision/NAME` or `cifar_resnetN`."""
+    """`timm/NAME`, `torchvision/NAME` or `cifar_resnetN`; or `captured/NAME` or `onnx/NAME`."""
     classes: int
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the constructor."""
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.name.startswith(ONNX)
+
+    @property
+    def is_graph(self) -> bool:
+        """Whether it is stored as its operators, and has no constructor and no modules."""
+        return self.name.startswith((CAPTURED, ONNX))

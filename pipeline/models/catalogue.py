@@ -1,13 +1,13 @@
 """Models by name. timm and torchvision take seconds to import, so each waits until a name needs it."""
 
 import importlib
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.models import cifar_resnet
@@ -17,6 +17,16 @@ from pipeline.preprocess import Preprocess
 
 # In the order in which a bare name, such as resnet18, is looked up.
 HUBS = ("torchvision", "timm")
+_INITIALISERS = ("normal_", "uniform_", "fill_", "zero_", "erfinv_", "mul_", "add_", "div_", "clamp_")
+# Most of these would read a file or the network, which a bundle from elsewhere must not bring about.
+_SET_BY_PIPE = {
+    "num_classes": "The head is fitted to the data or the checkpoint.",
+    "in_chans": "Images always have three channels.",
+    **dict.fromkeys(
+        ("pretrained", "weights", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"),
+        "Use --pretrained.",
+    ),
+}
 
 
 class Family(Protocol):
@@ -44,6 +54,13 @@ def configure(architecture: Architecture, size: tuple[int, int], args: dict[str,
 
 def build(architecture: Architecture) -> nn.Module:
     """The model with fresh random weights."""
+    if architecture.is_graph:
+        raise BadInput(
+            f"{architecture.name} is stored as a graph of operators, which cannot be trained or resized. "
+            "Use a timm or torchvision architecture."
+        )
+    for name in architecture.args.keys() & _SET_BY_PIPE.keys():
+        raise BadInput(f"--model-arg {name} is pipe's to set. {_SET_BY_PIPE[name]}")
     try:
         return _family(architecture.name).build(architecture)
     except (TypeError, ValueError, AssertionError, LookupError, AttributeError, RuntimeError) as error:
@@ -56,19 +73,24 @@ def build(architecture: Architecture) -> nn.Module:
         ) from error
 
 
+class _NoInitialising(TorchFunctionMode):
+    """Filling the weights takes most of the time, even where they have no memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _INITIALISERS or (
+            name.endswith("_") and getattr(func, "__module__", "") == nn.init.__name__
+        ):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 def outline(architecture: Architecture) -> nn.Module:
     """The model for its shapes alone, made in no time where its constructor allows."""
-    with suppress(RuntimeError, NotImplementedError, BadInput), torch.device("meta"):
+    with suppress(RuntimeError, NotImplementedError, BadInput), torch.device("meta"), _NoInitialising():
         return build(architecture)
-    return build(architecture)
-
-
-def recognisable() -> Iterator[tuple[str, dict[str, Any]]]:
-    """The names and arguments to try on a checkpoint that names none, commonest first."""
-    for name in cifar_resnet.NAMES:
-        yield from ((name, {}), (name, {"shortcut": "projection"}))
-    for name in sorted(_hub("torchvision").names(), key=lambda name: ("resne" not in name, "regnet" in name)):
-        yield f"torchvision/{name}", {}
+    with _NoInitialising():
+        return build(architecture)
 
 
 def pretrained(name: str, args: dict[str, Any] | None = None) -> Pretrained:

@@ -1,8 +1,6 @@
 """Other people's checkpoints. Opening one runs no code from it, and every key must find its place."""
 
-import argparse
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +9,25 @@ import safetensors.torch
 import torch
 
 from pipeline import events
-from pipeline.errors import BadInput
-from pipeline.models import catalogue, transfer
-from pipeline.models.architecture import Architecture
+from pipeline.errors import BadInput, near_matches
+from pipeline.models import catalogue, file_kinds, transfer, unpickle
 from pipeline.models.pretrained import Pretrained
 from pipeline.models.transfer import State
 
-_CONTAINERS = ("state_dict", "model_state_dict", "model", "net")
-# What DataParallel and torch.compile add, at any depth.
+_CONTAINERS = (
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "net",
+    "model_state",
+    "weights",
+    "state_dict_ema",
+    "model_ema",
+)
+# What DataParallel and torch.compile add at any depth, and what Lightning modules put in front.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-_COUNTER = "num_batches_tracked"  # absent before PyTorch 0.4.1, and of no use to inference
+_HOLDERS = re.compile(r"^(model\.)+")
+_COUNTERS = ("num_batches_tracked", "n_averaged")  # not every version saves them, and inference needs neither
 
 
 def load_checkpoint(path: Path, arch: str | None, args: dict[str, Any] | None = None) -> Pretrained:
@@ -28,27 +35,46 @@ def load_checkpoint(path: Path, arch: str | None, args: dict[str, Any] | None = 
 
 
 def read(path: Path) -> Any:
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle or archive can raise nearly anything
+    kind = file_kinds.kind_of(path)
+    if kind in (file_kinds.TORCHSCRIPT, file_kinds.EXPORTED, file_kinds.ONNX):
         raise BadInput(
-            f"{path} is damaged, is not a checkpoint, or holds code as well as tensors. "
-            "Save the weights with torch.save(model.state_dict(), FILE)."
+            f"{path} is {kind}, and not a checkpoint of weights. Give it to `pipe load` by itself."
+        )
+    try:
+        if kind == file_kinds.SAFETENSORS:
+            return safetensors.torch.load_file(path)
+        with path.open("rb") as file:
+            return unpickle.load(file)
+    except unpickle.HoldsCode as error:
+        raise BadInput(
+            f"{path} holds code as well as tensors: opening it would run {error}. If you trust whoever made "
+            "it, give `pipe load` --trust."
+        ) from error
+    except Exception as error:  # a damaged pickle or archive can raise nearly anything
+        if isinstance(error, PermissionError):
+            raise
+        raise BadInput(
+            f"{path} is damaged, is cut short, or is not a checkpoint. Fetch it again, or save the weights "
+            "with torch.save(model.state_dict(), FILE)."
         ) from error
 
 
-def model_in(path: Path, content: Any, arch: str | None, args: dict[str, Any]) -> Pretrained:
+def model_in(
+    path: Path, content: Any, arch: str | None, args: dict[str, Any], key: str | None = None
+) -> Pretrained:
     """With no `arch`, it is the one that the file names, or else the one that its keys and shapes fit."""
-    state = _state_in(path, content)
+    state = state_in(path, content, key)
     if arch is None:
-        arch, implied = _recognise(path, content, state)
+        from pipeline.models.recognise import recognise
+
+        arch, implied = recognise(path, content, state, args)
         args = implied | args
     architecture, preprocess = catalogue.describe(arch, classes=2)
     architecture = replace(architecture, args=architecture.args | args)
-    architecture = replace(architecture, classes=_count_classes(state, architecture))
+    if architecture.args.get("aux_logits") is False:
+        state = without_auxiliary_heads(state)
+    state = aligned(state, catalogue.outline(architecture).state_dict())
+    architecture = replace(architecture, classes=transfer.count_classes(state, architecture))
     if architecture.classes < 2:
         raise BadInput(
             f"{path} has one output, and pipe takes a softmax over two or more. For a sigmoid head, put a "
@@ -57,50 +83,96 @@ def model_in(path: Path, content: Any, arch: str | None, args: dict[str, Any]) -
     if "transform_input" in architecture.args.keys() - args.keys():
         events.note(f"Assuming that {arch} was made with transform_input=True, as its published weights are.")
     model = catalogue.build(architecture)
-    expected = model.state_dict()
-    state = _as_for(architecture, state, expected)
-    if found := transfer.misfits(state, expected):
-        raise BadInput(
-            f"{path} does not fit {architecture.name}. Keys {found}. Check --arch and --model-arg."
-        )
-    transfer.load(model, state)
+    fill(model, state, f"{path} does not fit {architecture.name}", "Check --arch, --model-arg and --size.")
     return Pretrained(model.eval(), architecture, preprocess, labels=None)
 
 
-def _state_in(path: Path, content: Any) -> State:
-    nested = [content.get(name) for name in _CONTAINERS] if isinstance(content, dict) else []
-    for state in (content, *nested):
-        if isinstance(state, dict) and state and all(map(torch.is_tensor, state.values())):
-            return {_WRAPPERS.sub("", str(key)): tensor for key, tensor in state.items()}
-    raise BadInput(f"{path} has no state dict, either at the top or under {', '.join(_CONTAINERS)}.")
+def fill(model: torch.nn.Module, state: State, misfit: str, remedy: str) -> None:
+    expected = model.state_dict()
+    state = aligned(state, expected) | {key: t for key, t in expected.items() if key.endswith(_COUNTERS)}
+    if found := transfer.misfits(state, expected):
+        raise BadInput(f"{misfit}. Keys {found}. {remedy}")
+    transfer.load(model, state)
 
 
-def _as_for(architecture: Architecture, state: State, expected: State) -> State:
-    if architecture.args.get("aux_logits") is False:
-        from pipeline.models.from_torchvision import AUXILIARY_HEADS
+def state_in(path: Path, content: Any, key: str | None = None) -> State:
+    found = _states_in(content)
+    if key is not None and key not in found:
+        choices = (
+            near_matches(key, found) or f" It has {', '.join(filter(None, found)) or 'none under any key'}."
+        )
+        raise BadInput(f"{path} has no weights under '{key}'.{choices}")
+    if not found:
+        if whole_model_in(content) is not None:
+            raise BadInput(
+                f"{path} is a whole pickled model, and opening that runs its code. If you trust whoever made "
+                "it, give `pipe load` --trust."
+            )
+        raise BadInput(f"{path} has no state dict, at the top or under any key. Save model.state_dict().")
+    usual = [name for name in ("", *_CONTAINERS) if name in found]
+    if key is None and not usual and len(found) > 1:
+        raise BadInput(f"{path} has weights under {' and '.join(found)}. Choose with `pipe load --key`.")
+    chosen = key if key is not None else (usual or list(found))[0]
+    if key is None and (others := [name for name in found if name != chosen and len(found[name]) > 1]):
+        events.note(
+            f"Taking the weights under '{chosen}'. For those under '{others[0]}', add --key {others[0]}."
+        )
+    for name in (
+        name for name, tensor in found[chosen].items() if tensor.is_floating_point() and tensor.isnan().any()
+    ):
+        raise BadInput(
+            f"{name} in {path} is not a number, as after a run that diverged. Use an earlier checkpoint."
+        )
+    return found[chosen]
 
-        state = {key: tensor for key, tensor in state.items() if not key.startswith(AUXILIARY_HEADS)}
-    return {key: tensor for key, tensor in expected.items() if key.endswith(_COUNTER)} | state
+
+def whole_model_in(content: Any, key: str | None = None) -> Any:
+    places = (
+        [content.get(name) for name in ([key] if key else _CONTAINERS)] if isinstance(content, dict) else []
+    )
+    return next(filter(unpickle.is_module, (content, *places)), None)
 
 
-def _count_classes(state: State, architecture: Architecture) -> int:
-    head = transfer.head_of(catalogue.build(architecture), architecture)
-    return next((len(state[key]) for key in head if key in state and state[key].ndim), architecture.classes)
+def aligned(state: State, expected: State) -> State:
+    """Under the model's own keys, wherever the two differ only in what wrapped them. Counters are dropped."""
+    own = {bare(key): key for key in expected}
+    found = {bare(key): tensor for key, tensor in state.items() if not key.endswith(_COUNTERS)}
+    if len(found) < sum(not key.endswith(_COUNTERS) for key in state) or len(own) < len(expected):
+        return state  # two keys would become one
+    # A holder of any other name, as in backbone.conv1.weight.
+    holders = {key.removesuffix(name) for name in list(own)[:1] for key in found if key.endswith(f".{name}")}
+    if holders and own.keys().isdisjoint(found):
+        found = {key.removeprefix(min(holders, key=len)): tensor for key, tensor in found.items()}
+    return {own.get(key, key): tensor for key, tensor in found.items()}
 
 
-def _recognise(path: Path, content: Any, state: State) -> tuple[str, dict[str, Any]]:
-    if isinstance(named := content.get("arch"), str):
-        with suppress(BadInput):
-            return catalogue.full_name(named), {}
-    events.begin(f"Finding the architecture of {path}", minor=True)
-    for name, args in catalogue.recognisable():
-        usual, _ = catalogue.describe(name, classes=2)
-        architecture = replace(usual, args=usual.args | args)
-        expected = catalogue.outline(architecture).state_dict()
-        found = _as_for(architecture, state, expected)
-        if found.keys() == expected.keys():
-            sized = catalogue.outline(replace(architecture, classes=_count_classes(state, architecture)))
-            if not transfer.misfits(found, sized.state_dict()):
-                events.note(f"Taking {path} as {name}, which its keys and shapes fit.")
-                return name, args
-    raise BadInput(f"{path} fits no CIFAR ResNet or torchvision model. Say what it holds with --arch.")
+def bare(key: str) -> str:
+    return _HOLDERS.sub("", _WRAPPERS.sub("", key))
+
+
+def fits(state: State, expected: State) -> bool:
+    wanted = {key: tensor for key, tensor in expected.items() if not key.endswith(_COUNTERS)}
+    return not transfer.misfits(aligned(state, wanted), wanted)
+
+
+def without_auxiliary_heads(state: State) -> State:
+    from pipeline.models.from_torchvision import AUXILIARY_HEADS
+
+    return {key: tensor for key, tensor in state.items() if not bare(key).startswith(AUXILIARY_HEADS)}
+
+
+def _states_in(content: Any) -> dict[str, State]:
+    """By the key that each is under, which for one at the top is empty."""
+
+    def is_state(value: Any) -> bool:
+        is_named = isinstance(value, dict) and all(isinstance(key, str) for key in value)
+        return is_named and bool(value) and all(map(torch.is_tensor, value.values()))
+
+    if is_state(content):
+        return {"": content}
+    if not isinstance(content, dict) or unpickle.is_module(content):
+        return {}
+    found = {str(key): value for key, value in content.items() if is_state(value)}
+    return found | {
+        str(key): each.state_dict() for key, each in content.items() if isinstance(each, torch.nn.Module)
+    }

@@ -25,6 +25,7 @@ def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
 
 
 def build(architecture: Architecture) -> nn.Module:
+    _config(architecture.name)  # a name such as hf-hub:ORG/NAME would download
     model: nn.Module = timm.create_model(
         architecture.name.removeprefix(PREFIX), num_classes=architecture.classes, **architecture.args
     )
@@ -59,7 +60,7 @@ def _config(name: str) -> dict[str, Any]:
     bare = name.removeprefix(PREFIX)
     try:
         if timm.is_model(bare):
-            return dict(timm.get_pretrained_cfg(bare).to_dict())
+            return dict((timm.get_pretrained_cfg(bare) or timm.models.PretrainedCfg()).to_dict())
     except RuntimeError:  # a known architecture with an unknown tag
         pass
     known = [PREFIX + model for model in (*names(), *timm.list_pretrained())]

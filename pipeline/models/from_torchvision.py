@@ -1,6 +1,5 @@
 """torchvision's classifiers, as `torchvision/NAME` or `torchvision/NAME.WEIGHTS`."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -89,13 +88,10 @@ def _find(name: str) -> tuple[str, Any]:
 
 def _preprocess(transforms: Any) -> Preprocess:
     side, frame = transforms.crop_size[0], transforms.resize_size[0]
-    fraction = side / frame
-    if math.floor(side / fraction) != frame:  # the frame is found by dividing and rounding down
-        fraction = math.nextafter(fraction, 0)
     return Preprocess(
         size=(side, side),
         mean=tuple(transforms.mean),
         std=tuple(transforms.std),
-        crop_fraction=fraction,
+        crop_fraction=Preprocess.fraction_for(side, frame),
         interpolation=transforms.interpolation.value,
     )

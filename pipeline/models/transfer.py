@@ -13,8 +13,13 @@ State = dict[str, Tensor]
 
 def head_of(model: nn.Module, architecture: Architecture) -> list[str]:
     """The head's keys: whatever changes shape when the number of classes does."""
-    other = catalogue.build(replace(architecture, classes=2 + (architecture.classes == 2))).state_dict()
+    other = catalogue.outline(replace(architecture, classes=2 + (architecture.classes == 2))).state_dict()
     return [key for key, tensor in model.state_dict().items() if tensor.shape != other[key].shape]
+
+
+def count_classes(state: Mapping[str, Tensor], architecture: Architecture) -> int:
+    head = head_of(catalogue.outline(architecture), architecture)
+    return next((len(state[key]) for key in head if key in state and state[key].ndim), architecture.classes)
 
 
 def load(model: nn.Module, state: Mapping[str, Tensor]) -> None:

@@ -5,15 +5,17 @@ import torch
 from torch import nn
 
 from pipeline.bundle import WEIGHTS, Bundle, Recipe
+from pipeline.errors import BadInput, is_out_of_memory, summarise
 from pipeline.models import catalogue, transfer
+from pipeline.models.program import Program
+
+_PROGRAM = "program"
 
 
-def serialise(state: dict[str, torch.Tensor]) -> bytes:
+def serialise(state: dict[str, torch.Tensor], program: Program | None = None) -> bytes:
     # Copies, because safetensors refuses tensors that share memory or are channels-last.
-    plain = torch.contiguous_format
-    return safetensors.torch.save(
-        {key: t.to("cpu", memory_format=plain, copy=True) for key, t in state.items()}
-    )
+    plain = {key: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, t in state.items()}
+    return safetensors.torch.save(plain, {_PROGRAM: program.to_text()} if program else None)
 
 
 def store(bundle: Bundle, weights: bytes) -> None:
@@ -23,6 +25,25 @@ def store(bundle: Bundle, weights: bytes) -> None:
 
 def restore(bundle: Bundle) -> nn.Module:
     """The bundle's model, on the CPU and ready for inference."""
-    model = catalogue.build(bundle.manifest.architecture)
-    transfer.load(model, safetensors.torch.load_file(bundle.verified(WEIGHTS)))
+    path, architecture = bundle.verified(WEIGHTS), bundle.manifest.architecture
+    try:
+        state = safetensors.torch.load_file(path)
+        if architecture.is_graph:
+            with safetensors.safe_open(path, "pt") as file:
+                return Program.from_text(file.metadata()[_PROGRAM], state).module()
+        model = catalogue.build(architecture)
+        transfer.load(model, state)
+    except (
+        safetensors.SafetensorError,
+        RuntimeError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+    ) as error:
+        if is_out_of_memory(error):
+            raise
+        raise BadInput(
+            f"{path} does not hold a {architecture.name} ({summarise(error)}). Load or train the model again."
+        ) from error
     return model.eval()

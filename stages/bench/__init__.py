@@ -90,9 +90,10 @@ def compare_rows(
         for entry in entries:
             _provide(entry, exporter)
         alive = [entry for entry in entries if entry.alive]
-        reference = next((entry for entry in alive if entry.row.is_plain_torch), None)
+        plain = bundle.manifest.reference_engine, "fp32"
+        reference = next((entry for entry in alive if (entry.row.engine, entry.row.precision) == plain), None)
         if (timing or not options) and alive and reference is None:
-            setting = plan.reference_for([entry.setting for entry in alive])
+            setting = plan.reference_for([entry.setting for entry in alive], plain[0])
             if not options and tunings[0].objective == THROUGHPUT:  # a batch for one core would slow it
                 setting = replace(
                     setting, batch_size=max(setting.batch_size, DEFAULT_BATCH_SIZE), threads=None
@@ -108,7 +109,7 @@ def compare_rows(
         if alive:
             scored.remark_on(bundle, images)
         targets = roles.targets_for(bundle, images)
-        workload = Workload(bundle.path, images, targets, job.inputs.options.workers)
+        workload = Workload(bundle.path, images, targets, job.inputs.options.workers, selection.timeout)
         if timing:
             measure(entries, workload, timing)
         else:
@@ -187,6 +188,7 @@ def _plan(
         Entry(candidate.setting, Row.of(candidate.setting, feed), candidate.demanded)
         for candidate in plan.candidates(options, everything=everything, with_int8=with_int8)
         for feed in feeds
+        if exporter.can_give(candidate.setting.engine) or options.engines
     ]
 
 

@@ -46,11 +46,11 @@ def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> lis
     return sensible or list(found.values())
 
 
-def reference_for(settings: list[Setting]) -> Setting:
-    """PyTorch in fp32: on the GPU where the other rows use one and torch can, and else on the CPU."""
+def reference_for(settings: list[Setting], engine: str) -> Setting:
+    """In fp32: on the GPU where the other rows use one and this engine can, and else on the CPU."""
     gpu = next((setting.device for setting in settings if setting.device.kind == "cuda"), None)
-    device = gpu if gpu and ENGINES["torch"].best_device() == CUDA else CPU
-    return Setting("torch", device, "fp32", settings[0].batch_size, settings[0].threads)
+    device = gpu if gpu and ENGINES[engine].best_device() == CUDA else CPU
+    return Setting(engine, device, "fp32", settings[0].batch_size, settings[0].threads)
 
 
 def _matters(setting: Setting) -> bool:

@@ -22,7 +22,7 @@ from pipeline.measure.accuracy import Scorer
 from pipeline.measure.clock import Span
 from pipeline.measure.memory import peak_memory_mb
 from pipeline.training.seat import Seat
-from stages.options import Timing
+from stages.options import DEFAULT_TIMEOUT, Timing
 
 _WARM_UP = Span(calls=2, seconds=0.25)
 _ENGINE_ROUND = Span(calls=1, seconds=0.06)
@@ -40,6 +40,7 @@ class Workload:
     images: Dataset
     targets: Indices | None
     workers: int | None
+    timeout: float = DEFAULT_TIMEOUT
 
 
 class RowRunner:

@@ -94,7 +94,9 @@ def measure(entries: list[Entry], workload: Workload, timing: Timing) -> None:
 
 def _start(entry: Entry, workload: Workload, env: dict[str, str] | None = None) -> Worker:
     events.begin(f"Starting {entry.setting}", minor=True)
-    return Worker(RowRunner, workload, entry.setting, entry.row.feed, entry.artifact, env=env)
+    return Worker(
+        RowRunner, workload, entry.setting, entry.row.feed, entry.artifact, env=env, patience=workload.timeout
+    )
 
 
 def _start_group(

@@ -66,12 +66,13 @@ def describe(
         found = np.flatnonzero(np.not_equal(row.top_labels or [], reference.top_labels or []))
         changed.update(found[:: math.ceil(len(found) / _MOST_CHANGED) or 1].tolist())
     labels, paths = bundle.manifest.labels, images.images if isinstance(images.images, list) else None
-    own = images.classes if len(images.classes) == bundle.manifest.architecture.classes else None
-    names = labels.names if labels else own
+    own = images.classes_for(outputs := bundle.manifest.architecture.classes)
+    names = labels.names if labels else own if len(own) == outputs else None
     return {
         "source": images.source,
         "split": images.split,
         "images": len(images),
+        "skipped": images.skipped,
         "labelled": targets is not None,
         "fingerprint": images.fingerprint,
         "classes": list(names) if names else None,

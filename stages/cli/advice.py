@@ -14,7 +14,7 @@ def next_steps(terminal: Terminal, bundle: Bundle, *, has_loss: bool = False) ->
     bench = (f"pipe bench {path}{data}", "compare accuracy and speed")
     predict = (f"pipe predict IMAGE --bundle {path}", "label your images")
     tune = (f"pipe tune {path}{data}", "find the fastest setting here")
-    tuned = (f"pipe bench {path}{data} --tuned", "score it beside PyTorch")
+    tuned = (f"pipe bench {path}{data} --tuned", "score it beside the reference")
     after = {
         "train": [export],
         "load": [bench, predict],

@@ -14,7 +14,7 @@ import typer
 
 import pipeline
 from pipeline import events, files
-from pipeline.errors import BadInput, OutOfMemory, PipeError, Stopped, is_out_of_memory, summarise
+from pipeline.errors import BadInput, DiskFull, OutOfMemory, PipeError, Stopped, is_out_of_memory, summarise
 from stages.cli import commands, config
 from stages.cli.groups import expand_groups
 from stages.cli.terminal import Terminal
@@ -122,7 +122,7 @@ def _as_pipe_error(error: Exception, command: str | None) -> PipeError:
         usage = f"pipe {command} --help" if command else "pipe --help"
         return BadInput(f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See `{usage}`.")
     if files.is_disk_full(error):
-        return PipeError("The disk is full. Free some space, and run the command again.")
+        return DiskFull()
     if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:
         return BadInput(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
     if is_out_of_memory(error):

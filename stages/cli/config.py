@@ -1,5 +1,8 @@
 """`--config FILE.toml`: its entries become flags in front of the typed ones, which therefore win."""
 
+import json
+import os
+import re
 import tomllib
 from itertools import pairwise
 from pathlib import Path
@@ -7,6 +10,10 @@ from typing import Any
 
 from pipeline import files
 from pipeline.errors import BadInput, near_matches
+
+_PATHS = ("data", "calibration", "pretrained", "labels", "weights", "out", "bundle", "recipe", "save")
+_HEADINGS = {"pipe", "train", "run"}
+_KEY = re.compile(r"\s*[a-z]")  # a title has a capital: any other first line is a setting that lacks its =
 
 
 def expand(arguments: list[str], parameters: list[Any]) -> list[str]:
@@ -37,11 +44,17 @@ def _typed(name: str, arguments: list[str]) -> list[str]:
 
 def _flags_in(path: Path, options: dict[str, Any]) -> dict[str, list[str]]:
     try:
-        entries = tomllib.loads(files.read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        entries = tomllib.loads(_as_meant(files.read_text(path, most_mb=1)))
+    except (ValueError, RecursionError) as error:
         raise BadInput(
             f'{path} is not valid TOML: {error}. Write lines such as arch = "resnet18".'
         ) from error
+    if (
+        len(entries) == 1
+        and isinstance(only := next(iter(entries.values())), dict)
+        and entries.keys() <= _HEADINGS
+    ):
+        entries = only
     if not entries:
         raise BadInput(f"{path} holds no setting. Fill it in, or leave out --config.")
     words: dict[str, list[str]] = {}
@@ -58,6 +71,25 @@ def _flags_in(path: Path, options: dict[str, Any]) -> dict[str, list[str]]:
     return words
 
 
+def _as_meant(text: str) -> str:
+    """Without what spreadsheets and INI habits add, and with a Windows path's backslashes as typed."""
+
+    def literally(string: re.Match[str]) -> str:
+        is_escaped = re.fullmatch(r'(?:[^\\]|\\[\\"]|\\u[0-9a-fA-F]{4})*', string[2])
+        return string[0] if is_escaped else string[1] + json.dumps(string[2], ensure_ascii=False)
+
+    lines = ["" if line.lstrip().startswith(";") else line.rstrip("; \t") for line in text.splitlines()]
+    first = next((number for number, line in enumerate(lines) if line.strip() and "#" not in line), None)
+    if (
+        first is not None
+        and not re.search(r"[=\[:]", lines[first])
+        and any("=" in line for line in lines)
+        and not _KEY.match(lines[first])
+    ):
+        lines[first] = ""
+    return "\n".join(re.sub(r'^([\w\s-]+=\s*)"(.*?)"(?=\s*(#|$))', literally, line) for line in lines)
+
+
 def _as_flags(path: Path, name: str, value: Any, option: Any) -> list[str]:
     if option.is_flag != isinstance(value, bool):
         wanted = "true or false, with no quotes" if option.is_flag else "a value, and not true or false"
@@ -69,4 +101,6 @@ def _as_flags(path: Path, name: str, value: Any, option: Any) -> list[str]:
     values = [str(each) for each in (value if isinstance(value, list) else [value])]
     if option.multiple:
         return [f"--{name}={each}" for each in values]
+    if name in _PATHS:
+        values = [each if os.path.lexists(each) else each.replace("\\", "/") for each in values]
     return [f"--{name}={','.join(values) or ('none' if name == 'augment' else '')}"]

@@ -18,6 +18,7 @@ from pipeline.errors import BadInput, require_choice
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.preprocess import FLOAT32, PreprocessChanges
 from stages.options import (
+    DEFAULT_TIMEOUT,
     DataOptions,
     Destination,
     MakeOptions,
@@ -30,11 +31,7 @@ from stages.options import (
 
 T = TypeVar("T")
 
-_SET_BY_PIPE = {
-    "num_classes": "The head is fitted to the data or the checkpoint.",
-    "in_chans": "Images always have three channels.",
-    **dict.fromkeys(("pretrained", "weights", "checkpoint_path"), "Use --pretrained."),
-}
+SOURCES = "timm/NAME, torchvision/NAME, hf/ORG/NAME, my_net.py:Net, or a checkpoint, .pt2 or ONNX file."
 
 
 def option(metavar: str, text: str) -> Any:
@@ -55,11 +52,13 @@ Labels = Annotated[
     str | None, option("PATH", "A text or JSON file of class names, or a data set to take them from.")
 ]
 Data = Annotated[
-    str | None, option("DATA", "A folder, or digits, cifar10, cifar100, flowers102, tiny-imagenet or fake.")
+    str | None,
+    option("DATA", "A folder, a list, or digits, cifar10, cifar100, flowers102, tiny-imagenet or fake."),
 ]
 Limit = Annotated[int | None, option("N", "Use a seeded sample of N images across the classes.")]
 Feed = Annotated[str | None, option("FEED", "dali, simd, pillow or memory.")]
 Workers = Annotated[int | None, option("N", "Threads that decode. Default: one for each CPU.")]
+SkipBad = Annotated[bool, switch("--skip-bad", "Leave out the files that cannot be read, and count them.")]
 Engine = Annotated[str | None, option("ENGINE", "torch, torch-compile, ort, openvino or trt.")]
 Device = Annotated[str | None, option("DEVICE", "auto, cpu, cuda[:N], dml[:N] or webgpu.")]
 Precision = Annotated[str | None, option("PRECISION", "fp32, tf32, fp16, bf16 or int8.")]
@@ -70,6 +69,7 @@ Objective = Annotated[str | None, option("GOAL", "throughput or latency.")]
 BundleOption = Annotated[Path | None, option("DIR", "The bundle. Default: the newest under artifacts/.")]
 Everything = Annotated[bool, switch("--all", "Run every engine, device and precision.")]
 Strict = Annotated[bool, switch("--strict", "Name no row to ship that is undecided.")]
+Timeout = Annotated[float, option("SECONDS", "Fail a row that hangs for this long. Default: 600.")]
 Save = Annotated[Path | None, option("FILE", "Write the result to this file too.")]
 
 
@@ -94,6 +94,16 @@ class DestinationFlags:
 
     def options(self) -> Destination:
         return Destination(self.out, self.overwrite)
+
+
+@dataclass
+class SourceFlags:
+    weights: Annotated[Path | None, option("FILE", "The checkpoint for a class that is named.")] = None
+    key: Annotated[str | None, option("NAME", "The checkpoint's entry to take, such as model_ema.")] = None
+    output: Annotated[str | None, option("NAME", "The ONNX output that has the class scores.")] = None
+    trust: Annotated[bool, switch("--trust", "Run the code in a TorchScript file or a pickled model.")] = (
+        False
+    )
 
 
 @dataclass
@@ -154,9 +164,12 @@ class SelectionFlags:
     everything: Everything = False
     tuned: Annotated[bool, switch("--tuned", "Run only the tuned setting and the reference.")] = False
     objective: Objective = None
+    timeout: Timeout = DEFAULT_TIMEOUT
 
     def options(self, *, strict: bool = False) -> Selection:
-        return Selection(self.everything, self.tuned, TuneFlags(self.objective).options().objective, strict)
+        return Selection(
+            self.everything, self.tuned, TuneFlags(self.objective).options().objective, strict, self.timeout
+        )
 
 
 @dataclass
@@ -166,9 +179,12 @@ class DataFlags:
     limit: Limit = None
     feed: Feed = None
     workers: Workers = None
+    skip_bad: SkipBad = False
 
     def options(self) -> DataOptions:
-        return DataOptions(self.data, self.split, self.limit, names("--feed", self.feed), self.workers)
+        return DataOptions(
+            self.data, self.split, self.limit, names("--feed", self.feed), self.workers, self.skip_bad
+        )
 
 
 @dataclass
@@ -297,8 +313,6 @@ def model_args(pairs: list[str] | None) -> dict[str, Any]:
         name, _, text = (part.strip() for part in pair.partition("="))
         if not (name.isidentifier() and text):
             raise BadInput(f"--model-arg takes NAME=VALUE, as in shortcut=projection, not '{pair}'.")
-        if name in _SET_BY_PIPE:
-            raise BadInput(f"--model-arg {name} is pipe's to set. {_SET_BY_PIPE[name]}")
         args[name] = _literal(text)
     return args
 

@@ -47,7 +47,7 @@ def artifacts(terminal: Terminal, bundle: Bundle, made: list[Artifact]) -> None:
     table = tables.new("file", ">size", "")
     for artifact in made:
         if check := artifact.details.get("check"):
-            remark = f"logits off PyTorch's by {_share(check['relative_error'])}"
+            remark = f"logits off by {_share(check['relative_error'])}"
         else:
             remark = "built" if nvidia_gpus() else "built, not run: no GPU here"
         if found := artifact.details.get("int8"):
@@ -71,6 +71,7 @@ def outcome(terminal: Terminal, outcome: Outcome) -> None:
         split = "" if data["split"] == WHOLE else f" ({data['split']})"
         terminal.say()
         heading = f"{data['images']:,} images of {short(data['source'])}{split}"
+        heading += f" ({data['skipped']:,} unreadable left out)" if data.get("skipped") else ""
         terminal.say(", ".join([heading, *tables.shared_settings(ran)]), "bold")
         for table in tables.of_rows(ran, terminal.width):
             terminal.show(table)

@@ -59,9 +59,9 @@ _ACCURACY = [
     Column(">top-5", lambda row: percent(row.top5) or (None if row.top1 is None else "n/a")),
     Column(">balanced\ntop-1", lambda row: percent(row.balanced_top1)),
     Column(">loss", lambda row: None if row.loss is None else f"{row.loss:.3f}"),
-    Column(">agrees\nw/ torch", lambda row: percent(row.agreement)),
+    Column(">agrees\nw/ ref.", lambda row: percent(row.agreement)),
 ]
-_AGAINST_TORCH = [
+_AGAINST_REFERENCE = [
     Column("verdict", lambda row: row.verdict),
     Column(">top-1 change\npoints [95%]", top1_change),
     Column(">McNemar\np", p_value),
@@ -124,7 +124,9 @@ def of_rows(rows: list[Row], width: int) -> list[Table]:
 
     names = _NAMES + [column for column in _SETTINGS if _varies(column, rows)]
     ranks = dict(zip(map(id, rows), places(rows), strict=True))
-    against = [*_AGAINST_TORCH, Column("speed\nrank", lambda row: ranks[id(row)])] if len(rows) > 1 else []
+    against = (
+        [*_AGAINST_REFERENCE, Column("speed\nrank", lambda row: ranks[id(row)])] if len(rows) > 1 else []
+    )
     accuracy, cost, gpu, against = (
         [c for c in part if any(map(c.cell, rows))] for part in (_ACCURACY, _COST, _ON_THE_GPU, against)
     )

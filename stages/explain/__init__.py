@@ -73,7 +73,7 @@ def explain(exporter: Exporter, named: Setting | None) -> Explanation:
 def _worst_row(exporter: Exporter) -> tuple[Setting, str]:
     """The row of the newest result that agrees least with the reference; or else the narrowest file."""
     stored = result_files.newest_in(exporter.bundle)
-    rows = [row for row in stored.result.ran if not row.is_plain_torch] if stored else []
+    rows = [row for row in stored.result.ran if not stored.result.is_plain(row)] if stored else []
     if not rows:
         made = (form.precision for form in reversed(FORMS) if form.file in exporter.bundle.manifest.files)
         return Setting("ort", CPU, next(made, "fp32")), default_feed()
@@ -93,6 +93,8 @@ def _layers(exporter: Exporter, setting: Setting, images: Dataset) -> list[Layer
 
         form = Form.of("int8", ENGINES[setting.engine].target)
         return int8_layers.rank(exporter.onnx(FP32).path, exporter.onnx(form).path, form.target, batches)
+    if exporter.bundle.manifest.architecture.is_graph:
+        return []
     from stages.explain import narrow_floats
 
     return narrow_floats.rank(

@@ -68,12 +68,15 @@ def walk(
         if setting.precision == "int8":
             made = exporter.onnx(Form.of("int8", ENGINES[setting.engine].target))
             return logits_of(made.path, inputs, simulate_int8=True)
+        if bundle.manifest.architecture.is_graph:
+            raise PipeError("This model has no modules to round one by one, so the next step holds both.")
         from stages.explain import narrow_floats
 
         return narrow_floats.logits(bundle, setting.precision, kept_in_fp32(exporter, setting), inputs)
 
     events.begin("Running the reference")
-    last = on_engine(Setting("torch", ENGINES["torch"].best_device(), "fp32", _BATCH), "pillow")
+    engine = bundle.manifest.reference_engine
+    last = on_engine(Setting(engine, ENGINES[engine].best_device(), "fp32", _BATCH), "pillow")
     require_finite(last)
     fp32 = exporter.onnx(FP32).path
     baseline = logits_of(fp32, batches(preprocess, images))
@@ -87,8 +90,12 @@ def walk(
             lambda: on_engine(setting, feed),
         ),
     ]
-    unchanged = {"feed": feed == "pillow", "precision": setting.precision in UNROUNDED}
-    found = [Step("reference", "PyTorch in fp32, fed by pillow", _top1(last, targets))]
+    unchanged = {
+        "export": engine == "ort",
+        "feed": feed == "pillow",
+        "precision": setting.precision in UNROUNDED,
+    }
+    found = [Step("reference", f"{engine} in fp32, fed by pillow", _top1(last, targets))]
     for name, change, run in plan:
         events.begin(f"Changing the {name}")
         try:

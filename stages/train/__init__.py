@@ -50,4 +50,4 @@ def _resolve(options: TrainOptions) -> TrainOptions:
 
 def _open(options: TrainOptions) -> Data:
     events.begin(f"Reading {options.source}", minor=True)
-    return open_data(options.source)
+    return open_data(options.source, skip_bad=options.skip_bad)

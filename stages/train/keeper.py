@@ -79,8 +79,6 @@ class Keeper:
         if self._manifest.training:
             bundle = Bundle(self.path)
             bundle.update(created=now(), data=self._manifest.data)
-            for draft in self.path.glob("checkpoints/.draft-*"):  # left by a kill
-                draft.unlink()
         else:
             training = self._training | self._progress(Position())
             bundle = Bundle.create(self.path, replace(self._manifest, training=training, created=now()))

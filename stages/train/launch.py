@@ -61,4 +61,4 @@ class _Rank:
 
         device = torch_device(options.device_of(self._seat.local_rank))
         with joined(self._seat, device) as team, nullcontext() if self._seat.leads else events.silenced():
-            return session.run(options, data or open_data(options.source), team)
+            return session.run(options, data or open_data(options.source, skip_bad=options.skip_bad), team)

@@ -1,5 +1,7 @@
 """What `pipe train` was asked for. None leaves a choice to the defaults."""
 
+import hashlib
+import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +30,7 @@ class TrainOptions:
     limit: int | None = None
     feed: str | None = None
     workers: int | None = None
+    skip_bad: bool = False
     device: str | None = None
     threads: int | None = None
     nproc: int | None = None
@@ -38,6 +41,8 @@ class TrainOptions:
     """A bundle, or a checkpoint of the PyTorch ImageNet example."""
     preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
     destination: Destination = field(default_factory=Destination)
+    keeps_finished: bool = False
+    """Whether a finished run of this very request in `destination` will do, since more work follows it."""
 
     def __post_init__(self) -> None:
         Settings(**self.chosen)
@@ -61,6 +66,20 @@ class TrainOptions:
     @property
     def source(self) -> str:
         return DIGITS if self.data is None else self.data
+
+    @property
+    def request(self) -> str:
+        """The same whenever the same run is asked for."""
+        asked = (
+            self.source,
+            self.arch,
+            self.pretrained,
+            self.model_args,
+            self.chosen,
+            self.limit,
+            self.preprocess.given(),
+        )
+        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def steps_given(self) -> list[str]:

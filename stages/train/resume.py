@@ -1,6 +1,7 @@
 """`--resume`: which run is meant, and its options, held against those given now."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ _MAY_CHANGE = ("epochs", "patience", "lr", "precision", "deterministic")
 def resolve(options: TrainOptions) -> TrainOptions:
     """The options of the run to continue, which `resume_from` then names; or else those of a new run."""
     if not options.resume:
-        return options
+        earlier = _same_request(options)
+        return _options_of(earlier, replace(options, resume=True)) if earlier else options
     path = _meant(options)
     if path and path.is_file():
         if not options.destination.overwrite and (begun := _continuation_of(path, options)):
@@ -35,6 +37,16 @@ def resolve(options: TrainOptions) -> TrainOptions:
         raise BadInput(f"There is no run to resume {where}. Name its bundle, or start one without --resume.")
     events.warn(f"There is no run to resume {where}, so a new one starts.")
     return replace(options, resume=False)
+
+
+def _same_request(options: TrainOptions) -> Bundle | None:
+    """The run that this very command left in --out when it was killed."""
+    out, overwrite = options.destination.out, options.destination.overwrite
+    with suppress(BadInput):
+        training = Bundle(out).manifest.training if out and not overwrite else None
+        if out and training and training["given"].get("request") == options.request:
+            return Bundle(out) if options.keeps_finished or not training["finished"] else None
+    return None
 
 
 def _meant(options: TrainOptions) -> Path | None:
@@ -101,6 +113,7 @@ def _options_of(bundle: Bundle, given: TrainOptions) -> TrainOptions:
         data=given.data or bundle.manifest.data,
         model_args=used["model_arg"],
         chosen=settings | changed,
+        skip_bad=given.skip_bad or bool(used.get("skip_bad")),
         feed=given.feed or used["feed"],
         device=given.device or used["device"],
         threads=given.threads or threads,

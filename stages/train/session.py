@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import roles, workspace
+from pipeline import events, roles, workspace
 from pipeline.bundle import Manifest
 from pipeline.data import Data
 from pipeline.errors import BadInput, CheckFailed, Stopped
@@ -29,7 +29,11 @@ _SECONDS_BETWEEN_SAVES = 600  # within an epoch: the most that a kill can cost
 
 def run(options: TrainOptions, data: Data, team: Team) -> Path:
     images, labels = _images(data, options.limit)
-    given = options.chosen | {"arch": options.arch, "pretrained": options.pretrained}
+    given = options.chosen | {
+        "arch": options.arch,
+        "pretrained": options.pretrained,
+        "request": options.request,
+    }
     if not options.resume_from:
         options = defaults.with_model(options, images.training)
     torch.manual_seed(options.chosen.get("seed", 0))
@@ -57,6 +61,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
     with ExitStack() as stack:
         path = team.lead(lambda: _claim(options, manifest, stack))
         keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, given, team, begun.seen)))
+        team.lead(lambda: _warn_of_overlap(images))
         words.introduce(path, manifest, settings, images, feed, team, begun.checkpoint)
         stack.enter_context(runtime.prepared(threads, deterministic=settings.deterministic))
         training, judging = feeding.open_both(feed, images, manifest, settings, team, options.workers)
@@ -128,6 +133,15 @@ def _images(data: Data, limit: int | None) -> tuple[TrainingRoles, Labels]:
     return TrainingRoles(training.sample(limit), judging.sample(limit), carved), labels
 
 
+def _warn_of_overlap(images: TrainingRoles) -> None:
+    trained_on = set(images.training.digests)
+    if shared := sum(digest in trained_on for digest in images.judging.digests):
+        events.warn(
+            f"{shared:,} of the {len(images.judging):,} validation images are among the training ones too, "
+            "which flatters the scores."
+        )
+
+
 def _used(options: TrainOptions, manifest: Manifest, team: Team) -> dict[str, Any]:
     return {
         "data": manifest.data,
@@ -135,6 +149,7 @@ def _used(options: TrainOptions, manifest: Manifest, team: Team) -> dict[str, An
         "pretrained": options.pretrained and manifest.source,
         "model_arg": options.model_args,
         "limit": options.limit,
+        "skip_bad": options.skip_bad or None,
         "device": options.device,
         "nproc": team.seat.ranks if team.seat.meeting_file else None,
         "compile": bool(options.compile),

@@ -135,6 +135,7 @@ def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:
 
 def _from_bundle(path: Path, bundle: Bundle) -> Pretrained:
     manifest = bundle.manifest
+    catalogue.outline(manifest.architecture)  # which refuses a model that cannot be trained
     if path.is_dir():
         model = weights.restore(bundle)
     else:

@@ -17,7 +17,7 @@ from pipeline.worker import Worker
 from stages import int8
 from stages.build import artifact_for
 from stages.export import Artifact, Exporter
-from stages.options import RunOptions, TuneOptions
+from stages.options import DEFAULT_TIMEOUT, RunOptions, TuneOptions
 from stages.tune.probe import Probe
 from stages.tune.race import Race, Trial
 from stages.tune.space import Choice, Space
@@ -117,7 +117,9 @@ class _Tuner:
         )
 
     def search(self) -> Tuning:
-        if not (starts := self._space.starts()):
+        if not (
+            starts := [each for each in self._space.starts() if self._exporter.can_give(each.setting.engine)]
+        ):
             raise NothingToTune("No engine runs with all the settings that are named. Name fewer.")
         starts = self._with_files(starts)
         self._request = _request(self._exporter, self._space.named, self._options)
@@ -195,7 +197,9 @@ class _Tuner:
     def _start(self, choice: Choice) -> Worker:
         artifact = self._artifacts[choice] = artifact_for(self._exporter, choice.setting)
         workers = self._exporter.job.inputs.options.workers
-        return Worker(Probe, self._bundle.path, choice, artifact.path, self._images, workers)
+        return Worker(
+            Probe, self._bundle.path, choice, artifact.path, self._images, workers, patience=DEFAULT_TIMEOUT
+        )
 
     def _refuse(self, trial: Trial) -> str | None:
         judgement, was_judged = self._judgement(trial), "int8" in self._artifacts[trial.choice].details

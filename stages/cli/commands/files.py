@@ -21,14 +21,15 @@ def export_command(
     precision: flags.Precision = None,
     input_type: flags.InputType = None,
     data: flags.Data = None,
+    skip_bad: flags.SkipBad = False,
     make: MakeFlags,
 ) -> None:
-    """Write ONNX files, each checked against PyTorch, and int8 against the accuracy budget.
+    """Write ONNX files, each checked against the reference, and int8 against the accuracy budget.
 
     Example: pipe export --precision fp16,int8 --calibration photos/train
     """
     options = RunFlags(precision=precision, input_type=input_type).options()
-    job = Job(inputs=Inputs(DataOptions(data), make.options()), bundle=bundle.open())
+    job = Job(inputs=Inputs(DataOptions(data, skip_bad=skip_bad), make.options()), bundle=bundle.open())
     _conclude_files(terminal, job.bundle, export.export(job, options.precisions, options.input_types))
 
 
@@ -41,6 +42,7 @@ def build_command(
     device: flags.Device = None,
     input_type: flags.InputType = None,
     data: flags.Data = None,
+    skip_bad: flags.SkipBad = False,
     make: MakeFlags,
 ) -> None:
     """Build TensorRT engines.
@@ -50,7 +52,7 @@ def build_command(
     options = RunFlags(
         device=device, precision=precision, batch_size=batch_size, input_type=input_type
     ).options()
-    job = Job(inputs=Inputs(DataOptions(data), make.options()), bundle=bundle.open())
+    job = Job(inputs=Inputs(DataOptions(data, skip_bad=skip_bad), make.options()), bundle=bundle.open())
     gpu = device_for("trt", one("--device", options.devices))
     built = build.build(job, options.precisions, options.batch_sizes, gpu, options.input_types)
     _conclude_files(terminal, job.bundle, built)

@@ -11,6 +11,7 @@ from stages.cli.flags import (
     BundleFlags,
     DestinationFlags,
     PreprocessFlags,
+    SourceFlags,
     one,
 )
 from stages.cli.terminal import Terminal
@@ -41,6 +42,7 @@ def train_command(
     limit: flags.Limit = None,
     feed: flags.Feed = None,
     workers: flags.Workers = None,
+    skip_bad: flags.SkipBad = False,
     device: flags.Device = None,
     threads: flags.Threads = None,
     preprocess: PreprocessFlags,
@@ -60,6 +62,7 @@ def train_command(
         limit=limit,
         feed=one("--feed", flags.names("--feed", feed)),
         workers=workers,
+        skip_bad=skip_bad,
         device=one("--device", flags.names("--device", device)),
         threads=one("--threads", flags.counts("--threads", threads)),
         preprocess=preprocess.options(),
@@ -73,23 +76,22 @@ def train_command(
 def load_command(
     terminal: Terminal,
     *,
-    source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="timm/NAME, torchvision/NAME or a checkpoint.")
-    ],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=flags.SOURCES)],
     arch: flags.Arch = None,
     model_arg: flags.ModelArgs = None,
+    file: SourceFlags,
     labels: flags.Labels = None,
     data: flags.Data = None,
     preprocess: PreprocessFlags,
     destination: DestinationFlags,
 ) -> None:
-    """Make a bundle from a published model or a checkpoint.
+    """Make a bundle from a published model, a checkpoint, your own class or an ONNX file.
 
     Example: pipe load best.pth --arch resnet50 --labels classes.txt --size 224
     """
     changes, model_args = preprocess.options(), flags.model_args(model_arg)
     bundle = load.load(
-        source, load.LoadOptions(arch, labels, data, changes, destination.options(), model_args)
+        source, load.LoadOptions(arch, labels, data, changes, destination.options(), model_args, **vars(file))
     )
     render.bundle(terminal, bundle)
     advice.next_steps(terminal, bundle)

@@ -17,6 +17,7 @@ from stages.cli.flags import (
     MakeFlags,
     PreprocessFlags,
     RunFlags,
+    SourceFlags,
     TimingFlags,
     TuneFlags,
     require_writable,
@@ -24,7 +25,7 @@ from stages.cli.flags import (
 from stages.cli.terminal import Terminal
 from stages.cli.training_flags import TrainingFlags
 from stages.job import Inputs, Job
-from stages.options import Selection
+from stages.options import DEFAULT_TIMEOUT, Selection
 
 
 def run_command(
@@ -32,13 +33,14 @@ def run_command(
     *,
     source: Annotated[
         str | None,
-        typer.Argument(metavar="SOURCE", help="timm/NAME, torchvision/NAME, a checkpoint or a bundle."),
+        typer.Argument(metavar="SOURCE", help="What `pipe load` takes, or a bundle."),
     ] = None,
     bundle: Annotated[Path | None, flags.option("DIR", "A bundle to start from, in place of SOURCE.")] = None,
     data: DataFlags,
     config: flags.Config = None,
     arch: flags.Arch = None,
     model_arg: flags.ModelArgs = None,
+    file: SourceFlags,
     labels: flags.Labels = None,
     training: TrainingFlags,
     preprocess: PreprocessFlags,
@@ -49,6 +51,7 @@ def run_command(
     timing: TimingFlags,
     everything: flags.Everything = False,
     strict: flags.Strict = False,
+    timeout: flags.Timeout = DEFAULT_TIMEOUT,
     save: flags.Save = None,
 ) -> None:
     """Train or load, export, build, tune, benchmark and report.
@@ -58,7 +61,7 @@ def run_command(
     Example: pipe run timm/resnet50.a1_in1k --data imagenet/
     """
     options, timing_options, changes = running.options(), timing.options(), preprocess.options()
-    tune_options = tuning.options()
+    tune_options, selection = tuning.options(), Selection(everything, strict=strict, timeout=timeout)
     require_writable(save)
     inputs = Inputs(data.options(), make.options())
     if source and bundle:
@@ -67,7 +70,7 @@ def run_command(
     if named and not training.resume:
         _refuse("only when pipe trains", **vars(training))
     if named is None or training.resume:
-        _refuse("only to a model that is loaded", labels=labels)
+        _refuse("only to a model that is loaded", labels=labels, **vars(file))
         if data.split and data.data is None and not training.resume:
             open_data(DIGITS).split(data.split)  # a slip is answered before the training
         trained = train.train(
@@ -81,6 +84,8 @@ def run_command(
                 limit=data.limit,
                 feed=_if_single(inputs.options.feeds),
                 workers=data.workers,
+                skip_bad=data.skip_bad,
+                keeps_finished=True,
                 device=max(
                     (name for name in options.devices if name.startswith(("cpu", "cuda"))), default=None
                 ),
@@ -94,18 +99,22 @@ def run_command(
         opened = trained
     elif bundle or workspace.is_bundle(workspace.locate(named)):
         given = (
-            {"arch": arch, "model_arg": model_arg, "labels": labels} | vars(preprocess) | vars(destination)
+            {"arch": arch, "model_arg": model_arg, "labels": labels}
+            | vars(file)
+            | vars(preprocess)
+            | vars(destination)
         )
         _refuse("only to a new bundle", **given)
         opened = workspace.open_bundle(named)
     else:
         opened = load.load(
-            str(source), load.LoadOptions(arch, labels, data.data, changes, destination.options(), model_args)
+            str(source),
+            load.LoadOptions(
+                arch, labels, data.data, changes, destination.options(), model_args, **vars(file)
+            ),
         )
     render.bundle(terminal, opened)
-    done = run.run(
-        Job(opened, inputs), options, timing_options, tune_options, Selection(everything, strict=strict)
-    )
+    done = run.run(Job(opened, inputs), options, timing_options, tune_options, selection)
     terminal.fields["tuning"] = done.tuning and done.tuning.to_json()
     conclude(terminal, opened, done.outcome, save, done.artifacts, done.report)
 

@@ -1,0 +1,313 @@
+"""Kills, full disks, other commands, and bundles that are read-only, damaged or from elsewhere."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline import events, files, result_files, tuning, workspace
+from pipeline.bundle import FOREIGN_ONNX, MANIFEST, Bundle, Manifest, Recipe
+from pipeline.convert.contract import FP32
+from pipeline.errors import BadInput, PipeError
+from pipeline.labels import Labels
+from pipeline.models import weights
+from pipeline.models.architecture import Architecture
+from pipeline.preprocess import Preprocess
+from pipeline.worker import Worker
+from stages import bench
+from stages.export import Exporter, export
+from stages.job import Inputs, Job
+from stages.load import LoadOptions, load
+from stages.options import DataOptions, Destination, MakeOptions, RunOptions, Selection, Timing
+from stages.train import train
+from tests import made_up
+from tests.helpers import choosing, colour_folders, outcome, pipe, started
+from tests.onnx_models import classifier
+
+ORT = RunOptions(("ort",), ("cpu",), ("fp32",))
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    """A bundle that every stage takes a moment over."""
+    monkeypatch.chdir(tmp_path)
+    data = str(colour_folders(tmp_path / "data", 10))
+    return load(classifier("m.onnx", layout="NHWC"), LoadOptions(labels=data, data=data))
+
+
+def stages(out):
+    bundle = load("m.onnx", LoadOptions(labels="data", data="data", destination=Destination(out)))
+    made = export(Job(bundle, Inputs(make=MakeOptions(search_time=0))))
+    targets, labels = made_up.truth(20)
+    result_files.save(bundle, made_up.result(targets, made_up.row("ort fp32", labels, 100)))
+    return {each.path.name: each.sha256 for each in made}
+
+
+def at_each_write(monkeypatch, action):
+    """Just before a file's bytes are made to last, and just after it takes its name."""
+    fsync, rename = os.fsync, Path.replace
+    monkeypatch.setattr(os, "fsync", lambda handle: (action(), fsync(handle))[1])
+    monkeypatch.setattr(Path, "replace", lambda *paths: (rename(*paths), action())[0])
+
+
+def assert_sound(path):
+    bundle = Bundle(path)
+    assert all(map(bundle.is_intact, bundle.manifest.files))
+    assert not [draft for draft in path.rglob(".draft-*") if "results" not in draft.parts]
+
+
+def test_after_a_kill_at_any_write_the_same_commands_finish_the_job(small, tmp_path, monkeypatch):
+    moments = []
+    with monkeypatch.context() as during:  # a copy holds just what a kill would leave
+        at_each_write(during, lambda: moments.append(shutil.copytree("out", f"moment-{len(moments)}")))
+        expected = stages(Path("out"))
+    assert len(moments) > 30
+    for left in map(Path, moments):
+        assert not workspace.is_bundle(left) or Bundle(left)
+        assert stages(left) == expected
+        assert_sound(left)
+
+
+def test_after_a_full_disk_at_any_write_the_same_commands_finish_the_job(small, monkeypatch):
+    expected, fsync = stages(Path("whole")), os.fsync
+    for room in range(15):
+        writes = iter(range(room))
+
+        def fill(handle, writes=writes):
+            if next(writes, None) is None:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            fsync(handle)
+
+        with monkeypatch.context() as during:
+            during.setattr(os, "fsync", fill)
+            with pytest.raises(OSError, match="No space"):
+                stages(Path(f"out-{room}"))
+        assert stages(Path(f"out-{room}")) == expected
+        assert_sound(Path(f"out-{room}"))
+
+
+def test_the_same_train_command_goes_on_from_where_a_kill_left_it(colours, monkeypatch):
+    options, moments = choosing(replace(colours, destination=Destination(Path("out"))), epochs=2), []
+    with monkeypatch.context() as during:
+        at_each_write(during, lambda: moments.append(shutil.copytree("out", f"moment-{len(moments)}")))
+        expected = outcome(train(options).path)
+    for left in moments[::5]:
+        assert (
+            outcome(train(replace(options, destination=Destination(Path(left)), keeps_finished=True)).path)
+            == expected
+        )
+    with pytest.raises(BadInput, match="--overwrite"):
+        train(options)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_no_child_outlives_an_interrupt_or_a_kill(small, tmp_path, sent):
+    with started(
+        [
+            "bench",
+            "--engine",
+            "ort",
+            "--precision",
+            "fp32",
+            "--batch-size",
+            "1,2",
+            "--feed",
+            "pillow",
+            "--iterations",
+            10**8,
+        ],
+        tmp_path,
+    ) as command:
+        while len(children := psutil.Process(command.pid).children()) < 2:
+            assert command.poll() is None
+            time.sleep(0.05)
+        time.sleep(1.5)
+        command.send_signal(sent)
+        assert command.wait() == (130 if sent == signal.SIGINT else -9)
+    for _ in range(1 if sent == signal.SIGINT else 200):
+        with suppress(psutil.NoSuchProcess):
+            children = [
+                each for each in children if each.is_running() and each.status() != psutil.STATUS_ZOMBIE
+            ]
+        time.sleep(0.05 * bool(children))
+    assert not children
+    assert_sound(small.path)
+
+
+def test_two_commands_on_one_bundle_make_each_file_once(small, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        runs = list(
+            pool.map(
+                lambda _: pipe("export", "--search-time", 0, "--json", cwd=tmp_path).json["artifacts"],
+                range(2),
+            )
+        )
+    assert [sorted((a["reused"], b["reused"])) for a, b in zip(*runs, strict=True)] == [[False, True]] * 4
+    assert_sound(small.path)
+
+
+def test_a_command_stops_if_its_model_is_replaced_under_it(small):
+    exporter = Exporter(Job(small))
+    load(classifier("m.onnx"), LoadOptions(destination=Destination(small.path, overwrite=True)))
+    with pytest.raises(BadInput, match="Another command changed the model"):
+        exporter.onnx(FP32)
+    assert list(Bundle(small.path).manifest.files) == [FOREIGN_ONNX]
+
+
+def test_after_new_weights_no_tuning_is_current(digits):
+    (found,) = tuning.stored(digits)
+    assert tuning.is_current(digits, found)
+    weights.store(
+        digits, weights.serialise({key: t + 1 for key, t in weights.restore(digits).state_dict().items()})
+    )
+    assert not tuning.is_current(digits, found)
+
+
+def test_a_read_only_bundle_is_benchmarked_and_left_as_it_was(small, monkeypatch, notes):
+    before, touch = sorted(small.path.rglob("*")), Path.touch
+
+    def refusing(path):  # root may write anywhere, whatever the permissions
+        if path.is_relative_to(small.path):
+            raise PermissionError(errno.EROFS, "Read-only file system")
+        touch(path)
+
+    monkeypatch.setattr(Path, "touch", refusing)
+    job = Job(workspace.open_bundle(small.path), Inputs(DataOptions(feeds=("pillow",))))
+    done = bench.bench(job, ORT, Timing(1, 2, 2))
+    assert (done.result.rows[0].top1, done.error, sorted(small.path.rglob("*"))) == (1, None, before)
+    assert "is read-only" in notes[0]
+    assert result_files.open_result(small.path).path == done.saved_as
+
+
+def test_a_damaged_file_is_remade_or_named(digits, notes):
+    for name in digits.manifest.files:
+        if name.startswith(("results/", "tuning/", "onnx/fp16")):
+            (digits.path / name).write_bytes((digits.path / name).read_bytes()[:-2] + b"  ")
+    assert not export(Job(digits), ["fp16"])[0].reused
+    assert (tuning.stored(digits), result_files.newest_in(digits)) == ([], None)
+    assert [Path(note.split()[0]).parent.name for note in notes if "damaged" in note] == ["tuning", "results"]
+    (digits.path / "weights.safetensors").write_bytes(b"x")
+    with pytest.raises(BadInput, match=r"weights\.safetensors is missing or damaged"):
+        weights.restore(digits)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        Architecture("timm/hf-hub:someone/model", 10),
+        Architecture("timm/resnet18", 10, {"checkpoint_path": "x.pt"}),
+    ],
+)
+def test_a_bundle_cannot_make_pipe_fetch_or_open_other_files(digits, architecture):
+    digits.update(architecture=architecture)
+    with pytest.raises(BadInput, match=r"timm has no model|pipe's to set"):
+        weights.restore(digits)
+
+
+def test_nothing_is_written_or_deleted_through_a_link(small, tmp_path):
+    export(Job(small), ["fp32"])
+    shutil.move(small.path / "onnx", outside := tmp_path / "outside")
+    (small.path / "onnx").symlink_to(outside)
+    for action in (lambda: export(Job(small), ["fp16"]), lambda: Bundle.create(small.path, small.manifest)):
+        with pytest.raises(BadInput, match="leads out of the bundle"):
+            action()
+    assert [path.name for path in outside.iterdir()] == ["fp32.onnx"]
+
+
+class Slow:
+    def work(self, seconds, is_alive):
+        for _ in range(int(seconds * 10)):
+            time.sleep(0.1)
+            if is_alive:
+                events.pulse()
+        return "done"
+
+
+def test_a_hung_process_times_out_and_a_busy_one_does_not():
+    with Worker(Slow) as worker:
+        worker._patience = 1.5  # only now, since starting it takes as long
+        assert worker.call("work", 2, True) == "done"
+        with pytest.raises(PipeError, match=r"no sign of life for 1\.5 s"):
+            worker.call("work", 60, False)
+
+
+def test_a_hung_row_fails_alone(small, tmp_path, monkeypatch):
+    export(Job(small), ["fp32", "fp16"])
+    hung, real = tmp_path / "hung.onnx", bench.artifact_for
+    os.mkfifo(hung)  # opening it waits for ever
+    monkeypatch.setattr(
+        bench,
+        "artifact_for",
+        lambda *given: replace(real(*given), path=hung) if given[1].precision == "fp16" else real(*given),
+    )
+    job = Job(small, Inputs(DataOptions(feeds=("pillow",))))
+    done = bench.evaluate(job, replace(ORT, precisions=("fp16", "fp32")), Selection(timeout=6))
+    assert [row.status for row in done.result.rows] == ["failed", "ok"]
+    assert "raise --timeout" in done.result.rows[0].reason
+
+
+def test_a_batch_that_cannot_fit_fails_its_row_at_once(small):
+    small.update(preprocess=replace(small.preprocess, size=(8192, 8192)))
+    (row,) = bench.evaluate(Job(small), replace(ORT, batch_sizes=(65536,))).result.rows
+    assert (row.status, "smaller --batch-size" in row.reason) == ("failed", True)
+
+
+NUMBERS = st.floats(0.01, 1)
+JSON = st.recursive(st.none() | st.booleans() | st.integers() | NUMBERS | st.text(), st.lists, max_leaves=4)
+
+
+@given(
+    st.lists(st.text(), min_size=2, max_size=5),
+    st.tuples(NUMBERS, NUMBERS, NUMBERS),
+    st.dictionaries(st.text(), JSON, max_size=3),
+    st.binary(),
+)
+def test_any_bundle_opens_as_it_was_saved(names, mean, anything, content):
+    manifest = Manifest(
+        Architecture("timm/x", len(names), anything),
+        Labels(tuple(names)),
+        Preprocess((3, 5), mean, mean, crop_fraction=0.1 + mean[0]),
+        names[0],
+        names[1],
+    )
+    recipe = Recipe({"a": "b"}, anything)
+    with tempfile.TemporaryDirectory() as folder:
+        with Bundle.create(Path(folder, "a"), manifest).writing("onnx/x", recipe) as (draft, details):
+            draft.write_bytes(content)
+            details |= anything
+        moved = Bundle(Path(shutil.move(Path(folder, "a"), Path(folder, "b"))))
+        assert replace(moved.manifest, files={}) == manifest
+        assert (moved.is_current("onnx/x", recipe), moved.manifest.files["onnx/x"].details) == (
+            True,
+            anything,
+        )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"labels": "abc"},
+        {"labels": ["a", "b"]},
+        {"data": 3},
+        {"training": {}},
+        {"architecture": {"name": 1, "classes": 3}},
+        {"format": "1"},
+    ],
+    ids=str,
+)
+def test_a_manifest_with_a_wrong_field_is_called_damaged(small, change):
+    files.write_json(small.path / MANIFEST, json.loads((small.path / MANIFEST).read_text()) | change)
+    with pytest.raises(BadInput, match="is damaged"):
+        Bundle(small.path)

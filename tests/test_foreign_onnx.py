@@ -1,0 +1,237 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
+
+from pipeline import tensorrt_library
+from pipeline.convert.contract import FP32
+from pipeline.engines.ort_session import open_session
+from pipeline.errors import BadInput, Unavailable
+from pipeline.measure.accuracy import log_softmax
+from pipeline.preprocess import PreprocessChanges
+from stages.build import build
+from stages.export import Exporter, export
+from stages.job import Inputs, Job
+from stages.load import LoadOptions, load
+from stages.options import MakeOptions
+from tests.helpers import colour_folders, pipe
+from tests.onnx_models import SIDE, classifier
+
+PICTURES = np.random.default_rng(0).integers(0, 256, (6, SIDE, SIDE, 3), np.uint8)
+PLAIN = PreprocessChanges(mean=(0,) * 3, std=(1,) * 3)
+# Its batch is in the middle for a while, where no guess can free it.
+TANGLED = [
+    ("Reshape", np.array([2, 192]), {}),
+    ("Transpose", None, {}),
+    ("Reshape", np.array([96, 2, 2]), {}),
+    ("Reshape", np.array([192, 2]), {}),
+    ("Transpose", None, {}),
+]
+KINDS = {
+    "old, with a batch of one": {"opset": 7, "batch": 1},
+    "a batch of four": {"batch": 4},
+    "keras": {"layout": "NHWC", "end": ["Softmax"], "opset": 11},
+    "grey": {"channels": 1, "batch": 1},
+    "bytes": {"layout": "NHWC", "element": TensorProto.UINT8},
+    "doubles": {"element": TensorProto.DOUBLE},
+    "our names, swapped": {"names": ("logits", "images")},
+    "external weights": {"save_as_external_data": True, "location": "m.data", "size_threshold": 100},
+    "probabilities spelt out": {"end": ["LogSoftmax", "Exp"]},
+    "one sigmoid": {"classes": 1, "end": ["Sigmoid"]},
+}
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def assert_same_probabilities(bundle, kind):
+    pictures = PICTURES[..., :1].repeat(3, axis=3) if kind.get("channels") == 1 else PICTURES
+    session = open_session(Path("m.onnx"))
+    given = pictures[..., : kind.get("channels", 3)]
+    given = given if kind.get("layout") == "NHWC" else given.transpose(0, 3, 1, 2)
+    given = {TensorProto.UINT8: given, TensorProto.DOUBLE: given / 255}.get(
+        kind.get("element"), np.float32(given / 255)
+    )
+    batch = kind.get("batch", 1)
+    theirs = np.concatenate(
+        [
+            session.run(None, {session.get_inputs()[0].name: each[None].repeat(batch, 0)})[0][:1]
+            for each in given
+        ]
+    )
+    Path("m.data").unlink(missing_ok=True)
+    (logits,) = open_session(Exporter(Job(bundle)).onnx(FP32).path).run(
+        ["logits"], {"images": bundle.preprocess.normalise(pictures)}
+    )
+    expected = theirs if kind.get("end") else np.exp(log_softmax(theirs))
+    np.testing.assert_allclose(np.exp(log_softmax(logits))[:, -expected.shape[1] :], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_it_gives_its_own_probabilities_and_is_narrowed_like_any_other(name, tmp_path, notes):
+    kind = KINDS[name]
+    bundle = load(
+        classifier("m.onnx", **kind),
+        LoadOptions(preprocess=PreprocessChanges() if name == "bytes" else PLAIN),
+    )
+    assert_same_probabilities(bundle, kind)
+    assert not [note for note in notes if "an image at a time" in note]
+    job = Job(bundle, Inputs(make=MakeOptions(str(colour_folders(tmp_path / "data", 10)), search_time=0)))
+    made = export(job)
+    assert [each.precision for each in made] == ["fp32", "fp16", "int8", "int8"]
+    assert all(each.details["check"]["relative_error"] < 0.2 for each in made)
+    if tensorrt_library.installed() and name in ("old, with a batch of one", "bytes"):
+        assert build(job, ["int8"])[0].details["tensors"][0]["shape"] == [-1, 3, SIDE, SIDE]
+
+
+def test_a_batch_size_that_cannot_be_freed_runs_an_image_at_a_time(notes):
+    kind = {"batch": 2, "flatten": TANGLED}
+    bundle = load(classifier("m.onnx", **kind), LoadOptions(preprocess=PLAIN))
+    assert "an image at a time" in notes[0]
+    assert_same_probabilities(bundle, kind)
+    with pytest.raises(Unavailable, match="no weights that can be put in fp16"):
+        export(Job(bundle), ["fp16"])
+
+
+def test_onnx_runtime_is_the_reference_and_torch_is_never_imported(tmp_path):
+    data = colour_folders(tmp_path / "data", 20)
+    said = pipe(
+        "load", classifier("m.onnx", layout="NHWC"), "--labels", data, "--data", data, cwd=tmp_path
+    ).stderr
+    assert "Assuming --size 8 --mean 0,0,0 --std 1,1,1" in said
+    arguments = (
+        "--engine",
+        "torch,ort",
+        "--precision",
+        "int8,fp32",
+        "--device",
+        "cpu",
+        "--rounds",
+        2,
+        "--iterations",
+        2,
+    )
+    done = pipe(
+        "bench",
+        *arguments,
+        "--feed",
+        "pillow",
+        "--json",
+        cwd=tmp_path,
+        status=3,
+        python_flags=["-X", "importtime"],
+    )
+    assert "| torch\n" not in done.stderr
+    rows = {row["id"]: row for row in done.json["rows"]}
+    assert "came as ONNX" in rows["torch-cpu-fp32-b32-pillow"]["reason"]
+    int8 = rows["ort-cpu-int8-b32-pillow"]
+    assert (done.json["reference"], int8["top1"], int8["speedup"]["against"]) == (
+        "ort-cpu-fp32-b32-pillow",
+        1,
+        done.json["reference"],
+    )
+    assert "PyTorch" not in done.json["ship"]["sentence"]
+
+
+def test_pipes_own_file_brings_its_labels_and_preprocessing(digits, notes):
+    bundle = load(str(digits.path / FP32.file), LoadOptions())
+    assert (bundle.preprocess, bundle.manifest.labels, notes) == (
+        digits.preprocess,
+        digits.manifest.labels,
+        [],
+    )
+
+
+def changed(change):
+    model = onnx.load(classifier("m.onnx"))
+    change(model.graph)
+    onnx.save(model, "m.onnx")
+
+
+def output(name):
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda graph: graph.output[0].CopyFrom(output("net1/Relu")),
+            r"no image classifier: it gives \[3, 8, 8\]",
+        ),
+        (lambda graph: graph.input.append(output("mask")), "no image classifier: it has 2 inputs"),
+        (
+            lambda graph: graph.input[0].CopyFrom(
+                helper.make_tensor_value_info("data", TensorProto.INT64, [1, 9])
+            ),
+            "no image classifier: its input is",
+        ),
+        (lambda graph: graph.output.append(output("net2/Reshape")), "Choose with --output"),
+        (lambda graph: setattr(graph.node[1], "op_type", "Unheard"), "ONNX Runtime cannot run"),
+    ],
+)
+def test_what_is_no_classifier_is_refused(change, message):
+    changed(change)
+    with pytest.raises(BadInput, match=message):
+        load("m.onnx", LoadOptions())
+
+
+def test_an_output_can_be_chosen_and_a_fixed_size_cannot_be_changed():
+    changed(lambda graph: graph.output.insert(0, output("net2/Reshape")))
+    assert load("m.onnx", LoadOptions(output="out")).manifest.architecture.classes == 3
+    with pytest.raises(BadInput, match="takes only 8x8"):
+        load("m.onnx", LoadOptions(output="out", preprocess=PreprocessChanges(size=(9, 9))))
+
+
+@pytest.mark.parametrize("location", ["gone.data", "../m.data"])
+def test_external_weights_are_read_only_from_the_models_folder(location):
+    model = onnx.load(classifier("m.onnx", **KINDS["external weights"]), load_external_data=False)
+    for entry in (
+        entry
+        for tensor in model.graph.initializer
+        for entry in tensor.external_data
+        if entry.key == "location"
+    ):
+        entry.value = location
+    Path("inner").mkdir()
+    Path("inner/m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(BadInput, match="Cannot read the weights"):
+        load("inner/m.onnx", LoadOptions())
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "right"),
+    [
+        ("resnet_2b.onnx", ["--mean", "0.4914,0.4822,0.4465", "--std", "0.2471,0.2435,0.2616"], 6925),
+        ("keras_cifar10.onnx", [], 6715),
+    ],
+)
+def test_published_files_score_their_right_answers(real_data, tmp_path, name, flags, right):
+    pipe(
+        "load", real_data / "models" / name, *flags, "--data", real_data / "cifar-10-batches-py", cwd=tmp_path
+    )
+    (row,) = pipe("eval", "--engine", "ort", "--precision", "fp32", "--json", cwd=tmp_path).json["rows"]
+    assert round(row["top1"] * 10_000) == right
+
+
+def test_the_model_zoos_mnist_gives_its_published_outputs(real_data, tmp_path):
+    folder, expected = real_data / "models/mnist-8", []
+    for number, case in enumerate(sorted(folder.glob("test_data_set_*"))):
+        pixels, scores = (
+            numpy_helper.to_array(onnx.load_tensor(case / f"{end}_0.pb")) for end in ("input", "output")
+        )
+        Image.fromarray(np.uint8(pixels[0, 0])).save(f"{number}.png")
+        expected.append(scores[0])
+    bundle = load(str(folder / "model.onnx"), LoadOptions(preprocess=PreprocessChanges(pixel_range=255)))
+    pictures = np.stack([Image.open(f"{number}.png").convert("RGB") for number in range(3)])
+    (logits,) = open_session(Exporter(Job(bundle)).onnx(FP32).path).run(
+        None, {"images": bundle.preprocess.normalise(pictures)}
+    )
+    np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-2)
+    found = pipe("predict", "0.png", "1.png", "2.png", "--json", cwd=tmp_path).json["predictions"]
+    assert [each["top"][0]["index"] for each in found] == [2, 0, 9]
