@@ -8,15 +8,13 @@ from threading import Event
 from typing import Any
 
 import torch
-from PIL import Image
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
 
 from pipeline import environment
 from pipeline.augment import MIRROR, PAD_CROP
 from pipeline.data import open_data
 from pipeline.feeds import open_feed
+from pipeline.feeds.dataloader import TorchLoader
 from pipeline.feeds.resident import Resident
 from pipeline.feeds.tensors import Streamed
 from pipeline.models.cifar_resnet import PREPROCESS, CifarResNet
@@ -42,34 +40,15 @@ class Contender:
         return done * SETTINGS.batch_size / (time.perf_counter() - start)
 
 
-class _Cifar(Dataset[tuple[Any, int]]):
-    """Does what torchvision's CIFAR10 does, which refuses files whose checksums it does not know."""
-
-    def __init__(self, data: str) -> None:
-        self._images = open_data(data).split("train")
-        crop, mirror = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
-        normalise = transforms.Normalize(PREPROCESS.mean, PREPROCESS.std)
-        self._transform = transforms.Compose([crop, mirror, transforms.ToTensor(), normalise])
-
-    def __len__(self) -> int:
-        return len(self._images)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        images: Any = self._images
-        return self._transform(Image.fromarray(images.images[index])), int(images.targets[index])
-
-
 def plain_batches(data: str) -> Iterator[Any]:
-    loader = DataLoader(
-        _Cifar(data),
-        SETTINGS.batch_size,
-        shuffle=True,
-        num_workers=2,
-        drop_last=True,
-        persistent_workers=True,
+    images, size = open_data(data).split("train"), SETTINGS.batch_size
+    loader, targets = (
+        TorchLoader(images, PREPROCESS, size, CPU, 2, SETTINGS.augment),
+        torch.from_numpy(images.targets),
     )
     while True:
-        yield from loader
+        order = torch.randperm(len(images))[: len(images) // size * size]
+        yield from zip(loader.tensors(order.numpy()), targets[order].split(size), strict=True)
 
 
 def plain_steps(data: str) -> Iterator[object]:

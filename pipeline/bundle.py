@@ -94,7 +94,10 @@ class Manifest:
             **{name: document[name] for name in ("source", "data", "training", "created")},
         )
         classes = manifest.architecture.classes
-        if not 2 <= classes <= MAX_CLASSES or (manifest.labels and len(manifest.labels.names) != classes):
+        fewest = 0 if manifest.architecture.is_autoencoder else 2
+        if not fewest <= classes <= MAX_CLASSES or (
+            manifest.labels and len(manifest.labels.names) != classes
+        ):
             raise ValueError(f"it has {classes} classes")
         if manifest.training is not None and (lacking := _TRAINING - manifest.training.keys()):
             raise KeyError(f"training.{min(lacking)}")

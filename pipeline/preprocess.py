@@ -141,6 +141,9 @@ class Preprocess:
         return {name: f"{flag_of(name)} {spell(name, value)}" for name, value in asdict(self).items()}
 
 
+IMAGENET = Preprocess((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop_fraction=0.875)
+
+
 @dataclass(frozen=True)
 class PreprocessChanges:
     """The preprocessing flags that the user gave."""

@@ -4,6 +4,7 @@ The bundle keeps a content hash of every image that has shaped it, under `roles/
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,11 +61,17 @@ def recorded(bundle: Bundle, *roles: str) -> set[str]:
     return {digest for role in present for digest in bundle.verified(role).read_text().split()}
 
 
-def for_training(data: Data) -> TrainingRoles:
+def for_training(data: Data, *, needs_labels: bool = True) -> TrainingRoles:
     if data.source == FAKE:
         events.note("These images are generated and their labels mean nothing, so only the speed counts.")
         data = fake.with_labels()
     images = data.first_of("train", "val")
+    is_scorable = images.targets is not None
+    if not (is_scorable or needs_labels):
+        data = data.changed(
+            lambda split: replace(split, targets=np.zeros(len(split), np.int64), classes=("",))
+        )
+        images = data.first_of("train", "val")
     if images.targets is None:
         raise BadInput(f"{data.source} has no labels to train on. Put its images in a folder for each class.")
     others = [name for name in ("val", "test") if name in data.readers and name != images.split]
@@ -72,14 +79,15 @@ def for_training(data: Data) -> TrainingRoles:
         return TrainingRoles(images, data.split(others[0]), carved=False)
 
     judged = _share_of_each_class(images, _JUDGED_SHARE, np.zeros(len(images), np.bool_))
-    scored = _share_of_each_class(images, 0 if others else _SCORED_SHARE, judged)
-    if not judged.any() or not (others or scored.any()):
+    keeps_some = is_scorable and not others
+    scored = _share_of_each_class(images, _SCORED_SHARE * keeps_some, judged)
+    if not judged.any() or (keeps_some and not scored.any()):
         raise BadInput(f"{data.source} has too few images in each class to hold some out. Add more.")
     training = ~(judged | scored)
     events.note(
         f"{data.source} has no validation split, so one is carved with a fixed seed: {training.sum():,} "
         f"images train, {judged.sum():,} pick the best epoch"
-        + ("." if others else f" and {scored.sum():,} are kept for scoring.")
+        + (f" and {scored.sum():,} are kept for scoring." if keeps_some else ".")
     )
     return TrainingRoles(
         images.take(np.flatnonzero(training)), images.take(np.flatnonzero(judged)), carved=True

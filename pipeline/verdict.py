@@ -97,8 +97,7 @@ def _compare_speed(result: Result, row: Row, timed: list[Row], reference: Row | 
     def speedup(kind: str) -> dict[str, Any] | None:
         if not (rates(row, kind) and rates(baseline, kind)):
             return None
-        ratio, low, high = rounds.paired_ratio(rates(row, kind), rates(baseline, kind))
-        return {"against": baseline.id, "ratio": ratio, "interval": None if low is None else [low, high]}
+        return rounds.speedup(rates(row, kind), rates(baseline, kind), baseline.id)
 
     row.speedup, row.fed_speedup = speedup("images_per_s"), speedup("fed_images_per_s")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipeline import cache, events, files
-from pipeline.bundle import BEST, LAST, MANIFEST, WEIGHTS, Bundle
+from pipeline.bundle import BEST, LAST, MANIFEST, WEIGHTS, Bundle, Manifest
 from pipeline.errors import BadInput
 from pipeline.images import is_litter
 
@@ -31,6 +31,9 @@ def is_bundle(path: Path) -> bool:
 def newest_bundle(
     suits: Callable[[Bundle], bool] = lambda _: True, *, with_weights: bool = True
 ) -> Bundle | None:
+    def is_usable(manifest: Manifest) -> bool:
+        return manifest.model_file in manifest.files and not manifest.architecture.is_autoencoder
+
     bundles = []
     for manifest in ARTIFACTS.glob(f"*/{MANIFEST}"):
         try:
@@ -38,9 +41,7 @@ def newest_bundle(
         except BadInput as error:
             events.warn(f"Passed over a bundle: {error}")
     usable = [
-        bundle
-        for bundle in bundles
-        if (bundle.manifest.model_file in bundle.manifest.files or not with_weights) and suits(bundle)
+        bundle for bundle in bundles if (is_usable(bundle.manifest) or not with_weights) and suits(bundle)
     ]
     newest = max(usable, key=lambda bundle: bundle.manifest.created, default=None)
     if newest:

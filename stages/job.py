@@ -33,6 +33,11 @@ class Job:
     inputs: Inputs = field(default_factory=Inputs)
 
     def __post_init__(self) -> None:
+        if self.bundle.manifest.architecture.is_autoencoder:
+            raise BadInput(
+                f"{self.bundle.path} is only pretrained, and gives no labels. Put a classifier on it with "
+                f"`pipe train --pretrained {self.bundle.path} --data FOLDER`."
+            )
         training = self.bundle.manifest.training
         if training and not training["history"]:
             raise BadInput(

@@ -122,6 +122,10 @@ class Timing:
         asked = self.rounds or DEFAULT_ROUNDS
         return min(asked, self.iterations or asked)
 
+    def share_of_round(self, number: int) -> int | None:
+        """Of `iterations`, if those were asked for."""
+        return self.iterations and len(range(number, self.iterations, self.turns))
+
     def __post_init__(self) -> None:
         require_range("--rounds", self.rounds, 2, 1000)
         require_range("--warmup", self.warmup, 0)

@@ -52,7 +52,7 @@ def summary(source: str | None, options: SummaryOptions) -> Summary:
     architecture = replace(architecture, classes=options.classes or architecture.classes)
     model = catalogue.build(architecture)
     catalogue.require_fit(model, architecture, preprocess)
-    numbers = blocks.numbers(model, transfer.head_of(model, architecture))
+    numbers = blocks.numbers(model, transfer.new_layers(model, architecture))
     return Summary(architecture, preprocess, layers.trace(model, preprocess.shape, numbers))
 
 

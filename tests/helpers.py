@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ def check_schema(document):
 
 
 def started(arguments, cwd, env=None, python_flags=(), stdout=subprocess.PIPE):
+    is_ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
     return subprocess.Popen(
         [sys.executable, "-P", *python_flags, "-m", "stages", *map(str, arguments)],
         cwd=cwd,
@@ -57,6 +59,8 @@ def started(arguments, cwd, env=None, python_flags=(), stdout=subprocess.PIPE):
         stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
+        # A shell starts a background job with Ctrl-C ignored, and its children inherit that.
+        preexec_fn=(lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) if is_ignored else None,
     )
 
 

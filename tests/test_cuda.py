@@ -19,6 +19,7 @@ from pipeline.devices import CPU, CUDA, Device, only_visible
 from pipeline.engines import ENGINES, Setting
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 from pipeline.feeds import open_feed
+from pipeline.profiling.records import Detail
 from pipeline.results import Row
 from pipeline.worker import Worker
 from stages.bench import runner, schedule
@@ -145,9 +146,9 @@ def test_rtx_is_told_to_compile_first_and_to_capture_its_own_graph(cuda, digits,
 def test_each_layer_gets_its_time_and_the_graph_is_left_alone(open_on, cuda):
     engine = open_on()
     engine.put(IMAGES)
-    seconds = engine.layer_seconds(runs=3)
-    assert len(seconds) > 10
-    assert list(seconds.values()) == pytest.approx([0.25e-3] * len(seconds))
+    layers = engine.profile(Detail(runs=3)).operators
+    assert len(layers) > 10
+    assert [layer.ms for layer in layers] == pytest.approx([0.25] * len(layers))
     assert np.isfinite(engine.infer(IMAGES)).all()
 
 

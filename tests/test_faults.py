@@ -135,7 +135,10 @@ def test_no_child_outlives_an_interrupt_or_a_kill(small, tmp_path, sent):
             time.sleep(0.05)
         time.sleep(1.5)
         command.send_signal(sent)
-        assert command.wait() == (130 if sent == signal.SIGINT else -9)
+        try:
+            assert command.wait(30) == (130 if sent == signal.SIGINT else -9)
+        finally:
+            command.kill()
     for _ in range(1 if sent == signal.SIGINT else 200):
         with suppress(psutil.NoSuchProcess):
             children = [

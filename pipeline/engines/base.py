@@ -14,6 +14,7 @@ from pipeline.bundle import Bundle
 from pipeline.devices import Device
 from pipeline.feeds import Images
 from pipeline.preprocess import FLOAT32, Floats
+from pipeline.profiling.records import Detail, Profile
 
 DEFAULT_BATCH_SIZE = 32
 MAX_BATCH_SIZE = 65536
@@ -36,6 +37,8 @@ class Setting:
     """On CUDA, whether a batch's kernels are replayed as one launch."""
     brief: bool = False
     """So few images will follow that a quick start is worth more than a quick run."""
+    profiled: bool = False
+    """Its runner will be asked to `profile`, for which most must be opened in another way."""
 
     def __str__(self) -> str:
         return f"{self.engine} {self.precision} on {self.device}"
@@ -85,6 +88,10 @@ class Runner(ABC):
 
     def infer(self, images: Images) -> Floats:
         return self.submit(images)()
+
+    @abstractmethod
+    def profile(self, detail: Detail) -> Profile:
+        """Run the batch in place some more times, operator by operator. It may be asked once."""
 
     def twin(self) -> "Runner":
         """Another stream of the same model, which another thread may run at the same time."""

@@ -13,6 +13,7 @@ from pipeline.engines.base import Engine, Runner, Setting, padded
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds import Images
 from pipeline.preprocess import Floats
+from pipeline.profiling.records import Detail, Operator, Profile
 
 
 class OpenVinoEngine(Engine):
@@ -41,7 +42,7 @@ class _Request(Runner):
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
         import openvino
 
-        self._setting, self._tensor = setting, openvino.Tensor
+        self._setting, self._tensor, self._artifact = setting, openvino.Tensor, artifact
         # Left to itself, it takes bf16 or fp16 wherever the CPU has them.
         floats = "bf16" if setting.precision == "bf16" else "f32"
         config = {
@@ -50,6 +51,7 @@ class _Request(Runner):
             "NUM_STREAMS": setting.streams,
             "INFERENCE_NUM_THREADS": setting.threads_per_stream * setting.streams,
             "ENABLE_CPU_PINNING": False,  # a pinned thread cannot step aside from the feed's
+            "PERF_COUNT": setting.profiled,
         }
         core = openvino.Core()
         try:
@@ -64,6 +66,24 @@ class _Request(Runner):
             raise Unavailable(f"OpenVINO would compute in {got} on this CPU. Use another --precision.")
         self._request = self._model.create_infer_request()
         self.options = {"threads": self._model.get_property("INFERENCE_NUM_THREADS")}
+
+    def profile(self, detail: Detail) -> Profile:
+        from pipeline.profiling.of_onnx import Names
+
+        for _ in range(detail.runs):  # it keeps each node's mean over all runs
+            self.run()
+        names, nodes = Names(self._artifact), self._request.get_profiling_info()
+        ran = [node for node in nodes if node.real_time]
+        return Profile.of_means(
+            [
+                Operator(
+                    names.of(node.node_name, node.node_type),
+                    node.node_type,
+                    1000 * node.real_time.total_seconds(),
+                )
+                for node in ran
+            ]
+        )
 
     def twin(self) -> Runner:
         twin = copy.copy(self)

@@ -17,6 +17,7 @@ from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.feeds import Images
 from pipeline.preprocess import Floats
+from pipeline.profiling.records import Detail, Profile
 
 _HOST = ("cpu", 0)
 _FIRST_WITHOUT_WAITING = (1, 27)
@@ -62,7 +63,20 @@ def _open(setting: Setting, artifact: Path, **provider_options: object) -> Any:
         fixed_batch=None if on_cpu else setting.batch_size,
         provider_options=provider_options,
         brief=setting.brief and on_cpu and setting.precision == "fp32",
+        profiled=setting.profiled,
     )
+
+
+def _profile(runner: Runner, session: Any, artifact: Path, detail: Detail) -> Profile:
+    from pipeline.profiling import of_onnx
+
+    for _ in range(detail.runs):
+        runner.run()
+    trace = Path(session.end_profiling())
+    try:
+        return of_onnx.read(trace, artifact, detail)
+    finally:
+        trace.unlink()
 
 
 def _describe(runner: Runner, session: Any, setting: Setting) -> None:
@@ -83,7 +97,7 @@ class _Bound(Runner):
     def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
         from onnxruntime import OrtValue
 
-        self._setting, self._values, self.options = setting, OrtValue, {}
+        self._setting, self._artifact, self._values, self.options = setting, artifact, OrtValue, {}
         self._classes, device = bundle.manifest.architecture.classes, setting.device
         self._open = functools.partial(_open, setting, artifact)
         self._bind(self._open())
@@ -124,6 +138,9 @@ class _Bound(Runner):
     def logits(self) -> Floats:
         return np.array(self._binding.copy_outputs_to_cpu()[0][: self._count])
 
+    def profile(self, detail: Detail) -> Profile:
+        return _profile(self, self._session, self._artifact, detail)
+
     def _bind(self, session: Any) -> None:
         self._session, self._binding = session, session.io_binding()
         self._outputs: dict[int, Any] = {}
@@ -142,6 +159,7 @@ class _OnCuda(CudaRunner):
         import onnxruntime
 
         super().__init__(setting, bundle)
+        self._artifact = artifact
         if not allows_tf32(setting.precision):  # or a convolution with no other kernel takes it all the same
             os.environ.setdefault(TF32_OVERRIDE, "0")
         options = {"user_compute_stream": self.stream.handle, "use_tf32": int(allows_tf32(setting.precision))}
@@ -171,6 +189,9 @@ class _OnCuda(CudaRunner):
         self.stream.synchronise()
         self._no_waiting = onnxruntime.RunOptions()
         self._no_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def profile(self, detail: Detail) -> Profile:
+        return _profile(self, self._session, self._artifact, detail)
 
     def enqueue(self) -> None:
         if self._may_be_copied:

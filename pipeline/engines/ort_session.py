@@ -1,6 +1,8 @@
 """ONNX Runtime sessions that run on the provider that was asked for, or not at all."""
 
 import functools
+import tempfile
+import uuid
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,6 +43,7 @@ def open_session(
     provider_options: Mapping[str, object] | None = None,
     simulate_int8: bool = False,
     brief: bool = False,
+    profiled: bool = False,
 ) -> Any:
     """`simulate_int8` computes in floats: a CPU's integer kernels would saturate on a file for TensorRT."""
     options = _options(threads)
@@ -50,6 +53,9 @@ def open_session(
         options.add_free_dimension_override_by_name(BATCH_AXIS, fixed_batch)
     if brief:  # the last level lays every weight out anew for the CPU's vectors
         options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_EXTENDED
+    if profiled:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(Path(tempfile.gettempdir(), f"pipe-{uuid.uuid4().hex}"))
     if simulate_int8:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = _create(path, device, options, provider_options or {})

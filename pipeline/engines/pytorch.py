@@ -13,7 +13,9 @@ from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.errors import Unavailable, is_out_of_memory, summarise
 from pipeline.feeds import Images
+from pipeline.measure.clock import Span, time_calls
 from pipeline.preprocess import Floats
+from pipeline.profiling.records import Detail, Profile
 
 if TYPE_CHECKING:
     import torch
@@ -82,10 +84,14 @@ def forward_of(setting: Setting, bundle: Bundle) -> Forward:
         )
     model = weights.restore(bundle).to(dtype)
     layout.to_channels_last(model, device)
+    run: Forward = model
+    if setting.profiled and setting.engine == "torch":  # hooks would break a compiled graph up
+        from pipeline.profiling import of_torch
+
+        run = of_torch.with_named_layers(model)
 
     def forward(images: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = model(images.to(dtype).contiguous(memory_format=torch.channels_last))
-        return logits.float()
+        return run(images.to(dtype).contiguous(memory_format=torch.channels_last)).float()
 
     return forward
 
@@ -97,6 +103,15 @@ def runner_for(setting: Setting, bundle: Bundle, forward: Forward, *, one_shape:
     runner = _OnCuda(setting, bundle, forward) if on_cuda else _OnCpu(forward, setting.batch_size * one_shape)
     runner.options |= {"channels_last": True, "threads": torch.get_num_threads()}
     return runner
+
+
+def _profile(runner: Runner, detail: Detail) -> Profile:
+    from pipeline.profiling import of_torch
+
+    def work() -> int:
+        return len(time_calls(runner.run, Span(detail.runs)))
+
+    return of_torch.record(work, detail, on_gpu=isinstance(runner, CudaRunner))
 
 
 class _OnCpu(Runner):
@@ -112,6 +127,9 @@ class _OnCpu(Runner):
     def run(self) -> None:
         with self._torch.inference_mode():
             self._logits = self._forward(self._images)
+
+    def profile(self, detail: Detail) -> Profile:
+        return _profile(self, detail)
 
     def logits(self) -> Floats:
         return self._logits[: self._count].numpy()
@@ -135,6 +153,9 @@ class _OnCuda(CudaRunner):
     def enqueue(self) -> None:
         with self._torch.cuda.stream(self._torch_stream):
             self._step()
+
+    def profile(self, detail: Detail) -> Profile:
+        return _profile(self, detail)
 
     def _eagerly(self) -> None:
         with self._torch.inference_mode():

@@ -36,6 +36,7 @@ class CompiledTorchEngine(TorchEngine):
 
         # Freezing folds each batch normalisation into its convolution, and lays the weights out once.
         config.freezing = True
+        config.cpp.enable_kernel_profile = setting.profiled
         forward = torch.compile(forward_of(setting, bundle), dynamic=False)
         try:  # it compiles here, so that no clock sees it
             runner = runner_for(setting, bundle, forward, one_shape=True)

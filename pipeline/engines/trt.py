@@ -14,6 +14,7 @@ from pipeline.engines.base import Engine, Runner, Setting
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 from pipeline.preprocess import UINT8
+from pipeline.profiling.records import Detail, Operator, Profile
 
 
 class TrtEngine(Engine):
@@ -66,24 +67,23 @@ class TrtRunner(CudaRunner):
         else:
             self._expect(self._context.execute_async_v3(self.stream.handle), "run")
 
-    def layer_seconds(self, runs: int) -> dict[str, float]:
-        """Each fused layer's mean time on the batch in place, in the order in which they run."""
-        seconds: dict[str, float] = defaultdict(float)
+    def profile(self, detail: Detail) -> Profile:
+        means: dict[str, float] = defaultdict(float)
         base: Any = self._trt.IProfiler
 
         class Profiler(base):
             def report_layer_time(self, layer_name: str, ms: float) -> None:
-                seconds[layer_name] += ms / 1000 / runs
+                means[layer_name] += ms / detail.runs
 
         # A profiler makes each run wait for its end, so it gets a context of its own.
         context, profiler = self._new_context(own_graph=False), Profiler()
         self._expect(context.execute_async_v3(self.stream.handle), "run")
         self.stream.synchronise()
         context.profiler = profiler
-        for _ in range(runs):
+        for _ in range(detail.runs):
             self._expect(context.execute_async_v3(self.stream.handle), "run")
             self.stream.synchronise()
-        return dict(seconds)
+        return Profile.of_means([Operator(name, "layer", ms) for name, ms in means.items()])
 
     def _new_context(self, *, own_graph: bool) -> Any:
         trt, engine = self._trt, self._engine

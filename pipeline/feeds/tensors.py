@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from pipeline.augment import Draws
+from pipeline.augment import Draws, select
 from pipeline.data.dataset import Indices
 from pipeline.feeds.base import CudaImages, Feed
 
@@ -15,6 +15,21 @@ from pipeline.feeds.base import CudaImages, Feed
 class TensorFeed(Protocol):
     def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
         """One pass over `order`, in batches. `draws` has a row for each place in it."""
+
+
+class Preloaded:
+    """A feed's first batch, again and again from the device: what training would do with a free feed."""
+
+    def __init__(self, feed: TensorFeed, batch_size: int) -> None:
+        self._feed, self._batch_size = feed, batch_size
+        self._batch: Tensor | None = None
+
+    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+        if self._batch is None:
+            first = slice(self._batch_size)
+            (self._batch,) = self._feed.tensors(order[first], select(draws or {}, first))
+        for start in range(0, len(order), self._batch_size):
+            yield self._batch[: len(order) - start]
 
 
 class Streamed:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,11 @@ def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float,
         return math.exp(logs[0]), None, None
     reach = student(len(logs) - 1, ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
     return math.exp(logs.mean()), math.exp(logs.mean() - reach), math.exp(logs.mean() + reach)
+
+
+def speedup(ours: Sequence[float], theirs: Sequence[float], against: str) -> dict[str, Any]:
+    ratio, low, high = paired_ratio(ours, theirs)
+    return {"against": against, "ratio": ratio, "interval": None if low is None else [low, high]}
 
 
 def are_tied(ours: Sequence[float], theirs: Sequence[float]) -> bool:

@@ -2,6 +2,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 CAPTURED, ONNX = "captured/", "onnx/"
+PATCHVAE, AUTOENCODER = "patchvae", "patchvae-autoencoder"
 MAX_CLASSES = 10**6
 
 
@@ -10,7 +11,7 @@ class Architecture:
     """Enough to make the model again, without its weights."""
 
     name: str
-    """`timm/NAME`, `torchvision/NAME` or `cifar_resnetN`; or `captured/NAME` or `onnx/NAME`."""
+    """One that `--arch` takes, or `captured/NAME` or `onnx/NAME`."""
     classes: int
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the constructor."""
@@ -18,6 +19,11 @@ class Architecture:
     @property
     def is_onnx(self) -> bool:
         return self.name.startswith(ONNX)
+
+    @property
+    def is_autoencoder(self) -> bool:
+        """Whether it is only pretrained, and has no classes."""
+        return self.name == AUTOENCODER
 
     @property
     def is_graph(self) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from pipeline.errors import BadInput, near_matches, summarise
-from pipeline.models import cifar_resnet
+from pipeline.models import cifar_resnet, patchvae
 from pipeline.models.architecture import Architecture
 from pipeline.models.pretrained import Pretrained
 from pipeline.preprocess import Preprocess
@@ -119,9 +119,9 @@ def require_fit(model: nn.Module, architecture: Architecture, preprocess: Prepro
 
 
 def full_name(name: str) -> str:
-    if name.partition("/")[0] in HUBS or cifar_resnet.depth_of(name):
+    if name.partition("/")[0] in HUBS or name in patchvae.NAMES or cifar_resnet.depth_of(name):
         return name
-    known = list(cifar_resnet.NAMES)
+    known = [*cifar_resnet.NAMES, *patchvae.NAMES]
     # Only timm tags a name in lower case, as in resnet18.a1_in1k.
     for hub in ("timm",) if name.partition(".")[2].islower() else HUBS:
         known += _hub(hub).names()
@@ -133,7 +133,7 @@ def full_name(name: str) -> str:
 
 def _family(name: str) -> Family:
     hub = name.partition("/")[0]
-    return _hub(hub) if hub in HUBS else cifar_resnet
+    return _hub(hub) if hub in HUBS else patchvae if name in patchvae.NAMES else cifar_resnet
 
 
 def _hub(name: str) -> Hub:

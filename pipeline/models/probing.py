@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from pipeline import events
 from pipeline.errors import BadInput
 from pipeline.measure.accuracy import log_softmax
-from pipeline.preprocess import Floats, Preprocess, PreprocessChanges
+from pipeline.preprocess import IMAGENET, Floats, Preprocess, PreprocessChanges
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(1, 3, 1, 1)
 """The weights with which Pillow makes a picture grey."""
 SMALLEST_PROBABILITY = 1e-37
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_IMAGENET = {"mean": IMAGENET.mean, "std": IMAGENET.std}
 _SMALL_SIDE = 64
 _IMAGES = 5
 
@@ -34,7 +34,7 @@ def preprocess_for(
     usual: dict[str, Any] = (
         {"mean": (0.0,) * 3, "std": (1.0,) * 3} if is_plain or takes_bytes or channels == 1 else _IMAGENET
     )
-    fraction = 1.0 if max(height, width) <= _SMALL_SIDE or usual is not _IMAGENET else 0.875
+    fraction = 1.0 if max(height, width) <= _SMALL_SIDE or usual is not _IMAGENET else IMAGENET.crop_fraction
     pixel_range = 255 if takes_bytes else 1 if usual is _IMAGENET else changes.pixel_range or 1
     found = changes.apply(
         Preprocess((height, width), **usual, crop_fraction=fraction, pixel_range=pixel_range)

@@ -17,6 +17,12 @@ def head_of(model: nn.Module, architecture: Architecture) -> list[str]:
     return [key for key, tensor in model.state_dict().items() if tensor.shape != other[key].shape]
 
 
+def new_layers(model: nn.Module, architecture: Architecture) -> list[str]:
+    """The keys that are always trained: the head's, and those of any layers that the model counts with it."""
+    others = getattr(model, "NEW_LAYERS", ())
+    return [key for key in model.state_dict() if key.startswith(others)] + head_of(model, architecture)
+
+
 def count_classes(state: Mapping[str, Tensor], architecture: Architecture) -> int:
     head = head_of(catalogue.outline(architecture), architecture)
     return next((len(state[key]) for key in head if key in state and state[key].ndim), architecture.classes)

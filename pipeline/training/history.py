@@ -10,12 +10,12 @@ class Epoch:
     epoch: int
     lr: float
     train_loss: float
-    train_top1: float
+    train_top1: float | None
     train_top5: float | None
     val_loss: float
-    val_top1: float
+    val_top1: float | None
     val_top5: float | None
-    val_balanced_top1: float
+    val_balanced_top1: float | None
     images_per_s: float
     data_ms: float
     step_ms: float
@@ -70,4 +70,6 @@ class Position:
 
 
 def _merit(epoch: Epoch) -> float:
+    if epoch.val_balanced_top1 is None:  # there are no labels
+        return -epoch.val_loss
     return round(epoch.val_balanced_top1, 12)  # equal means of recalls may differ in their last bit

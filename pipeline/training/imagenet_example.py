@@ -11,11 +11,10 @@ from pipeline.augment import MIRROR, RESIZED_CROP
 from pipeline.errors import BadInput, summarise
 from pipeline.models import catalogue, checkpoint, transfer
 from pipeline.models.pretrained import Pretrained
-from pipeline.preprocess import Preprocess
+from pipeline.preprocess import IMAGENET
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 
-_PREPROCESS = Preprocess((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop_fraction=0.875)
 _FIXED = {
     "optimizer": "sgd",
     "schedule": "step",
@@ -68,7 +67,7 @@ def read(path: Path, arch: str | None, args: dict[str, Any], classes: int) -> Co
             state[key] = state[key][:classes]
             moments[key] = {k: v[:classes] for k, v in moments.get(key, {}).items() if torch.is_tensor(v)}
     resumed = Checkpoint(state, moments, Position(epochs_done))
-    return Continued(Pretrained(model, architecture, _PREPROCESS, None), settings, resumed)
+    return Continued(Pretrained(model, architecture, IMAGENET, None), settings, resumed)
 
 
 def _optimiser_settings(group: dict[str, Any], scheduler: dict[str, Any], epochs_done: int) -> dict[str, Any]:

@@ -2,30 +2,31 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from threading import Event
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from pipeline import events
 from pipeline.data.dataset import Indices
 from pipeline.errors import CheckFailed
 from pipeline.feeds.tensors import TensorFeed
-from pipeline.measure.accuracy import Accuracy, Scorer
 from pipeline.models import blocks, layout, transfer
+from pipeline.models.patchvae import PatchVae
 from pipeline.training import optimiser, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, Position, Tally
+from pipeline.training.objectives import Classifying, Rebuilding, Validation
 from pipeline.training.settings import Settings
 from pipeline.training.team import Team
 
-_AUXILIARY_WEIGHT = 0.3  # Szegedy et al., "Going Deeper with Convolutions"
+PHASES = DATA, FORWARD, BACKWARD, UPDATE = ("data", "forward", "backward", "update")
 _STEPS_BETWEEN_GPU_READINGS = 10  # each reading makes the host wait for the GPU
 
 
@@ -39,16 +40,37 @@ class Diverged(CheckFailed):
     """The loss, the weights or the outputs are no longer finite."""
 
 
+@dataclass(frozen=True)
+class Manner:
+    """How the steps are taken. Real training changes only `compiled`; the rest is for measuring it."""
+
+    compiled: bool = False
+    channels_last: bool = True
+    forward_only: bool = False
+    phase: Callable[[str], AbstractContextManager[object]] = nullcontext
+    """Entered around each of a step's PHASES, by its name."""
+
+
 class Trainer:
     def __init__(
-        self, model: nn.Module, training: Labelled, settings: Settings, team: Team, *, compiled: bool = False
+        self,
+        model: nn.Module,
+        training: Labelled,
+        settings: Settings,
+        team: Team,
+        manner: Manner | None = None,
     ) -> None:
         self._training, self._settings, self._team, self._device = training, settings, team, team.device
-        layout.to_channels_last(model, self._device)
+        self._manner = manner = manner or Manner()
+        if manner.channels_last:
+            layout.to_channels_last(model, self._device)
+        model.to(self._device)
+        self.objective = (
+            Rebuilding() if isinstance(model, PatchVae) else Classifying(settings.label_smoothing)
+        )
         self.model = model
         self.position = Position()
         self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
-        self.classes = 0
         _hasten_statistics(model, self.steps_per_epoch)
         self._optimiser = optimiser.make(model, settings)
         dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
@@ -56,7 +78,7 @@ class Trainer:
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.precision == "fp16")
         self._shared = None if team.is_alone else self._share(model)
         forward = model if self._shared is None else self._shared
-        self._forward: Any = torch.compile(forward, dynamic=False) if compiled else forward
+        self._forward: Any = torch.compile(forward, dynamic=False) if manner.compiled else forward
 
     def checkpoint(self) -> Checkpoint:
         state = self.model.state_dict()
@@ -105,16 +127,16 @@ class Trainer:
             sums, since = sums.zero_(), time.perf_counter()
         next(batches, None)  # lets the feed end its pass, and keep its pipeline for the next
 
-    def validate(self, judging: Labelled, stop: Event) -> Accuracy | None:
+    def validate(self, judging: Labelled, stop: Event) -> Validation | None:
         """`judging.feed` holds this rank's share of the images. None if any rank was asked to stop."""
         self._team.share_buffers(self.model)
         self.model.eval()
         mine = np.arange(len(judging.targets))[self._team.seat.share]
-        scorer, done, is_finite = Scorer(len(judging.targets), judging.targets), 0, True
+        scorer, done, is_finite = self.objective.tally(judging.targets), 0, True
         for images in judging.feed.tensors(np.arange(len(mine))):
             events.emit(events.Progress(f"Validating epoch {self.position.epochs_done + 1}", done, len(mine)))
             with torch.no_grad():
-                logits = self.model(images).cpu().numpy()
+                logits = self.model(self._laid_out(images)).cpu().numpy()
             is_finite = bool(np.isfinite(logits).all())
             if stop.is_set() or not is_finite:
                 break
@@ -123,18 +145,15 @@ class Trainer:
         scorers, finite, whole = zip(*self._team.gather((scorer, is_finite, done == len(mine))), strict=True)
         if not all(finite):
             raise Diverged
-        total = Scorer(len(judging.targets), judging.targets)
-        for each in scorers:
-            total.merge(each)
-        return total.accuracy() if all(whole) else None
+        return self.objective.conclude(list(scorers)) if all(whole) else None
 
-    def close_epoch(self, accuracy: Accuracy) -> None:
+    def close_epoch(self, accuracy: Validation) -> None:
         tally = self.position.tally
         epoch = Epoch(
             epoch=self.position.epochs_done + 1,
             lr=self._rate(self.steps_per_epoch),
             train_loss=tally.loss / tally.images,
-            train_top1=tally.top1 / tally.images,
+            train_top1=None if accuracy.top1 is None else tally.top1 / tally.images,
             train_top5=None if accuracy.top5 is None else tally.top5 / tally.images,
             val_loss=accuracy.loss,
             val_top1=accuracy.top1,
@@ -147,28 +166,29 @@ class Trainer:
         self.position = Position(epoch.epoch, Tally(), [*self.position.history, epoch])
 
     def _step(self, batches: Iterator[tuple[Tensor, Tensor]], rate: float, sums: Tensor) -> None:
-        parts = self._settings.accumulate
+        parts, phase, learns = self._settings.accumulate, self._manner.phase, not self._manner.forward_only
         for part in range(1, parts + 1):
-            images, targets = next(batches)
+            with phase(DATA):
+                images, targets = next(batches)
+                images = self._laid_out(images)
             with self._shared.no_sync() if self._shared is not None and part < parts else nullcontext():
-                with self._autocast:
-                    output = self._forward(images)
-                    logits, *auxiliary = output if isinstance(output, tuple) else (output,)
-                    loss = self._loss(logits, targets)
-                    extra = [self._loss(each, targets) for each in auxiliary if each is not None]
-                self._scaler.scale((loss + _AUXILIARY_WEIGHT * sum(extra)) / parts).backward()
-            self.classes = logits.shape[1]
-            hits = logits.detach().topk(min(5, self.classes)).indices == targets[:, None]
-            sums[0] += len(targets)
-            sums[1:4] += torch.stack([loss.detach() * len(targets), hits[:, 0].sum(), hits.sum()])
-        for group in self._optimiser.param_groups:
-            group["lr"] = rate
-        self._scaler.step(self._optimiser)
-        self._scaler.update()
-        self._optimiser.zero_grad()
+                with phase(FORWARD), self._autocast, torch.set_grad_enabled(learns):
+                    loss, shown = self.objective.loss(self._forward(images), targets)
+                    sums[0] += len(targets)
+                    sums[1:4] += shown
+                if learns:
+                    with phase(BACKWARD):
+                        self._scaler.scale(loss / parts).backward()
+        if learns:
+            with phase(UPDATE):
+                for group in self._optimiser.param_groups:
+                    group["lr"] = rate
+                self._scaler.step(self._optimiser)
+                self._scaler.update()
+                self._optimiser.zero_grad()
 
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(logits, targets, label_smoothing=self._settings.label_smoothing)
+    def _laid_out(self, images: Tensor) -> Tensor:
+        return images if self._manner.channels_last else images.contiguous()
 
     def _rate(self, step: int) -> float:
         return schedule.rate(self._settings, self.position.epochs_done + (step - 0.5) / self.steps_per_epoch)

@@ -93,9 +93,7 @@ class RowRunner:
     def take_turn(self, number: int, timing: Timing) -> list[float]:
         """One round: time the way from files to labels, and then the engine alone, whose times it returns."""
         self._time_fed(self._parts[number % len(self._parts)], scores=number < len(self._parts))
-        span = (
-            Span(len(range(number, timing.iterations, timing.turns))) if timing.iterations else _ENGINE_ROUND
-        )
+        span = Span(calls) if (calls := timing.share_of_round(number)) else _ENGINE_ROUND
         self._put(self._setting.batch_size)
         return self.time_engine(span)
 

@@ -23,11 +23,18 @@ def next_steps(terminal: Terminal, bundle: Bundle, *, has_loss: bool = False) ->
         "tune": [tuned, predict],
     }
     steps = after.get(terminal.command, [predict])
+    if bundle.manifest.architecture.is_autoencoder:
+        steps = [
+            (
+                f"pipe train --arch patchvae --pretrained {path} --freeze all --data FOLDER",
+                "put a classifier on its trunk",
+            )
+        ]
     if terminal.command in ("bench", "eval"):
         steps.insert(0, (f"pipe report {path}", "write this up as one HTML page"))
     if has_loss:
         steps.insert(0, (f"pipe explain {path}{data}", "find where the accuracy went"))
-    if bundle.manifest.data == DIGITS:
+    if bundle.manifest.data == DIGITS and not bundle.manifest.architecture.is_autoencoder:
         steps += [
             ("pipe run --data my-photos", "train on your own data, with a folder for each class"),
             ("pipe run timm/resnet50.a1_in1k --data imagenet", "start from a published model"),

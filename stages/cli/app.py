@@ -68,7 +68,7 @@ def invoke(arguments: list[str]) -> int:
     as_json, debug = "--json" in arguments, "--debug" in arguments
     _prepare_process(debug=debug)
     follows = (
-        command in ("train", "run", "eval")
+        command in ("train", "pretrain", "bench-train", "run", "eval")
         and os.environ.get("RANK", "0") != "0"
         and "MASTER_ADDR" in os.environ
     )

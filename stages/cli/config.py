@@ -12,7 +12,7 @@ from pipeline import files
 from pipeline.errors import BadInput, near_matches
 
 _PATHS = ("data", "calibration", "pretrained", "labels", "weights", "out", "bundle", "recipe", "save")
-_HEADINGS = {"pipe", "train", "run"}
+_HEADINGS = {"pipe", "train", "pretrain", "run"}
 _KEY = re.compile(r"\s*[a-z]")  # a title has a capital: any other first line is a setting that lacks its =
 
 

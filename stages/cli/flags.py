@@ -14,7 +14,7 @@ import typer
 from pipeline import events, workspace
 from pipeline.bundle import Bundle
 from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
-from pipeline.errors import BadInput, require_choice
+from pipeline.errors import BadInput, flag_of, require_choice
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.preprocess import FLOAT32, PreprocessChanges
 from stages.options import (
@@ -289,10 +289,16 @@ def one(flag: str, values: tuple[T, ...]) -> T | None:
     return values[0] if values else None
 
 
-def require_writable(save: Path | None) -> None:
+def refuse(when: str, **given: object) -> None:
+    for name, value in given.items():
+        if value is not None and value is not False:
+            raise BadInput(f"{flag_of(name)} applies {when}. Leave it out.")
+
+
+def require_writable(save: Path | None, flag: str = "--save") -> None:
     folder = save and next(parent for parent in save.absolute().parents if parent.exists())
     if save and folder and (save.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK)):
-        raise BadInput(f"Cannot write a file at {save}. Give --save a name such as result.json.")
+        raise BadInput(f"Cannot write a file at {save}. Give {flag} a name such as result.json.")
 
 
 def share(flag: str, text: str, suspicious: float) -> float:

@@ -26,6 +26,11 @@ def bundle(terminal: Terminal, bundle: Bundle) -> None:
         "preprocess": asdict(manifest.preprocess),
         "history": training["history"] if training else [],
     }
+    if manifest.architecture.is_autoencoder:
+        drawn = [short(bundle.path / name) for name in manifest.files if name.endswith(".png")]
+        terminal.say(f"{short(bundle.path)}: a pretrained PatchVAE.", "bold")
+        terminal.say(f"See what it has learnt in {' and '.join(drawn)}." if drawn else "")
+        return
     classes = f"{manifest.architecture.classes:,} classes{'' if manifest.labels else ' with no labels'}"
     terminal.say(f"{short(bundle.path)}: {manifest.architecture.name}, {classes}.", "bold")
     if training and training["best_epoch"]:

@@ -16,7 +16,7 @@ _GAP = 2
 class Column(NamedTuple):
     header: str
     """A leading > aligns the column to the right."""
-    cell: Callable[[Row], str | None]
+    cell: Callable[[Any], str | None]
 
 
 def new(*headers: str) -> Table:
@@ -110,41 +110,49 @@ def of_trials(trials: list[dict[str, Any]], chosen: str) -> Table:
 
 
 def of_rows(rows: list[Row], width: int) -> list[Table]:
-    """The figures, and then how they compare. A wide table is split into parts that each name the rows."""
-
-    def needs(columns: list[Column]) -> int:
-        texts = ([*c.header.lstrip(">").split("\n"), *(c.cell(row) or "-" for row in rows)] for c in columns)
-        return sum(max(map(len, lines)) + _GAP for lines in texts) - _GAP
-
-    def table(columns: list[Column]) -> Table:
-        made = new(*(column.header for column in columns))
-        for row in rows:
-            made.add_row(*(column.cell(row) or "-" for column in columns))
-        return made
-
+    """The figures, and then how they compare."""
     names = _NAMES + [column for column in _SETTINGS if _varies(column, rows)]
     ranks = dict(zip(map(id, rows), places(rows), strict=True))
     against = (
         [*_AGAINST_REFERENCE, Column("speed\nrank", lambda row: ranks[id(row)])] if len(rows) > 1 else []
     )
-    accuracy, cost, gpu, against = (
-        [c for c in part if any(map(c.cell, rows))] for part in (_ACCURACY, _COST, _ON_THE_GPU, against)
-    )
+    accuracy, cost, gpu, against = (filled(part, rows) for part in (_ACCURACY, _COST, _ON_THE_GPU, against))
     names_again = [column for column in names if _varies(column, rows)] or names[:1]
-    if needs(names_again) > width // 2:  # which would leave room for hardly a figure
+    if _width_of(names_again, rows) > width // 2:  # which would leave room for hardly a figure
         numbers = {id(row): str(number) for number, row in enumerate(rows, start=1)}
         number = Column("#", lambda row: numbers[id(row)])
         names, names_again = (
             [number, *names],
             [number, *(column for column in _NAMES if _varies(column, rows))],
         )
-    fits = needs(names + accuracy + cost) <= width or len(cost) < 2
+    fits = _width_of(names + accuracy + cost, rows) <= width or len(cost) < 2
+    groups = [accuracy + cost, gpu, against] if fits else [accuracy, cost, gpu, against]
+    return fitted(rows, names, names_again, groups, width)
+
+
+def filled(columns: list[Column], rows: list[Any]) -> list[Column]:
+    return [column for column in columns if any(map(column.cell, rows))]
+
+
+def fitted(
+    rows: list[Any], names: list[Column], names_again: list[Column], groups: list[list[Column]], width: int
+) -> list[Table]:
+    """A table for each group. A wide one is split into parts that each name the rows."""
     parts: list[list[Column]] = []
-    for group in filter(None, [accuracy + cost, gpu, against] if fits else [accuracy, cost, gpu, against]):
+    for group in groups:
         for column in group:
-            if column is group[0] or needs([*parts[-1], column]) > width:
+            if column is group[0] or _width_of([*parts[-1], column], rows) > width:
                 parts.append(list(names_again if parts else names))
-                if len(parts) == 1 and needs([*names, column]) > width:
+                if len(parts) == 1 and names != names_again and _width_of([*names, column], rows) > width:
                     parts.append(list(names_again))
             parts[-1].append(column)
-    return list(map(table, parts))
+    made = [new(*(column.header for column in columns)) for columns in parts]
+    for table, columns in zip(made, parts, strict=True):
+        for row in rows:
+            table.add_row(*(plain(column.cell(row) or "-") for column in columns))
+    return made
+
+
+def _width_of(columns: list[Column], rows: list[Any]) -> int:
+    texts = ([*c.header.lstrip(">").split("\n"), *(c.cell(row) or "-" for row in rows)] for c in columns)
+    return sum(max(map(len, lines)) + _GAP for lines in texts) - _GAP

@@ -17,12 +17,12 @@ from pipeline.feeds.base import is_fitted
 from pipeline.measure.accuracy import log_softmax
 from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.measure.rounds import student
-from pipeline.preprocess import INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
+from pipeline.preprocess import IMAGENET, INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
 from stages.explain.findings import Suspect
 from stages.explain.steps import batches, logits_of
 
 _VALUES = {
-    "ImageNet's mean and std": (1, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "ImageNet's mean and std": (1, IMAGENET.mean, IMAGENET.std),
     "pixels of -1..1": (1, (0.5,) * 3, (0.5,) * 3),
     "no mean and std": (1, (0.0,) * 3, (1.0,) * 3),
     "pixels of 0..255": (255, (0.0,) * 3, (1.0,) * 3),

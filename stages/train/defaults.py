@@ -12,13 +12,14 @@ from pipeline import augment, environment, events
 from pipeline.data import DIGITS, Dataset
 from pipeline.errors import BadInput
 from pipeline.images import stored_size
-from pipeline.models.architecture import Architecture
+from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
 from pipeline.preprocess import Preprocess
 from pipeline.training.settings import ALL, Settings
 from pipeline.training.team import Team
 from stages.train.options import TrainOptions
 
 PRETRAINED = "timm/resnet18.a1_in1k"
+PRETRAINING = {"optimizer": "adam", "lr": 1e-3, "augment": (), "balance": False, "label_smoothing": 0.0}
 _SMALL_SIDE = 64
 _SMALLEST_FOR_PRETRAINED = 128
 _MIN_STEPS_PER_EPOCH = 16
@@ -47,14 +48,16 @@ def with_model(options: TrainOptions, images: Dataset) -> TrainOptions:
     if not isinstance(images.images, list):
         return replace(options, arch="cifar_resnet8" if images.source == DIGITS else "cifar_resnet20")
     events.note(f"With no model named, {PRETRAINED} is fine-tuned. --arch NAME trains from scratch instead.")
-    side = int(np.clip(2 * max(_usual_size(images)) // 32 * 32, _SMALLEST_FOR_PRETRAINED, 224))
+    side = int(np.clip(2 * max(usual_size(images)) // 32 * 32, _SMALLEST_FOR_PRETRAINED, 224))
     preprocess = replace(options.preprocess, size=options.preprocess.size or (side, side))
     return replace(options, pretrained=PRETRAINED, preprocess=preprocess)
 
 
 def from_scratch(usual: Preprocess, architecture: Architecture, images: Dataset) -> Preprocess:
     """A CIFAR ResNet takes small pictures at their own size."""
-    size = _usual_size(images)
+    size = usual_size(images)
+    if architecture.name in (PATCHVAE, AUTOENCODER):  # whose maps must tile the picture, at any scale
+        return usual if max(size) <= max(usual.size) else replace(usual, size=(_SMALL_SIDE, _SMALL_SIDE))
     return replace(usual, size=size) if _is_cifar_net(architecture) and max(size) <= _SMALL_SIDE else usual
 
 
@@ -71,7 +74,7 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
     epochs = given.get("epochs", 20 if task.fine_tunes else 30)
     batch_size, accumulate = _batch_size(given, task, team.seat.ranks), chosen.accumulate
     lr = _rate_at_128(optimizer, task, given, has_batch_norm) * math.sqrt(batch_size * accumulate / 128)
-    kinds = _augment(task)
+    kinds = augmentation(task.images, mirror=task.mirror, crops=not task.fine_tunes)
     usual: dict[str, Any] = {
         "epochs": epochs,
         "patience": 5 if task.fine_tunes and "epochs" not in given else 0,
@@ -128,9 +131,13 @@ def _rate_at_128(optimizer: str, task: Task, given: dict[str, Any], has_batch_no
     return 0.01 if _is_cifar_net(task.architecture) else 2e-3 if has_batch_norm else 3e-4
 
 
-def _augment(task: Task) -> tuple[str, ...]:
-    crop = augment.PAD_CROP if max(_usual_size(task.images)) <= _SMALL_SIDE else augment.RESIZED_CROP
-    return (crop,) * (not task.fine_tunes) + (augment.MIRROR,) * task.mirror
+def augmentation(images: Dataset, *, mirror: bool, crops: bool = True) -> tuple[str, ...]:
+    crop = augment.PAD_CROP if is_small(images) else augment.RESIZED_CROP
+    return (crop,) * crops + (augment.MIRROR,) * mirror
+
+
+def is_small(images: Dataset) -> bool:
+    return max(usual_size(images)) <= _SMALL_SIDE
 
 
 def _is_unbalanced(images: Dataset) -> bool:
@@ -156,7 +163,7 @@ def _is_cifar_net(architecture: Architecture) -> bool:
     return architecture.name.startswith("cifar_resnet")
 
 
-def _usual_size(images: Dataset) -> tuple[int, int]:
+def usual_size(images: Dataset) -> tuple[int, int]:
     if not isinstance(images.images, list):
         return images.images.shape[1], images.images.shape[2]
     width, height = np.median([stored_size(str(path)) for path in images.sample(9).images], axis=0)

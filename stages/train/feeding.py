@@ -6,6 +6,7 @@ from pipeline import environment, roles
 from pipeline.augment import RESIZED_CROP
 from pipeline.bundle import Manifest
 from pipeline.data import Dataset
+from pipeline.data.dataset import Indices
 from pipeline.devices import Device
 from pipeline.errors import BadInput
 from pipeline.feeds import default_feed, open_feed, resident
@@ -37,7 +38,6 @@ def open_both(
 ) -> tuple[Labelled, Labelled]:
     """The feeds for training and for judging. The second holds only this rank's share."""
     seat, preprocess, labels = team.seat, manifest.preprocess, manifest.labels
-    assert labels is not None
     batch_size = settings.batch_size // seat.ranks
     threads = max(1, environment.usable_cpus() // seat.local_ranks if workers is None else workers)
 
@@ -48,9 +48,12 @@ def open_both(
         device = Device(team.device.type, team.device.index or 0)
         return Streamed(open_feed(name, reduced, preprocess, batch_size, device, threads), team.device)
 
+    def targets(dataset: Dataset) -> Indices:
+        return roles.renumber(dataset, labels) if labels else np.zeros(len(dataset), np.int64)
+
     training, judging, _ = images
     share = judging.take(np.arange(len(judging))[seat.share])
     return (
-        Labelled(feed(training, settings.augment), roles.renumber(training, labels), preprocess.size),
-        Labelled(feed(share), roles.renumber(judging, labels), preprocess.size),
+        Labelled(feed(training, settings.augment), targets(training), preprocess.size),
+        Labelled(feed(share), targets(judging), preprocess.size),
     )

@@ -7,13 +7,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from pipeline import roles
 from pipeline.bundle import BEST, LAST, TENSORBOARD, Bundle, Manifest, Recipe, now
 from pipeline.errors import BadInput
+from pipeline.feeds import open_feed
 from pipeline.models import weights
+from pipeline.models.patchvae import PatchVae
 from pipeline.preprocess import Preprocess
 from pipeline.roles import TrainingRoles
-from pipeline.training import checkpoints
+from pipeline.training import checkpoints, drawings
 from pipeline.training.board import Board
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
@@ -21,6 +26,7 @@ from pipeline.training.settings import Settings
 from pipeline.training.team import Team
 
 CONFIG = "train.toml"
+_DRAWN = 12
 
 
 class Keeper:
@@ -49,6 +55,16 @@ class Keeper:
     def save(self, checkpoint: Checkpoint) -> None:
         self._team.lead(lambda: self._write(checkpoint))
         self.has_saved = True
+
+    def draw(self, model: PatchVae, device: torch.device) -> None:
+        if not self._opened:  # on the other ranks
+            return
+        bundle, _ = self._opened
+        shown = open_feed("pillow", self._images.judging.sample(_DRAWN), bundle.preprocess, _DRAWN)
+        images = torch.from_numpy(np.asarray(next(shown.batches()).whole())).to(device)
+        for name, picture in drawings.draw(model, images, bundle.preprocess).items():
+            with bundle.writing(f"results/{name}.png", Recipe()) as (draft, _):
+                picture.save(draft)
 
     def close(self) -> None:
         if self._opened:

@@ -2,36 +2,62 @@
 
 import socket
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, nullcontext
 from contextvars import copy_context
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from pipeline import events
-from pipeline.data import Data, open_data
-from pipeline.engines.pytorch import torch_device
-from pipeline.errors import Stopped
-from pipeline.training.seat import Seat
+from pipeline.data import Data
+from pipeline.engines.pytorch import TorchEngine, torch_device
+from pipeline.errors import BadInput, Stopped
+from pipeline.training.seat import Seat, from_torchrun
 from pipeline.worker import Worker
 from stages.train.options import TrainOptions
+
+if TYPE_CHECKING:
+    from pipeline.training.team import Team
+
+T = TypeVar("T")
+Task = Callable[[TrainOptions, Data, "Team"], T]
+"""What each rank does. It is sent to them by pickle."""
 
 _SECONDS_FOR_OTHER_ERRORS = 1
 
 
-def alone(options: TrainOptions, data: Data) -> Path:
-    return _Rank(Seat()).train(options, data)
+def anywhere(task: Task[T], options: TrainOptions) -> T | None:
+    """In torchrun's seat, in which only rank 0 gets the result; or else in --nproc child processes."""
+    if seat := from_torchrun():
+        require_same_ranks(options, seat)
+        result = _Rank(seat).work(task, options)
+        return result if seat.leads else None
+    ranks = options.nproc or 1
+    TorchEngine.require(options.device_of(ranks - 1))
+    return together(task, options, ranks)
 
 
-def together(options: TrainOptions, ranks: int) -> Path:
+def require_same_ranks(options: TrainOptions, seat: Seat) -> None:
+    if options.nproc not in (None, seat.local_ranks):
+        raise BadInput("torchrun has started the processes already. Leave out --nproc.")
+
+
+def alone(task: Task[T], options: TrainOptions, data: Data | None = None) -> T:
+    return _Rank(Seat()).work(task, options, data)
+
+
+def together(task: Task[T], options: TrainOptions, ranks: int) -> T:
     """This process only watches, so that one rank's failure ends the others and is reported once."""
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
     env = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if loopback else {}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(ranks) as pool, ExitStack() as stack:
         seats = [Seat(rank, ranks, rank, ranks, str(Path(folder, "ranks"))) for rank in range(ranks)]
         workers = [stack.enter_context(Worker(_Rank, seat, env=env)) for seat in seats]
-        calls = [pool.submit(copy_context().run, worker.call, "train", options) for worker in workers]
+        calls = [pool.submit(copy_context().run, worker.call, "work", task, options) for worker in workers]
         try:
-            return _outcome(calls)
+            outcome: T = _outcome(calls)
+            return outcome
         except KeyboardInterrupt:
             for worker in workers:
                 worker.ask_to_stop()
@@ -42,7 +68,7 @@ def together(options: TrainOptions, ranks: int) -> Path:
             raise
 
 
-def _outcome(calls: list[Future[Path]]) -> Path:
+def _outcome(calls: list[Future[T]]) -> T:
     wait(calls, return_when=FIRST_EXCEPTION)
     done, _ = wait(calls, _SECONDS_FOR_OTHER_ERRORS)
     if errors := [error for call in calls if call in done and (error := call.exception())]:
@@ -55,10 +81,9 @@ class _Rank:
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
 
-    def train(self, options: TrainOptions, data: Data | None = None) -> Path:
+    def work(self, task: Task[T], options: TrainOptions, data: Data | None = None) -> T:
         from pipeline.training.team import joined
-        from stages.train import session
 
         device = torch_device(options.device_of(self._seat.local_rank))
         with joined(self._seat, device) as team, nullcontext() if self._seat.leads else events.silenced():
-            return session.run(options, data or open_data(options.source, skip_bad=options.skip_bad), team)
+            return task(options, data or options.open_data(), team)

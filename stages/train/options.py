@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.data import DIGITS
+from pipeline import events
+from pipeline.data import DIGITS, Data, open_data
 from pipeline.devices import Device
 from pipeline.errors import BadInput, flag_of, require_choice, require_range
 from pipeline.feeds import FEEDS
@@ -88,6 +89,10 @@ class TrainOptions:
     @property
     def resumed_bundle(self) -> Path | None:
         return self.resume_from if self.resume_from and self.resume_from.is_dir() else None
+
+    def open_data(self) -> Data:
+        events.begin(f"Reading {self.source}", minor=True)
+        return open_data(self.source, skip_bad=self.skip_bad)
 
     def device_of(self, local_rank: int) -> Device:
         """Each rank of a machine takes the next GPU."""

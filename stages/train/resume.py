@@ -9,6 +9,7 @@ from typing import Any
 from pipeline import environment, events, workspace
 from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
 from pipeline.errors import BadInput, flag_of
+from pipeline.models.architecture import AUTOENCODER
 from pipeline.preprocess import PreprocessChanges
 from pipeline.training.settings import Settings
 from stages.options import Destination
@@ -33,7 +34,9 @@ def resolve(options: TrainOptions) -> TrainOptions:
     if path and workspace.is_bundle(path):
         return _options_of(Bundle(path), options)
     where = f"in {path}" if path else f"under {workspace.ARTIFACTS}/"
-    if options.resume_from or not (options.data or options.arch or options.pretrained or options.chosen):
+    if options.resume_from or not (
+        options.data or options.arch not in (None, AUTOENCODER) or options.pretrained or options.chosen
+    ):
         raise BadInput(f"There is no run to resume {where}. Name its bundle, or start one without --resume.")
     events.warn(f"There is no run to resume {where}, so a new one starts.")
     return replace(options, resume=False)
@@ -58,7 +61,15 @@ def _meant(options: TrainOptions) -> Path | None:
     if out := options.destination.out:
         return None if out.is_file() else out
     sources = options.data, str(Path(options.data or "").resolve())
-    newest = _newest_run(lambda bundle: options.data is None or bundle.manifest.data in sources)
+
+    def suits(bundle: Bundle) -> bool:
+        is_named = options.arch or options.pretrained
+        is_same_kind = not is_named or bundle.manifest.architecture.is_autoencoder == (
+            options.arch == AUTOENCODER
+        )
+        return is_same_kind and (options.data is None or bundle.manifest.data in sources)
+
+    newest = _newest_run(suits)
     return newest.path if newest else None
 
 

@@ -2,25 +2,21 @@
 
 import shlex
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from pipeline import events, roles, workspace
+from pipeline import events, workspace
 from pipeline.bundle import Manifest
 from pipeline.data import Data
-from pipeline.errors import BadInput, CheckFailed, Stopped
-from pipeline.labels import Labels
-from pipeline.models import blocks, catalogue, transfer
+from pipeline.errors import CheckFailed, Stopped
+from pipeline.models.patchvae import PatchVae
 from pipeline.roles import TrainingRoles
 from pipeline.training import interrupts, probe, runtime
-from pipeline.training.loop import Diverged, Labelled, Trainer
-from pipeline.training.settings import ALL, Settings
+from pipeline.training.loop import Diverged, Labelled, Manner, Trainer
+from pipeline.training.settings import Settings
 from pipeline.training.team import Team
-from stages.train import defaults, feeding, start, words
+from stages.train import plan, words
 from stages.train.keeper import Keeper
 from stages.train.options import TrainOptions, slurm_name
 
@@ -28,47 +24,32 @@ _SECONDS_BETWEEN_SAVES = 600  # within an epoch: the most that a kill can cost
 
 
 def run(options: TrainOptions, data: Data, team: Team) -> Path:
-    images, labels = _images(data, options.limit)
     given = options.chosen | {
         "arch": options.arch,
         "pretrained": options.pretrained,
         "request": options.request,
     }
-    if not options.resume_from:
-        options = defaults.with_model(options, images.training)
-    torch.manual_seed(options.chosen.get("seed", 0))
-    begun = start.choose(options, images.training, labels, team)
-    model, manifest = begun.model, replace(begun.manifest, data=data.source)
-    catalogue.require_fit(model, manifest.architecture, manifest.preprocess)
-    task = defaults.Task(
-        model,
-        manifest.architecture,
-        manifest.preprocess.size,
-        images.training,
-        data.mirror,
-        options.pretrained is not None,
+    made = plan.make(options, data, team)
+    options, begun, manifest, images, settings = (
+        made.options,
+        made.begun,
+        made.manifest,
+        made.images,
+        made.settings,
     )
-    settings = defaults.settings(options, task, team, begun.settings | options.chosen)
-    if settings.freeze:
-        head = transfer.head_of(model, manifest.architecture)
-        blocks.freeze(model, head, None if settings.freeze == ALL else int(settings.freeze))
-    feed = feeding.choose(options.feed, images, manifest, settings, team)
-    threads = options.threads or defaults.threads(
-        manifest.architecture, manifest.preprocess, settings.batch_size, team.seat.local_ranks
-    )
-    used = _used(options, manifest, team) | asdict(settings) | {"feed": feed, "threads": threads}
+    used = _used(options, manifest, team) | asdict(settings) | {"feed": made.feed, "threads": made.threads}
 
     with ExitStack() as stack:
         path = team.lead(lambda: _claim(options, manifest, stack))
         keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, given, team, begun.seen)))
         team.lead(lambda: _warn_of_overlap(images))
-        words.introduce(path, manifest, settings, images, feed, team, begun.checkpoint)
-        stack.enter_context(runtime.prepared(threads, deterministic=settings.deterministic))
-        training, judging = feeding.open_both(feed, images, manifest, settings, team, options.workers)
+        words.introduce(path, manifest, settings, images, made.feed, team, begun.checkpoint)
+        stack.enter_context(runtime.prepared(made.threads, deterministic=settings.deterministic))
+        training, judging = made.open_feeds(team)
         team.gather(None)  # ranks may finish decoding far apart, and NCCL waits only ten minutes
-        trainer = Trainer(model, training, settings, team, compiled=bool(options.compile))
+        trainer = Trainer(made.model, training, settings, team, Manner(compiled=bool(options.compile)))
         if begun.new_head:
-            probe.fit_head(model, begun.new_head, training, settings, team)
+            probe.fit_head(made.model, begun.new_head, training, settings, team)
         if begun.checkpoint:
             trainer.restore(begun.checkpoint)
         if options.resumed_bundle:
@@ -108,29 +89,15 @@ def _train(
                 if must_stop:
                     return False
             accuracy = trainer.validate(judging, stop)
-            if accuracy:
+            if accuracy is not None:
                 trainer.close_epoch(accuracy)
             keeper.save(trainer.checkpoint())
             if accuracy is None:
                 return False
+            if isinstance(trainer.model, PatchVae) and trainer.position.is_at_best:
+                keeper.draw(trainer.model, team.device)
             words.report_epoch(trainer.position, settings)
         return not any(team.gather(stop.is_set()))
-
-
-def _images(data: Data, limit: int | None) -> tuple[TrainingRoles, Labels]:
-    training, judging, carved = roles.for_training(data)
-    assert training.targets is not None
-    assert judging.targets is not None
-    if len(untrained := np.setdiff1d(judging.targets, training.targets)):
-        raise BadInput(
-            f"The class '{judging.classes[untrained[0]]}' has no images to train on in {training.source}. "
-            "Add some, or remove the class."
-        )
-    present = np.unique(training.targets)
-    if len(present) < 2:
-        raise BadInput(f"{training.describe()} has one class. Put its images in a folder for each class.")
-    labels = data.labels(tuple(training.classes[index] for index in present))
-    return TrainingRoles(training.sample(limit), judging.sample(limit), carved), labels
 
 
 def _warn_of_overlap(images: TrainingRoles) -> None:

@@ -13,6 +13,8 @@ from pipeline.data import Dataset
 from pipeline.errors import BadInput
 from pipeline.labels import Labels
 from pipeline.models import catalogue, checkpoint, transfer, weights
+from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
+from pipeline.models.patchvae import TRUNK_ARGS
 from pipeline.models.pretrained import Pretrained
 from pipeline.training import checkpoints, imagenet_example
 from pipeline.training.checkpoints import Checkpoint
@@ -31,13 +33,16 @@ class Start:
     """The hashes of the images that a pretrained bundle was trained on."""
     checkpoint: Checkpoint | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those that a foreign checkpoint was trained with."""
+    """Those that a foreign checkpoint was trained with, or that suit a model which is no classifier."""
+    fine_tunes: bool = False
 
 
-def choose(options: TrainOptions, images: Dataset, labels: Labels, team: Team) -> Start:
+def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: Team) -> Start:
     if options.resumed_bundle:
         manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
         return Start(catalogue.build(manifest.architecture), manifest, checkpoint=resumed)
+    if labels is None:
+        return _autoencoder(options, images)
     if options.resume_from:
         return _continued(options.resume_from, options, labels)
     if options.pretrained is not None:
@@ -47,6 +52,38 @@ def choose(options: TrainOptions, images: Dataset, labels: Labels, team: Team) -
     preprocess = options.preprocess.apply(defaults.from_scratch(usual, architecture, images))
     architecture = catalogue.configure(architecture, preprocess.size, options.model_args)
     return Start(catalogue.build(architecture), Manifest(architecture, labels, preprocess))
+
+
+def _autoencoder(options: TrainOptions, images: Dataset) -> Start:
+    for flag, value in {
+        "--pretrained": options.pretrained,
+        "--freeze": options.chosen.get("freeze"),
+        "A checkpoint from elsewhere": options.resume_from,
+    }.items():
+        if value:
+            raise BadInput(f"{flag} does not apply to pretraining. Leave it out.")
+    architecture, usual = catalogue.describe(AUTOENCODER, 0)
+    architecture = replace(architecture, args=options.model_args)
+    preprocess = options.preprocess.apply(defaults.from_scratch(usual, architecture, images))
+    return Start(
+        catalogue.build(architecture), Manifest(architecture, None, preprocess), settings=defaults.PRETRAINING
+    )
+
+
+def _on_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> Start:
+    """Its two layers are new, and most of its weights, so it trains as from scratch."""
+    if options.arch not in (None, PATCHVAE) or options.model_args:
+        raise BadInput(f"{parent.path} decides the trunk. Use --arch {PATCHVAE}, with no --model-arg.")
+    args = {name: value for name, value in parent.manifest.architecture.args.items() if name in TRUNK_ARGS}
+    architecture = Architecture(PATCHVAE, len(labels.names), args)
+    model = catalogue.build(architecture)
+    model.get_submodule("features").load_state_dict(
+        weights.restore(parent).get_submodule("features").state_dict()
+    )
+    manifest = Manifest(
+        architecture, labels, options.preprocess.apply(parent.preprocess), str(parent.path.resolve())
+    )
+    return Start(model, manifest, seen=roles.recorded(parent, roles.TRAINING))
 
 
 def _last_of(path: Path) -> tuple[Manifest, Checkpoint]:
@@ -78,6 +115,11 @@ def _continued(path: Path, options: TrainOptions, labels: Labels) -> Start:
 
 def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
     events.begin(f"Loading {source}", minor=True)
+    if source and (holder := workspace.holder_of(workspace.locate(Path(source)))):
+        if (out := options.destination.out) and out.resolve() == holder.resolve():
+            raise BadInput(f"An interrupted run would lose the weights in {out}. Choose another --out.")
+        if Bundle(holder).manifest.architecture.is_autoencoder:
+            return _on_trunk(Bundle(holder), options, labels)
     origin, name = _open(source, options)
     parent = workspace.holder_of(Path(name)) if Path(name).is_absolute() else None
     preprocess = options.preprocess.apply(origin.preprocess)
@@ -96,15 +138,13 @@ def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
         raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
     transfer.load(model, state)
     seen = roles.recorded(Bundle(parent), roles.TRAINING, roles.PRETRAINING) if parent else set()
-    return Start(model, Manifest(architecture, labels, preprocess, name), head, seen)
+    return Start(model, Manifest(architecture, labels, preprocess, name), head, seen, fine_tunes=True)
 
 
 def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:
     """The model, and its hub name or absolute path."""
     path = workspace.locate(Path(source))
     if source and (holder := workspace.holder_of(path)):
-        if (out := options.destination.out) and out.resolve() == holder.resolve():
-            raise BadInput(f"An interrupted run would lose the weights in {out}. Choose another --out.")
         origin, name = _from_bundle(path, Bundle(holder)), str(path.resolve())
     elif path.is_file():
         origin = checkpoint.load_checkpoint(path, options.arch, options.model_args)

@@ -24,23 +24,24 @@ def introduce(
     team: Team,
     resumed: Checkpoint | None,
 ) -> None:
-    assert manifest.labels is not None
     if resumed and resumed.position.is_finished(settings):
         more = "--patience 0" if resumed.position.epochs_done < settings.epochs else "a higher --epochs"
         events.note(f"The run in {path} has finished. To go on, add {more}.")
         return
-    names, model = manifest.labels.names, manifest.architecture.name
+    labels, model = manifest.labels, manifest.architecture.name
     if resumed:
         what = f"Resuming {model} {place(resumed.position)},"
     else:
         what = f"Fine-tuning {manifest.source}" if manifest.source else f"Training {model} from scratch"
     where = team.device.type + (f" with {team.seat.ranks} ranks" if not team.is_alone else "")
+    classes = f"of {len(labels.names):,} classes" if labels else "with no labels"
     events.note(
-        f"{what} on {where}, into {path}: {len(images.training):,} images of {len(names):,} classes, and "
+        f"{what} on {where}, into {path}: {len(images.training):,} images {classes}, and "
         f"{len(images.judging):,} more to pick the best epoch."
     )
-    short = [name.partition(",")[0] if manifest.labels.synsets else name for name in names[:_SHOWN_LABELS]]
-    events.note(f"Classes: {', '.join(short)}{', ...' if len(names) > _SHOWN_LABELS else '.'}")
+    if labels:
+        short = [name.partition(",")[0] if labels.synsets else name for name in labels.names[:_SHOWN_LABELS]]
+        events.note(f"Classes: {', '.join(short)}{', ...' if len(labels.names) > _SHOWN_LABELS else '.'}")
     events.note(f"Images are prepared with {' '.join(manifest.preprocess.flags().values())}.")
     settling = f" (settling for the last {settings.settle_epochs})" if settings.settle_epochs else ""
     accumulated = f" x {settings.accumulate}" if settings.accumulate > 1 else ""
@@ -75,9 +76,11 @@ def place(position: Position) -> str:
 def report_step(trainer: Trainer, settings: Settings, log_every: int | None) -> None:
     """Means over the epoch so far."""
     tally = trainer.position.tally
-    top5 = f"top-5 {tally.top5 / tally.images:.1%}  " if trainer.classes > 5 else ""
+    classes = trainer.objective.classes
+    top1 = f"top-1 {tally.top1 / tally.images:.1%}  " if classes else ""
+    top5 = f"top-5 {tally.top5 / tally.images:.1%}  " if classes > 5 else ""
     figures = (
-        f"loss {tally.loss / tally.images:.3f}  top-1 {tally.top1 / tally.images:.1%}  {top5}"
+        f"loss {tally.loss / tally.images:.3f}  {top1}{top5}"
         f"{tally.images / tally.seconds:,.0f} images/s  "
         f"data {tally.data_ms:,.1f} ms  step {tally.step_ms:,.1f} ms"
     )
@@ -90,12 +93,14 @@ def report_step(trainer: Trainer, settings: Settings, log_every: int | None) -> 
 
 def report_epoch(position: Position, settings: Settings) -> None:
     epoch = position.history[-1]
-    is_even = all(abs(each.val_balanced_top1 - each.val_top1) < 1e-9 for each in position.history)
+    is_even = all(
+        abs((each.val_balanced_top1 or 0) - (each.val_top1 or 0)) < 1e-9 for each in position.history
+    )
     columns = (
         f"Epoch {epoch.epoch:>{len(str(settings.epochs))}}",
         f"loss {epoch.train_loss:.3f}",
         f"val loss {epoch.val_loss:.3f}",
-        f"top-1 {epoch.val_top1:6.2%}",
+        "" if epoch.val_top1 is None else f"top-1 {epoch.val_top1:6.2%}",
         "" if epoch.val_top5 is None else f"top-5 {epoch.val_top5:6.2%}",
         "" if is_even else f"balanced {epoch.val_balanced_top1:6.2%}",
         f"{epoch.images_per_s:,.0f} images/s",

@@ -17,6 +17,10 @@ BY_NAME = {
     "explain": "judging",
     "compare": "judging",
     "report": "judging",
+    "bench-train": "timing",
+    "bench-feed": "timing",
+    "profile": "timing",
+    "pretrain": "models",
     "summary": "models",
     "doctor": "doctor",
 }
@@ -24,6 +28,6 @@ BY_NAME = {
 
 def named(name: str) -> Callable[..., None]:
     command: Callable[..., None] = getattr(
-        importlib.import_module(f"{__name__}.{BY_NAME[name]}"), f"{name}_command"
+        importlib.import_module(f"{__name__}.{BY_NAME[name]}"), f"{name.replace('-', '_')}_command"
     )
     return command

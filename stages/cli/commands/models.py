@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from pipeline.models.architecture import AUTOENCODER
 from stages import load, summary, train
 from stages.cli import advice, flags, render
 from stages.cli.flags import (
@@ -12,39 +13,27 @@ from stages.cli.flags import (
     DestinationFlags,
     PreprocessFlags,
     SourceFlags,
-    one,
 )
 from stages.cli.terminal import Terminal
-from stages.cli.training_flags import TrainingFlags
+from stages.cli.training_flags import FeedingFlags, PatchVaeFlags, TrainingFlags
+
+_Resumed = Annotated[
+    Path | None,
+    typer.Argument(metavar="FROM", help="With --resume: a bundle, or a checkpoint of the ImageNet example."),
+]
+_ResumedFlag = Annotated[Path | None, flags.option("DIR", "The same as FROM.")]
 
 
 def train_command(
     terminal: Terminal,
     *,
-    named: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="FROM", help="With --resume: a bundle, or a checkpoint of the ImageNet example."
-        ),
-    ] = None,
-    bundle: Annotated[Path | None, flags.option("DIR", "The same as FROM.")] = None,
+    named: _Resumed = None,
+    bundle: _ResumedFlag = None,
     config: flags.Config = None,
-    data: flags.Data = None,
+    feeding: FeedingFlags,
     arch: flags.Arch = None,
     model_arg: flags.ModelArgs = None,
     training: TrainingFlags,
-    batch_size: Annotated[
-        int | None, flags.option("N", "The total over all ranks. Default: up to 128.")
-    ] = None,
-    precision: Annotated[
-        str | None, flags.option("PRECISION", "fp32, bf16 or fp16. Default: the fastest here.")
-    ] = None,
-    limit: flags.Limit = None,
-    feed: flags.Feed = None,
-    workers: flags.Workers = None,
-    skip_bad: flags.SkipBad = False,
-    device: flags.Device = None,
-    threads: flags.Threads = None,
     preprocess: PreprocessFlags,
     destination: DestinationFlags,
 ) -> None:
@@ -54,23 +43,44 @@ def train_command(
     """
     options = training.options(
         BundleFlags(named, bundle).path(),
-        batch_size=batch_size,
-        precision=one("--precision", flags.names("--precision", precision)),
-        data=data,
+        **feeding.fields(),
         arch=arch,
         model_args=flags.model_args(model_arg),
-        limit=limit,
-        feed=one("--feed", flags.names("--feed", feed)),
-        workers=workers,
-        skip_bad=skip_bad,
-        device=one("--device", flags.names("--device", device)),
-        threads=one("--threads", flags.counts("--threads", threads)),
         preprocess=preprocess.options(),
         destination=destination.options(),
     )
     if trained := train.train(options):
         render.bundle(terminal, trained)
         advice.next_steps(terminal, trained)
+
+
+def pretrain_command(
+    terminal: Terminal,
+    *,
+    named: _Resumed = None,
+    bundle: _ResumedFlag = None,
+    config: flags.Config = None,
+    feeding: FeedingFlags,
+    design: PatchVaeFlags,
+    training: TrainingFlags,
+    preprocess: PreprocessFlags,
+    destination: DestinationFlags,
+) -> None:
+    """Learn a PatchVAE trunk from images with no labels, for `pipe train --pretrained`.
+
+    Example: pipe pretrain --data photos --parts 16 --epochs 30
+    """
+    train_command(
+        terminal,
+        named=named,
+        bundle=bundle,
+        feeding=feeding,
+        arch=AUTOENCODER,
+        model_arg=[f"{name}={value!r}" for name, value in design.model_args().items()],
+        training=training,
+        preprocess=preprocess,
+        destination=destination,
+    )
 
 
 def load_command(

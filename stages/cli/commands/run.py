@@ -7,7 +7,7 @@ import typer
 
 from pipeline import workspace
 from pipeline.data import DIGITS, open_data
-from pipeline.errors import BadInput, flag_of
+from pipeline.errors import BadInput
 from stages import load, run, train
 from stages.cli import flags, render
 from stages.cli.commands.measuring import conclude
@@ -68,9 +68,9 @@ def run_command(
         raise BadInput(f"Both {source} and --bundle {bundle} are named. Name one.")
     named, model_args = bundle or (Path(source) if source else None), flags.model_args(model_arg)
     if named and not training.resume:
-        _refuse("only when pipe trains", **vars(training))
+        flags.refuse("only when pipe trains", **vars(training))
     if named is None or training.resume:
-        _refuse("only to a model that is loaded", labels=labels, **vars(file))
+        flags.refuse("only to a model that is loaded", labels=labels, **vars(file))
         if data.split and data.data is None and not training.resume:
             open_data(DIGITS).split(data.split)  # a slip is answered before the training
         trained = train.train(
@@ -104,7 +104,7 @@ def run_command(
             | vars(preprocess)
             | vars(destination)
         )
-        _refuse("only to a new bundle", **given)
+        flags.refuse("only to a new bundle", **given)
         opened = workspace.open_bundle(named)
     else:
         opened = load.load(
@@ -122,9 +122,3 @@ def run_command(
 def _if_single(values: tuple[flags.T, ...]) -> flags.T | None:
     """On `run`, one value governs training too, and a list only the benchmark."""
     return values[0] if len(values) == 1 else None
-
-
-def _refuse(when: str, **given: object) -> None:
-    for name, value in given.items():
-        if value is not None and value is not False:
-            raise BadInput(f"{flag_of(name)} applies {when}. Leave it out.")

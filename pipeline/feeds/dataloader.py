@@ -1,0 +1,78 @@
+"""PyTorch's DataLoader with torchvision's transforms, as most scripts have it: the peer of pipe's feeds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils import data
+from torchvision import transforms
+
+from pipeline import augment
+from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
+from pipeline.data.dataset import Dataset, Indices
+from pipeline.errors import BadInput
+from pipeline.feeds.base import is_fitted
+from pipeline.images import read_image
+from pipeline.preprocess import Preprocess
+
+
+class TorchLoader:
+    """It draws its own augmentation, of the same kinds. Its workers last from one pass to the next."""
+
+    def __init__(
+        self,
+        images: Dataset,
+        preprocess: Preprocess,
+        batch_size: int,
+        device: torch.device,
+        workers: int,
+        kinds: tuple[str, ...] = (),
+    ) -> None:
+        self._device, self._order = device, list[int]()
+        self._loader = data.DataLoader(
+            _Pictures(images, _transform(images, preprocess, kinds)),
+            batch_size,
+            sampler=self._order,
+            num_workers=workers,
+            pin_memory=device.type == "cuda",
+            persistent_workers=workers > 0,
+        )
+
+    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+        self._order[:] = order.tolist()
+        try:
+            yield from (batch.to(self._device, non_blocking=True) for batch in self._loader)
+        except BadInput as error:  # which comes back from a worker with its traceback in the message
+            raise BadInput(str(error).strip().rpartition("BadInput: ")[2]) from error
+
+
+class _Pictures(data.Dataset[Tensor]):
+    def __init__(self, images: Dataset, transform: Any) -> None:
+        self._images, self._transform = images.images, transform
+
+    def __getitem__(self, index: int) -> Tensor:
+        image = self._images[index]
+        tensor: Tensor = self._transform(
+            read_image(image) if isinstance(image, str) else Image.fromarray(image)
+        )
+        return tensor
+
+
+def _transform(images: Dataset, preprocess: Preprocess, kinds: tuple[str, ...]) -> Any:
+    size, interpolation = preprocess.size, transforms.InterpolationMode(preprocess.interpolation)
+    frame = [int(side / preprocess.crop_fraction) for side in size]
+    steps = []
+    if RESIZED_CROP in kinds:
+        steps.append(transforms.RandomResizedCrop(size, interpolation=interpolation))
+    elif not is_fitted(images, preprocess):
+        steps += [
+            transforms.Resize(min(frame) if preprocess.resize == "crop" else frame, interpolation),
+            transforms.CenterCrop(size),
+        ]
+    steps += [transforms.RandomCrop(size, augment.padding(size)[::-1])] * (PAD_CROP in kinds)
+    steps += [transforms.RandomHorizontalFlip()] * (MIRROR in kinds)
+    mean, std = (values / 255 for values in preprocess.in_grey_levels())
+    steps += [transforms.ToTensor(), transforms.Normalize(mean.tolist(), std.tolist())]
+    return transforms.Compose(steps + [transforms.RandomErasing(1, (0.25, 0.25), (1, 1))] * (CUTOUT in kinds))

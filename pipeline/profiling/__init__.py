@@ -1,0 +1,1 @@
+"""Time and memory for each operator. `records` is light; each other module reads one library's profiler."""

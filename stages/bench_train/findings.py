@@ -1,0 +1,88 @@
+"""What `pipe bench-train` is asked, and what it finds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.errors import BadInput, require_choice, require_range
+from pipeline.feeds import FEEDS
+from pipeline.measure import rounds
+from stages.options import Timing
+
+PRELOADED = "preloaded"
+NHWC, NCHW = LAYOUTS = ("nhwc", "nchw")
+_MOST_WAITING = 0.2  # of a step. Past it, a free feed would gain a quarter or more
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Each feed with each layout is a row."""
+
+    feeds: tuple[str, ...] = ()
+    """With none, the one that `pipe train` would choose."""
+    layouts: tuple[str, ...] = (NHWC,)
+    forward_only: bool = False
+    timing: Timing = field(default_factory=Timing)
+    epochs: int | None = None
+    """Whole passes, in place of a number of steps."""
+    test_pass: bool = False
+
+    def __post_init__(self) -> None:
+        for feed in self.feeds:
+            require_choice("feed", feed, (*FEEDS, PRELOADED))
+        for layout in self.layouts:
+            require_choice("--layout", layout, LAYOUTS)
+        require_range("--epochs", self.epochs, 1, 1000)
+        if self.epochs and (self.timing.iterations or self.timing.rounds):
+            raise BadInput("--epochs times whole passes, a round each. Leave out --iterations and --rounds.")
+
+
+@dataclass
+class TrainingRow:
+    id: str
+    feed: str
+    layout: str
+    steps: int
+    images_per_s: float
+    step_ms: float
+    """By the wall clock, which is read apart from the phases."""
+    phases_ms: dict[str, float]
+    rounds: dict[str, list[float]]
+    test_images_per_s: float | None = None
+    speedup: dict[str, Any] | None = None
+
+    @property
+    def waiting(self) -> float:
+        return self.phases_ms["data"] / self.step_ms
+
+
+@dataclass(frozen=True)
+class TrainingSpeed:
+    workload: dict[str, Any]
+    rows: list[TrainingRow]
+    bottleneck: str | None
+    """`data` or `model`. None if no row had a real feed."""
+    sentence: str
+
+
+def conclude(rows: list[TrainingRow]) -> tuple[str | None, str]:
+    """Of the first row that has a real feed."""
+    if not (row := next((row for row in rows if row.feed != PRELOADED), None)):
+        return (
+            None,
+            "No data was loaded, so this is the model's own speed. Name --data to see if a feed keeps up.",
+        )
+    waits = f"a step waits {row.waiting:.0%} of its time for the {row.feed} feed"
+    free = next((each for each in rows if (each.feed, each.layout) == (PRELOADED, row.layout)), None)
+    # Only a preloaded row shows what decoding costs by taking cores from the model.
+    low = rounds.paired_ratio(free.rounds["images_per_s"], row.rounds["images_per_s"])[1] if free else None
+    gain = free.images_per_s / row.images_per_s if free else 1 / max(1 - row.waiting, 1e-3)
+    if row.waiting > _MOST_WAITING or (low or 0) > 1 / (1 - _MOST_WAITING):
+        remedy = "Try a lighter --augment" if row.feed == "memory" else "Try --feed memory, or more --workers"
+        return "data", (
+            f"The data holds training back: {waits}, and a free one {'makes' if free else 'would make'} it "
+            f"{gain:.1f}x as fast. {remedy}; `pipe bench-feed` compares the feeds."
+        )
+    return (
+        "model",
+        f"The model holds training back: {waits}. `pipe profile --train` shows which layers cost most.",
+    )

@@ -1,0 +1,217 @@
+"""`pipe profile`: the time and memory of each operator, in an engine's inference or in a training step."""
+
+import cProfile
+import marshal
+import pstats
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline import events, files
+from pipeline.bundle import Bundle
+from pipeline.data import FAKE, Data, Dataset, open_data
+from pipeline.devices import Device
+from pipeline.engines import ENGINES, Setting, objection
+from pipeline.errors import BadInput, Unavailable, require_range
+from pipeline.feeds import default_feed, open_feed
+from pipeline.measure import clock
+from pipeline.measure.clock import Span
+from pipeline.profiling.records import Detail, Operator, Profile
+from pipeline.worker import Worker
+from pipeline.workspace import ARTIFACTS
+from stages.build import artifact_for
+from stages.export import Exporter
+from stages.train import TrainOptions, launch
+
+if TYPE_CHECKING:
+    from pipeline.training.team import Team
+
+DEFAULT_TRACE = ARTIFACTS / "profile.trace.json"
+Mark = Callable[[str], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class ProfileOptions:
+    detail: Detail = field(default_factory=Detail)
+    warmup: int = 3
+    trace: Path = DEFAULT_TRACE
+    cprofile: bool = False
+    nsight: bool = False
+    """Marks the runs for a profiler outside, and starts none here: two cannot watch one GPU."""
+
+    def __post_init__(self) -> None:
+        require_range("--iterations", self.detail.runs, 1, 1000)
+        require_range("--warmup", self.warmup, 0)
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    calls: float
+    own_ms: float
+    total_ms: float
+
+
+@dataclass(frozen=True)
+class Profiled:
+    workload: dict[str, Any]
+    run_ms: float
+    """One run by the wall clock, before any profiler starts."""
+    operators: list[Operator] = field(default_factory=list)
+    trace: str | None = None
+    functions: list[Function] | None = None
+    python_stats: str | None = None
+
+
+def profile_inference(exporter: Exporter, setting: Setting, options: ProfileOptions) -> Profiled:
+    if reason := objection(setting) or (
+        setting.streams > 1 and "A profile follows one stream. Leave out --streams."
+    ):
+        raise BadInput(reason)
+    _require_cuda_for(options, setting.device)
+    if ENGINES[setting.engine].reads != "weights" and options.detail.stacks:
+        events.note(f"{setting.engine} runs no Python, so it has no stacks.")
+    if setting.engine in ("trt", "openvino"):
+        events.note(f"{setting.engine} tells each layer's mean time, but no memory or shapes.")
+    if setting.engine == "ort" and setting.device.kind != "cpu" and not options.nsight:
+        events.warn(
+            f"On {setting.device}, ONNX Runtime times how long each node takes to launch, not to run."
+        )
+    # A graph is one launch, in which no profiler can tell the layers apart.
+    setting, job = replace(setting, profiled=not options.nsight, cuda_graphs=False), exporter.job
+    images = (job.held_out or open_data(FAKE).first_of()).sample(setting.batch_size)
+    artifact, feed = (
+        artifact_for(exporter, setting).path,
+        next(iter(job.inputs.options.feeds), default_feed()),
+    )
+    events.begin(f"Profiling {setting}")
+    with Worker(_Inference, setting, exporter.bundle.path, artifact, feed, images) as worker:
+        found: Profiled = worker.call("profile", options)
+    return found
+
+
+def profile_training(training: TrainOptions, options: ProfileOptions) -> Profiled | None:
+    _require_cuda_for(options, training.device_of(0))
+    return launch.anywhere(partial(_training, options), training)
+
+
+class _Inference:
+    def __init__(self, setting: Setting, path: Path, artifact: Path, feed: str, images: Dataset) -> None:
+        self._setting, self._bundle = setting, Bundle(path)
+        self._runner = ENGINES[setting.engine].open(setting, self._bundle, artifact)
+        self._feed = open_feed(
+            feed,
+            images,
+            self._bundle.preprocess,
+            setting.batch_size,
+            setting.device,
+            None,
+            setting.input_type,
+        )
+
+    def profile(self, options: ProfileOptions) -> Profiled:
+        setting, runner = self._setting, self._runner
+
+        def from_files(runs: int) -> int:
+            for batch in self._feed.batches(np.arange(runs * setting.batch_size) % len(self._feed.dataset)):
+                runner.infer(batch.whole())
+            return runs
+
+        def in_place(runs: int) -> int:
+            for _ in range(runs):
+                with _mark_for(options)("batch"):
+                    runner.run()
+            return runs
+
+        from_files(1)
+        workload = {
+            "architecture": self._bundle.manifest.architecture.name,
+            "size": self._bundle.preprocess.size,
+        }
+        workload |= {name: getattr(setting, name) for name in ("engine", "precision", "batch_size")} | {
+            "device": str(setting.device)
+        }
+        return _profiled(workload, in_place, lambda: runner.profile(options.detail), from_files, options)
+
+
+def _training(options: ProfileOptions, training: TrainOptions, data: Data, team: "Team") -> Profiled:
+    from pipeline.profiling import of_torch
+    from pipeline.training import runtime
+    from pipeline.training.loop import Manner
+    from stages.bench_train import steps
+
+    manner = Manner(phase=_mark_for(options) if options.nsight else of_torch.phase)
+    stepper = steps.Stepper(training, data, team, training.feed, manner)
+    if not training.compile:
+        of_torch.with_named_layers(stepper.plan.model, *[_mark_for(options)] * options.nsight)
+    events.begin("Profiling training steps")
+    with runtime.prepared(stepper.plan.threads):
+        record = partial(
+            of_torch.record,
+            lambda: stepper.take(options.detail.runs),
+            options.detail,
+            on_gpu=team.device.type == "cuda",
+        )
+        return _profiled(steps.describe(stepper.plan, team), stepper.take, record, stepper.take, options)
+
+
+def _profiled(
+    workload: dict[str, Any],
+    take: Callable[[int], int],
+    record: Callable[[], Profile],
+    take_all: Callable[[int], int],
+    options: ProfileOptions,
+) -> Profiled:
+    """`take` makes runs and counts them, and `take_all` does so with the feed."""
+    take(options.warmup)
+    counts: list[int] = []
+    with _watched_from_outside() if options.nsight else nullcontext():
+        (seconds,) = clock.time_calls(lambda: counts.append(take(options.detail.runs)), Span(1))
+    found = Profiled(workload, 1000 * seconds / counts[0])
+    if not options.nsight:
+        operators, trace = record()
+        files.write_bytes(options.trace, trace.encode())
+        found = replace(found, operators=operators, trace=str(options.trace.absolute()))
+    if options.cprofile:
+        runs = (python := cProfile.Profile()).runcall(take_all, options.detail.runs)
+        table: dict[Any, Any] = pstats.Stats(python).stats  # type: ignore[attr-defined]
+        files.write_bytes(path := options.trace.with_suffix(".prof").absolute(), marshal.dumps(table))
+        functions = [
+            Function(
+                f"{'/'.join(Path(file).parts[-2:])}:{line} {name}" if line else name,
+                calls / runs,
+                1000 * own / runs,
+                1000 * total / runs,
+            )
+            for (file, line, name), (_, calls, own, total, _) in table.items()
+        ]
+        found = replace(
+            found, functions=sorted(functions, key=lambda each: -each.own_ms), python_stats=str(path)
+        )
+    return found
+
+
+def _require_cuda_for(options: ProfileOptions, device: Device) -> None:
+    if options.nsight and device.kind != "cuda":
+        raise Unavailable(f"--nsight marks work on an NVIDIA GPU, and this runs on {device}. Leave it out.")
+
+
+def _mark_for(options: ProfileOptions) -> Mark:
+    if not options.nsight:
+        return nullcontext
+    from torch.cuda import nvtx
+
+    return lambda name: nvtx.range("{}", name)
+
+
+def _watched_from_outside() -> AbstractContextManager[object]:
+    """Nsight's --capture-range=cudaProfilerApi records just this."""
+    from torch.cuda import profiler
+
+    watched: AbstractContextManager[object] = profiler.profile()
+    return watched

@@ -1,0 +1,103 @@
+"""All that is decided before a first step, whether to train or only to measure training."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from pipeline import roles
+from pipeline.bundle import Manifest
+from pipeline.data import Data, Dataset, screening
+from pipeline.data.dataset import WHOLE
+from pipeline.errors import BadInput
+from pipeline.images import find_images, is_image_name
+from pipeline.labels import Labels
+from pipeline.models import blocks, catalogue, transfer
+from pipeline.models.architecture import AUTOENCODER
+from pipeline.roles import TrainingRoles
+from pipeline.training.loop import Labelled
+from pipeline.training.settings import ALL, Settings
+from pipeline.training.team import Team
+from stages.train import defaults, feeding, start
+from stages.train.options import TrainOptions
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: TrainOptions
+    """With the model that was chosen, if none was named."""
+    begun: start.Start
+    manifest: Manifest
+    images: TrainingRoles
+    settings: Settings
+    feed: str
+    threads: int
+
+    @property
+    def model(self) -> nn.Module:
+        return self.begun.model
+
+    def open_feeds(self, team: Team) -> tuple[Labelled, Labelled]:
+        return feeding.open_both(
+            self.feed, self.images, self.manifest, self.settings, team, self.options.workers
+        )
+
+
+def make(options: TrainOptions, data: Data, team: Team) -> Plan:
+    (training, judging, carved), labels = (
+        (_unlabelled(data, options), None) if options.arch == AUTOENCODER else _labelled(data)
+    )
+    images = TrainingRoles(training.sample(options.limit), judging.sample(options.limit), carved)
+    if not options.resume_from:
+        options = defaults.with_model(options, images.training)
+    torch.manual_seed(options.chosen.get("seed", 0))
+    begun = start.choose(options, images.training, labels, team)
+    model, manifest = begun.model, replace(begun.manifest, data=data.source)
+    architecture, preprocess = manifest.architecture, manifest.preprocess
+    catalogue.require_fit(model, architecture, preprocess)
+    task = defaults.Task(model, architecture, preprocess.size, images.training, data.mirror, begun.fine_tunes)
+    settings = defaults.settings(options, task, team, begun.settings | options.chosen)
+    if settings.freeze:
+        blocks.freeze(
+            model,
+            transfer.new_layers(model, architecture),
+            None if settings.freeze == ALL else int(settings.freeze),
+        )
+    feed = feeding.choose(options.feed, images, manifest, settings, team)
+    threads = options.threads or defaults.threads(
+        architecture, preprocess, settings.batch_size, team.seat.local_ranks
+    )
+    return Plan(options, begun, manifest, images, settings, feed, threads)
+
+
+def _labelled(data: Data) -> tuple[TrainingRoles, Labels]:
+    training, judging, carved = roles.for_training(data)
+    assert training.targets is not None
+    assert judging.targets is not None
+    if len(untrained := np.setdiff1d(judging.targets, training.targets)):
+        raise BadInput(
+            f"The class '{judging.classes[untrained[0]]}' has no images to train on in {training.source}. "
+            "Add some, or remove the class."
+        )
+    present = np.unique(training.targets)
+    if len(present) < 2:
+        raise BadInput(f"{training.describe()} has one class. Put its images in a folder for each class.")
+    labels = data.labels(tuple(training.classes[index] for index in present))
+    return TrainingRoles(training, judging, carved), labels
+
+
+def _unlabelled(data: Data, options: TrainOptions) -> TrainingRoles:
+    """Where there are classes, the images that a classifier will be scored on are held out here too."""
+    root = Path(data.source)
+    if (
+        list(data.readers) == [WHOLE]
+        and root.is_dir()
+        and any(is_image_name(each.name) for each in root.iterdir())
+    ):
+        everything = Dataset(data.source, WHOLE, find_images(root))
+        data = Data(
+            data.source, {WHOLE: lambda: screening.readable(everything) if options.skip_bad else everything}
+        )
+    return roles.for_training(data, needs_labels=False)

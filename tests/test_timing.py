@@ -1,0 +1,241 @@
+"""bench-train, bench-feed and profile. Only what is planted is slow enough to be sure of."""
+
+import json
+import pstats
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from pipeline import environment
+from pipeline.data import open_data
+from pipeline.devices import CPU, CUDA
+from pipeline.engines import Setting
+from pipeline.errors import Unavailable
+from pipeline.feeds import Batch, open_feed, tensors
+from pipeline.feeds.dataloader import TorchLoader
+from pipeline.models import cifar_resnet
+from pipeline.preprocess import IMAGENET, PreprocessChanges
+from pipeline.profiling.records import Detail
+from pipeline.training.seat import Seat
+from pipeline.training.team import Team
+from stages import profile
+from stages.bench_train import Trials, steps
+from stages.build import artifact_for
+from stages.export import Exporter
+from stages.job import Job
+from stages.load import LoadOptions, load
+from stages.options import Destination, Timing
+from tests.helpers import colour_folders, needs_gpu, needs_openvino, pipe
+
+DELAY = 0.1
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+
+
+def measured(options, trials, device="cpu"):
+    return steps.measure(
+        trials, replace(options, device=device), options.open_data(), Team(Seat(), torch.device(device))
+    )
+
+
+def plant(monkeypatch, owner, name):
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: (time.sleep(DELAY), real(*args, **kwargs))[1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("owner", "name", "phase", "blamed"),
+    [
+        (Batch, "whole", "data", "data"),
+        (cifar_resnet.CifarResNet, "forward", "forward", "model"),
+        (torch.Tensor, "backward", "backward", "model"),
+        (torch.optim.SGD, "zero_grad", "update", "model"),
+    ],
+)
+def test_a_planted_delay_shows_in_its_own_phase(colours, monkeypatch, device, owner, name, phase, blamed):
+    plant(monkeypatch, owner, name)
+    found = measured(colours, Trials(("pillow",), timing=Timing(1, 4, 2)), device)
+    (row,) = found.rows
+    assert (max(row.phases_ms, key=row.phases_ms.get), found.bottleneck) == (phase, blamed)
+    assert 900 * DELAY <= row.phases_ms[phase] <= sum(row.phases_ms.values()) <= 1.01 * row.step_ms
+    assert row.images_per_s == pytest.approx(found.workload["batch_size"] * 1000 / row.step_ms)
+    assert found.sentence.startswith(f"The {blamed} holds training back")
+
+
+def test_each_row_runs_in_its_own_layout_and_forward_only_learns_nothing(colours, monkeypatch):
+    seen, forward = set(), cifar_resnet.CifarResNet.forward
+
+    def watch(model, images):
+        if model.training:
+            seen.add(
+                (
+                    images.is_contiguous(),
+                    model.layer1[0].conv1.weight.is_contiguous(),
+                    torch.is_grad_enabled(),
+                )
+            )
+        return forward(model, images)
+
+    monkeypatch.setattr(cifar_resnet.CifarResNet, "forward", watch)
+    found = measured(
+        colours, Trials(("preloaded",), ("nhwc", "nchw"), forward_only=True, epochs=2, test_pass=True)
+    )
+    assert seen == {(False, False, False), (True, True, False)}
+    assert [(row.id, row.steps, row.phases_ms["backward"]) for row in found.rows] == [
+        ("preloaded-nhwc", 14, 0),
+        ("preloaded-nchw", 14, 0),
+    ]
+    assert (found.bottleneck, found.rows[1].speedup["against"], found.rows[0].test_images_per_s > 0) == (
+        None,
+        "preloaded-nhwc",
+        True,
+    )
+
+
+def test_bench_train_on_two_ranks_keeps_nothing_but_what_is_saved(tmp_path):
+    arguments = (
+        "--data",
+        "digits",
+        "--nproc",
+        2,
+        "--device",
+        "cpu",
+        "--feed",
+        "memory,preloaded",
+        "--iterations",
+        4,
+    )
+    done = pipe("bench-train", *arguments, "--save", "kept.json", "--json", cwd=tmp_path)
+    assert (done.json["workload"]["ranks"], [row["steps"] for row in done.json["rows"]]) == (2, [4, 4])
+    assert [path.name for path in tmp_path.iterdir()] == ["kept.json"]
+    assert json.loads((tmp_path / "kept.json").read_text()) == done.json
+    assert "holds training back" in done.stderr
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bench_feed(tmp_path, device):
+    for split, count in (("train", 9), ("test", 3)):
+        colour_folders(tmp_path / "data" / split, count)
+    feed = "dali" if environment.version("dali") else "pillow"
+    found = pipe(
+        "bench-feed",
+        "--data",
+        "data",
+        "--feed",
+        feed,
+        "--batch-size",
+        4,
+        "--device",
+        device,
+        "--json",
+        cwd=tmp_path,
+    ).json
+    places = ["dali-cpu", *["dali-gpu"] * (device == "cuda")] if feed == "dali" else [feed]
+    peer, *ours = found["rows"]
+    assert ([row["id"] for row in found["rows"]], found["workload"]["images"]) == (
+        ["dataloader", *places],
+        {"train": 27, "test": 9},
+    )
+    assert ours[0]["speedup"]["test"]["ratio"] == pytest.approx(
+        ours[0]["images_per_s"]["test"] / peer["images_per_s"]["test"]
+    )
+
+
+def test_the_dataloader_does_the_same_work_as_the_feeds(tmp_path):
+    images, order = open_data(str(colour_folders(tmp_path, 2))).first_of(), np.array([4, 0, 5])
+    preprocess = replace(IMAGENET, size=(14, 14))
+    theirs = TorchLoader(images, preprocess, 2, torch.device("cpu"), 0).tensors(order)
+    ours = tensors.Streamed(open_feed("pillow", images, preprocess, 2), torch.device("cpu")).tensors(order)
+    torch.testing.assert_close(torch.cat(list(theirs)), torch.cat(list(ours)))
+
+
+class Planted(nn.Module):
+    """Its third convolution has two hundred times the work of any other."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 16, 1), nn.Conv2d(16, 32, 1)
+        self.slow, self.last = nn.Conv2d(32, 16, 15, padding=7), nn.Conv2d(16, 3, 1)
+
+    def forward(self, images):
+        return self.last(self.slow(self.second(self.first(images).relu()).relu()).relu()).mean((2, 3))
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    out = Destination(tmp_path_factory.mktemp("planted"))
+    return Exporter(
+        Job(load(Planted(), LoadOptions(preprocess=PreprocessChanges(size=(32, 32)), destination=out)))
+    )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        Setting("torch", CPU, "fp32", 8),
+        Setting("ort", CPU, "fp32", 8),
+        pytest.param(Setting("openvino", CPU, "fp32", 8), marks=needs_openvino),
+        pytest.param(Setting("torch", CUDA, "fp32", 256), marks=[pytest.mark.gpu, needs_gpu]),
+    ],
+    ids=str,
+)
+def test_a_planted_slow_layer_comes_first(planted, tmp_path, setting):
+    setting, images = replace(setting, profiled=True, cuda_graphs=False), open_data("fake").first_of()
+    runner = profile._Inference(
+        setting, planted.bundle.path, artifact_for(planted, setting).path, "pillow", images
+    )
+    found = runner.profile(profile.ProfileOptions(Detail(3, shapes=True), 1, tmp_path / "trace.json"))
+    slowest = found.operators[0]
+    assert (slowest.layer, "conv" in slowest.kind.lower(), slowest.calls) == ("slow", True, 1)
+    if setting.engine != "openvino":
+        assert slowest.memory_mb == pytest.approx(setting.batch_size * 16 * 32 * 32 * 4 / 1e6, rel=0.05)
+        assert "16x32x15x15" in slowest.shapes
+    assert any(
+        "conv" in json.dumps(event).lower()
+        for event in json.loads(Path(found.trace).read_text())["traceEvents"]
+    )
+
+
+def test_profile_from_the_command_line(digits, tmp_path):
+    done = pipe("profile", "--precision", "int8", "--top", 3, "--cprofile", "--json", cwd=tmp_path)
+    assert "layer2.0.conv2" in [each["layer"] for each in done.json["operators"] if "Conv" in each["kind"]]
+    assert Path(done.json["trace"]) == tmp_path / "artifacts/profile.trace.json"
+    assert any("run_with_iobinding" in name for *_, name in pstats.Stats(done.json["python_stats"]).stats)
+    assert done.stderr.count("%") == 3
+
+
+def test_a_training_step_is_put_down_to_its_layers_both_ways(colours, tmp_path, monkeypatch):
+    plant(monkeypatch, nn.Linear, "forward")
+    options = profile.ProfileOptions(Detail(2, stacks=True), 1, tmp_path / "trace.json")
+    found = profile._training(options, colours, colours.open_data(), Team(Seat(), torch.device("cpu")))
+    rows = {(each.layer, each.kind): each for each in found.operators}
+    assert next(iter(rows)) == ("linear", "Python")
+    assert rows["layer3.0.conv1", "ConvolutionBackward0"].calls == rows["layer3.0.conv1", "conv2d"].calls == 1
+    assert any("cifar_resnet.py" in line for line in rows["layer3.0.conv1", "conv2d"].stack)
+    assert {"(update)", "(data)"} <= {layer for layer, _ in rows}
+
+
+def test_nsight_gets_ranges_between_a_start_and_a_stop(colours, monkeypatch):
+    options, marks = profile.ProfileOptions(Detail(1), 1, nsight=True), []
+    with pytest.raises(Unavailable, match="--nsight"):
+        profile.profile_training(colours, options)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_push", marks.append)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: None)
+    for name in ("start", "stop"):
+        monkeypatch.setattr(torch.cuda.profiler, name, lambda name=name: marks.append(name))
+    found = profile._training(options, colours, colours.open_data(), Team(Seat(), torch.device("cpu")))
+    watched = marks[marks.index("start") :]
+    assert [mark for mark in watched if not mark.startswith("layer")] == [
+        "start",
+        "data",
+        "forward",
+        "backward",
+        "update",
+        "stop",
+    ]
+    assert ("layer layer1.0.conv1" in watched, found.trace) == (True, None)
