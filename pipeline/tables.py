@@ -17,10 +17,11 @@ _NONE = "\x1f"  # a delimiter that no text has
 
 
 def rows(path: Path, text: str, delimiters: str) -> Iterator[Row]:
-    """Those that are not blank. The first of `delimiters` that most lines have divides them."""
+    """Those that are not blank. Of `delimiters`, the first that the most lines have divides them."""
     sample = [line for line in islice(_lines(text), 4 * _SAMPLE) if line.strip()][:_SAMPLE]
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in sample]
-    usual = (each for each in delimiters if 2 * sum(each in line for line in unquoted) >= len(sample))
+    having = {each: sum(each in line for line in unquoted) for each in delimiters}
+    usual = (each for each in delimiters if having[each] == max(having.values()) >= len(sample) / 2)
     is_stated = bool(sample) and re.fullmatch(r"sep=[,;\t|]", sample[0]) is not None  # Excel's way
     reader = csv.reader(
         _lines(text), delimiter=sample[0][-1] if is_stated else next(usual, _NONE), skipinitialspace=True

@@ -22,7 +22,7 @@ class Inputs:
             self.data.split(self.options.split)
 
     def open(self, source: str) -> Data:
-        if source not in self._opened:
+        if source not in self._opened or not self.options.skip_bad:  # which reads every file
             self._opened[source] = open_data(source, skip_bad=self.options.skip_bad)
         return self._opened[source]
 

@@ -19,7 +19,6 @@ from tests.helpers import choosing, colour_folders, needs_tensorrt
 
 IN_EVERY_RUN = [
     ("squeezenet1_1", 64, {}),
-    ("shufflenet_v2_x1_0", 64, {}),
     ("cifar_resnet8", 16, {"shortcut": "projection"}),
 ]
 AT_64 = (
@@ -38,6 +37,7 @@ AT_64 = (
 )
 SWEPT = [
     *((name, 64, {}) for name in AT_64),
+    ("shufflenet_v2_x1_0", 64, {}),
     ("vgg16", 160, {}),
     ("inception_v3", 299, {}),
     ("inception_v3", 299, {"aux_logits": True}),

@@ -78,13 +78,13 @@ def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch
     for number in range(QUICK.turns):
         row.take_turn(number, QUICK)
     assert list(map(len, row._parts)) == [64, 64, 64, 32, 64, 64, 3]
-    assert row.findings()["top_labels"] == demo.json["rows"][0]["top_labels"]
+    assert row.findings()[0].top_labels().tolist() == demo.json["rows"][0]["top_labels"]
 
 
 def test_a_crash_costs_one_row(digits, monkeypatch):
     class CrashesOnTorch(Worker):
-        def __init__(self, factory, workload, setting, *rest, env):
-            super().__init__(factory, workload, setting, *rest, env=env)
+        def __init__(self, factory, workload, setting, *rest, **how):
+            super().__init__(factory, workload, setting, *rest, **how)
             self.doomed = setting.engine == "torch"
 
         def call(self, method, *args):

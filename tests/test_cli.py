@@ -179,7 +179,10 @@ def test_a_senseless_combination_is_a_skipped_row(digits, tmp_path):
 
 @needs_no_gpu
 def test_doctor(tmp_path):
-    checks = {(c["name"], c["device"]): c for c in pipe("doctor", "--json", cwd=tmp_path).json["checks"]}
+    done = pipe("doctor", "--json", cwd=tmp_path, env={"CXX": "no-such-compiler"})
+    checks = {(check["name"], check["device"]): check for check in done.json["checks"]}
+    assert "Install no-such-compiler" in checks["torch-compile", "cpu"]["detail"]
+    assert checks["onnxruntime package", None]["status"] == "ok"
     assert {checks[name, "cpu"]["status"] for name in ("torch", "ort", "pillow", "memory")} == {"ok"}
     assert {checks[name, "cuda"]["status"] for name in ("torch", "ort", "trt", "dali")} == {"unavailable"}
     assert (checks["trt build", None]["status"] == "ok") == (tensorrt_library.installed() == "tensorrt_rtx")

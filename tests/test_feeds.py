@@ -144,8 +144,8 @@ def test_an_unreadable_file_is_named_and_costs_no_other(feed, fault, photos, tmp
 
 @needs_dali
 def test_it_is_said_when_pillow_has_to_stand_in_for_dali(photos, monkeypatch, notes):
-    def spoil(path, *, distrust):
-        return routing.bytes_for_dali(path, distrust=True) if distrust else b"not an image"
+    def spoil(*given, distrust):
+        return routing.bytes_for_dali(*given, distrust=True) if distrust else b"not an image"
 
     monkeypatch.setattr(dali, "bytes_for_dali", spoil)
     feed = open_feed("dali", photos, GREY_LEVELS, 4)

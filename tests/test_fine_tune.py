@@ -104,6 +104,7 @@ def test_a_model_that_cannot_be_is_refused(colours, digits, changes, message):
         train(replace(colours, **changes))
 
 
+@pytest.mark.slow
 def test_a_folder_of_photos_needs_no_flag(real_data, tmp_path):
     """The classes differ only at the left edge, which a centre crop would lose, and one is rare."""
     for name, colour, count in (("marked", "red", 8), ("plain", None, 32)):

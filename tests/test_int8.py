@@ -169,7 +169,7 @@ def network(request):
     with torch.no_grad():
         for _ in range(30):  # gives batch normalisation its statistics
             module(torch.from_numpy(images))
-    model = to_onnx(module, Preprocess((32, 32), (0, 0, 0), (1, 1, 1)), "fp32")
+    model = to_onnx(module, Preprocess((32, 32), (0, 0, 0), (1, 1, 1)))
     return model, Quantiser(model, lambda: [images]), images
 
 

@@ -60,7 +60,8 @@ def test_the_loss_is_the_error_and_both_divergences(categorical):
 @pytest.mark.parametrize("categorical", [False, True])
 def test_hard_samples_put_one_appearance_wherever_a_part_occurs(categorical):
     model = PatchVae(Design(**SMALL, categorical=categorical, hard=True))
-    latent = model.encode(torch.randn(200, 3, 32, 32)).latent.view(200, 4, 2, 16)
+    code = model.encode(torch.randn(200, 3, 32, 32))
+    latent = code.latent.view(200, 4, 2, 16)
     occurs = latent[:, :, 0] != 0
     assert (
         (occurs.sum(1) == 1).all() if categorical else occurs.float().mean() == pytest.approx(1 / 4, abs=0.05)
@@ -92,7 +93,7 @@ def pretraining(tmp_path, monkeypatch):
     for path in colour_folders(tmp_path / "colours", 20).glob("*/*.png"):
         (tmp_path / "loose" / f"{path.parent.name}-{path.name}").write_bytes(path.read_bytes())
     return TrainOptions(
-        "loose", AUTOENCODER, model_args=SMALL, chosen={"epochs": 8, "lr": 0.03}, device="cpu"
+        "loose", AUTOENCODER, model_args=SMALL, chosen={"epochs": 20, "lr": 0.01}, device="cpu"
     )
 
 

@@ -79,6 +79,7 @@ def test_synset_folders_are_matched_by_name(real_data, resnet18, tmp_path):
     assert (right(row), row["images"]) == (529, 650)
 
 
+@pytest.mark.slow
 @needs_dali
 def test_the_feeds_agree_on_resnet18s_labels(real_data, resnet18, tmp_path):
     running = "--engine", "ort", "--precision", "fp32", "--feed", "pillow,dali", "--json"

@@ -99,6 +99,7 @@ def test_eval_under_torchrun_counts_as_one_process_does(digits, tmp_path):
     assert len(list(digits.path.glob("results/*.json"))) == results + 2
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_saves_and_resumes_on_as_many_ranks(two_ranks, tmp_path):
     log = interrupt(
         *RUN, "--nproc", 2, cwd=tmp_path, after="Epoch 1 of 4: 3 of", sent=signal.SIGTERM, status=130

@@ -36,7 +36,12 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
+    ("sent", "status"),
+    [
+        (signal.SIGINT, 130),
+        pytest.param(signal.SIGTERM, 130, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow),
+    ],
 )
 def test_after_a_signal_it_reaches_the_very_same_weights(unbroken, tmp_path, sent, status):
     log = interrupt(*DIGITS_RUN, cwd=tmp_path, after="Epoch 2 of 8: 3 of", sent=sent, status=status)

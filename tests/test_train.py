@@ -147,7 +147,7 @@ def test_unreadable_images_are_named_together(colours, tmp_path):
     for name in ("red/a.png", "blue/b.png"):
         (tmp_path / "colours" / name).write_text("no image")
     dataset, preprocess = open_data(colours.data).first_of(), cifar_resnet.PREPROCESS
-    with pytest.raises(BadInput, match=r"b\.png .*a\.png"):
+    with pytest.raises(BadInput, match=r"b\.png: .*a\.png"):
         resident.Resident(dataset, preprocess, 8, torch.device("cpu"), 2)
 
 

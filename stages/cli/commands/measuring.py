@@ -61,13 +61,13 @@ def bench_command(
 
     Example: pipe bench --data photos --engine torch,ort --batch-size 1,32
     """
-    options, timing_options = running.options(), timing.options()
+    options, timing_options, chosen = running.options(), timing.options(), selection.options(strict=strict)
     require_writable(save)
     job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
     conclude(
         terminal,
         job.bundle,
-        bench.bench(job, options, timing_options, selection.options(strict=strict)),
+        bench.bench(job, options, timing_options, chosen),
         save,
     )
 
@@ -88,11 +88,11 @@ def eval_command(
 
     Example: pipe eval --data photos --engine ort --precision fp32,int8
     """
-    options = running.options()
+    options, chosen = running.options(), selection.options()
     require_writable(save)
     with ranks.joined() as team:
         job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
-        outcome = bench.evaluate(job, options, selection.options(), team)
+        outcome = bench.evaluate(job, options, chosen, team)
     if team.seat.leads:
         conclude(terminal, job.bundle, outcome, save)
 
