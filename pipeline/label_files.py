@@ -38,7 +38,7 @@ def _from_rows(path: Path, text: str, classes: int | None) -> Labels:
     if len(rows) == 1:
         rows = [[name.strip()] for name in (rows[0] if len(rows[0]) > 1 else rows[0][0].split(","))]
     for titles in range(min(_MOST_TITLE_ROWS, len(rows) - 2) + 1):
-        keyed = [_keyed(cells) for cells in rows[titles:]]
+        keyed = [_keyed(cells) for cells in _under(rows[titles - 1] if titles else [], rows[titles:])]
         if all(keyed) and (labels := _by_keys(path, [each for each in keyed if each])):
             return labels
     extra = len(rows) - classes if classes else 0
@@ -46,6 +46,12 @@ def _from_rows(path: Path, text: str, classes: int | None) -> Labels:
         events.note(f"Taking '{', '.join(rows[extra - 1])}' in {path} as a heading.")
         rows = rows[extra:]
     return Labels(tuple(", ".join(cells).rstrip(",") for cells in rows))
+
+
+def _under(heading: list[str], rows: list[list[str]]) -> list[list[str]]:
+    """Without the columns whose headings show them to be about something else."""
+    kept = [place for place, word in enumerate(heading) if _HEADING.fullmatch(word)]
+    return [[cells[at] for at in kept if at < len(cells)] for cells in rows] if len(kept) > 1 else rows
 
 
 def _keyed(cells: list[str]) -> tuple[str, str] | None:

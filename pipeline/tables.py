@@ -27,12 +27,14 @@ def rows(path: Path, text: str, delimiters: str) -> Iterator[Row]:
         _lines(text), delimiter=sample[0][-1] if is_stated else next(usual, _NONE), skipinitialspace=True
     )
     try:
-        for cells in islice(reader, is_stated, None):
+        for number, cells in islice(enumerate(reader, start=1), is_stated, None):
+            if reader.line_num > number:  # or it would swallow the lines after it
+                raise BadInput(f"A quote in line {number} of {path} is not closed in that line. Close it.")
             cells = [cell.strip() for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
             if any(cell.strip(",;") for cell in cells):
-                yield reader.line_num, cells
+                yield number, cells
     except csv.Error as error:
         raise BadInput(
             f"Line {reader.line_num} of {path} cannot be read ({error}). Check its quotes."

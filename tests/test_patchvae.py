@@ -54,7 +54,7 @@ def test_the_loss_is_the_error_and_both_divergences(categorical):
     )
     torch.testing.assert_close(code.divergence, where + what.sum((1, 2)), atol=1e-4, rtol=1e-3)
     error = (model.decode(code.latent) - IMAGES).square().sum((1, 2, 3)) / 2
-    torch.testing.assert_close(model(IMAGES) * 3072, error + code.divergence)
+    torch.testing.assert_close(model(IMAGES) * 3072, error + model.design.kl_weight * code.divergence)
 
 
 @pytest.mark.parametrize("categorical", [False, True])
@@ -63,9 +63,8 @@ def test_hard_samples_put_one_appearance_wherever_a_part_occurs(categorical):
     code = model.encode(torch.randn(200, 3, 32, 32))
     latent = code.latent.view(200, 4, 2, 16)
     occurs = latent[:, :, 0] != 0
-    assert (
-        (occurs.sum(1) == 1).all() if categorical else occurs.float().mean() == pytest.approx(1 / 4, abs=0.05)
-    )
+    torch.testing.assert_close(occurs.float().mean((0, 2)), code.occurrence.mean((0, 2, 3)), atol=0.05, rtol=0)
+    assert (occurs.sum(1) == 1).all() == categorical
     assert all(
         len(part[0][mask].unique()) <= 1
         for image, masks in zip(latent, occurs, strict=True)

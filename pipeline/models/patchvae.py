@@ -40,6 +40,8 @@ class Design:
     categorical: bool = False
     independent: bool = False
     hard: bool = False
+    kl_weight: float = 0.02
+    """The variance that is put down to noise in each value. At 1, all parts but one fall out of use."""
 
     def __post_init__(self) -> None:
         require_choice("--encoder", self.encoder, _KINDS)
@@ -49,6 +51,8 @@ class Design:
         require_range("--decoder-width", self.decoder_width, 4, 512)
         require_range("--parts", self.parts, 2, 256)
         require_range("--hidden-size", self.hidden_size, 1, 256)
+        if not 0 <= self.kl_weight <= 100:
+            raise BadInput(f"--kl-weight takes a number from 0 to 100, not {self.kl_weight:g}.")
 
     @property
     def halvings(self) -> int:
@@ -139,7 +143,7 @@ class PatchVae(nn.Module):
             raise BadInput(f"--size must be a multiple of --scale {self.design.scale}. Change one of them.")
         code = self.encode(images)
         error = (self.decode(code.latent).float() - images).square().sum((1, 2, 3)) / 2
-        return (error + code.divergence) / images[0].numel()
+        return (error + self.design.kl_weight * code.divergence) / images[0].numel()
 
     def encode(self, images: Tensor) -> Code:
         features = self.features(images)

@@ -50,7 +50,8 @@ class Stepper:
         return taken
 
     def begin_epoch(self) -> None:
-        self._pauses = self._endlessly()
+        if 0 < self.trainer.position.tally.steps < self.trainer.steps_per_epoch:
+            self._pauses = self._endlessly()
 
     def _endlessly(self) -> Iterator[int]:
         while True:
