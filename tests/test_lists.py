@@ -4,13 +4,14 @@ import csv
 import io
 import json
 import tempfile
+import unicodedata
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import roles
+from pipeline import targets
 from pipeline.data import open_data
 from pipeline.errors import BadInput
 from pipeline.label_files import read_labels
@@ -47,12 +48,13 @@ def pairs(images):
         ("l.csv", "images/a 1.jpg,cat\nimages/b.PNG,sea lion\nimages/c.jpg,cat"),
         (
             "l.csv",
-            "\ufeffFile;Class\r\n.\\images\\a 1.jpg;cat\r\n;\r\n\r\nimages\\b.PNG;sea "
-            "lion;\r\nimages\\c.jpg;Cat\r\n",
+            "\ufeffFile;Class\r\n.\\images\\a 1.jpg;cat\r\n;\r\n\r\nimages\\b.PNG;sea lion;\r\n"
+            "images\\c.jpg;Cat\r\n",
         ),
         (
             "l.csv",
-            'sep=;\nPets;;\nlabel;width;image\ncat;3;"A 1.JPG"\nsea lion;4;b.png\ncat;5;C:\\photos\\c.jpg',
+            'sep=;\nPets;;\nlabel;width;image\ncat;3;"A 1.JPG"\nsea lion;4;b.png\n'
+            "cat;5;C:\\pets\\images\\c.jpg",
         ),
         ("l.csv", ",id,breed\n0,a 1,cat\n1,b,sea lion\n2,c,cat\n3,c,cat"),
         ("l.tsv", "a 1.jpg\tcat\nb.PNG\tsea lion\nc.jpg\tcat"),
@@ -86,7 +88,7 @@ def test_imagenets_val_txt_beside_class_folders(tmp_path):
     data = open_data(str(tmp_path))
     assert (list(data.readers), data.split("train").classes) == (["train", "val"], ("n1", "n2"))
     assert data.split("val").targets.tolist() == list(range(11, -1, -1))
-    assert roles.renumber(data.split("val"), Labels(tuple("abcdefghijklmnop"))).tolist() == list(
+    assert targets.renumber(data.split("val"), Labels(tuple("abcdefghijklmnop"))).tolist() == list(
         range(11, -1, -1)
     )
 
@@ -102,6 +104,155 @@ def test_splits_come_from_the_lists_names_or_from_a_column(tmp_path):
             "train": ([str(tmp_path / "train/1.jpg")], ("cat",)),
             "test": ([str(tmp_path / "test/1.jpg")], ("dog",)),
         }
+
+
+def listed(root, text, name="l.csv"):
+    (root / name).write_text(text)
+    return open_data(str(root)).first_of()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "row,id,label\n0,2,1\n1,0,1\n2,1,0",
+        "Unnamed: 0,label,Image-ID\n0,1,2\n1,1,0\n2,0,1",
+        "id,file_name,label\n0,2,1\n1,0,1\n2,1,0",
+        "index,code,label\n0,2,1\n1,0,1\n2,1,0",
+        "label,id\n1,2\n1,0\n0,1",
+        "1,2\n1,0\n0,1",
+        "0,1\n2.jpg,1\n0.jpg,1\n1.jpg,0",
+    ],
+)
+def test_row_and_class_numbers_are_not_taken_for_numbered_images(tmp_path, text):
+    touch(tmp_path, *(f"images/{number}.jpg" for number in range(3)))
+    assert pairs(listed(tmp_path, text)) == [("2.jpg", "1"), ("0.jpg", "1"), ("1.jpg", "0")]
+
+
+@pytest.mark.parametrize("text", ["0,1\n1,0", "a,b,label\n0,1,cat\n1,0,dog"])
+def test_two_columns_that_could_be_the_images_are_refused(tmp_path, text):
+    touch(tmp_path, "0.jpg", "1.jpg")
+    with pytest.raises(BadInput, match="heading 'file'"):
+        listed(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("there", "absent", "present", "namesake"),
+    [
+        ("cat/2.jpg", "cat/1.jpg", "cat/2.jpg", "dog/1.jpg"),
+        ("cat/2.jpg", "cat/1.jpg", "cat/2.jpg", "backup/cat/1.jpg"),
+        ("cat/2.jpg", "cat/1.jpg", "cat/2.jpg", "1.jpg"),
+        ("a/cat/2.jpg", "/old/a/cat/1.jpg", "/old/a/cat/2.jpg", "b/cat/1.jpg"),
+        ("val/2.jpg", "1.jpg", "2.jpg", "train/1.jpg"),
+        ("val/2.jpg", "1", "2", "masks/1.png"),
+        ("images/2.jpg", "1", "2", "test_images/1.jpg"),
+        ("val/cat/2.jpg", "cat/1.jpg", "cat/2.jpg", "train/cat/1.jpg"),
+    ],
+)
+def test_no_namesake_stands_in_for_a_missing_image(tmp_path, there, absent, present, namesake):
+    touch(tmp_path, there, namesake)
+    (tmp_path / "val.csv").write_text(f"{present},cat\n{absent},cat")
+    found, missing = open_data(str(tmp_path / "val.csv")).first_of().images
+    assert (found, Path(missing).exists()) == (str(tmp_path / there), False)
+
+
+def test_a_list_whose_images_are_all_under_another_split_says_so(tmp_path):
+    touch(tmp_path, "train/a.jpg", "train/b.jpg")
+    with pytest.raises(BadInput, match=r"'a' may be .*train.a\.jpg"):
+        listed(tmp_path, "a,cat\nb,dog", "val.csv")
+    assert pairs(listed(tmp_path, "train/a,cat\ntrain/b,dog", "val.csv")) == [
+        ("a.jpg", "cat"),
+        ("b.jpg", "dog"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("train", "name", "text"),
+    [
+        ("labels.csv", "sample_submission.csv", "id,label\nc,cat"),
+        ("trainLabels.csv", "sampleSubmission.csv", "id,label\nc,cat"),
+        ("train.csv", "test.csv", "id,age\nc,4"),
+        ("labels.csv", "test.csv", "id,age,sex\nc,4,f"),
+        ("train.csv", "test.csv", "id,age,label\nc,4,"),
+    ],
+)
+def test_a_contests_other_lists_are_not_labels(tmp_path, train, name, text):
+    touch(tmp_path, "train/a.jpg", "train/b.jpg", "test/c.jpg")
+    (tmp_path / name).write_text(text)
+    assert pairs(listed(tmp_path, "id,age,label\na,3,cat\nb,5,dog", train)) == [
+        ("a.jpg", "cat"),
+        ("b.jpg", "dog"),
+    ]
+    assert len(open_data(str(tmp_path)).readers) == 1
+
+
+@pytest.mark.parametrize("name", ["trainLabels", "TrainLabels", "CIFARTrain", "trainlabels", "TRAIN_2"])
+def test_a_lists_name_gives_its_split_however_it_is_written(tmp_path, name):
+    touch(tmp_path, "train/1.jpg", "test/1.jpg")
+    images = listed(tmp_path, "id,label\n1,cat", f"{name}.csv")
+    assert (images.split, images.images) == ("train", [str(tmp_path / "train/1.jpg")])
+
+
+@pytest.mark.parametrize(("heading", "gone"), [("id,label\n", 1), ("Pets\nid,kind\n", 30), ("", 2)])
+def test_first_rows_whose_images_are_missing_are_no_titles(tmp_path, heading, gone):
+    touch(tmp_path, "a.jpg", "b.jpg")
+    images = listed(tmp_path, heading + "".join(f"x{at},cat\n" for at in range(gone)) + "a,cat\nb,dog")
+    assert images.targets.tolist() == [0] * (gone + 1) + [1]
+    with pytest.raises(BadInput, match=r"Cannot read .*x0"):
+        assert images.digests
+
+
+def test_class_numbers_put_the_names_in_order(tmp_path):
+    touch(tmp_path, "a.jpg", "b.jpg", "c.jpg")
+    images = listed(tmp_path, "file,label,class_name\na.jpg,10,ant\nb.jpg,0,dog\nc.jpg,2,cat")
+    assert (images.classes, images.targets.tolist()) == (("dog", "cat", "ant"), [2, 0, 1])
+
+
+def shards(root, first, second):
+    touch(root, f"{first}/a.jpg", f"{first}/b.jpg", f"{second}/c.jpg")
+    return "a.jpg,cat\nb.jpg,dog\nc.jpg,cat"
+
+
+@pytest.mark.parametrize(
+    "names", [("images_01", "images_02"), ("part1", "part2"), ("train/shard-0", "train/shard-1")]
+)
+def test_a_list_labels_folders_that_are_named_as_parts(tmp_path, notes, names):
+    text = shards(tmp_path, *names)
+    assert len(open_data(str(tmp_path)).first_of().classes) == 2
+    assert "only parts of one set" in notes[0]
+    assert pairs(listed(tmp_path, text)) == [("a.jpg", "cat"), ("b.jpg", "dog"), ("c.jpg", "cat")]
+
+
+@pytest.mark.parametrize(("under", "name"), [("", "l.csv"), ("train/", "train.csv"), ("train/", "l.csv")])
+def test_a_list_and_folders_that_disagree_are_refused(tmp_path, under, name):
+    with pytest.raises(BadInput, match=r"00 holds both 'cat' and 'dog'.*name it as --data.*move the list"):
+        listed(tmp_path, shards(tmp_path, f"{under}00", f"{under}01"), name)
+    assert open_data(str(tmp_path / name)).first_of().targets.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat/0.jpg 7\ncat/1.jpg 7\ndog/2.jpg 3",
+        "0 cat\n1 dog",
+        "0.jpg,a cat\n1.jpg,the same cat\n2.jpg,a dog",
+        "0.jpg,train\n1.jpg,test\n2.jpg,train",
+        'Pets\n"A quote\nof two lines"',
+    ],
+)
+def test_class_folders_stand_beside_a_file_that_does_not_dispute_them(tmp_path, notes, text):
+    touch(tmp_path, "cat/0.jpg", "cat/1.jpg", "dog/2.jpg")
+    assert pairs(listed(tmp_path, text, "l.txt")) == [("0.jpg", "cat"), ("1.jpg", "cat"), ("2.jpg", "dog")]
+    assert not notes
+
+
+def test_many_folders_with_the_same_names_are_searched_in_proportion(tmp_path, monkeypatch):
+    names = [f"{folder}/scans/{number}" for folder in range(200) for number in range(3)]
+    touch(tmp_path, *(f"images/{name}.jpg" for name in names))
+    calls, normalize = [], unicodedata.normalize
+    monkeypatch.setattr(unicodedata, "normalize", lambda *given: calls.append(0) or normalize(*given))
+    images = listed(tmp_path, "".join(f"{name},cat\n" for name in names))
+    assert images.images == [f"{tmp_path}/images/{name}.jpg" for name in names]
+    assert len(calls) < 20 * len(names)
 
 
 def test_saved_predictions_are_not_taken_for_labels(tmp_path):
@@ -120,6 +271,11 @@ def test_saved_predictions_are_not_taken_for_labels(tmp_path):
         ("b.jpg,cat,7", "which column"),
         ("b.jpg\nx/a.jpg", "no labels"),
         ("gone.jpg,cat", "Cannot read .*gone.jpg"),
+        (
+            "file,label,class_id\nb.jpg,cat,0\nx/a.jpg,dog,1\n" + "b.jpg,cat,0\n" * 200 + "y/a.jpg,cat,2",
+            "pair off",
+        ),
+        ("file,species,breed\nb.jpg,cat,manx\nx/a.jpg,cat,rex", "which column .* has the class"),
         ("", "does not start with images"),
     ],
 )
@@ -142,6 +298,21 @@ def test_a_doubtful_list_is_refused(tmp_path, text, message):
         ("a.csv", 'My model,\nindex,name\n0,cat\n1,"tench, Tinca"'),
         ("a.csv", 'id,checked,class name\n0,yes,cat\n1,no,"tench, Tinca"'),
         ("a.csv", "name;id\r\ntench, Tinca;2\r\ncat;1\r\n"),
+        ("a.csv", '1,n01443537,"tench, Tinca"\n0,n01440764,cat'),
+        ("a.csv", 'synset,name,index\nn01443537,"tench, Tinca",1\nn01440764,cat,0'),
+        ("a.txt", "1 n01443537 tench, Tinca\n0 n01440764 cat"),
+        ("a.txt", "n01443537 1 tench, Tinca\nn01440764 0 cat"),
+        ("a.csv", 'row,class_id,name\n0,1,"tench, Tinca"\n1,0,cat'),
+        ("a.txt", "row,class_id,name\n0,1,tench, Tinca\n1,0,cat"),
+        ("a.csv", ',id,name\n0,1,"tench, Tinca"\n1,0,cat'),
+        ("a.csv", 'index,label,name\n0,1,"tench, Tinca"\n1,0,cat'),
+        ("a.csv", 'images,ClassId,SignName\n0,1,"tench, Tinca"\n1,0,cat'),
+        ("a.csv", 'name,images\ncat,30\n"tench, Tinca",12'),
+        ("a.csv", 'name,notes\ncat,pet\n"tench, Tinca",fish'),
+        ("a.csv", '1,"tench, Tinca",12\n0,cat,30'),
+        ("a.csv", "tench, Tinca,1\ncat,0"),
+        ("a.txt", "tench, Tinca: 1\ncat: 0"),
+        ("a.txt", "2\ttench, Tinca\n1\tcat"),
         ("a.json", '{"tench, Tinca": 1, "cat": 0}'),
         ("a.json", '{"id2label": {"1": "tench, Tinca", "0": "cat"}, "layers": 3}'),
         ("a.json", '{"0": ["n01440764", "cat"], "1": ["n01443537", "tench, Tinca"]}'),
@@ -154,11 +325,31 @@ def test_label_files(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
-    "names", [("background", "cat", "dog"), ("10 cents", "50 cents"), ("0", "1", "2"), ("name", "cat")]
+    "names",
+    [
+        ("background", "cat", "dog"),
+        ("10 cents", "50 cents"),
+        ("0", "1", "2"),
+        ("name", "cat"),
+        ("1 cent", "2 euro"),
+        ("2 stars", "1 star", "3 stars"),
+        ("0 mph", "30 mph"),
+        ("5 cents", "1 euro", "2 pounds"),
+        ("1,000 yen", "2,000 yen"),
+        ("type 1", "type 0"),
+        ("Boeing 747", "Airbus 320"),
+    ],
 )
 def test_no_label_is_taken_for_a_title_or_a_number(tmp_path, names):
     (tmp_path / "a.txt").write_text("\n".join(names))
     assert read_labels(tmp_path / "a.txt", classes=2).names == names
+
+
+def test_a_number_that_only_a_space_divides_from_its_name_is_never_judged_in_silence(tmp_path, notes):
+    for count, first, said in ((12, "kind a", "as class numbers"), (2, "1 kind a", "as part of the names")):
+        (tmp_path / "a.txt").write_text("".join(f"{at + 1} kind {chr(97 + at)}\n" for at in range(count)))
+        assert read_labels(tmp_path / "a.txt", count).names[0] == first
+        assert said in notes[-1]
 
 
 @given(
@@ -189,6 +380,10 @@ def test_any_labels_read_back_as_they_were_written(names, form, newline, encodin
         ("a.json", '["cat", ""]', "class 1"),
         ("a.json", "3", "neither"),
         ("a.txt", "0 cat\n2 dog", "lacks or repeats one near 1"),
+        ("a.txt", "2 euro\n1 cent", "or part of its name"),
+        ("a.csv", "0,1,dog\n1,0,cat", "which column"),
+        ("a.csv", "row,class_id,name\n0,7,dog\n1,3,cat", "lacks or repeats"),
+        ("a.csv", "0,n01440764,cat\n0,n01443537,dog", "lacks or repeats"),
         ("a.txt", "\n", "no labels"),
         pytest.param("a.txt", "a\n" * 4_000_000, "more than the 1,000,000 classes", id="too many"),
     ],

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline import roles
+from pipeline import roles, targets
 from pipeline.bundle import Bundle, Manifest
 from pipeline.data import Dataset, open_data
 from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
-from pipeline.images import find_images, read_image
+from pipeline.images import allow_large_images, find_images, read_image
 from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
 from pipeline.preprocess import Preprocess
@@ -66,7 +66,9 @@ def test_a_float_tiff_is_not_black(tmp_path):
 
 
 @pytest.mark.parametrize("feed", ["pillow", *FAST_FEEDS])
-def test_too_many_pixels_are_refused_from_the_header(feed, tmp_path):
+def test_too_many_pixels_are_refused_from_the_header(feed, tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # to put it back afterwards
+    allow_large_images()
     photo(8, 8).save(path := tmp_path / "huge.png")
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + path.read_bytes()[24:29]
     path.write_bytes(
@@ -105,7 +107,7 @@ def test_bad_files_are_named_or_left_out_of_every_row_and_counted(tmp_path, monk
         in pipe(*arguments, cwd=tmp_path, status=2).stderr
     )
     done = pipe(*arguments, "--skip-bad", cwd=tmp_path)
-    assert (done.json["data"]["skipped"], [(row["images"], row["top1"]) for row in done.json["rows"]]) == (
+    assert (done.json["data"]["unreadable"], [(row["images"], row["top1"]) for row in done.json["rows"]]) == (
         3,
         [(8, 1)] * 2,
     )
@@ -154,15 +156,15 @@ def test_litter_links_nesting_and_spellings(tmp_path):
 def test_an_empty_class_keeps_the_others_in_their_places(tmp_path):
     touch(tmp_path / "data", "ant/1.jpg", "bee/.keep", "cat/2.jpg")
     images = open_data(str(tmp_path / "data")).first_of()
-    assert roles.targets_for(bundle_of(tmp_path, 3), images).tolist() == [0, 2]
-    assert roles.targets_for(bundle_of(tmp_path, 2), images).tolist() == [0, 1]
-    assert roles.targets_for(bundle_of(tmp_path, 3, ("cat", "bee", "ant")), images).tolist() == [2, 0]
+    assert targets.targets_for(bundle_of(tmp_path, 3), images).tolist() == [0, 2]
+    assert targets.targets_for(bundle_of(tmp_path, 2), images).tolist() == [0, 1]
+    assert targets.targets_for(bundle_of(tmp_path, 3, ("cat", "bee", "ant")), images).tolist() == [2, 0]
 
 
 def test_folders_0_to_11(tmp_path, notes):
     touch(tmp_path / "data", *(f"{number}/{number}.jpg" for number in range(12)))
     images = open_data(str(tmp_path / "data")).first_of()
     numbers = [int(name) for name in images.classes]
-    assert roles.targets_for(bundle_of(tmp_path, 12, tuple("abcdefghijkl")), images).tolist() == numbers
-    assert roles.targets_for(bundle_of(tmp_path, 12), images).tolist() == list(range(12))
+    assert targets.targets_for(bundle_of(tmp_path, 12, tuple("abcdefghijkl")), images).tolist() == numbers
+    assert targets.targets_for(bundle_of(tmp_path, 12), images).tolist() == list(range(12))
     assert "10 comes before 2" in notes[-1]

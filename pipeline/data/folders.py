@@ -1,6 +1,7 @@
 """Folders of image files: one for each class, perhaps under train, val and test; or with no labels."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
@@ -20,6 +21,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _HEAPS = ("image", "img", "train_", "val_", "test_")  # how folders begin that hold images of every class
+_SHARD = re.compile(r"(images?|imgs?|part|shard|chunk|batch|fold)[ _-]?\d+", re.IGNORECASE)
 
 
 def read(root: Path) -> Data | None:
@@ -57,11 +59,9 @@ def named_splits(root: Path) -> dict[str, Path]:
 
 
 def has_classes(folder: Path) -> bool:
+    names = (each.name.lower() for each in subfolders(folder))
     return (
-        sum(
-            each.name.lower() not in SPLIT_NAMES and not each.name.lower().startswith(_HEAPS)
-            for each in subfolders(folder)
-        )
+        sum(not (name in SPLIT_NAMES or name.startswith(_HEAPS) or _SHARD.fullmatch(name)) for name in names)
         > 1
     )
 
@@ -74,6 +74,11 @@ def read_split(
         return Dataset(str(root), split, find_images(folder))
     if loose := _loose_images(folder):
         events.warn(f"Left out {loose:,} image(s) that lie in {folder} and in no class folder.")
+    if len(classes) > 1 and all(map(_SHARD.fullmatch, classes)):
+        events.warn(
+            f"Taking the folders in {folder}, such as {classes[0]}, as the classes. If they are only parts "
+            "of one set, name a list of its files and labels as --data."
+        )
     found = [find_images(places[name]) if name in places else [] for name in classes]
     targets = np.repeat(np.arange(len(classes)), [len(paths) for paths in found])
     known = set(map(fold, classes))

@@ -1,11 +1,12 @@
 """Images that a list labels: CSV, TSV, or lines of a file and a class, as in ImageNet's val.txt."""
 
-import functools
 import os
 import re
-import unicodedata
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,129 +14,114 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline import events, files, tables
-from pipeline.data import folders
+from pipeline.data import columns, folders
 from pipeline.data.dataset import WHOLE, Data, Dataset
+from pipeline.data.finder import Finder
 from pipeline.errors import BadInput
 from pipeline.images import SUFFIXES as IMAGE_SUFFIXES
-from pipeline.images import is_image_name, is_litter, walk_images
+from pipeline.images import is_litter
 from pipeline.labels import fold, is_number
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _MOST_MB = 2000
-_GLIMPSE_BYTES = 1 << 14
-_MOST_TITLE_ROWS = 6
+_GLIMPSE_BYTES = 1 << 16
 _MOST_LISTS = 20  # more are captions or boxes, a file for each image
-_LABEL_HEADING = re.compile(
-    r"(class|label|category|target|synset|wnid|species|breed|y)( ?(name|id|index|idx))?"
-)
+_MOST_CLASSES_AN_IMAGE = 0.9  # more are captions, or the table is one of classes
+_ANSWERS = re.compile(r"submission|predictions?(?![a-z])", re.IGNORECASE)
 _FILE_AND_REST = re.compile(rf'"?(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))"?\s+(.+)', re.IGNORECASE)
 
-
-class _NotAList(BadInput):
-    """The file is about something else."""
+_Readers = dict[str, Callable[[], Dataset]]
 
 
-class _Columns(NamedTuple):
-    file: int
-    label: int
-    split: int | None
+class _Listing(NamedTuple):
+    path: Path
+    pairs: dict[str, list[tuple[str, str]]]
+    """For each split, its files with their classes."""
+    numbers: dict[str, int]
+    """By each class's folded name, where the list has both."""
 
 
 def read(root: Path) -> Data | None:
-    """A folder with lists in it. A split that has class folders keeps those."""
+    """A folder with lists in it. A split that has class folders keeps those, unless a list disagrees."""
     paths = sorted(
         Path(each.path)
         for each in os.scandir(root)
         if each.name.lower().endswith(SUFFIXES) and not is_litter(each.name)
     )
-    if not paths or len(paths) > _MOST_LISTS or folders.has_classes(root):
+    if not paths or len(paths) > _MOST_LISTS:
         return None
-    finder, by_split = _Finder(root), defaultdict(list)
-    in_folders = {
-        split for split, folder in folders.named_splits(root).items() if folders.has_classes(folder)
-    }
-    for path in (path for path in paths if _split_of(path) not in in_folders and path.is_file()):
-        if (not in_folders or _split_of(path) != WHOLE) and _is_a_list(path, finder):
-            by_split[_split_of(path)].append(path)
+    paths = [path for path in paths if path.is_file() and not _ANSWERS.search(path.stem)]
+    finder, places = Finder(root), {WHOLE: root} | folders.named_splits(root)
+    in_folders = {split for split, folder in places.items() if folders.has_classes(folder)}
+    readers: _Readers = {}
+    if in_folders and (whole := folders.read(root)):
+        for split, reader in whole.readers.items():
+            rivals = [path for path in paths if split == WHOLE or _split_of(path) in (split, WHOLE)]
+            readers[split] = partial(_undisputed, reader, places[split], rivals, finder)
+        paths = [
+            path for path in paths if WHOLE not in in_folders and _split_of(path) not in (WHOLE, *in_folders)
+        ]
+    if chosen := _list_for_each_split(paths, finder):
+        events.note(f"Taking the labels from {' and '.join(map(str, chosen.values()))}.")
+    for split, path in chosen.items():
+        readers |= {
+            name: each for name, each in _readers(root, path, finder, split).items() if name not in in_folders
+        }
+    return Data(str(root), readers) if readers else None
+
+
+def read_file(path: Path) -> Data:
+    if _ANSWERS.search(path.stem):
+        events.warn(f"By its name, {path} has guesses or placeholders. They are taken as the true labels.")
+    return Data(str(path), _readers(path, path, Finder(path.parent), WHOLE))
+
+
+def _split_of(path: Path) -> str:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path.stem)
+    words = [re.sub(r"(labels?|list|set|data)$", "", word.lower()) for word in words]
+    return next((folders.SPLIT_NAMES[word] for word in words if word in folders.SPLIT_NAMES), WHOLE)
+
+
+def _list_for_each_split(paths: list[Path], finder: Finder) -> dict[str, Path]:
+    by_split = defaultdict(list)
+    found = [table for path in paths if (table := _glimpse(path, finder))]
+    for table in found:
+        with suppress(columns.NotAList):
+            if not _lacks_the_label(table, found):
+                columns.columns_of(table)
+                by_split[_split_of(table.path)].append(table.path)
     if len(by_split) > 1:
         by_split.pop(WHOLE, None)
     for several in (each for each in by_split.values() if len(each) > 1):
         raise BadInput(f"{' and '.join(map(str, several))} both list images. Name one as --data.")
-    if not by_split:
-        return None
-    events.note(f"Taking the labels from {' and '.join(str(each[0]) for each in by_split.values())}.")
-    readers = dict(whole.readers) if in_folders and (whole := folders.read(root)) else {}
-    for split, (path,) in by_split.items():
-        readers |= {
-            name: each for name, each in _readers(root, path, finder, split).items() if name not in in_folders
-        }
-    return Data(str(root), readers)
+    return {split: path for split, (path,) in by_split.items()}
 
 
-def read_file(path: Path) -> Data:
-    return Data(str(path), _readers(path, path, _Finder(path.parent), WHOLE))
+def _lacks_the_label(table: columns.Table, found: list[columns.Table]) -> bool:
+    """A contest's test list has the training list's columns, all but that one."""
+    if _split_of(table.path) not in ("val", "test") or not table.heading or columns.has_label_heading(table):
+        return False
+    for other in (each for each in found if each.heading):
+        split = _split_of(other.path)
+        if split == "train" or (split == WHOLE and columns.has_label_heading(other)):
+            with suppress(columns.NotAList):
+                if (word := other.heading[columns.columns_of(other).label]) not in table.heading:
+                    events.note(f"Passing over {table.path}, which lacks the '{word}' of {other.path.name}.")
+                    return True
+    return False
 
 
-def _split_of(path: Path) -> str:
-    words = re.split(r"[^a-z]+", path.stem.lower())
-    return next((folders.SPLIT_NAMES[word] for word in words if word in folders.SPLIT_NAMES), WHOLE)
-
-
-class _Finder:
-    """Where a listed image is: at its path, or else wherever under the root that path or name is."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-
-    def find(self, name: str, split: str) -> str | None:
-        name = name.replace("\\", "/")
-        direct = os.path.normpath(f"{self._root}/{name}" if not name.startswith("/") else name)
-        if is_image_name(direct.rpartition(os.sep)[2]) and "\0" not in name and os.path.isfile(direct):  # noqa: PTH113 (for a million files)
-            return direct
-        parts = _plain(name).split("/")
-        found = self._by_name.get(parts[-1], [])
-        for length in range(2, len(parts) + 1):
-            ending = "/" + "/".join(parts[-length:-1]) + "/"
-            found = [
-                path for path in found if f"{_plain(path).rpartition('/')[0]}/".endswith(ending)
-            ] or found
-        if len(found) > 1:
-            found = [path for path in found if split in self._splits_above(path)] or found
-        if len(found) > 1:
-            raise BadInput(f"The listed '{name}' could be {found[0]} or {found[1]}. List it with its folder.")
-        return next(iter(found), None)
-
-    def missing(self, name: str) -> str:
-        """A path for it all the same, so that it is named or skipped as any unreadable file is."""
-        return str(self._root / name.replace("\\", "/").replace("\0", ""))
-
-    def _splits_above(self, path: str) -> Iterator[str | None]:
-        return map(folders.SPLIT_NAMES.get, _plain(os.path.relpath(path, self._root)).split("/")[:-1])
-
-    @functools.cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        """With and without the suffix, since contests list bare ids."""
-        found = defaultdict(list)
-        for path in walk_images(self._root):
-            name = _plain(path.rpartition(os.sep)[2])
-            found[name].append(path)
-            found[name.rpartition(".")[0]].append(path)
-        return found
-
-
-def _plain(path: str) -> str:
-    return unicodedata.normalize("NFC", path).casefold().replace("\\", "/")
-
-
-def _is_a_list(path: Path, finder: _Finder) -> bool:
+def _glimpse(path: Path, finder: Finder) -> columns.Table | None:
     with path.open("rb") as file:
         start = file.read(_GLIMPSE_BYTES)
-    try:
-        text = start.decode(files.encoding_of(start), errors="ignore")
-        _columns(path, list(islice(_rows(path, text), _MOST_TITLE_ROWS + 1)), finder, _split_of(path))
-    except _NotAList:
-        return False
-    return True
+    text = start.decode(files.encoding_of(start), errors="ignore")
+    text = text.rpartition("\n")[0] or text if len(start) == _GLIMPSE_BYTES else text
+    # A README may leave a quote open. In a list, the reading proper says so.
+    text = "\n".join(line.replace('"', "") if line.count('"') % 2 else line for line in text.splitlines())
+    with suppress(columns.NotAList):
+        rows = [cells for _, cells in islice(_rows(path, text), columns.SAMPLE_ROWS)]
+        return columns.table_in(path, rows, finder.namesake)
+    return None
 
 
 def _rows(path: Path, text: str) -> Iterator[tables.Row]:
@@ -146,81 +132,117 @@ def _rows(path: Path, text: str) -> Iterator[tables.Row]:
         yield number, cells
 
 
-def _columns(path: Path, first: list[tables.Row], finder: _Finder, split: str) -> tuple[int, _Columns]:
-    """How many rows come before the images, and what is where."""
-    for titles, (_, cells) in enumerate(first):
-        named = [place for place, cell in enumerate(cells) if cell.lower().endswith(IMAGE_SUFFIXES)]
-        named = named or [
-            place for place, cell in enumerate(cells) if len(cells) > 1 and cell and finder.find(cell, split)
-        ]
-        if not named:
-            continue
-        heading = [fold(cell) for cell in first[titles - 1][1]] if titles else []
-        heading = heading if len(heading) >= len(cells) else []
-        file = next((place for place in named if not heading or heading[place]), named[0])
-        split_column = next(
-            (at for at, word in enumerate(heading) if word in ("split", "set", "subset")), None
-        )
-        # pandas writes its row numbers under an empty heading.
-        others = [
-            at
-            for at, cell in enumerate(cells)
-            if at not in (file, split_column) and (heading[at] if heading else cell)
-        ]
-        labels = [at for at in others if heading and _LABEL_HEADING.fullmatch(heading[at])]
-        labels = (
-            sorted(labels, key=lambda at: is_number(cells[at]))[:1] or others
-        )  # a name says more than a number
-        if len(labels) == 1:
-            return titles, _Columns(file, labels[0], split_column)
-        if not labels or "probability 1" in heading:  # as `pipe predict` saves
-            raise _NotAList(f"{path} lists images, but no labels. Put each one's class beside it.")
-        raise BadInput(
-            f"Cannot tell which column of {path} has the class. Give that one the heading 'label'."
-        )
-    raise _NotAList(
-        f"{path} does not start with images that are in {path.parent}. Give each line a file and its class."
-    )
-
-
-def _readers(source: Path, path: Path, finder: _Finder, split: str) -> dict[str, functools.partial[Dataset]]:
+def _listing(path: Path, finder: Finder, split: str) -> _Listing:
     rows = _rows(path, files.read_text(path, _MOST_MB))
-    first = list(islice(rows, _MOST_TITLE_ROWS + 1))
-    titles, columns = _columns(path, first, finder, _split_of(path))
-    listed: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for number, cells in chain(first[titles:], rows):
-        if len(cells) <= max(each or 0 for each in columns) or not (
-            cells[columns.file] and cells[columns.label]
-        ):
+    first = list(islice(rows, columns.SAMPLE_ROWS))
+    table = columns.table_in(path, [cells for _, cells in first], finder.namesake)
+    at, listing = columns.columns_of(table), _Listing(path, defaultdict(list), {})
+    if table.heading and not columns.is_known_heading(table.heading):
+        events.note(f"Taking '{', '.join(first[table.titles - 1][1])}' in {path} as a heading.")
+    numbered, last = set(), max(each or 0 for each in at)
+    for line, cells in chain(first[table.titles :], rows):
+        if len(cells) <= last or not (cells[at.file] and cells[at.label]):
             raise BadInput(
-                f"Line {number} of {path} does not have a file and its class. Fill it in, or remove it."
+                f"Line {line} of {path} does not have a file and its class. Fill it in, or remove it."
             )
-        own = split if columns.split is None else folders.SPLIT_NAMES.get(cells[columns.split].lower())
+        own = split if at.split is None else folders.SPLIT_NAMES.get(cells[at.split].lower())
         if own is None:
             raise BadInput(
-                f"Line {number} of {path} has the split '{cells[columns.split or 0]}'. Use train, val or "
-                "test."
+                f"Line {line} of {path} has the split '{cells[at.split or 0]}'. Use train, val or test."
             )
-        listed[own].append((cells[columns.file], tables.whole_number(cells[columns.label])))
-    return {
-        name: functools.partial(_dataset, source, path, finder, name, pairs) for name, pairs in listed.items()
-    }
+        label = sys.intern(tables.whole_number(cells[at.label]))
+        listing.pairs[own].append((cells[at.file], label))
+        if at.number is not None:
+            numbered.add((label, cells[at.number]))
+    return listing._replace(numbers=_class_numbers(path, numbered))
 
 
-def _dataset(source: Path, path: Path, finder: _Finder, split: str, pairs: list[tuple[str, str]]) -> Dataset:
+def _class_numbers(path: Path, numbered: set[tuple[str, str]]) -> dict[str, int]:
+    numbers: dict[str, int] = {}
+    names: dict[int, str] = {}
+    for label, cell in sorted(numbered):
+        name, number = fold(label), int(whole) if is_number(whole := tables.whole_number(cell)) else -1
+        if number < 0 or (numbers.setdefault(name, number), names.setdefault(number, name)) != (number, name):
+            raise BadInput(
+                f"The class names and numbers of {path} do not pair off, as at '{label}' and '{cell}'. "
+                "Correct that, or keep one of the two columns."
+            )
+    return numbers
+
+
+def _readers(source: Path, path: Path, finder: Finder, split: str) -> _Readers:
+    listing = _listing(path, finder, split)
+    return {name: partial(_dataset, source, listing, finder, name) for name in listing.pairs}
+
+
+def _dataset(source: Path, listing: _Listing, finder: Finder, split: str) -> Dataset:
+    path, pairs = listing.path, listing.pairs[split]
     spellings: dict[str, str] = {}
     name_of = {
         label: spellings.setdefault(fold(label), label)
         for label in dict.fromkeys(label for _, label in pairs)
     }
     labels: dict[str, str] = {}
-    hint = _split_of(path) if split == WHOLE else split
+    hint, has_any = _split_of(path) if split == WHOLE else split, False
     for name, label in pairs:
-        image = finder.find(name, hint) or finder.missing(name)
+        found = finder.find(name, hint)
+        image, has_any = found or finder.missing(name), has_any or found is not None
         if labels.setdefault(image, name_of[label]) != name_of[label]:
             raise BadInput(f"{path} gives {name} two classes, '{labels[image]}' and '{label}'. Keep one.")
+    if not has_any and (namesake := finder.namesake(pairs[0][0])):
+        raise BadInput(
+            f"No image of {path} is where that list or its split has it, though '{pairs[0][0]}' may be "
+            f"{namesake}. If so, list each with its path from {path.parent}."
+        )
     # Unlike folders, which ImageFolder sorts as text, a list's numbers are class numbers.
     classes = sorted(spellings.values(), key=int if all(map(is_number, spellings.values())) else str)
+    classes.sort(key=lambda name: listing.numbers.get(fold(name), 0))
     places = {name: place for place, name in enumerate(classes)}
     targets = np.fromiter(map(places.__getitem__, labels.values()), np.int64, len(labels))
     return Dataset(str(source), split, list(labels), targets, tuple(classes))
+
+
+def _undisputed(reader: Callable[[], Dataset], folder: Path, rivals: list[Path], finder: Finder) -> Dataset:
+    """Folders may be shards, such as 00/ and 01/, and only a list beside them shows it."""
+    images = reader()
+    for path in rivals if images.classes else ():
+        try:
+            listing = _listing(path, finder, images.split) if _glimpse(path, finder) else None
+        except columns.NotAList:
+            continue
+        except BadInput as error:
+            events.warn(f"Taking the folders in {folder} as the classes, and not {path.name}. {error}")
+            continue
+        if listing and (dispute := _dispute(listing, folder, images.split, finder)):
+            raise BadInput(
+                f"{path} and the folders in {folder} give different classes: {dispute}. For the list's, "
+                "name it as --data. For the folders', move the list elsewhere."
+            )
+    return images
+
+
+def _dispute(listing: _Listing, folder: Path, split: str, finder: Finder) -> str | None:
+    pairs = [pair for name, each in listing.pairs.items() if split in (name, WHOLE) for pair in each]
+    labels = {label: fold(label) for label in {label for _, label in pairs}}
+    if len(labels) > _MOST_CLASSES_AN_IMAGE * len(pairs) or set(labels.values()) <= set(folders.SPLIT_NAMES):
+        return None
+    label_in: dict[str, str] = {}
+    folder_of: dict[str, str] = {}
+    prefix = f"{folder}{os.sep}"
+    for name, label in pairs:
+        try:
+            image = finder.find(name, split) or ""
+        except BadInput:  # a name that several classes have says nothing
+            continue
+        inner, is_inside, _ = image.removeprefix(prefix).partition(os.sep)
+        if not (image.startswith(prefix) and is_inside):
+            continue
+        if labels[other := label_in.setdefault(inner, label)] != labels[label]:
+            return f"{inner} holds both '{other}' and '{label}'"
+        if (other := folder_of.setdefault(labels[label], inner)) != inner:
+            return f"'{label}' is in both {other} and {inner}"
+    names = {fold(inner) for inner in label_in if not is_number(inner)}
+    for inner, label in label_in.items():
+        if labels[label] in names and labels[label] != fold(inner):
+            return f"{inner} holds '{label}'"
+    return None
