@@ -49,8 +49,9 @@ def classifier(
         0, 0.1, (channels * SIDE**2, classes)
     )
     then("MatMul", np.float32(head / SIDE**2))
-    for kind in end or ():
-        then(kind)
+    for step in end or ():
+        kind, constant, attributes = (step, None, {}) if isinstance(step, str) else step
+        then(kind, constant, **attributes)
     chain.end_as(names[1])
     shape = [batch, channels, SIDE, SIDE] if layout == "NCHW" else [batch, SIDE, SIDE, channels]
     inputs = [helper.make_tensor_value_info(names[0], element, shape)]

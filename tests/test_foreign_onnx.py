@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -89,6 +90,58 @@ def test_it_gives_its_own_probabilities_and_is_narrowed_like_any_other(name, tmp
         assert build(job, ["int8"])[0].details["tensors"][0]["shape"] == [-1, 3, SIDE, SIDE]
 
 
+def logits_of(bundle):
+    session = open_session(Exporter(Job(bundle)).onnx(FP32).path)
+    return session.run(None, {"images": bundle.preprocess.normalise(PICTURES)})[0]
+
+
+ROUNDED = [(kind, np.array(1 / 255, np.float32), {}) for kind in ("QuantizeLinear", "DequantizeLinear")]
+
+
+@pytest.mark.parametrize(
+    ("classes", "end"),
+    [
+        (100, ["Softmax", *ROUNDED]),
+        (1000, ["Softmax", *ROUNDED, "Flatten", *ROUNDED]),
+        (1, ["Sigmoid", *ROUNDED]),
+        (1, ["Sigmoid", ("Gather", np.array(0), {"axis": 1})]),
+    ],
+)
+def test_probabilities_that_are_rounded_or_picked_get_no_second_softmax(classes, end):
+    options = LoadOptions(preprocess=PLAIN)
+    expected = logits_of(load(classifier("plain.onnx", classes=classes, end=end[:1]), options))
+    found = logits_of(load(classifier("m.onnx", classes=classes, end=end), options))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_onnx_runtimes_own_quantised_softmax_is_taken_off(form):
+    from onnxruntime import quantization
+
+    images = np.float32(PICTURES.transpose(0, 3, 1, 2) / 255)
+    batches = iter([{"data": images}, {"data": np.ones_like(images)}, {"data": np.zeros_like(images)}])
+    reader = SimpleNamespace(get_next=lambda: next(batches, None))
+    plain = classifier("plain.onnx", classes=100, end=["Softmax"])
+    quantization.quantize_static(
+        plain, "m.onnx", reader, quantization.QuantFormat[form], activation_type=quantization.QuantType.QUInt8
+    )
+    found, expected = (logits_of(load(each, LoadOptions(preprocess=PLAIN))) for each in ("m.onnx", plain))
+    np.testing.assert_allclose(found, expected, atol=0.05)
+
+
+def test_a_class_token_is_freed_from_the_batch_size(notes):
+    import timm
+    import torch
+
+    model, images = timm.create_model("test_vit", img_size=32, depth=1).eval(), torch.randn(3, 3, 32, 32)
+    torch.onnx.export(model, (images[:1],), "m.onnx", dynamo=False)
+    session = open_session(Exporter(Job(load("m.onnx", LoadOptions()))).onnx(FP32).path)
+    assert not [note for note in notes if "an image at a time" in note]
+    np.testing.assert_allclose(
+        session.run(None, {"images": images.numpy()})[0], model(images).detach(), atol=1e-4
+    )
+
+
 def test_a_batch_size_that_cannot_be_freed_runs_an_image_at_a_time(notes):
     kind = {"batch": 2, "flatten": TANGLED}
     bundle = load(classifier("m.onnx", **kind), LoadOptions(preprocess=PLAIN))
@@ -171,7 +224,7 @@ def output(name):
             ),
             "no image classifier: its input is",
         ),
-        (lambda graph: graph.output.append(output("net2/Reshape")), "Choose with --output"),
+        (lambda graph: graph.output.append(output("net2/Reshape")), "Choose with --onnx-output"),
         (lambda graph: setattr(graph.node[1], "op_type", "Unheard"), "ONNX Runtime cannot run"),
     ],
 )
@@ -183,9 +236,9 @@ def test_what_is_no_classifier_is_refused(change, message):
 
 def test_an_output_can_be_chosen_and_a_fixed_size_cannot_be_changed():
     changed(lambda graph: graph.output.insert(0, output("net2/Reshape")))
-    assert load("m.onnx", LoadOptions(output="out")).manifest.architecture.classes == 3
+    assert load("m.onnx", LoadOptions(onnx_output="out")).manifest.architecture.classes == 3
     with pytest.raises(BadInput, match="takes only 8x8"):
-        load("m.onnx", LoadOptions(output="out", preprocess=PreprocessChanges(size=(9, 9))))
+        load("m.onnx", LoadOptions(onnx_output="out", preprocess=PreprocessChanges(size=(9, 9))))
 
 
 @pytest.mark.parametrize("location", ["gone.data", "../m.data"])

@@ -3,7 +3,10 @@
 import runpy
 import sys
 import zipfile
+from collections import namedtuple
+from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ import timm
 import torch
 from PIL import Image
 from torch import nn
+from torchvision.models import VisionTransformer
 
 from pipeline import environment
 from pipeline.bundle import Bundle
@@ -182,6 +186,94 @@ def test_a_grey_model_that_ends_in_probabilities_gets_no_second_softmax(tmp_path
     found = weights.restore(load(model, LoadOptions(preprocess=SMALL)))(grey.repeat(1, 3, 1, 1)).softmax(1)
     expected = model(grey).exp() if isinstance(end, nn.LogSoftmax) else model(grey)
     torch.testing.assert_close(found[:, -outputs:], expected)
+
+
+class Ending(nn.Module):
+    def __init__(self, end):
+        super().__init__()
+        self.body, self.fc, self.end = nn.Conv2d(3, 6, 16), nn.Linear(6, 4), end
+
+    def forward(self, images):
+        features = self.body(images).flatten(1)
+        return self.end(features, self.fc(features))
+
+
+Outputs = namedtuple("Outputs", ["features", "logits"])
+torch.utils._pytree._register_namedtuple(Outputs, serialized_type_name="tests.Outputs")
+
+
+@pytest.fixture(params=["live", "pt2"])
+def loaded(request, tmp_path, monkeypatch):
+    def load_as(model):
+        if request.param == "live":
+            return load(model, LoadOptions(preprocess=SMALL))
+        torch.export.save(torch.export.export(model.eval(), (IMAGES[:2],)), "m.pt2")
+        return load("m.pt2", LoadOptions())
+
+    monkeypatch.chdir(tmp_path)
+    return load_as
+
+
+@pytest.mark.parametrize(
+    ("end", "warns"),
+    [
+        (lambda features, z: {"features": features, "logits": z}, False),
+        (lambda features, z: (features, {"aux": -z, "logits": z}), False),
+        (Outputs, False),
+        (lambda features, z: (z.argmax(1), None, features.view(-1, 2, 3), z), False),
+        (lambda features, z: (z, -z), True),
+    ],
+)
+def test_the_scores_are_found_among_other_outputs(loaded, notes, end, warns):
+    bundle = loaded(model := Ending(end))
+    assert sum("the first is taken" in note for note in notes) == warns
+    model.end = lambda _, z: z
+    assert_same(bundle, model)
+
+
+@pytest.mark.parametrize("end", [lambda features, z: (features, z), lambda features, z: (features, z[:, 0])])
+def test_outputs_of_differing_widths_are_refused(loaded, end):
+    with pytest.raises(BadInput, match=r"outputs of 6 and [41] numbers"):
+        loaded(Ending(end))
+
+
+@pytest.mark.parametrize("end", [lambda _, z: z.sigmoid()[:, 0], lambda _, z: z.sigmoid()[:, 1:2]])
+def test_a_sigmoid_may_be_picked_from(loaded, end):
+    found = weights.restore(loaded(model := Ending(end)))(IMAGES).softmax(1)
+    torch.testing.assert_close(found[:, 1], model(IMAGES).flatten())
+
+
+def test_a_batch_size_that_cannot_be_freed_is_named_with_a_remedy_that_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = Ending(lambda _, z: z.T.reshape(2, 2, z.shape[0]).flatten(0, 1).T).eval()
+    torch.export.save(torch.export.export(model, (IMAGES[:3],)), "m.pt2")
+    with pytest.raises(BadInput, match=r"batch size of 3 is built into m\.pt2.*Dim\.DYNAMIC"):
+        load("m.pt2", LoadOptions())
+    free = ({0: torch.export.Dim.DYNAMIC},)
+    torch.export.save(torch.export.export(model, (IMAGES[:3],), dynamic_shapes=free), "m.pt2")
+    assert_same(load("m.pt2", LoadOptions()), model)
+
+
+def test_scripted_attention_is_captured(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    vit = VisionTransformer(16, 8, 1, 2, 8, 8, num_classes=3).eval().requires_grad_(False)
+    vit.heads.head.weight.normal_()
+    torch.jit.script(vit).save("m.pt")
+    assert_same(load("m.pt", LoadOptions(preprocess=SMALL, trust=True)), vit)
+
+
+def test_a_model_that_its_own_script_pickled_is_found_in_that_script(net, monkeypatch):
+    with monkeypatch.context() as briefly:
+        briefly.setitem(sys.modules, "__main__", script := ModuleType("__main__"))
+        exec(NET, vars(script))
+        torch.save(script.trained(), "whole.pt")
+    with pytest.raises(BadInput, match=r"`pipe load my_net\.py:Net --weights whole\.pt --trust`"):
+        load("whole.pt", LoadOptions(preprocess=SMALL, trust=True))
+    options = LoadOptions(preprocess=SMALL, weights=Path("whole.pt"))
+    with pytest.raises(BadInput, match="--trust"):
+        load("my_net.py:Net", options)
+    for args in ({}, {"num_classes": 3}):
+        assert_same(load("my_net.py:Net", replace(options, trust=True, model_args=args)), net)
 
 
 class Branching(nn.Module):

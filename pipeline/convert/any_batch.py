@@ -35,7 +35,7 @@ def _with_free_shapes(original: onnx.ModelProto, fixed: int) -> onnx.ModelProto:
     with suppress(Exception):  # exporters often work a constant shape out in several steps
         from onnxscript import optimizer
 
-        optimizer.fold_constants(model, onnx_shape_inference=False)
+        optimizer.fold_constants(model, onnx_shape_inference=False, should_fold=lambda _: True)
     graph = model.graph
     constants = {each.name: each for each in graph.initializer}
     constants |= {

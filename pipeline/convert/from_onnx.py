@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from pipeline import events
 from pipeline.convert import any_batch, tidy
 from pipeline.convert.contract import BATCH_AXIS, INPUT, OUTPUT
-from pipeline.convert.graphs import Chain, rename
+from pipeline.convert.graphs import Chain, attribute, rename
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.labels import Labels
@@ -27,7 +27,10 @@ _TYPES: dict[int, Any] = {
     TensorProto.DOUBLE: np.float64,
     TensorProto.UINT8: np.uint8,
 }
-_RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
+_RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_PICKS = ("Gather", "Slice")
+_ROUNDS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+_USUAL_STEP = 1 / 255
 _MOST_FIXED_BATCH = 4096
 
 
@@ -38,6 +41,15 @@ class Adopted(NamedTuple):
     labels: Labels | None
     is_described: bool
     """Whether the file said how its images are prepared, as pipe's own do."""
+
+
+class _Ending(NamedTuple):
+    kind: str
+    """Softmax or Sigmoid."""
+    node: onnx.NodeProto
+    after: list[onnx.NodeProto]
+    step: float
+    """To which its probabilities are rounded, or 0."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +91,8 @@ def adopt(path: Path, changes: PreprocessChanges, output: str | None = None) -> 
     name, scores = _scores(original, path, taken, taken.given(images), output)
     _warn_if_narrow(original, path)
 
-    last = _last_node(original, name)
-    is_sigmoid = last is not None and last.op_type == "Sigmoid"
+    ending = _ending_of(original.graph, name, scores)
+    is_sigmoid, step = (ending.kind == "Sigmoid", ending.step) if ending else (False, 0)
     probing.require_classes(scores, ends_in_sigmoid=is_sigmoid)
     with_contract = _with_contract(original, taken, preprocess, name, scores)
 
@@ -91,19 +103,22 @@ def adopt(path: Path, changes: PreprocessChanges, output: str | None = None) -> 
                 probing.in_fixed_batches(lambda x: session.run(None, {INPUT: x})[0], images, size)
                 for size in (None, 1)
             )
-            return all(probing.gives_the_same(each, scores, ends_in_sigmoid=is_sigmoid) for each in answers)
+            return all(
+                probing.gives_the_same(each, scores, ends_in_sigmoid=is_sigmoid, step=step)
+                for each in answers
+            )
         return False
 
     model = next(filter(is_true, any_batch.attempts(with_contract, taken.batch)), None)
     if model is None:
         raise BadInput(
-            f"The answer of {path} for an image changes with its batch, or from run to run. Export it in "
-            "eval mode."
+            f"The answer of {path} for an image changes with its batch, or from run to run. "
+            "Export it in eval mode."
         )
     if any_batch.is_looped(model):
         events.warn(
-            f"The batch size is built into {path}, so it runs an image at a time. For speed, export it with "
-            "a dynamic batch."
+            f"The batch size is built into {path}, so it runs an image at a time. "
+            "For speed, export it with a dynamic batch."
         )
     classes = max(scores.shape[1], 2)
     return Adopted(
@@ -139,8 +154,8 @@ def _read(path: Path) -> onnx.ModelProto:
 def _input_of(model: onnx.ModelProto, path: Path) -> _Input:
     def refuse(cause: str) -> BadInput:
         return BadInput(
-            f"{path} is no image classifier: {cause}. pipe takes models from one batch of images to class "
-            "scores."
+            f"{path} is no image classifier: {cause}. "
+            "pipe takes models from one batch of images to class scores."
         )
 
     if len(model.graph.input) != 1:
@@ -164,10 +179,8 @@ def _scores(
     """Which output has the class scores, and what they are for these images."""
     names = [each.name for each in model.graph.output]
     if named is not None and named not in names:
-        raise BadInput(
-            f"{path} has no output "
-            f"'{named}'.{near_matches(named, names) or ' It has ' + ', '.join(names) + '.'}"
-        )
+        choices = near_matches(named, names) or f" It has {', '.join(names)}."
+        raise BadInput(f"{path} has no output '{named}'.{choices}")
     try:
         session, count = open_session(model.SerializeToString()), taken.batch or len(images)
         first = dict(
@@ -182,7 +195,7 @@ def _scores(
             f"ONNX Runtime cannot run {path} ({summarise(error)}). Check --size, or export it again."
         ) from error
     arrays = {
-        name: np.atleast_2d(each)
+        name: _as_rows(each, count)
         for name, each in first.items()
         if isinstance(each, np.ndarray) and named in (None, name)
     }
@@ -198,20 +211,50 @@ def _scores(
         or len({arrays[name].size for name in rows}) > 1
     ):
         raise BadInput(
-            f"{path} has several outputs that could be class scores: {', '.join(rows)}. Choose with --output."
+            f"{path} has several outputs that could be class scores: {', '.join(rows)}. "
+            "Choose with --onnx-output."
         )
     scores = probing.in_fixed_batches(
-        lambda x: session.run(rows[:1], {taken.name: x})[0], images, taken.batch
+        lambda x: _as_rows(session.run(rows[:1], {taken.name: x})[0], len(x)), images, taken.batch
     )
     return rows[0], scores.reshape(len(images), -1)
 
 
-def _last_node(model: onnx.ModelProto, tensor: str) -> onnx.NodeProto | None:
-    """The one that computes it, passing over those that only reshape."""
-    makers = {name: node for node in model.graph.node for name in node.output}
-    while (node := makers.get(tensor)) and node.op_type in _RESHAPES:
+def _as_rows(output: NDArray[Any], images: int) -> NDArray[Any]:
+    return output[:, None] if output.shape == (images,) else np.atleast_2d(output)
+
+
+def _ending_of(graph: onnx.GraphProto, tensor: str, scores: NDArray[Any]) -> _Ending | None:
+    """The softmax or sigmoid that gives it, past the nodes that only reshape, pick or round."""
+    makers = {name: node for node in graph.node for name in node.output}
+    after: list[onnx.NodeProto] = []
+    while (node := makers.get(tensor)) and node.op_type in (*_RESHAPES, *_PICKS, *_ROUNDS):
+        after.insert(0, node)
         tensor = node.input[0]
-    return node
+    if node is None or (kind := node.op_type.removeprefix("QLinear")) not in ("Softmax", "Sigmoid"):
+        return None
+    constants = {each.name: each for each in graph.initializer}
+    constants |= {
+        each.output[0]: attribute(each, "value") for each in graph.node if each.op_type == "Constant"
+    }
+    scales = [constants.get(each.input[1]) for each in after if each.op_type == "DequantizeLinear"]
+    step = sum(float(numpy_helper.to_array(each).max()) if each else _USUAL_STEP for each in scales)
+    # Rounded probabilities need not sum to 1, and those of a thousand classes may all be 0.
+    is_whole = probing.are_probabilities(scores) or (
+        step and all(each.op_type not in _PICKS for each in after)
+    )
+    return _Ending(kind, node, after, step) if kind == "Sigmoid" or is_whole else None
+
+
+def _without(ending: _Ending) -> list[onnx.NodeProto]:
+    """Nodes that give the logits, arranged as the probabilities were."""
+    first = ("DequantizeLinear", 3) if ending.node.op_type.startswith("QLinear") else ("Identity", 1)
+    nodes = [helper.make_node(first[0], ending.node.input[: first[1]], ["undone/0"], "undone/0")]
+    for node in (each for each in ending.after if each.op_type not in _ROUNDS):
+        name = f"undone/{len(nodes)}"
+        nodes.append(helper.make_node(node.op_type, [nodes[-1].output[0], *node.input[1:]], [name], name))
+        nodes[-1].attribute.extend(node.attribute)
+    return nodes
 
 
 def _with_contract(
@@ -236,20 +279,18 @@ def _with_contract(
         head.then("Cast", to=taken.element)
     head.end_as(source)
 
-    last, are_probabilities = _last_node(model, output), probing.are_probabilities(scores)
-    ends_in = last.op_type if last else None
-    is_undone = ends_in == "Sigmoid" or (are_probabilities and ends_in == "Softmax")
-    tail = Chain(graph, last.input[0] if last and is_undone else output, "output")
+    undone = _without(ending) if (ending := _ending_of(graph, output, scores)) else []
+    tail = Chain(graph, undone[-1].output[0] if undone else output, "output")
     tail.then("Cast", to=TensorProto.FLOAT)
     tail.then("Reshape", np.array([-1, scores.shape[1]]))
-    if are_probabilities and not is_undone:
+    if probing.are_probabilities(scores) and not undone:
         tail.then("Max", np.array(probing.SMALLEST_PROBABILITY, np.float32))
         tail.then("Log")
     if scores.shape[1] == 1:  # a softmax over 0 and z is the sigmoid of z
         tail.then("Mul", np.array([0, 1], np.float32))
     tail.end_as(OUTPUT)
 
-    nodes = [*head.nodes, *graph.node, *tail.nodes]
+    nodes = [*head.nodes, *graph.node, *undone, *tail.nodes]
     ends = ((INPUT, preprocess.shape), (OUTPUT, [max(scores.shape[1], 2)]))
     inputs, outputs = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH_AXIS, *shape])] for name, shape in ends
@@ -268,8 +309,7 @@ def _warn_if_narrow(model: onnx.ModelProto, path: Path) -> None:
     ):
         events.warn(
             f"{path} is in {'int8' if is_int8 else 'fp16'} already, and the rows called fp32 run it as it "
-            "is. "
-            "To learn what that cost, load the fp32 model."
+            "is. To learn what that cost, load the fp32 model."
         )
 
 

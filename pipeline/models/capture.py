@@ -3,6 +3,10 @@
 Unlike torch.export, this takes TorchScript too. Two batch sizes show which numbers follow the batch's.
 """
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from itertools import chain
 from typing import Any
 
@@ -10,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline import events
 from pipeline.errors import BadInput
 from pipeline.models.program import IMAGES, Program
 
@@ -17,38 +22,73 @@ _READS_A_VALUE = ("item", "is_nonzero", "_local_scalar_dense", "equal", "nonzero
 
 
 def capture(model: nn.Module, shape: tuple[int, ...]) -> Program:
-    had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # its fused operators cannot be exported
-    try:
-        # In inference mode, operators such as `linear` are seen whole.
-        with torch.inference_mode(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            two, three = (_record(model, torch.zeros(count, *shape)) for count in (2, 3))
-    finally:
-        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+    # In inference mode, operators such as `linear` are seen whole.
+    with torch.inference_mode(), torch.jit.optimized_execution(False), _unfused_attention(model):  # type: ignore[attr-defined]
+        two, three = (_record(model, torch.zeros(count, *shape)) for count in (2, 3))
     return Program(
         _merged(two.steps, three.steps), two.output, {key: t.clone() for key, t in two.state.items()}
     )
 
 
-def scores_in(output: Any) -> Tensor:
-    """A model may give its scores alone, first among others, or under a name."""
-    if isinstance(output, dict):
-        output = output.get("logits", next(iter(output.values())) if len(output) == 1 else None)
-    elif isinstance(output, tuple | list) and output:
-        matrices = [each for each in output if isinstance(each, Tensor) and each.ndim == 2]
-        if len({each.shape for each in matrices}) > 1:
-            shapes = " and ".join(str(each.shape[1]) for each in matrices)
-            raise BadInput(
-                f"The model gives outputs of {shapes} numbers. Make it return the class scores alone."
-            )
-        output = (matrices or output)[0]
-    if not isinstance(output, Tensor):
+def scores_in(output: Any, *, warns: bool = False) -> Tensor:
+    """A model may give its scores alone, under the name `logits`, or first among others of their width."""
+    tensors = list(_tensors_in(output))
+    if not tensors:
         raise BadInput("The model is no image classifier: it does not return a tensor of class scores.")
-    return output
+    rows = [(name, each) for name, each in tensors if _may_be_scores(each)]
+    rows = [(name, each) for name, each in tensors if name == "logits"] or rows or tensors[:1]
+    widths = [math.prod(each.shape[1:]) for _, each in rows]
+    if len(set(widths)) > 1:
+        raise BadInput(
+            f"The model gives outputs of {' and '.join(map(str, widths))} numbers. Make it return the class "
+            "scores alone, or in a dict under 'logits'."
+        )
+    if warns and len(rows) > 1:
+        name = f", '{rows[0][0]}'," if rows[0][0] else ""
+        events.warn(
+            f"The model gives {len(rows)} outputs of {widths[0]} numbers, and the first{name} is taken as "
+            "the class scores. For another, return it alone, or in a dict under 'logits'."
+        )
+    return rows[0][1]
+
+
+def _tensors_in(output: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """At any depth, each with the nearest name that it is under."""
+    if isinstance(output, Tensor):
+        yield name, output
+    elif isinstance(output, tuple) and hasattr(output, "_asdict"):
+        yield from _tensors_in(output._asdict())
+    elif is_dataclass(output) and not isinstance(output, dict):
+        yield from _tensors_in({each.name: getattr(output, each.name) for each in fields(output)})
+    elif isinstance(output, dict):
+        for key, each in output.items():
+            yield from _tensors_in(each, str(key))
+    elif isinstance(output, tuple | list):
+        for each in output:
+            yield from _tensors_in(each, name)
+
+
+def _may_be_scores(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.ndim > 0 and sum(side > 1 for side in tensor.shape[1:]) <= 1
+
+
+@contextmanager
+def _unfused_attention(model: nn.Module) -> Iterator[None]:
+    """Fused attention cannot be exported. TorchScript avoids it only where gradients are wanted."""
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    scripts = [each for each in model.modules() if isinstance(each, torch.jit.ScriptModule)]
+    for weight in (each for script in scripts for each in script.parameters(recurse=False)):
+        weight.requires_grad_(weight.is_floating_point())
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.set_grad_enabled(bool(scripts)):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
 def _record(model: nn.Module, images: Tensor) -> Program:
-    model(images.clone())  # a first call may fill caches
+    scores_in(model(images.clone()), warns=len(images) == 2)  # a first call may fill caches
     with (recorder := _Recorder(model, images)):
         scores = scores_in(model(images))
     recorder.program.output = recorder.argument(scores).get("value", "")

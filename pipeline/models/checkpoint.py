@@ -47,8 +47,8 @@ def read(path: Path) -> Any:
             return unpickle.load(file)
     except unpickle.HoldsCode as error:
         raise BadInput(
-            f"{path} holds code as well as tensors: opening it would run {error}. If you trust whoever made "
-            "it, give `pipe load` --trust."
+            f"{path} holds code as well as tensors: opening it would run {error}. "
+            "If you trust whoever made it, give `pipe load` --trust."
         ) from error
     except Exception as error:  # a damaged pickle or archive can raise nearly anything
         if isinstance(error, PermissionError):
@@ -105,8 +105,8 @@ def state_in(path: Path, content: Any, key: str | None = None) -> State:
     if not found:
         if whole_model_in(content) is not None:
             raise BadInput(
-                f"{path} is a whole pickled model, and opening that runs its code. If you trust whoever made "
-                "it, give `pipe load` --trust."
+                f"{path} is a whole pickled model, and opening that runs its code. "
+                "If you trust whoever made it, give `pipe load` --trust."
             )
         raise BadInput(f"{path} has no state dict, at the top or under any key. Save model.state_dict().")
     usual = [name for name in ("", *_CONTAINERS) if name in found]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pipeline.errors import BadInput, summarise
-from pipeline.models import unpickle
+from pipeline.models import capture, unpickle
 from pipeline.models.program import IMAGES, Program
 from pipeline.models.transfer import State
 
@@ -61,6 +61,33 @@ def for_any_batch(program: Program, fixed: int) -> Program:
     return Program(list(map(freed, program.steps)), program.output, program.state)
 
 
+def _scores_among(outputs: list[dict[str, Any]], module: dict[str, Any]) -> dict[str, Any]:
+    """The archive lists the outputs flat. They are nested again, and chosen from as a live model's are."""
+
+    def stand_in(output: dict[str, Any]) -> torch.Tensor | None:
+        if "as_tensor" not in output:
+            return None
+        meta = module["graph"]["tensor_values"][output["as_tensor"]["name"]]
+        sizes = [size.get("as_int", 2) for size in meta["sizes"]]
+        return torch.empty(sizes, dtype=getattr(torch, _DTYPES[meta["dtype"]]), device="meta")
+
+    def nested(spec: dict[str, Any]) -> Any:
+        if spec["type"] is None:
+            return next(leaves)
+        children, context = list(map(nested, spec["children_spec"])), spec["context"]
+        if spec["type"] == "collections.namedtuple":
+            names = module.get("treespec_namedtuple_fields", {}).get(context, {}).get("field_names")
+        else:
+            names = json.loads(context) if isinstance(context, str) and context.startswith("[") else None
+            names = names[0] if names and isinstance(names[0], list) else names  # a dataclass's
+        return dict(zip(names, children, strict=True)) if names and len(names) == len(children) else children
+
+    stand_ins = list(map(stand_in, outputs))
+    leaves, (_, spec) = iter(stand_ins), json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
+    scores = capture.scores_in(nested(spec), warns=True)
+    return next(output for output, each in zip(outputs, stand_ins, strict=True) if each is scores)
+
+
 class _Archive:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive, self._program = archive, Program()
@@ -93,7 +120,7 @@ class _Archive:
         self._known[inputs[0]] = {"value": IMAGES}
         for node in graph["nodes"]:
             self._add(node)
-        self._program.output = self._argument(outputs[0])["value"]
+        self._program.output = self._argument(_scores_among(outputs, module))["value"]
         return Exported(
             self._program, tuple(size.get("as_int") for size in graph["tensor_values"][inputs[0]]["sizes"])
         )
@@ -104,8 +131,8 @@ class _Archive:
             return
         if "higher_order" in op:
             raise BadInput(
-                f"The program has a branch, a loop or a block such as no_grad ({op}). Load its class "
-                "instead, as my_net.py:Net."
+                f"The program has a branch, a loop or a block such as no_grad ({op}). "
+                "Load its class instead, as my_net.py:Net."
             )
         args = [self._argument(each["arg"]) for each in node["inputs"] if each.get("kind") != _BY_KEYWORD]
         kwargs = {

@@ -17,6 +17,11 @@ from pipeline.preprocess import Preprocess, PreprocessChanges
 
 Captured = tuple[Program, Preprocess, int]
 """With the number of classes."""
+_UNSTEADY = "The model's answer for an image changes with its batch, or from run to run."
+_ONLY_MOVES = (
+    *("view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "select", "slice"),
+    *("to", "_to_copy", "clone", "contiguous", "alias", "detach"),
+)
 
 
 def from_module(model: nn.Module, changes: PreprocessChanges) -> Captured:
@@ -35,12 +40,14 @@ def from_module(model: nn.Module, changes: PreprocessChanges) -> Captured:
         raise
     except Exception as error:  # it is the user's code
         raise BadInput(
-            f"The model cannot take {preprocess.flags()['size']} ({summarise(error)}). Give the --size that "
-            "it "
-            "was made for."
+            f"The model cannot take {preprocess.flags()['size']} ({summarise(error)}). "
+            "Give the --size that it was made for."
         ) from error
     _require_scores(scores)
-    return _finished([capture.capture(model, (channels, *preprocess.size))], scores, preprocess, channels)
+    program = capture.capture(model, (channels, *preprocess.size))
+    if found := _finished([program], scores, preprocess, channels):
+        return found
+    raise BadInput(f"{_UNSTEADY} Turn off any randomness, and any step that mixes a batch's images.")
 
 
 def from_archive(path: Path, changes: PreprocessChanges) -> Captured:
@@ -48,8 +55,10 @@ def from_archive(path: Path, changes: PreprocessChanges) -> Captured:
     if len(shape) != 4 or shape[1] not in (1, 3):
         raise BadInput(f"{path} is no image classifier: its input is {list(shape)}, not [N, 3 or 1, H, W].")
     channels, preprocess = shape[1] or 3, probing.preprocess_for(changes, shape[2:], channels=shape[1] or 3)
+    images, batch = _as_taken(preprocess, channels), shape[0]
     try:
-        scores = probing.in_fixed_batches(_run(program.module()), _as_taken(preprocess, channels), shape[0])
+        run = _run(program.module())
+        scores = probing.in_fixed_batches(run, images, batch)
     except BadInput:
         raise
     except Exception as error:  # it is the file's graph
@@ -57,11 +66,21 @@ def from_archive(path: Path, changes: PreprocessChanges) -> Captured:
             f"{path} does not run ({summarise(error)}). Check --size, or export it again."
         ) from error
     _require_scores(scores)
-    ways = [program, *([from_pt2.for_any_batch(program, shape[0])] if shape[0] else [])]
-    return _finished(ways, scores, preprocess, channels)
+    ways = [program, *([from_pt2.for_any_batch(program, batch)] if batch else [])]
+    if found := _finished(ways, scores, preprocess, channels):
+        return found
+    # One image fills the batch, so the only thing that differs is its company.
+    if batch and np.allclose(probing.in_fixed_batches(run, images[:1], batch), scores[:1], 1e-3, 1e-5):
+        raise BadInput(
+            f"A batch size of {batch} is built into {path}. Export it again with two images or more, as "
+            "torch.export.export(model.eval(), (images,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))."
+        )
+    raise BadInput(f"{_UNSTEADY} Turn off any randomness, and export it after model.eval().")
 
 
-def _finished(ways: list[Program], scores: NDArray[Any], preprocess: Preprocess, channels: int) -> Captured:
+def _finished(
+    ways: list[Program], scores: NDArray[Any], preprocess: Preprocess, channels: int
+) -> Captured | None:
     """The first of these that gives the original's answers, one image at a time and all at once."""
     scores, images = scores.reshape(len(scores), -1), probing.images_for(preprocess)
     is_sigmoid = _last_step(ways[0]).get("op", "").startswith("sigmoid")
@@ -76,11 +95,7 @@ def _finished(ways: list[Program], scores: NDArray[Any], preprocess: Preprocess,
             continue
         if all(probing.gives_the_same(each, scores, ends_in_sigmoid=is_sigmoid) for each in answers):
             return program, preprocess, answers[0].shape[1]
-    raise BadInput(
-        "The model's answer for an image changes with its batch, or from run to run. Turn off any "
-        "randomness; "
-        "and for a .pt2 file, export it after model.eval(), with dynamic_shapes for the batch."
-    )
+    return None
 
 
 def _adapted(original: Program, scores: NDArray[Any], channels: int, *, is_sigmoid: bool) -> Program:
@@ -103,11 +118,11 @@ def _adapted(original: Program, scores: NDArray[Any], channels: int, *, is_sigmo
 
 
 def _last_step(program: Program) -> dict[str, Any]:
-    """The last that computes, passing over those that only reshape."""
+    """The last that computes, passing over those that only reshape or pick."""
     wanted = program.output
     for step in reversed(program.steps):
         if step["out"] == wanted:
-            if not step["op"].startswith(("view.", "reshape.", "flatten.", "squeeze.", "to.", "clone.")):
+            if step["op"].partition(".")[0] not in _ONLY_MOVES:
                 return step  # type: ignore[no-any-return]
             wanted = step["args"][0].get("value")
     return {}
@@ -116,8 +131,8 @@ def _last_step(program: Program) -> dict[str, Any]:
 def _require_scores(scores: NDArray[Any]) -> None:
     if not probing.is_scores(scores):
         raise BadInput(
-            f"The model is no image classifier: it gives {list(scores.shape[1:])} for an image, not one "
-            "score for each class."
+            f"The model is no image classifier: it gives {list(scores.shape[1:])} for an image, "
+            "not one score for each class."
         )
 
 

@@ -85,9 +85,8 @@ def require_classes(scores: NDArray[Any], *, ends_in_sigmoid: bool) -> None:
         raise BadInput("The model's outputs are not finite. Check its weights, and --mean and --std.")
     if scores.shape[1] == 1 and not ends_in_sigmoid:
         raise BadInput(
-            "The model gives one number for each image, so it is no classifier, unless that is a logit. If "
-            "it "
-            "is, end the model in a sigmoid."
+            "The model gives one number for each image, so it is no classifier, unless that is a logit. "
+            "If it is, end the model in a sigmoid."
         )
     if ends_in_sigmoid and scores.shape[1] > 1:
         events.warn(
@@ -95,13 +94,18 @@ def require_classes(scores: NDArray[Any], *, ends_in_sigmoid: bool) -> None:
         )
 
 
-def gives_the_same(logits: NDArray[Any], scores: NDArray[Any], *, ends_in_sigmoid: bool) -> bool:
-    """Whether a copy's logits mean what the original's scores do."""
+def gives_the_same(
+    logits: NDArray[Any], scores: NDArray[Any], *, ends_in_sigmoid: bool, step: float = 0
+) -> bool:
+    """Whether a copy's logits mean what the original's scores do, which may be probabilities in `step`s."""
     if logits.shape != (len(scores), max(scores.shape[1], 2)) or not np.isfinite(logits).all():
         return False
     if ends_in_sigmoid:
         found = (1 + np.tanh(logits[:, -scores.shape[1] :] / 2)) / 2
     else:
-        found = np.exp(log_softmax(logits)) if are_probabilities(scores) else logits
+        found = np.exp(log_softmax(logits)) if step or are_probabilities(scores) else logits
+    if step:  # a quantiser also clips
+        found = found.clip(max=scores.max())
     is_coarse = scores.dtype == np.float16
-    return bool(np.abs(found - scores).max() <= (2e-2 if is_coarse else 1e-3) * np.abs(scores).max() + 1e-6)
+    allowed = (2e-2 if is_coarse else 1e-3) * np.abs(scores).max() + 1e-6 + step
+    return bool(np.abs(found - scores).max() <= allowed)

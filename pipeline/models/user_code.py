@@ -1,11 +1,14 @@
 """The only place where the user's code runs: a class that they name, or a file that they trust."""
 
 import importlib
+import pickle
 import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +16,10 @@ from torch import nn
 
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.models import checkpoint, file_kinds
+
+
+class _NotInScript(BadInput):
+    """A pickle names a class that the script which saved it defined."""
 
 
 @contextmanager
@@ -27,18 +34,23 @@ def importable(*folders: Path) -> Iterator[None]:
         sys.path[:], sys.argv = before
 
 
-def construct(place: str, name: str, args: dict[str, Any], *, has_weights: bool) -> nn.Module:
-    """`place` is a file or a module, and `name` a class or function in it, or a model."""
+def names_in(place: str, wanted: str) -> dict[str, Any]:
+    """What a file or a module defines, which must include `wanted`."""
     with _their_fault(f"Cannot import {place}"):
         found = (
             runpy.run_path(place, run_name=Path(place).stem)
             if place.endswith(".py")
             else vars(importlib.import_module(place))
         )
-    if name not in found:
+    if wanted not in found:
         raise BadInput(
-            f"{place} has no '{name}'.{near_matches(name, found) or ' Name a class or a function.'}"
+            f"{place} has no '{wanted}'.{near_matches(wanted, found) or ' Name a class or a function.'}"
         )
+    return found
+
+
+def construct(found: dict[str, Any], name: str, args: dict[str, Any], *, has_weights: bool) -> nn.Module:
+    """`name` is a class, a function or a model among those `found`."""
     if isinstance(found[name], nn.Module):
         if not has_weights:
             raise BadInput(
@@ -62,7 +74,8 @@ def construct(place: str, name: str, args: dict[str, Any], *, has_weights: bool)
     return model
 
 
-def read_trusted(path: Path) -> Any:
+def read_trusted(path: Path, script: dict[str, Any] | None = None) -> Any:
+    """`script` has the names of the file that was running as `__main__` when this one was saved."""
     kind = file_kinds.kind_of(path)
     with _their_fault(
         f"Cannot open {path}", "Run pipe where the model's classes can be imported, or save its state_dict()."
@@ -70,13 +83,33 @@ def read_trusted(path: Path) -> Any:
         if kind == file_kinds.TORCHSCRIPT:
             return torch.jit.load(path, map_location="cpu")
         if kind == file_kinds.PICKLE:
-            return torch.load(path, map_location="cpu", weights_only=False)
+            return torch.load(path, "cpu", _pickle_for(path, script or {}), weights_only=False)
     return checkpoint.read(path)
+
+
+def _pickle_for(path: Path, script: dict[str, Any]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            outer, *inner = name.split(".")
+            if module == "__main__" and outer in script:
+                return reduce(getattr, inner, script[outer])
+            if module == "__main__" and not hasattr(sys.modules[module], outer):
+                raise _NotInScript(
+                    f"{path} needs {outer} from the script that saved it. Name the file that defines it, as "
+                    f"in `pipe load my_net.py:{outer} --weights {path} --trust`."
+                )
+            return super().find_class(module, name)
+
+    return SimpleNamespace(
+        __name__=__name__, Unpickler=Unpickler, load=lambda source, **how: Unpickler(source, **how).load()
+    )
 
 
 @contextmanager
 def _their_fault(what: str, remedy: str = "--debug shows where.") -> Iterator[None]:
     try:
         yield
+    except _NotInScript:
+        raise
     except (Exception, SystemExit) as error:
         raise BadInput(f"{what} ({summarise(error)}). {remedy}") from error

@@ -29,7 +29,7 @@ _OPTIONAL = {
     "model_args": "model_arg",
     "weights": "weights",
     "key": "key",
-    "output": "output",
+    "onnx_output": "onnx_output",
 }
 
 
@@ -101,7 +101,7 @@ def _file(path: Path, options: LoadOptions) -> Source:
             f"{path} is {kind}, and opening one runs its code. If you trust whoever made it, add --trust."
         )
     opener, allowed = {
-        file_kinds.ONNX: (_from_onnx, ["output"]),
+        file_kinds.ONNX: (_from_onnx, ["onnx_output"]),
         file_kinds.EXPORTED: (_from_archive, []),
         file_kinds.TORCHSCRIPT: (_from_checkpoint, []),
     }.get(kind, (_from_checkpoint, ["arch", "model_args", "key"]))
@@ -165,11 +165,17 @@ def _from_code(place: str, name: str, options: LoadOptions) -> Loaded:
     from pipeline.models import checkpoint, user_code
 
     with user_code.importable(Path(place).parent):
-        model = user_code.construct(place, name, options.model_args, has_weights=bool(options.weights))
+        names = user_code.names_in(place, name)
         if path := options.weights:
-            content = user_code.read_trusted(path) if options.trust else checkpoint.read(path)
+            content = user_code.read_trusted(path, names) if options.trust else checkpoint.read(path)
+            whole = checkpoint.whole_model_in(content, options.key) if options.trust else None
+            kinds = {type(each).__name__ for each in (whole, getattr(whole, "module", whole))}
+            if whole is not None and name in kinds and not options.model_args:  # it knows its own arguments
+                return _from_module(name, whole, options)
             content = content.state_dict() if hasattr(content, "state_dict") else content
             state = checkpoint.state_in(path, content, options.key)
+        model = user_code.construct(names, name, options.model_args, has_weights=bool(path))
+        if path:
             checkpoint.fill(model, state, f"{path} does not fit {name}", "Check --model-arg.")
         return _from_module(name, model, options)
 
@@ -208,7 +214,7 @@ def _from_program(name: str, captured: "Captured", options: LoadOptions) -> Load
 def _from_onnx(path: Path, options: LoadOptions) -> Loaded:
     from pipeline.convert.from_onnx import adopt
 
-    found = adopt(path, options.preprocess, options.output)
+    found = adopt(path, options.preprocess, options.onnx_output)
     assumed = () if found.is_described else _unknown(found.preprocess, options)
     architecture = Architecture(ONNX + _stem(path), found.classes)
     return Loaded(found.model.SerializeToString(), architecture, found.preprocess, found.labels, assumed)
