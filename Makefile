@@ -5,16 +5,17 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/.installed
 
 LAVAPIPE := .venv/lavapipe
+TRITON_SCHEMA := .venv/triton
 # With no virtual environment, test-gpu takes the machine's own Python, and installs nothing.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint test-slow test-gpu bench bench-training
+.PHONY: demo test lint test-slow test-install test-gpu bench bench-training
 
 demo: $(INSTALLED)
 	$(BIN)/pipe run
 
 # Two at a time, since most tests wait on one core for imports. Idle OpenMP threads must then not spin.
-test: lint $(LAVAPIPE)
+test: lint $(LAVAPIPE) $(TRITON_SCHEMA)
 	@$(BIN)/python -m compileall -q pipeline stages
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -26,6 +27,9 @@ lint: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+test-install: $(INSTALLED)
+	$(BIN)/pytest -m install
 
 test-gpu:
 	PYTHONPATH="$(CURDIR)" $(GPU_PYTHON) benchmarks/gpu.py $(if $(DATA),--data $(DATA)) $(if $(SAVE),--save $(SAVE))
@@ -41,6 +45,10 @@ bench-training: $(INSTALLED)
 $(LAVAPIPE): | $(INSTALLED)
 	@[ "$$(uname)" = Linux ] && micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge \
 		mesa-lavapipe libvulkan-loader || echo "No software Vulkan driver was installed, so the WebGPU tests skip."
+
+# Kept apart and without its dependencies, since its pins would downgrade protobuf.
+$(TRITON_SCHEMA): | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ tritonclient
 
 $(INSTALLED): pyproject.toml
 	@extra=$(TENSORRT_EXTRA) && set -x && \

@@ -199,7 +199,7 @@ class PipeTraining(_Rate):
         from pipeline.training.history import Position
         from pipeline.training.loop import Labelled, Trainer
         from pipeline.training.seat import Seat
-        from pipeline.training.settings import Settings
+        from pipeline.training.settings import TrainSettings
         from pipeline.training.team import Team
         from stages.train import defaults
 
@@ -213,7 +213,7 @@ class PipeTraining(_Rate):
         images = found.take(np.arange(max(len(found), 200 * batch_size)) % len(found))  # a long epoch
         assert images.targets is not None
         precision = defaults.precision(model, batch_size * side * side, place)
-        settings = Settings(
+        settings = TrainSettings(
             batch_size=batch_size, lr=0.01, augment=(RESIZED_CROP, MIRROR), precision=precision
         )
         feed = Streamed(open_feed(default_feed(), images, preprocess, batch_size, device), place)

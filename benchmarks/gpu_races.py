@@ -17,8 +17,8 @@ from pipeline.devices import CPU, Device
 from pipeline.engines import Setting, require
 from pipeline.errors import Unavailable
 from pipeline.feeds import FEEDS
-from stages.build import artifact_for
-from stages.export import Exporter
+from stages.artifacts import artifact_for
+from stages.exporter import Exporter
 from stages.job import Job
 
 RACES = ("torch", "training", "ort", "trt", "fed")

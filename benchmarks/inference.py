@@ -95,7 +95,7 @@ class Races:
 
     def latency(self) -> None:
         tuned = self.tunings[tuning.LATENCY]
-        ours = loops.BenchRow, self.bundle, self.photos, tuned.setting, self.bundle / tuned.artifact
+        ours = loops.BenchRow, self.bundle, self.photos, tuned.setting, self.bundle / tuned.file
         theirs = {n: (loops.Peer, n, self.model, self.work, self.photos) for n in ("openvino", "ort", "timm")}
         times = race_loops({"pipe": ours, **theirs}, 4 * self.rounds)
         fastest = min(theirs, key=lambda name: statistics.median(times[name]))
@@ -157,7 +157,7 @@ class Races:
     def limit(self) -> None:
         work, tuned = pipe("summary", self.bundle)["multiply_adds"], self.tunings[tuning.THROUGHPUT]
         setting, fp32 = tuned.setting, Setting("ort", CPU, "fp32", 4)
-        for each, file in ((fp32, "onnx/fp32.onnx"), (setting, tuned.artifact)):
+        for each, file in ((fp32, "onnx/fp32.onnx"), (setting, tuned.file)):
             row = loops.BenchRow, self.bundle, self.photos, each, self.bundle / file
             ours, most = map(
                 np.array, race_loops({"row": row, "product": [loops.Product]}, 2 * self.rounds).values()

@@ -22,11 +22,11 @@ from pipeline.training import runtime, sampling
 from pipeline.training.history import Position
 from pipeline.training.loop import Labelled, Trainer
 from pipeline.training.seat import Seat
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from pipeline.training.team import Team
 from stages.train import defaults
 
-SETTINGS = Settings(augment=(PAD_CROP, MIRROR), lr=0.05)
+SETTINGS = TrainSettings(augment=(PAD_CROP, MIRROR), lr=0.05)
 CPU = torch.device("cpu")
 
 

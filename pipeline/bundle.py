@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -35,7 +35,7 @@ def now() -> str:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MadeFrom:
     """All that a file depends on. The file is reused only while every part is the same."""
 
     inputs: dict[str, str] = field(default_factory=dict)
@@ -48,9 +48,14 @@ class Recipe:
 class Record:
     sha256: str
     bytes: int
-    made_from: Recipe
+    made_from: MadeFrom
     details: dict[str, Any]
     """What was learnt while making the file, such as its distance from PyTorch."""
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Record":
+        made_from = _typed(MadeFrom(**files.known_fields(MadeFrom, document["made_from"])))
+        return _typed(cls(document["sha256"], document["bytes"], made_from, document["details"]))
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,8 @@ class Manifest:
     data: str | None = None
     """The data that commands take when none is named."""
     training: dict[str, Any] | None = None
-    created: str = field(default_factory=now)
+    updated: str = field(default_factory=now)
+    """When it was last trained or loaded."""
     files: dict[str, Record] = field(default_factory=dict)
 
     @property
@@ -84,14 +90,11 @@ class Manifest:
         if strays := [name for name in document["files"] if not _FILE_NAME.fullmatch(name)]:
             raise ValueError(f"it names {strays[0]}, which is no place for a bundle's file")
         manifest = cls(
-            architecture=_typed(Architecture(**document["architecture"])),
+            architecture=_typed(Architecture(**files.known_fields(Architecture, document["architecture"]))),
             labels=Labels.from_json(document["labels"], document["synsets"]),
             preprocess=Preprocess.from_json(document["preprocess"]),
-            files={
-                name: _typed(Record(**record | {"made_from": _typed(Recipe(**record["made_from"]))}))
-                for name, record in document["files"].items()
-            },
-            **{name: document[name] for name in ("source", "data", "training", "created")},
+            files={name: Record.from_json(record) for name, record in document["files"].items()},
+            **{name: document[name] for name in ("source", "data", "training", "updated")},
         )
         classes = manifest.architecture.classes
         fewest = 0 if manifest.architecture.is_autoencoder else 2
@@ -111,6 +114,10 @@ def _typed(record: T) -> T:
         if not isinstance(getattr(record, each.name), tuple(get_origin(kind) or kind for kind in options)):
             raise TypeError(f"its {each.name} is of the wrong type")
     return record
+
+
+def is_result(name: str) -> bool:
+    return name.startswith("results/") and name.endswith(".json")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -158,7 +165,8 @@ class Bundle:
             ]
             files.write_json(path / MANIFEST, manifest.to_json())
             for old in doomed:
-                old.unlink(missing_ok=True)
+                with suppress(PermissionError):  # on Windows, while TensorBoard reads it
+                    old.unlink(missing_ok=True)
             return cls(path)
 
     @property
@@ -169,7 +177,7 @@ class Bundle:
         return self.manifest.labels.names[index] if self.manifest.labels else str(index)
 
     def hashes(self, *names: str) -> dict[str, str]:
-        """The recorded hashes of these files, as a recipe's inputs."""
+        """The recorded hashes of these files, as another's inputs."""
         for name in names:
             if name not in self.manifest.files:
                 raise self._lost(name)
@@ -179,9 +187,9 @@ class Bundle:
         record, path = self.manifest.files.get(name), self.path / name
         return record is not None and path.is_file() and files.sha256(path) == record.sha256
 
-    def is_current(self, name: str, recipe: Recipe) -> bool:
+    def is_current(self, name: str, made_from: MadeFrom) -> bool:
         record = self.manifest.files.get(name)
-        same = record is not None and _as_stored(record.made_from) == _as_stored(recipe)
+        same = record is not None and _as_stored(record.made_from) == _as_stored(made_from)
         return same and self.is_intact(name)
 
     def verified(self, name: str) -> Path:
@@ -198,16 +206,16 @@ class Bundle:
             yield
 
     @contextmanager
-    def writing(self, name: str, recipe: Recipe) -> Iterator[tuple[Path, dict[str, Any]]]:
+    def writing(self, name: str, made_from: MadeFrom) -> Iterator[tuple[Path, dict[str, Any]]]:
         """Give a draft path and its record's details to fill. The file counts if the block ends well."""
         details: dict[str, Any] = {}
-        path, is_result = _inside(self.path, name), name.startswith("results/") and name.endswith(".json")
-        with nullcontext() if is_result else self._sole_writer(name), files.draft_of(path) as draft:
+        path = _inside(self.path, name)
+        with nullcontext() if is_result(name) else self._sole_writer(name), files.draft_of(path) as draft:
             files.remove_drafts_of(path)
             yield draft, details
-            record = Record(files.sha256(draft), draft.stat().st_size, recipe, details)
+            record = Record(files.sha256(draft), draft.stat().st_size, made_from, details)
             with self._locked() as latest:
-                if recipe.inputs or is_result:
+                if made_from.inputs or is_result(name):
                     self._unreplaced(latest)
                 files.publish(draft, path)
                 self._save(replace(latest, files=latest.files | {name: record}))
@@ -252,5 +260,5 @@ class Bundle:
         )
 
 
-def _as_stored(recipe: Recipe) -> str:
-    return json.dumps(asdict(recipe), sort_keys=True)
+def _as_stored(made_from: MadeFrom) -> str:
+    return json.dumps(asdict(made_from), sort_keys=True)

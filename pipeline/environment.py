@@ -5,6 +5,9 @@ import importlib.metadata
 import os
 import platform
 import re
+import subprocess
+import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -87,6 +90,11 @@ def _cpuinfo(key: str) -> str:
 
 
 def cpu_name() -> str:
+    if sys.platform == "darwin":  # where every Apple chip is otherwise "arm"
+        with suppress(OSError, subprocess.SubprocessError):
+            return subprocess.check_output(
+                ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True
+            ).strip()
     return _cpuinfo("model name") or platform.processor() or platform.machine()
 
 
@@ -100,14 +108,28 @@ def has_bf16() -> bool:
     return "avx512_bf16" in cpu_features()
 
 
-def describe() -> dict[str, Any]:
+def machine(described: dict[str, Any] | None = None) -> dict[str, Any]:
+    """What must be equal for two speeds to be compared: of a result's environment, or else of this one."""
+    found = described or _hardware()
+    return {key: found.get(key) for key in ("cpu", "cpu_features", "cpus")} | {
+        "gpus": [gpu["name"] for gpu in found["gpus"]]
+    }
+
+
+def _hardware() -> dict[str, Any]:
     return {
-        "platform": platform.platform(),
-        "python": platform.python_version(),
         "cpu": cpu_name(),
         "cpu_features": cpu_features(),
         "cpus": usable_cpus(),
         "memory_mb": psutil.virtual_memory().total // 10**6,
         "gpus": [asdict(gpu) for gpu in nvidia_gpus()],
+    }
+
+
+def describe() -> dict[str, Any]:
+    return {
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        **_hardware(),
         "versions": versions(*_REPORTED),
     }

@@ -1,9 +1,11 @@
 """Failures that a user can act on. Each message gives the cause and the next step, on one line."""
 
 import difflib
+import errno
 import re
 from collections.abc import Collection, Iterable
 from itertools import islice
+from typing import Any
 
 _MOST_COMPARED = 50_000  # about a second's worth
 # As torch, ONNX Runtime, cuDNN and cuBLAS, TensorRT, DALI, DirectML and pycuda word it.
@@ -12,17 +14,23 @@ _NO_MEMORY = re.compile(
     r"|ErrorMemoryAllocation|^MemoryError",
     re.IGNORECASE,
 )
+_PATH_FAULTS = (
+    *(errno.ENOENT, errno.EACCES, errno.EROFS, errno.ENOTDIR),
+    *(errno.EISDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG),
+)
 
 
 class PipeError(Exception):
-    """Something failed through no fault of the input."""
+    """Something failed. Raised as itself, it is no fault of the input."""
 
     exit_status = 4
+    result: Any = None
+    """What the function would have returned, if the work was finished all the same."""
 
 
 class OutOfMemory(PipeError):
     def __init__(
-        self, message: str = "Out of memory. Try a smaller --batch-size or a narrower --precision."
+        self, message: str = "Out of memory. Try a smaller --batch-size, or a smaller model."
     ) -> None:
         super().__init__(message)
 
@@ -68,6 +76,12 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def refuse(when: str, **given: object) -> None:
+    for name, value in given.items():
+        if value is not None and value is not False:
+            raise BadInput(f"{flag_of(name)} applies {when}. Leave it out.")
+
+
 def require_choice(what: str, name: str, choices: Collection[str]) -> None:
     if name not in choices:
         raise BadInput(f"Unknown {what} '{name}'. Choose from {', '.join(choices)}.")
@@ -82,6 +96,25 @@ def require_range(flag: str, value: int | None, lowest: int, highest: int | None
 def is_out_of_memory(error: BaseException | str) -> bool:
     text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
     return _NO_MEMORY.search(text) is not None
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def explained(error: Exception) -> PipeError | None:
+    """In words that a user can act on, unless it is a bug."""
+    if isinstance(error, PipeError):
+        return error
+    if is_disk_full(error):
+        return DiskFull()
+    if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:
+        return BadInput(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
+    return OutOfMemory() if is_out_of_memory(error) else None
+
+
+def gravest(errors: Iterable[PipeError | None]) -> PipeError | None:
+    return max(filter(None, errors), key=lambda error: error.exit_status, default=None)
 
 
 def summarise(error: BaseException) -> str:

@@ -1,20 +1,23 @@
 """Hashing and atomic writing."""
 
 import codecs
-import errno
 import glob
 import hashlib
 import json
 import os
 import re
+import sys
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, is_disk_full
 
+_TRIES_ON_WINDOWS = 20
 _NUMBERS = re.compile(r"\[\n([-+.,e\d\s]+)\]")  # no string holds a bare newline
 
 
@@ -44,6 +47,12 @@ def publish(draft: Path, path: Path) -> None:
     """Put `draft` in the place of `path` in one step, once its bytes are on the disk."""
     with draft.open("r+b") as file:
         os.fsync(file.fileno())
+    # Windows replaces no file that is open, as one is for a moment when it is read or scanned.
+    for _ in range(_TRIES_ON_WINDOWS if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(0.1)
     draft.replace(path)
 
 
@@ -70,8 +79,28 @@ def encoding_of(raw: bytes) -> str:
     return "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+def matching(paths: Iterable[Path]) -> list[Path]:
+    """With wildcards expanded, which Windows' shells leave to the program."""
+
+    def matches(path: Path) -> list[Path]:
+        return [] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (it may be absolute)
+
+    return [match for path in paths for match in matches(path) or [path]]
+
+
+def takes_files(folder: Path) -> bool:
+    """By trying: os.access knows nothing of Windows' permissions."""
+    try:
+        with draft_of(folder / "trial") as draft:
+            draft.touch()
+    except OSError as error:
+        return is_disk_full(error)
+    return True
+
+
+def known_fields(kind: Any, document: dict[str, Any]) -> dict[str, Any]:
+    """Those that this dataclass has. A later version may have added others."""
+    return {field.name: document[field.name] for field in fields(kind) if field.name in document}
 
 
 def to_json(document: Any) -> str:

@@ -1,5 +1,6 @@
 """Finding image files, and reading one as the upright RGB picture that a viewer shows."""
 
+import io
 import os
 import struct
 from collections.abc import Iterator
@@ -20,8 +21,25 @@ SUFFIXES = (
 # Some of the others run a program, as EPS does.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
 MAX_PIXELS = 300_000_000
-Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS // 2)  # Pillow refuses twice this
-_REMEDY = "Replace it, or leave such files out with --skip-bad."
+_FAULTS = (
+    *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError),
+    *(struct.error, Image.DecompressionBombError),
+)
+_IN_A_DATA_SET = " Replace it, or leave such files out with --skip-bad."
+
+
+def _refusal(name: str, cause: str) -> BadInput:
+    return BadInput(f"Cannot read {name}: {cause}.{_IN_A_DATA_SET}")
+
+
+def on_its_own(message: str) -> str:
+    """What is said of an unreadable image that is in no data set."""
+    return message.replace(_IN_A_DATA_SET, " Replace it.")
+
+
+def allow_large_images() -> None:
+    """The limit is the whole process's, so a program that only imports pipe keeps its own."""
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this
 
 
 def is_litter(name: str) -> bool:
@@ -63,46 +81,56 @@ def walk_images(folder: Path) -> Iterator[str]:
 
 def read_image(path: str, enough: int | None = None) -> Image.Image:
     """With `enough`, a large JPEG is decoded several times faster, with no side under that many pixels."""
-    with _opened(path) as image:
+    with _opened(path, path) as image:
         if enough:
             image.draft(None, (enough, enough))
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return _upright(image)
+
+
+def decode_image(content: bytes, name: str) -> Image.Image:
+    with _opened(io.BytesIO(content), name) as image:
+        return _upright(image)
+
+
+def as_viewed(image: Image.Image, name: str) -> Image.Image:
+    """A copy, so that the caller's own is not turned."""
+    with _blamed_on(name, image):
+        return _to_rgb(ImageOps.exif_transpose(image))
 
 
 def stored_size(path: str) -> tuple[int, int]:
     """Width and height from the header alone, before any EXIF rotation."""
-    with _opened(path) as image:
+    with _opened(path, path) as image:
         return image.size
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return _to_rgb(image)
+
+
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(source: str | io.BytesIO, name: str) -> Iterator[Image.Image]:
+    with _blamed_on(name, source), Image.open(source, formats=_FORMATS) as image:
+        yield image
+
+
+@contextmanager
+def _blamed_on(name: str, source: object) -> Iterator[None]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            yield image
-    except (
-        OSError,
-        ValueError,
-        SyntaxError,
-        EOFError,
-        RuntimeError,
-        TypeError,
-        struct.error,
-        Image.DecompressionBombError,
-    ) as error:
-        raise unreadable(path, error) from error
+        yield
+    except _FAULTS as error:
+        if isinstance(error, UnidentifiedImageError):
+            size = len(source.getvalue()) if isinstance(source, io.BytesIO) else Path(name).stat().st_size
+            raise _refusal(name, "it is not an image of a known kind" if size else "it is empty") from error
+        raise unreadable(name, error) from error
 
 
 def unreadable(path: str, error: Exception) -> BadInput:
-    if isinstance(error, UnidentifiedImageError):
-        cause = "it is not an image of a known kind" if Path(path).stat().st_size else "it is empty"
-    elif isinstance(error, Image.DecompressionBombError):
-        cause = f"it has over {MAX_PIXELS // 10**6} megapixels"
-    else:
-        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
-    return BadInput(f"Cannot read {path}: {cause}. {_REMEDY}")
+    if isinstance(error, Image.DecompressionBombError):
+        return _refusal(path, f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6} megapixels")
+    return _refusal(path, getattr(error, "strerror", None) or str(error).rstrip("."))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

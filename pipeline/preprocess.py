@@ -135,6 +135,8 @@ class Preprocess:
         def spell(name: str, value: Any) -> str:
             if name == "size":
                 return "x".join(map(str, dict.fromkeys(value)))
+            if name == "crop_fraction" and float(f"{value:g}") != value:  # rounded, it may give another frame
+                return repr(value)
             numbers = value if isinstance(value, tuple) else (value,)
             return value if isinstance(value, str) else ",".join(f"{number:g}" for number in numbers)
 

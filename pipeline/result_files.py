@@ -2,12 +2,12 @@
 
 import json
 import math
-from dataclasses import fields
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline import events, files, workspace
-from pipeline.bundle import Bundle, Recipe
+from pipeline.bundle import Bundle, MadeFrom, is_result
 from pipeline.errors import BadInput, summarise
 from pipeline.results import FORMAT, Result, Row
 
@@ -26,7 +26,7 @@ def save(bundle: Bundle, result: Result) -> Path | None:
     stamp = "".join(filter(str.isdigit, result.created))
     name = f"results/{stamp[:8]}-{stamp[8:14]}-{stamp[14:17]}-{result.command}.json"
     try:
-        with bundle.writing(name, Recipe()) as (draft, _):
+        with bundle.writing(name, MadeFrom()) as (draft, _):
             draft.write_text(files.to_json(result.to_json()), encoding="utf-8")
     except (OSError, BadInput) as error:
         cause = getattr(error, "strerror", None) or str(error).partition(". ")[0]
@@ -35,13 +35,28 @@ def save(bundle: Bundle, result: Result) -> Path | None:
     return bundle.path / name
 
 
-def newest_in(bundle: Bundle) -> Stored | None:
-    names = [name for name in bundle.manifest.files if name.startswith("results/") and name.endswith(".json")]
+def all_in(bundle: Bundle) -> Iterator[Stored]:
+    """The newest first."""
+    names = filter(is_result, bundle.manifest.files)
     for name in sorted((name for name in names if (bundle.path / name).is_file()), reverse=True):
         if bundle.is_intact(name):
-            return Stored(_read(bundle.path / name), bundle.path / name, bundle)
-        events.warn(f"{bundle.path / name} is damaged, so it is passed over.")
-    return None
+            yield Stored(_read(bundle.path / name), bundle.path / name, bundle)
+        else:
+            events.warn(f"{bundle.path / name} is damaged, so it is passed over.")
+
+
+def newest_in(bundle: Bundle) -> Stored | None:
+    return next(all_in(bundle), None)
+
+
+def is_current(bundle: Bundle, row: Row) -> bool:
+    """Whether the bundle still holds the file that the row ran, and all that this was made from."""
+    records = {record.sha256: record for record in bundle.manifest.files.values()}
+
+    def holds(digest: str) -> bool:
+        return digest in records and all(map(holds, records[digest].made_from.inputs.values()))
+
+    return row.artifact is not None and holds(row.artifact["sha256"])
 
 
 def open_result(path: Path | None) -> Stored:
@@ -54,8 +69,7 @@ def open_result(path: Path | None) -> Stored:
         return Stored(_read(path), path, Bundle(holder) if is_held else None)
     bundle = workspace.open_bundle(path)
     if found := newest_in(bundle):
-        held = {record.sha256 for record in bundle.manifest.files.values()}
-        if any(row.artifact and row.artifact["sha256"] not in held for row in found.result.ran):
+        if any(row.artifact and not is_current(bundle, row) for row in found.result.ran):
             events.warn(
                 f"The files of {bundle.path} have changed since its newest result. Run `pipe bench` again."
             )
@@ -69,19 +83,14 @@ def _read(path: Path) -> Result:
         document = json.loads(files.read_text(path, most_mb=2000))
         if document["format"] > FORMAT:
             raise BadInput(f"{path} has format {document['format']}, from a newer pipe. Upgrade pipe.")
-        if "rows" not in document:
-            raise BadInput(f"{path} holds no rows. {advice}")
-        result = Result(**_known(Result, document))
-        result.rows = [Row(**_known(Row, row)) for row in document["rows"]]
+        if "rows" not in document or "workload" in document:
+            raise BadInput(f"{path} holds no rows of engines. {advice}")
+        result = Result(**files.known_fields(Result, document))
+        result.rows = [Row(**files.known_fields(Row, row)) for row in document["rows"]]
         _check(result)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BadInput(f"{path} is not a whole result ({summarise(error)}). {advice}") from error
     return result
-
-
-def _known(kind: Any, document: dict[str, Any]) -> dict[str, Any]:
-    """Later versions may add fields."""
-    return {field.name: document[field.name] for field in fields(kind) if field.name in document}
 
 
 def _check(result: Result) -> None:

@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pipeline.devices import Device
 from pipeline.engines import Setting
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.budget import DEFAULT_BUDGET
 from pipeline.measure.paired import Marks, Verdict
-from pipeline.preprocess import FLOAT32
+from pipeline.preprocess import FLOAT32, INPUT_TYPES
 
 FORMAT = 1
 
@@ -61,6 +62,18 @@ class Row:
     def name(self) -> str:
         return f"{self.engine} {self.precision} on {self.device}"
 
+    @property
+    def setting(self) -> Setting:
+        """The one that `of` was given."""
+        extras, device = (
+            self.id.partition(f"-b{self.batch_size}-")[2].split("-")[1:],
+            Device.parse(self.device),
+        )
+        counts = {each[0]: int(each[1:]) for each in extras if each[1:].isdecimal()}
+        input_type = next((each for each in extras if each in INPUT_TYPES), FLOAT32)
+        shape = self.batch_size, counts.get("t"), counts.get("s", 1), input_type
+        return Setting(self.engine, device, self.precision, *shape, "nographs" not in extras)
+
     @classmethod
     def of(cls, setting: Setting, feed: str) -> "Row":
         device = str(setting.device)
@@ -104,7 +117,7 @@ class Result:
         return row is reference or (is_alike and (engine == "torch" or not row.tuned))
 
     def label(self, index: int) -> str:
-        names = self.data.get("classes")
+        names = self.data.get("labels")
         return "not finite" if index == NO_LABEL else str(names[index] if names else index)
 
     def marks(self, row: Row) -> Marks | None:

@@ -11,16 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import events
-from pipeline.bundle import Bundle, Recipe
+from pipeline.bundle import Bundle, MadeFrom
 from pipeline.data import FAKE, Data, Dataset, fake
-from pipeline.data.dataset import Indices, ranks_within_class
+from pipeline.data.dataset import ranks_within_class
 from pipeline.errors import BadInput
-from pipeline.labels import Labels, is_number
 
 TRAINING, JUDGING, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))
-PRETRAINING = "roles/pretraining.txt"
+INHERITED = "roles/inherited.txt"
 """What trained the bundle that this one was fine-tuned from."""
-INT8_JUDGING = "roles/int8-judging.txt"
+PRECISION_JUDGING = "roles/precision-judging.txt"
 """What chooses between int8 recipes, and between tunings."""
 CALIBRATION_IMAGES, INT8_JUDGES = 256, 512
 _CALIBRATING_SHARE = 0.6  # of a pool that is too small for both
@@ -45,13 +44,13 @@ class Int8Roles(NamedTuple):
 
 def record(bundle: Bundle, role: str, images: Dataset, *, carved: bool = False) -> None:
     settings = {"source": images.source, "split": images.split, "images": len(images), "carved": carved}
-    recipe = Recipe(settings=settings | {"fingerprint": images.fingerprint})
-    write(bundle, role, images.digests, recipe)
+    made_from = MadeFrom(settings=settings | {"fingerprint": images.fingerprint})
+    write(bundle, role, images.digests, made_from)
 
 
-def write(bundle: Bundle, role: str, digests: list[str], recipe: Recipe) -> None:
-    if not bundle.is_current(role, recipe):
-        with bundle.writing(role, recipe) as (draft, _):
+def write(bundle: Bundle, role: str, digests: list[str], made_from: MadeFrom) -> None:
+    if not bundle.is_current(role, made_from):
+        with bundle.writing(role, made_from) as (draft, _):
             draft.write_bytes("".join(f"{digest}\n" for digest in digests).encode())
 
 
@@ -113,7 +112,7 @@ def for_scoring(bundle: Bundle, data: Data, split: str | None = None) -> Dataset
     training = bundle.manifest.files.get(TRAINING)
     if training and training.made_from.settings["carved"] and len(data.readers) == 1 and not split:
         left_over = images.without(recorded(bundle, TRAINING, JUDGING)) or images
-        return left_over.without(recorded(bundle, PRETRAINING)) or left_over
+        return left_over.without(recorded(bundle, INHERITED)) or left_over
     return images
 
 
@@ -160,34 +159,3 @@ def find_again(bundle: Bundle, role: str, data: Data) -> Dataset | None:
         if places.keys() >= set(wanted):
             return pool.take(np.array([places[digest] for digest in wanted]))
     return None
-
-
-def targets_for(bundle: Bundle, images: Dataset) -> Indices | None:
-    """Each image's class as the model numbers them, or None if the images have no labels."""
-    if images.targets is None:
-        return None
-    labels, outputs = bundle.manifest.labels, bundle.manifest.architecture.classes
-    if labels is None and len(classes := images.classes_for(outputs)) == outputs:
-        mapping = ", ".join(f"{index} = {name}" for index, name in enumerate(classes[:12]))
-        events.note(
-            f"The model has no labels, so it takes the data's in order: {mapping}{', ...' * (outputs > 12)}."
-        )
-        if all(map(is_number, classes)) and list(classes) != sorted(classes, key=int):
-            events.warn(
-                "The folders are numbers, and are taken in ImageFolder's order, in which 10 comes before 2. "
-                "If "
-                "they are class numbers, load the model with --labels and a file of 0, 1, 2 and so on."
-            )
-        return renumber(images, Labels(classes))
-    if labels is None and not all(map(is_number, images.classes)):
-        raise BadInput(
-            f"The model has {outputs:,} outputs and no labels, and {images.describe()} has "
-            f"{len(images.classes):,} classes. Load the model again with --labels FILE."
-        )
-    return renumber(images, labels or Labels(tuple(map(str, range(outputs)))))
-
-
-def renumber(images: Dataset, labels: Labels) -> Indices:
-    assert images.targets is not None
-    present, positions = np.unique(images.targets, return_inverse=True)
-    return np.array(labels.indices_of([images.classes[index] for index in present]), np.int64)[positions]

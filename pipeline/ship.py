@@ -6,6 +6,7 @@ from typing import Any
 from pipeline import verdict, wording
 from pipeline.measure.budget import DEFAULT_BUDGET
 from pipeline.results import Result, Row
+from pipeline.tuning import LATENCY, THROUGHPUT
 
 _ENGINE, _FED = "images_per_s", "fed_images_per_s"
 _CHANGES_PER_LOSS = 10  # most labels that change were wrong before too, but hardly more than nine in ten
@@ -21,18 +22,18 @@ def recommend(result: Result) -> dict[str, Any] | None:
             "latency": None,
             "throughput": None,
         }
-    # The latency of a larger batch, or of one stream among several, is not that of a request.
-    contenders = [row for row in fit if not result.is_plain(row)] or fit
-    streams, size = min((row.options["streams"], row.batch_size) for row in contenders)
-    quickest = _best([r for r in fit if r.options["streams"] <= streams and r.batch_size == size], _ENGINE)
-    kind = _FED if all(row.fed_images_per_s for row in fit) else _ENGINE
-    fastest = _best(fit, kind)
+    quickest, fastest, kind = (
+        best_for(LATENCY, result, fit),
+        best_for(THROUGHPUT, result, fit),
+        throughput_of(fit),
+    )
     latency, throughput = (
         _pick(quickest, quickest.speedup),
         _pick(fastest, fastest.fed_speedup or fastest.speedup),
     )
+    streams = quickest.options["streams"]
     alone = f"{_speed(result, quickest, quickest.speedup)} at batch {quickest.batch_size}"
-    alone += f" on {streams} streams" * (quickest.options["streams"] > 1)
+    alone += f" on {streams} streams" * (streams > 1)
     fed = _speed(result, fastest, throughput["speedup"]) + " from files to labels" * (kind == _FED)
     sentence = f"Ship {_what(result, quickest)} for "
     if quickest is fastest:
@@ -44,6 +45,20 @@ def recommend(result: Result) -> dict[str, Any] | None:
             f"{_what(result, fastest)} for throughput ({fed}; {_accuracy(result, fastest)})."
         )
     return {"sentence": sentence, "latency": latency, "throughput": throughput}
+
+
+def best_for(objective: str, result: Result, fit: list[Row]) -> Row:
+    if objective == THROUGHPUT:
+        return _best(fit, throughput_of(fit))
+    # The latency of a larger batch, or of one stream among several, is not that of a request.
+    contenders = [row for row in fit if not result.is_plain(row)] or fit
+    streams, size = min((row.options["streams"], row.batch_size) for row in contenders)
+    return _best([r for r in fit if r.options["streams"] <= streams and r.batch_size == size], _ENGINE)
+
+
+def throughput_of(rows: list[Row]) -> str:
+    """The field that ranks these rows by throughput."""
+    return _FED if all(row.fed_images_per_s for row in rows) else _ENGINE
 
 
 def may_ship(result: Result, row: Row) -> bool:

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline import environment, events, files
-from pipeline.bundle import Bundle, Recipe, now
-from pipeline.devices import Device, nvidia_gpus
+from pipeline.bundle import FORMAT, Bundle, MadeFrom, now
+from pipeline.devices import Device
 from pipeline.engines import ENGINES, Setting
 
 THROUGHPUT, LATENCY = OBJECTIVES = ("throughput", "latency")
@@ -19,10 +19,9 @@ class Tuning:
     objective: str
     setting: Setting
     feed: str
-    artifact: str
+    file: str
     """The file that it runs, by its name in the bundle."""
-    images_per_s: float
-    """From files to labels."""
+    fed_images_per_s: float
     latency_ms: dict[str, float]
     startup_s: float
     judgement: dict[str, Any] | None
@@ -40,13 +39,14 @@ class Tuning:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Tuning":
         fields: dict[str, Any] = document | {"device": Device.parse(document["device"])}
-        setting = Setting(**{name: fields.pop(name) for name in _SETTING if name in fields})
-        return cls(setting=setting, **fields)
+        return cls(
+            setting=Setting(**{name: fields[name] for name in _SETTING}), **files.known_fields(cls, fields)
+        )
 
 
 def store(bundle: Bundle, tuning: Tuning) -> None:
-    with bundle.writing(_name(tuning.objective), _recipe(bundle, tuning)) as (draft, _):
-        draft.write_text(files.to_json(tuning.to_json()), encoding="utf-8")
+    with bundle.writing(_name(tuning.objective), _made_from(bundle, tuning)) as (draft, _):
+        draft.write_text(files.to_json({"format": FORMAT} | tuning.to_json()), encoding="utf-8")
 
 
 def stored(bundle: Bundle) -> list[Tuning]:
@@ -61,7 +61,7 @@ def stored(bundle: Bundle) -> list[Tuning]:
 
 def is_current(bundle: Bundle, tuning: Tuning) -> bool:
     name = _name(tuning.objective)
-    return _has_same_tools(bundle, tuning.artifact) and bundle.is_current(name, _recipe(bundle, tuning))
+    return _has_same_tools(bundle, tuning.file) and bundle.is_current(name, _made_from(bundle, tuning))
 
 
 def _has_same_tools(bundle: Bundle, name: str) -> bool:
@@ -73,16 +73,15 @@ def _has_same_tools(bundle: Bundle, name: str) -> bool:
     return is_same and all(_has_same_tools(bundle, each) for each in record.made_from.inputs)
 
 
-def _recipe(bundle: Bundle, tuning: Tuning) -> Recipe:
+def _made_from(bundle: Bundle, tuning: Tuning) -> MadeFrom:
     tools = environment.versions(ENGINES[tuning.setting.engine].library)
-    return Recipe(
-        bundle.hashes(bundle.manifest.model_file, tuning.artifact),
+    return MadeFrom(
+        bundle.hashes(bundle.manifest.model_file, tuning.file),
         {"preprocess": asdict(bundle.preprocess)},
         tools,
     )
 
 
 def _name(objective: str) -> str:
-    cpus = environment.cpu_name(), environment.cpu_features(), environment.usable_cpus()
-    machine = json.dumps([*cpus, [gpu.name for gpu in nvidia_gpus()]])
+    machine = json.dumps(environment.machine())
     return f"tuning/{objective}-{hashlib.sha256(machine.encode()).hexdigest()[:8]}.json"

@@ -37,7 +37,7 @@ def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
         row.verdict, row.verdict_reason = "kept", "It is the reference."
         return
     row.comparison = {"labels_changed": changed} | dict.fromkeys(
-        ("lost", "gained", "top1_difference", "interval", "mcnemar_p", "images_to_decide", "ruined_classes")
+        ("lost", "gained", "top1_change", "interval", "mcnemar_p", "images_to_decide", "ruined_classes")
     )
     if before is None or after is None:
         row.verdict, row.verdict_reason = "undecided", "The images have no labels."
@@ -51,7 +51,7 @@ def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
     row.comparison |= {
         "lost": pairs.lost,
         "gained": pairs.gained,
-        "top1_difference": pairs.difference,
+        "top1_change": pairs.difference,
         "interval": list(pairs.interval()),
         "mcnemar_p": pairs.mcnemar(),
         "images_to_decide": needed,

@@ -1,5 +1,8 @@
 """Figures and names as people read them, alike in the terminal, the report and a spreadsheet."""
 
+import shlex
+import subprocess
+import sys
 import unicodedata
 from typing import Any
 
@@ -9,6 +12,11 @@ from pipeline.results import Row
 def printable(text: object) -> str:
     """With no control character that a terminal would obey, and nothing that UTF-8 cannot hold."""
     return "".join("?" if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(text))
+
+
+def command(*words: object) -> str:
+    """As it is typed into this system's shell."""
+    return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(list(map(str, words)))
 
 
 def cell(text: str) -> str:
@@ -21,7 +29,7 @@ def cell(text: str) -> str:
 
 
 def size(count: float) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{max(count / 1e3, count > 0):.0f} kB"
 
 
 def percent(fraction: float | None) -> str | None:
@@ -43,7 +51,7 @@ def points(difference: float, interval: list[float]) -> str:
 
 def top1_change(row: Row) -> str | None:
     found = row.comparison
-    return points(found["top1_difference"], found["interval"]) if found and found["interval"] else None
+    return points(found["top1_change"], found["interval"]) if found and found["interval"] else None
 
 
 def p_value(row: Row) -> str | None:

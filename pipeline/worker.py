@@ -3,6 +3,7 @@
 `multiprocessing` would fork, or import the user's main script again; a plain child does neither.
 """
 
+import logging
 import os
 import pickle
 import subprocess
@@ -16,8 +17,8 @@ from typing import IO, Any, Self, cast
 
 import psutil
 
-from pipeline import events, files
-from pipeline.errors import DiskFull, OutOfMemory, PipeError, is_out_of_memory, summarise
+from pipeline import events, images
+from pipeline.errors import PipeError, explained, summarise
 
 # -P and the parent's own search path: a user's pipeline.py in the working folder must not be found.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from pipeline.worker import serve; serve()"
@@ -60,11 +61,14 @@ class Worker:
         return self._exchange((method, args))
 
     def ask_to_stop(self) -> None:
-        self._process.terminate()
+        if sys.platform != "win32":  # where this would kill it, and the console's Ctrl-C reaches it anyway
+            self._process.terminate()
 
     def close(self) -> None:
         self._kill()
         self._process.wait()
+        if not self._log.closed and (said := self._said()):
+            logging.getLogger("pipe.worker").info("A child process printed:\n%s", said)
         for stream in (self._requests, self._replies, self._log):
             with suppress(OSError):
                 stream.close()
@@ -112,16 +116,19 @@ class Worker:
                 child.kill()
         self._process.kill()
 
+    def _said(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace").strip()
+
     def _cause_of_death(self) -> str:
         if self._has_hung:
             return (
                 f"It gave no sign of life for {self._patience:g} s, and was stopped. If it is only slow, "
-                "raise --timeout."
+                "give `pipe bench` a longer --timeout."
             )
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
-        self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        last_words = self._said().splitlines()[-1:]
         if self._process.returncode == -9:
             return "Its process was killed, most likely for lack of memory. Try a smaller --batch-size."
         return " ".join([f"Its process died with status {self._process.returncode}.", *last_words])
@@ -133,18 +140,11 @@ def _send(stream: IO[bytes], message: object) -> None:
     stream.flush()
 
 
-def _as_pipe_error(error: Exception) -> PipeError:
-    if isinstance(error, PipeError):
-        return error
-    if files.is_disk_full(error):
-        return DiskFull()
-    return OutOfMemory() if is_out_of_memory(error) else PipeError(summarise(error))
-
-
 def serve() -> None:
     """The child's side: make the object, then answer calls until the parent goes away."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print goes to the log, not between the replies
+    images.allow_large_images()
     target: object = None
     events.on_pulse(lambda: _send(replies, _Pulse()))
     with events.listening(lambda event: _send(replies, event)), suppress(EOFError):
@@ -156,6 +156,6 @@ def serve() -> None:
                 else:
                     reply = getattr(target, action)(*args)
             except Exception as error:
-                reply = _as_pipe_error(error)
+                reply = explained(error) or PipeError(summarise(error))
                 reply.add_note(traceback.format_exc())
             _send(replies, reply)

@@ -28,22 +28,27 @@ def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
+def bundles() -> list[Bundle]:
+    """The newest first."""
+    found = []
+    for manifest in ARTIFACTS.glob(f"*/{MANIFEST}"):
+        try:
+            found.append(Bundle(manifest.parent))
+        except BadInput as error:
+            events.warn(f"Passed over a bundle: {error}")
+    return sorted(found, key=lambda bundle: bundle.manifest.updated, reverse=True)
+
+
 def newest_bundle(
     suits: Callable[[Bundle], bool] = lambda _: True, *, with_weights: bool = True
 ) -> Bundle | None:
     def is_usable(manifest: Manifest) -> bool:
         return manifest.model_file in manifest.files and not manifest.architecture.is_autoencoder
 
-    bundles = []
-    for manifest in ARTIFACTS.glob(f"*/{MANIFEST}"):
-        try:
-            bundles.append(Bundle(manifest.parent))
-        except BadInput as error:
-            events.warn(f"Passed over a bundle: {error}")
-    usable = [
-        bundle for bundle in bundles if (is_usable(bundle.manifest) or not with_weights) and suits(bundle)
-    ]
-    newest = max(usable, key=lambda bundle: bundle.manifest.created, default=None)
+    usable = (
+        bundle for bundle in bundles() if (is_usable(bundle.manifest) or not with_weights) and suits(bundle)
+    )
+    newest = next(usable, None)
     if newest:
         events.note(f"Using the newest bundle, {ARTIFACTS / newest.path.name}.")
     return newest
@@ -75,7 +80,7 @@ def open_bundle(path: Path | None) -> Bundle:
 
 def writable(bundle: Bundle) -> Bundle:
     """The bundle; or for one that is read-only, a stand-in in the cache that links to its files."""
-    if _takes_files(bundle.path):
+    if files.takes_files(bundle.path):
         return bundle
     stamp = hashlib.sha256(os.fsencode(bundle.path) + (bundle.path / MANIFEST).read_bytes()).hexdigest()[:12]
     path = cache.folder("bundles", stamp, bundle.path.name)
@@ -94,16 +99,6 @@ def writable(bundle: Bundle) -> Bundle:
         files.write_json(path / MANIFEST, bundle.manifest.to_json())
     events.note(f"{bundle.path} is read-only, so whatever is made goes to {path}.")
     return Bundle(path)
-
-
-def _takes_files(folder: Path) -> bool:
-    """By trying: os.access knows nothing of Windows' permissions."""
-    try:
-        with files.draft_of(folder / "trial") as draft:
-            draft.touch()
-    except OSError as error:
-        return files.is_disk_full(error)
-    return True
 
 
 def place_for(

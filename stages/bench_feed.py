@@ -13,12 +13,12 @@ from pipeline.data import FAKE, Dataset, open_data
 from pipeline.devices import CPU, Device
 from pipeline.engines import MAX_BATCH_SIZE
 from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.errors import BadInput, PipeError, Unavailable, require_choice, require_range
+from pipeline.errors import BadInput, PipeError, Unavailable, gravest, require_choice, require_range
 from pipeline.feeds import FEEDS, open_feed
 from pipeline.measure import clock, rounds
 from pipeline.measure.clock import Span
 from pipeline.preprocess import IMAGENET, Preprocess, PreprocessChanges
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from pipeline.worker import Worker
 from stages.options import DEFAULT_TIMEOUT, DataOptions, device_for
 
@@ -44,7 +44,7 @@ class FeedTrials:
             require_choice("feed", feed, (DATALOADER, *FEEDS))
         require_range("--batch-size", self.batch_size, 1, MAX_BATCH_SIZE)
         require_range("--rounds", self.rounds, 1, 1000)
-        Settings(augment=self.augment or ())
+        TrainSettings(augment=self.augment or ())
 
 
 @dataclass
@@ -118,7 +118,7 @@ def bench_feed(data: DataOptions, trials: FeedTrials) -> FeedSpeed:
         "device": str(device),
         "workers": work.workers,
     }
-    return FeedSpeed(workload, rows, next(iter(errors), None))
+    return FeedSpeed(workload, rows, gravest(errors))
 
 
 def _places(feed: str, device: Device) -> tuple[str, ...]:
@@ -163,6 +163,7 @@ class _Passes:
 
         from pipeline.feeds import resident
         from pipeline.feeds.dataloader import TorchLoader
+        from pipeline.feeds.shrink import shrink
         from pipeline.feeds.tensors import Streamed
         from pipeline.training import runtime
 
@@ -182,9 +183,11 @@ class _Passes:
                 return TorchLoader(*given, device, work.workers, kinds)
             if name == "memory":
                 return resident.Resident(*given, device, max(work.workers, 1), kinds)
-            return Streamed(
-                open_feed(name, *given, work.device if decode == "gpu" else CPU, work.workers), device
+            reduced, place = (
+                shrink(images, work.preprocess, max(work.workers, 1)),
+                work.device if decode == "gpu" else CPU,
             )
+            return Streamed(open_feed(name, reduced, *given[1:], place, work.workers), device)
 
         started = time.perf_counter()
         self._feeds = {

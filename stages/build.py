@@ -1,28 +1,23 @@
 """`pipe build`: a TensorRT engine for each precision and batch size."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import psutil
-
 from pipeline import cache, environment, events, tensorrt_library
-from pipeline.bundle import Recipe
+from pipeline.bundle import MadeFrom
 from pipeline.convert.contract import Form
 from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
 from pipeline.devices import CUDA, Device, nvidia_gpus, only_visible
-from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, require
+from pipeline.engines import DEFAULT_BATCH_SIZE
 from pipeline.engines.base import allows_tf32
-from pipeline.errors import BadInput, OutOfMemory, Unavailable
-from pipeline.preprocess import FLOAT32, Preprocess
+from pipeline.errors import BadInput
+from pipeline.preprocess import FLOAT32
 from pipeline.worker import Worker
-from stages.export import Artifact, Exporter, budget_error, require_files_for
+from stages.export import require_files_for
+from stages.exporter import Artifact, Exporter
 from stages.job import Job
-
-_BATCHES_HELD = 4
 
 
 def build(
@@ -70,8 +65,10 @@ def plan(
             judged = {key: value for key, value in source.details.items() if key == "int8"}
             return bound | {"tensors": tensors} | judged
 
-        recipe = Recipe({form.file: source.sha256}, bound, environment.versions(tensorrt_library.require()))
-        return exporter.provide(name, precision, target, recipe, write)
+        made_from = MadeFrom(
+            {form.file: source.sha256}, bound, environment.versions(tensorrt_library.require())
+        )
+        return exporter.provide(name, precision, target, made_from, write)
 
     return exporter.once(name, make)
 
@@ -80,48 +77,10 @@ def _settings(exporter: Exporter, name: str, precision: str, batch_size: int) ->
     """A flag that is left out means what it did when this plan was last built."""
     record, make = exporter.bundle.manifest.files.get(name), exporter.job.inputs.make
     before = record.made_from.settings if record else {}
-    named = {"workspace_mb": make.workspace_mb, "optimisation_level": make.optimisation_level}
+    named = {"workspace_mib": make.workspace_mib, "optimization_level": make.optimization_level}
     chosen = {key: before.get(key) if value is None else value for key, value in named.items()}
     return BuildSettings(
         batch_size,
         allows_tf32(precision),
         **{key: value for key, value in chosen.items() if value is not None},
     )
-
-
-def _require_room(setting: Setting, preprocess: Preprocess) -> None:
-    """Refuse at once what would bring the machine to swap. A feed holds a few batches."""
-    size = (
-        math.prod(preprocess.batch_shape(setting.batch_size, setting.input_type))
-        * np.dtype(setting.input_type).itemsize
-    )
-    if _BATCHES_HELD * size > psutil.virtual_memory().total:
-        raise OutOfMemory(
-            f"A batch of {setting.batch_size:,} images takes {size / 1e9:.1f} GB, too much for this machine. "
-            "Try a smaller --batch-size."
-        )
-
-
-def artifact_for(exporter: Exporter, setting: Setting) -> Artifact:
-    """The file that an engine runs, made if need be. Raises Unavailable if it cannot run here."""
-    reads = ENGINES[setting.engine].reads
-    _require_room(setting, exporter.bundle.preprocess)
-    if reads == "plan":
-        if nvidia_gpus():  # before a build that can take minutes
-            require(setting)
-        artifact = plan(exporter, setting.precision, setting.batch_size, setting.device, setting.input_type)
-        if not nvidia_gpus():
-            raise Unavailable(
-                "The TensorRT engine is built, but needs an NVIDIA GPU to run. Copy the bundle to a machine "
-                "that has one, or use --engine ort."
-            )
-    require(setting)
-    if reads == "weights":
-        return exporter.weights
-    if reads == "onnx":
-        artifact = exporter.onnx(
-            Form.of(setting.precision, ENGINES[setting.engine].target, setting.input_type)
-        )
-    if error := budget_error([artifact]):
-        events.warn(str(error))
-    return artifact

@@ -5,10 +5,10 @@ from functools import cached_property
 from pipeline import events, roles
 from pipeline.data import FAKE, Dataset
 from pipeline.errors import BadInput, Unavailable
-from pipeline.roles import CALIBRATION, INT8_JUDGING
+from pipeline.roles import CALIBRATION, PRECISION_JUDGING
 from stages.job import Job
 
-_ROLES = (CALIBRATION, INT8_JUDGING)
+_ROLES = (CALIBRATION, PRECISION_JUDGING)
 
 
 class Calibration:
@@ -42,14 +42,14 @@ class Calibration:
 
     @cached_property
     def judges(self) -> Dataset:
-        return self._found_again(INT8_JUDGING) if self._is_kept else self._chosen.judging
+        return self._found_again(PRECISION_JUDGING) if self._is_kept else self._chosen.judging
 
     def record(self) -> dict[str, str]:
         """Make sure that the bundle lists the images, and return those lists as a recipe's inputs."""
         if not self._is_recorded:
             images, judges, carved = self._chosen
             roles.record(self._bundle, CALIBRATION, images, carved=carved)
-            roles.record(self._bundle, INT8_JUDGING, judges, carved=carved)
+            roles.record(self._bundle, PRECISION_JUDGING, judges, carved=carved)
             self._is_recorded = True
             others = "the same" if judges.digests[0] in images.digests else f"{len(judges):,} others"
             origin = (

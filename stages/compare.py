@@ -4,14 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pipeline import events, verdict
+from pipeline import environment, events, verdict
 from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.results import Result, Row
 
-_MACHINE = ("cpu", "cpu_features", "cpus", "gpus")
 _CLASS_LEEWAY = 10  # one class may lose this many times what the total may
 _MISFIT = 0.15  # an engine follows the machine's pace only to within this share of its change
 
@@ -80,7 +79,8 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
     pairs = [(row, _counterpart(row, new)) for row in base.ran]
     both = [(row, other) for row, other in pairs if other and other.status == "ok"]
     same_data = base.data["fingerprint"] == new.data["fingerprint"]
-    differing = [key for key in _MACHINE if base.environment.get(key) != new.environment.get(key)]
+    before, after = environment.machine(base.environment), environment.machine(new.environment)
+    differing = [key for key in before if before[key] != after[key]]
     not_compared = []
     if not same_data:
         not_compared.append("Accuracy cannot be compared, since the results were scored on different images.")
@@ -107,8 +107,9 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
             _compare_accuracy(change, _pairs(base, row, new, other), row.top1, other.top1, limits)
         if not change.failures and row.verdict != "lost" and _is_broken(other, limits, same_data):
             change.failures.append(f"Its verdict is now lost. {other.verdict_reason}")
+        is_fed_alike = same_data and (row.feed == other.feed or row.tuned)
         for measure in (
-            each for each in _MEASURES if not differing and (same_data or each != "fed_images_per_s")
+            each for each in _MEASURES if not differing and (is_fed_alike or each != "fed_images_per_s")
         ):
             _compare_speed(change, measure, row, other, limits, rows=len(both))
     noises = [change.speed["images_per_s"]["noise"] for change in changes if "images_per_s" in change.speed]
@@ -130,7 +131,12 @@ def _is_broken(row: Row, limits: Limits, same_data: bool) -> bool:
 def _counterpart(row: Row, new: Result) -> Row | None:
     """Tuning may settle on another setting each time, so a tuned row pairs with the one of its objective."""
     retuned = (other for other in new.rows if row.tuned and other.objective == row.objective)
-    return next(retuned, None) or new.row(row.id)
+    if found := next(retuned, None) or new.row(row.id):
+        return found
+    # The default feed is another where there is no DALI.
+    refed = [other for other in new.rows if other.id == row.id.replace(f"-{row.feed}", f"-{other.feed}")]
+    has_dali = new.environment.get("versions", {}).get("dali")
+    return refed[0] if len(refed) == 1 and row.feed == "dali" and not has_dali else None
 
 
 def _pairs(base: Result, row: Row, new: Result, other: Row) -> Pairs:

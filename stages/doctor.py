@@ -21,8 +21,9 @@ from pipeline.errors import PipeError, Unavailable, summarise
 from pipeline.feeds import CudaImages, open_feed
 from pipeline.preprocess import Floats, Preprocess
 from pipeline.worker import Worker
-from stages.build import artifact_for, plan
-from stages.export import Exporter
+from stages.artifacts import artifact_for
+from stages.build import plan
+from stages.exporter import Exporter
 from stages.job import Job
 
 _BATCH = 4

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline import events, roles
+from pipeline import events
 from pipeline.bundle import Bundle
 from pipeline.convert.contract import FORMS, INPUT, Form
 from pipeline.engines.ort_session import open_session
@@ -17,6 +17,7 @@ from pipeline.feeds import Feed, open_feed
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.measure.budget import DEFAULT_BUDGET, Judge
 from pipeline.preprocess import Floats
+from pipeline.targets import targets_for
 from stages.calibration import Calibration
 from stages.options import MakeOptions
 
@@ -52,7 +53,7 @@ class Request:
         first = make.recipe or self.first
         if make.keep_float is not None:
             first = replace(
-                first, float_layers=(*(make.recipe.float_layers if make.recipe else ()), *make.keep_float)
+                first, keep_float=(*(make.recipe.keep_float if make.recipe else ()), *make.keep_float)
             )
         return Request(
             self.keep_accuracy if make.keep_accuracy is None else make.keep_accuracy,
@@ -78,7 +79,7 @@ class Int8Maker:
         def run(model: "onnx.ModelProto", count: int | None) -> Floats:
             return self._logits(open_session(model.SerializeToString(), simulate_int8=target != "cpu"), count)
 
-        self._quantiser.named(request.first.float_layers)  # a slip is answered before the long work
+        self._quantiser.named(request.first.keep_float)  # a slip is answered before the long work
         search = Search(self._quantiser, target, run, self.judge, request.keep_accuracy)
         found = search.find(request.first, 0 if request.replay else request.search_time)
         return self._quantiser.quantise(found.recipe, target), {
@@ -86,7 +87,7 @@ class Int8Maker:
             "judgement": found.judgement.to_json(request.keep_accuracy),
             "share_in_float": self._quantiser.share_in_float(found.recipe),
             "recipes_tried": len(search.trials),
-            "searched": "no" if len(search.trials) == 1 else "in part" if search.ran_out_of_time else "fully",
+            "searched": "no" if len(search.trials) == 1 else "partly" if search.ran_out_of_time else "fully",
         }
 
     @cached_property
@@ -99,7 +100,7 @@ class Int8Maker:
             )
         try:
             with events.silenced():
-                targets = roles.targets_for(self._bundle, images)
+                targets = targets_for(self._bundle, images)
         except BadInput:  # --calibration may have any folders
             targets = None
         events.begin("Running fp32 on the judging images", minor=True)
@@ -139,7 +140,7 @@ def shortfall(name: str, details: dict[str, Any]) -> str:
     closest = f"It is the closest of {found['recipes_tried']} recipes."
     first_step = {
         "no": "Let it search, with a --search-time above 0 and no --recipe",
-        "in part": f"{closest} Raise --search-time",
+        "partly": f"{closest} Raise --search-time",
         "fully": f"{closest} Give --calibration more or other images",
     }[found["searched"]]
     return (

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from pipeline import events, roles
 from pipeline.bundle import Bundle
-from pipeline.data import Data, Dataset, open_data
+from pipeline.data import FAKE, NAMES, Data, Dataset, open_data
 from pipeline.errors import BadInput
 from stages.options import DataOptions, MakeOptions
 
@@ -61,12 +62,19 @@ class Job:
         """The images that accuracy is scored on, before any --limit."""
         return roles.for_scoring(self.bundle, self.data, self.inputs.options.split) if self.data else None
 
+    @property
+    def timed_on(self) -> Dataset:
+        """With no data, generated images will do for speed."""
+        return self.held_out or open_data(FAKE).first_of()
+
     def reopen(self, source: str | None) -> Data | None:
         """Data that the bundle names. It may be gone, since bundles travel."""
         try:
             return self.inputs.open(source) if source else None
-        except BadInput:
-            events.warn(f"The bundle names the data {source}, which is not on this machine.")
+        except BadInput as error:
+            is_gone = source not in NAMES and not Path(str(source)).exists()
+            why = "is not on this machine." if is_gone else f"cannot be opened. {error}"
+            events.warn(f"The bundle names the data {source}, which {why}")
             return None
 
     def remember_data(self) -> None:

@@ -3,14 +3,17 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pipeline.devices import Device
-from pipeline.engines import ENGINES, MAX_BATCH_SIZE, PRECISIONS
+from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, MAX_BATCH_SIZE, PRECISIONS, Setting
 from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.feeds import FEEDS
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.preprocess import INPUT_TYPES
+from pipeline.preprocess import FLOAT32, INPUT_TYPES
 from pipeline.tuning import OBJECTIVES
+
+T = TypeVar("T")
 
 AUTO = "auto"
 MAX_THREADS = 1024
@@ -50,12 +53,12 @@ class MakeOptions:
     keep_float: tuple[str, ...] | None = None
     recipe: Int8Recipe | None = None
     search_time: float | None = None
-    workspace_mb: int | None = None
-    optimisation_level: int | None = None
+    workspace_mib: int | None = None
+    optimization_level: int | None = None
 
     def __post_init__(self) -> None:
-        require_range("--workspace", self.workspace_mb, 1, 1 << 24)
-        require_range("--optimization-level", self.optimisation_level, 0, 5)
+        require_range("--workspace", self.workspace_mib, 1, 1 << 24)
+        require_range("--optimization-level", self.optimization_level, 0, 5)
         if self.keep_accuracy is not None and not 0 <= self.keep_accuracy <= 1:
             raise BadInput(
                 f"--keep-accuracy takes a share from 0 to 1, as in 0.99, not {self.keep_accuracy:g}."
@@ -91,6 +94,20 @@ class RunOptions:
             require_range("--streams", streams, 1, MAX_THREADS)
         for input_type in self.input_types:
             require_choice("--input-type", input_type, INPUT_TYPES)
+
+    def setting(self, engine: str = "ort", device: Device | None = None) -> Setting:
+        """The one that is named. What is left out is this engine in fp32, on this device or else its best."""
+        engine, named = one("--engine", self.engines) or engine, one("--device", self.devices)
+        return Setting(
+            engine,
+            device if device and not named else device_for(engine, named),
+            one("--precision", self.precisions) or "fp32",
+            one("--batch-size", self.batch_sizes) or DEFAULT_BATCH_SIZE,
+            one("--threads", self.threads),
+            one("--streams", self.streams) or 1,
+            one("--input-type", self.input_types) or FLOAT32,
+            one("--cuda-graphs", self.cuda_graphs) is not False,
+        )
 
 
 @dataclass(frozen=True)
@@ -144,6 +161,12 @@ class TuneOptions:
         if self.max_latency_ms is not None and not 0 < self.max_latency_ms < math.inf:
             raise BadInput(f"--max-latency takes milliseconds above zero, not {self.max_latency_ms:g}.")
         _require_seconds("--time-limit", self.time_limit)
+
+
+def one(flag: str, values: tuple[T, ...]) -> T | None:
+    if len(values) > 1:
+        raise BadInput(f"{flag} takes one value in this command, not a list.")
+    return values[0] if values else None
 
 
 def _require_seconds(flag: str, value: float | None) -> None:

@@ -1,13 +1,13 @@
 """`pipe predict`: the top labels of image files. On ONNX Runtime it never imports torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from pipeline import events, result_files, tuning, workspace
+from pipeline import events, files, result_files, tuning, workspace
 from pipeline.bundle import Bundle
 from pipeline.data import DIGITS
 from pipeline.data.dataset import WHOLE, Dataset
@@ -15,16 +15,16 @@ from pipeline.engines import ENGINES, Setting, objection
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
 from pipeline.feeds import FEEDS
-from pipeline.images import has_images, walk_images
+from pipeline.images import has_images, on_its_own, walk_images
 from pipeline.measure.accuracy import log_softmax, require_finite
 from pipeline.preprocess import Floats
 from pipeline.results import Row
-from pipeline.tuning import THROUGHPUT
+from pipeline.tuning import THROUGHPUT, Tuning
 from stages import tune
-from stages.build import artifact_for
-from stages.export import Exporter
+from stages.artifacts import artifact_for
+from stages.exporter import Exporter
 from stages.load import LoadOptions, load
-from stages.options import device_for
+from stages.options import RunOptions, TuneOptions
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 _LISTED_AT_ONCE = 8192
@@ -42,7 +42,16 @@ class Guess:
 class Prediction:
     image: str
     top: list[Guess]
+    """The likeliest first."""
     error: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.top[0].label
+
+    @property
+    def probability(self) -> float:
+        return self.top[0].probability
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ class Listing:
     """The files named, and the images in the folders named, found as they are needed."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
+        paths = files.matching(paths)
         if not any(path.exists() for path in paths):  # among others, a missing file fails alone
             raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
         for path in paths:
@@ -89,12 +99,14 @@ def choose_way(exporter: Exporter, named: Setting | None, images: Listing) -> Wa
     """What was named; or else the tuning, if there is enough work to pay for its start-up."""
     feeds = exporter.job.inputs.options.feeds
     if named is None and not feeds:
-        for found in sorted(tuning.stored(exporter.bundle), key=lambda each: each.objective != THROUGHPUT):
-            pays = images.count is None or images.count >= found.startup_s * found.images_per_s
-            if pays and not _was_lost(exporter.bundle, found) and tune.holds(exporter, found):
-                events.note(f"Using the tuned setting, {found.setting}. For fp32, add --precision fp32.")
-                return Way(found.setting, found.feed, tuned=True)
-    setting = named or Setting("ort", device_for("ort", None), "fp32")
+
+        def pays(found: Tuning) -> bool:
+            return images.count is None or images.count >= found.startup_s * found.fed_images_per_s
+
+        if found := next(usable_tunings(exporter, suits=pays), None):
+            events.note(f"Using the tuned setting, {found.setting}. For fp32, add --precision fp32.")
+            return Way(found.setting, found.feed, tuned=True)
+    setting = named or RunOptions().setting()
     if reason := objection(setting):
         raise BadInput(reason)
     if ENGINES[setting.engine].reads != "plan":  # a plan for so few images would have to be built anew
@@ -105,12 +117,23 @@ def choose_way(exporter: Exporter, named: Setting | None, images: Listing) -> Wa
     return Way(setting, feeds[0] if feeds else "pillow")
 
 
-def _was_lost(bundle: Bundle, found: tuning.Tuning) -> bool:
+def usable_tunings(
+    exporter: Exporter, objective: str | None = None, suits: Callable[[Tuning], bool] = lambda _: True
+) -> Iterator[Tuning]:
+    """That for throughput first."""
+    asked = TuneOptions(objective).objective
+    for found in sorted(tuning.stored(exporter.bundle), key=lambda each: each.objective != THROUGHPUT):
+        is_wanted = asked in (None, found.objective) and suits(found)
+        if is_wanted and not _was_lost(exporter.bundle, found) and tune.holds(exporter, found):
+            yield found
+
+
+def _was_lost(bundle: Bundle, found: Tuning) -> bool:
     """The scored images have the last word over the judging ones."""
-    newest = result_files.newest_in(bundle)
-    row = newest and newest.result.row(Row.of(found.setting, found.feed).id)
-    record = bundle.manifest.files.get(found.artifact)
-    if row and record and row.verdict == "lost" and (row.artifact or {}).get("sha256") == record.sha256:
+    name = Row.of(found.setting, found.feed).id
+    rows = (each.result.row(name) for each in result_files.all_in(bundle))
+    row = next((row for row in rows if row and row.verdict and result_files.is_current(bundle, row)), None)
+    if row and row.verdict == "lost":
         events.warn(
             f"The tuned setting is not used, as it lost accuracy when it was scored. {row.verdict_reason}"
         )
@@ -128,10 +151,12 @@ def predict(exporter: Exporter, images: Listing, way: Way, top: int = 5) -> Iter
         for batch, outputs in streams.infer(feed.batches()):
             for index, logits in zip(batch.indices, outputs, strict=True):
                 error = batch.unreadable.get(index)
-                yield Prediction(part[index], [] if error else _best(bundle, logits, top), error)
+                yield Prediction(
+                    part[index], [] if error else guesses(bundle, logits, top), error and on_its_own(error)
+                )
 
 
-def _best(bundle: Bundle, logits: Floats, count: int) -> list[Guess]:
+def guesses(bundle: Bundle, logits: Floats, count: int) -> list[Guess]:
     require_finite(logits)
     probabilities = np.exp(log_softmax(logits[None])[0])
     ranked = np.argsort(-probabilities, kind="stable")[:count].tolist()

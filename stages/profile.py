@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline import events, files
 from pipeline.bundle import Bundle
-from pipeline.data import FAKE, Data, Dataset, open_data
+from pipeline.data import Data, Dataset
 from pipeline.devices import Device
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import BadInput, Unavailable, require_range
@@ -24,8 +24,8 @@ from pipeline.measure.clock import Span
 from pipeline.profiling.records import Detail, Operator, Profile
 from pipeline.worker import Worker
 from pipeline.workspace import ARTIFACTS
-from stages.build import artifact_for
-from stages.export import Exporter
+from stages.artifacts import artifact_for
+from stages.exporter import Exporter
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def profile_inference(exporter: Exporter, setting: Setting, options: ProfileOpti
         )
     # A graph is one launch, in which no profiler can tell the layers apart.
     setting, job = replace(setting, profiled=not options.nsight, cuda_graphs=False), exporter.job
-    images = (job.held_out or open_data(FAKE).first_of()).sample(setting.batch_size)
+    images = (job.timed_on).sample(setting.batch_size)
     artifact, feed = (
         artifact_for(exporter, setting).path,
         next(iter(job.inputs.options.feeds), default_feed()),

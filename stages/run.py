@@ -1,22 +1,24 @@
 """`pipe run`: every stage, from a model or from data to the table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from pipeline import events, tensorrt_library
+from pipeline.data import DIGITS, open_data
 from pipeline.devices import CUDA, Device
 from pipeline.engines import DEFAULT_BATCH_SIZE
-from pipeline.errors import BadInput, PipeError, Unavailable
+from pipeline.errors import BadInput, PipeError, Unavailable, gravest
 from pipeline.result_files import Stored
 from pipeline.tuning import Tuning
 from stages import report, tune
 from stages.bench import Outcome, compare_rows
 from stages.build import plan
-from stages.export import Artifact, Exporter, budget_error
+from stages.exporter import Artifact, Exporter, budget_error
 from stages.job import Job
-from stages.options import RunOptions, Selection, Timing, TuneOptions
+from stages.options import AUTO, DataOptions, RunOptions, Selection, Timing, TuneOptions
+from stages.train import TrainOptions
 
 T = TypeVar("T")
 
@@ -64,12 +66,37 @@ def run(job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, sele
         errors += [error] if tuning.max_latency_ms else []
     outcome = compare_rows("run", exporter, options, timing, tunings, selection)
     page = report.write([Stored(outcome.result, outcome.saved_as, job.bundle)]) if outcome.saved_as else None
-    gravest = outcome.error or next(iter(errors), None)
-    return Run(artifacts, next(iter(tunings), None), replace(outcome, error=gravest), page)
+    outcome = replace(outcome, error=gravest([outcome.error, *errors]))
+    return Run(artifacts, next(iter(tunings), None), outcome, page)
+
+
+def training_for(training: TrainOptions, data: DataOptions, running: RunOptions) -> TrainOptions:
+    """One value of a flag governs the training too, and a list only the benchmark."""
+
+    def single(values: Sequence[T]) -> T | None:
+        return values[0] if len(values) == 1 else None
+
+    if data.split and data.data is None and not training.resume:
+        open_data(DIGITS).split(data.split)  # a slip is answered before the training
+    size = single([size for size in running.batch_sizes if size > 1])
+    devices = [name for kind in ("cuda", "cpu") for name in running.devices if name.startswith(kind)]
+    return replace(
+        training,
+        data=data.data,
+        limit=data.limit,
+        feed=single(data.feeds),
+        workers=data.workers,
+        skip_bad=data.skip_bad,
+        chosen=training.chosen | ({"batch_size": size} if size else {}),
+        device=next(iter(devices), None),
+        threads=single(running.threads),
+        keeps_finished=True,
+    )
 
 
 def _gpu_to_build_for(options: RunOptions) -> Device | None:
-    if options.engines and "trt" not in options.engines:
+    may_use_gpu = not options.devices or any(name.startswith(("cuda", AUTO)) for name in options.devices)
+    if "trt" not in options.engines and (options.engines or not may_use_gpu):
         return None
     gpu = next((Device.parse(name) for name in options.devices if name.startswith("cuda")), CUDA)
     try:

@@ -63,7 +63,7 @@ def _of_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
     from pipeline.convert.contract import FP32
     from pipeline.int8.graph import Graph
     from pipeline.models.layers import Layer
-    from stages.export import Exporter
+    from stages.exporter import Exporter
     from stages.job import Job
 
     if options != SummaryOptions():

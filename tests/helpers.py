@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -46,7 +47,14 @@ def check_schema(document):
     if environment.version("jsonschema"):  # `make test-gpu` runs where nothing can be installed
         import jsonschema
 
-        jsonschema.validate(document, json.loads((ROOT / "docs/schema.json").read_text()))
+        jsonschema.validate(
+            document, json.loads((ROOT / "docs/schema.json").read_text(), object_hook=_closed)
+        )
+
+
+def _closed(schema):
+    """Users' copies must allow later fields, but the product may print none that is not described."""
+    return {"additionalProperties": False} | schema if {"type", "properties"} <= schema.keys() else schema
 
 
 def started(arguments, cwd, env=None, python_flags=(), stdout=subprocess.PIPE):
@@ -142,3 +150,20 @@ def ruin_range(bundle, layer, factor):
     with bundle.writing(name, record.made_from) as (draft, details):
         onnx.save(model, draft)
         details.update(record.details)
+
+
+def digit_files(folder):
+    """An image of each digit, from 0 to 9."""
+    from pipeline.data import open_data
+
+    images, paths = open_data("digits").split("train"), [folder / f"{digit}.png" for digit in range(10)]
+    for digit, path in enumerate(paths):
+        Image.fromarray(images.images[images.targets == digit][0]).save(path)
+    return paths
+
+
+def examples(page, language):
+    """The text of each block of code in this language."""
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.MULTILINE | re.DOTALL
+    )

@@ -51,7 +51,7 @@ def result(targets, *rows, names=None, strict=False, labelled=True):
         "labelled": labelled,
         "fingerprint": "f",
     }
-    data |= {"classes": names, "targets": targets.tolist() if labelled else None, "changed": []}
+    data |= {"labels": names, "targets": targets.tolist() if labelled else None, "changed": []}
     for each in rows:
         each.top1 = float(np.mean(targets == each.top_labels)) if labelled and each.top_labels else None
     made = Result(

@@ -68,7 +68,7 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
         str(tmp_path / "model.pt"), LoadOptions(arch, None, data, size, Destination(tmp_path / "out"), args)
     )
     engines = build(
-        Job(bundle, Inputs(make=MakeOptions(search_time=0, optimisation_level=0))),
+        Job(bundle, Inputs(make=MakeOptions(search_time=0, optimization_level=0))),
         ["fp32", "tf32", "fp16", "int8"],
         [4],
     )
@@ -90,11 +90,11 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
 def test_build_settings_are_kept_and_a_plan_from_elsewhere_is_rebuilt(digits, monkeypatch):
     def built(**make):
         (engine,) = build(Job(digits, Inputs(make=MakeOptions(**make))), ["fp32"])
-        return engine.reused, engine.details["workspace_mb"], engine.details["optimisation_level"]
+        return engine.reused, engine.details["workspace_mib"], engine.details["optimization_level"]
 
     heard = []
     with events.listening(heard.append):
-        assert built(workspace_mb=64, optimisation_level=1) == (False, 64, 1)
+        assert built(workspace_mib=64, optimization_level=1) == (False, 64, 1)
     assert any(getattr(event, "total", None) for event in heard)
     assert list(cache.folder("tensorrt").glob("*.cache"))
     assert built() == (True, 64, 1)

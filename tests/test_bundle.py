@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pipeline import workspace
-from pipeline.bundle import WEIGHTS, Bundle, Manifest, Recipe, now
+from pipeline.bundle import WEIGHTS, Bundle, MadeFrom, Manifest, now
 from pipeline.errors import BadInput
 from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
@@ -16,7 +16,7 @@ MANIFEST = Manifest(
     Labels(("chat", "œuf"), ("n1", "n2")),
     Preprocess((8, 9), (0.1, 0.2, 0.3), (1, 1, 1)),
 )
-RECIPE = Recipe({"weights": "abc"}, {"sizes": (1, 2)}, {"torch": "2"})
+RECIPE = MadeFrom({"weights": "abc"}, {"sizes": (1, 2)}, {"torch": "2"})
 
 
 def write(bundle, name, text="content"):
@@ -114,7 +114,7 @@ def test_overwriting_spares_the_users_own_files(bundle):
 def test_the_newest_bundle_with_weights_is_the_default(tmp_path, monkeypatch, notes):
     monkeypatch.chdir(tmp_path)
     for name in ("z-old", "a-new", "unfinished"):
-        made = Bundle.create(workspace.ARTIFACTS / name, replace(MANIFEST, created=now()))
+        made = Bundle.create(workspace.ARTIFACTS / name, replace(MANIFEST, updated=now()))
         write(made, "other" if name == "unfinished" else WEIGHTS)
     assert workspace.open_bundle(None).path.name == "a-new"
     assert "a-new" in notes[0]

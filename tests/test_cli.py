@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+import pipeline
 from pipeline import environment, tensorrt_library
 from pipeline.data import open_data
 from stages.cli import commands
+from stages.listing import listing
 from tests.helpers import needs_no_gpu, needs_tensorrt, pipe
 
 HEAVY = {"torch", "timm", "onnx", "onnxruntime", "sklearn", "nvidia", "tensorrt_rtx", "openvino"}
@@ -112,6 +114,13 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("bench digits --tuned --engine ort", "as it is"),
         ("predict artifacts --save labels.xlsx", ".jsonl or .csv"),
         ("predict artifacts --format csv", "both want standard output"),
+        ("pack --target docker", "standalone, triton"),
+        ("pack --engine torch", "takes --engine ort or openvino"),
+        ("pack --with-plan", "only with --target triton"),
+        ("list models", "bundles, architectures, data"),
+        ("export --workspace 1", "No such option"),
+        ("profile --cuda-graphs off", "only to whole batches"),
+        ("pretrain --label-smoothing 0.1", "only where there are labels"),
         ("load", "SOURCE"),
         ("load gone.pth", "gone.pth does not exist"),
         ("load artifacts/digits/onnx/fp32.onnx --arch resnet18", "--arch does not apply"),
@@ -196,3 +205,52 @@ def test_a_closed_pipe_is_no_failed_check_and_loses_no_result(digits, tmp_path):
     pipe(*arguments, cwd=tmp_path, stdout=writer, status=141)
     os.close(writer)
     assert json.loads((tmp_path / "kept.json").read_text())["rows"][0]["images"] == 355
+
+
+def test_list(digits, tmp_path):
+    from pipeline.models import catalogue
+
+    done = pipe("list", "--json", cwd=tmp_path, python_flags=["-X", "importtime"])
+    (bundle,) = done.json["bundles"]
+    assert (bundle["path"], bundle["classes"], bundle["results"]) == (str(digits.path), 10, 1)
+    assert {"fp32", "int8-cpu"} <= {*bundle["onnx"]}
+    assert {"name": "cifar10", "state": "to download"} in done.json["data_sets"]
+    assert not imported(done) & HEAVY
+    assert {*done.json["architectures"]} <= {*catalogue.names()}
+    assert listing("architectures", "VISION/resnet1?")["architectures"] == [
+        f"torchvision/resnet{n}" for n in (101, 152, 18)
+    ]
+
+
+def test_version_and_completion(tmp_path):
+    assert pipe("--version", cwd=tmp_path).stdout == f"pipe {pipeline.__version__}\n"
+    for typed, expected in (
+        ("pipe bench-", ["bench-train", "bench-feed"]),
+        ("pipe pack --tar", ["--target"]),
+    ):
+        env = {"_PIPE_COMPLETE": "complete_bash", "COMP_WORDS": typed, "COMP_CWORD": str(typed.count(" "))}
+        assert pipe(cwd=tmp_path, env=env).stdout.split() == expected
+
+
+NOISY = """
+import logging, os, warnings
+from torch import nn
+
+library = logging.getLogger("library")
+library.addHandler(logging.StreamHandler())
+library.warning("noise from a logger")
+warnings.warn("noise from a warning")
+os.write(2, b"noise from native code")
+
+def net():
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+"""
+
+
+def test_what_libraries_say_goes_to_the_bundles_log(tmp_path):
+    (tmp_path / "noisy.py").write_text(NOISY)
+    done = pipe("load", "noisy.py:net", "--size", 8, "--out", "net", cwd=tmp_path)
+    assert "noise" not in done.stdout + done.stderr
+    log = (tmp_path / "net/pipe.log").read_text()
+    assert {*re.findall(r"noise from \w+ \w+", log)} == {*re.findall(r"noise from \w+ \w+", NOISY)}
+    assert "pipe load noisy.py:net" in log

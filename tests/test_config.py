@@ -7,7 +7,7 @@ import typer
 from pipeline.bundle import Bundle
 from pipeline.errors import BadInput
 from pipeline.training import schedule
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from stages.cli import config, flags
 from stages.cli.app import app_for
 from tests.helpers import ROOT, outcome, pipe
@@ -96,7 +96,7 @@ def test_typed_flags_win_and_the_bundles_own_file_repeats_the_run(tmp_path):
     paper = "--config", ROOT / "configs/cifar-he2016.toml"
     typed = "--data", "digits", "--epochs", 1, "--model-arg", "shortcut=projection", "--device", "cpu"
     bundle = Bundle(Path(pipe("train", *typed, *paper, "--json", cwd=tmp_path).json["bundle"]))
-    settings = Settings(**Settings.among(bundle.manifest.training["settings"]))
+    settings = TrainSettings(**TrainSettings.among(bundle.manifest.training["settings"]))
     assert (settings.epochs, settings.nesterov, settings.weight_decay, settings.label_smoothing) == (
         1,
         False,

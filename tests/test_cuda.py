@@ -261,7 +261,7 @@ from pipeline.cuda import driver
 from pipeline.devices import CUDA
 from pipeline.engines import Setting
 from stages import predict
-from stages.export import Exporter
+from stages.exporter import Exporter
 from stages.job import Job
 from tests import cuda_double, tensorrt_double
 from tests.helpers import photo

@@ -15,8 +15,8 @@ from pipeline.engines.streams import Streams
 from pipeline.errors import Unavailable
 from pipeline.feeds import open_feed
 from pipeline.models import weights
-from stages.build import artifact_for
-from stages.export import Exporter
+from stages.artifacts import artifact_for
+from stages.exporter import Exporter
 from stages.job import Job
 from tests import cuda_double, cuda_engines
 from tests.helpers import needs_no_gpu, needs_openvino, pipe

@@ -14,7 +14,7 @@ from pipeline.devices import CPU
 from pipeline.engines import Setting
 from pipeline.models import weights
 from stages.explain import explain, int8_layers, narrow_floats, steps, suspects
-from stages.export import Exporter
+from stages.exporter import Exporter
 from stages.job import Inputs, Job
 from stages.options import DataOptions
 from tests.helpers import pipe, ruin_range
@@ -29,7 +29,7 @@ def test_a_sound_row_gets_no_blame(digits):
         None,
         [None, 0, 0, 0, 0],
     )
-    assert not any(suspect.is_likely for suspect in found.suspects)
+    assert not any(suspect.likely for suspect in found.suspects)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def likeliest(bundle, images, targets, **mistake):
     fp32 = bundle.path / "onnx/fp32.onnx"
     baseline = steps.logits_of(fp32, steps.batches(bundle.preprocess, images))
     first, *_ = suspects.examine(bundle, fp32, images, targets, baseline)
-    return first.flags if first.is_likely else None
+    return first.flags if first.likely else None
 
 
 def test_pixels_on_the_wrong_scale_are_found(digits):

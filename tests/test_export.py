@@ -18,7 +18,8 @@ from pipeline.data import open_data
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights
-from stages.export import Exporter, export
+from stages.export import export
+from stages.exporter import Exporter
 from stages.job import Inputs, Job
 from stages.options import DataOptions, MakeOptions
 from tests.helpers import colour_folders

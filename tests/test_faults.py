@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import events, files, result_files, tuning, workspace
-from pipeline.bundle import FOREIGN_ONNX, MANIFEST, Bundle, Manifest, Recipe
+from pipeline.bundle import FOREIGN_ONNX, MANIFEST, Bundle, MadeFrom, Manifest
 from pipeline.convert.contract import FP32
 from pipeline.errors import BadInput, PipeError
 from pipeline.labels import Labels
@@ -27,7 +27,8 @@ from pipeline.models.architecture import Architecture
 from pipeline.preprocess import Preprocess
 from pipeline.worker import Worker
 from stages import bench
-from stages.export import Exporter, export
+from stages.export import export
+from stages.exporter import Exporter
 from stages.job import Inputs, Job
 from stages.load import LoadOptions, load
 from stages.options import DataOptions, Destination, MakeOptions, RunOptions, Selection, Timing
@@ -285,7 +286,7 @@ def test_any_bundle_opens_as_it_was_saved(names, mean, anything, content):
         names[0],
         names[1],
     )
-    recipe = Recipe({"a": "b"}, anything)
+    recipe = MadeFrom({"a": "b"}, anything)
     with tempfile.TemporaryDirectory() as folder:
         with Bundle.create(Path(folder, "a"), manifest).writing("onnx/x", recipe) as (draft, details):
             draft.write_bytes(content)

@@ -177,7 +177,7 @@ def network(request):
 def test_equalising_alone_changes_no_output(network, target):
     model, quantiser, images = network
     every_layer = tuple(layer.name for layer in quantiser.graph.layers)
-    made = quantiser.quantise(Int8Recipe(equalise="everywhere", float_layers=every_layer), target)
+    made = quantiser.quantise(Int8Recipe(equalise="everywhere", keep_float=every_layer), target)
     onnx.checker.check_model(made, full_check=True)
     assert relative_error(run(made, images), run(model, images)) < 1e-4
     made = quantiser.quantise(Int8Recipe(equalise="everywhere"), target)
@@ -217,7 +217,7 @@ def searched(ruined, seconds=60):
 )
 def test_the_search_leaves_the_fewest_layers_in_float(ruined, expected):
     found, search = searched(ruined)
-    assert (set(found.recipe.float_layers), found.judgement.standing(0.99)) == (expected, "met")
+    assert (set(found.recipe.keep_float), found.judgement.standing(0.99)) == (expected, "met")
     assert (len(search.trials) == 1) == (not ruined)
 
 
@@ -236,7 +236,7 @@ def test_a_recipe_is_recorded_kept_to_and_replayed(digits, tmp_path):
     (tmp_path / "recipe.json").write_text(json.dumps({"ranges": "mse"}), encoding="utf-8-sig")
     first = export("--recipe", "recipe.json", "--keep-float", "layer2.0, linear")
     recipe = first["details"]["int8"]["recipe"]
-    assert (recipe["ranges"], recipe["float_layers"]) == ("mse", ["layer2.0", "linear"])
+    assert (recipe["ranges"], recipe["keep_float"]) == ("mse", ["layer2.0", "linear"])
     (row,) = pipe(
         "eval", "--engine", "ort", "--device", "cpu", "--precision", "int8", "--json", cwd=tmp_path
     ).json["rows"]

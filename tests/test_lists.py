@@ -53,8 +53,7 @@ def pairs(images):
         ),
         (
             "l.csv",
-            'sep=;\nPets;;\nlabel;width;image\ncat;3;"A 1.JPG"\nsea lion;4;b.png\n'
-            "cat;5;C:\\pets\\images\\c.jpg",
+            'sep=;\nPets;;\nlabel;width;image\ncat;3;"A 1.JPG"\nsea lion;4;b.png\ncat;5;C:\\photos\\c.jpg',
         ),
         ("l.csv", ",id,breed\n0,a 1,cat\n1,b,sea lion\n2,c,cat\n3,c,cat"),
         ("l.tsv", "a 1.jpg\tcat\nb.PNG\tsea lion\nc.jpg\tcat"),

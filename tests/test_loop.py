@@ -17,12 +17,12 @@ from pipeline.training import sampling, schedule
 from pipeline.training.history import Epoch, Position
 from pipeline.training.loop import Labelled, Trainer
 from pipeline.training.seat import Seat
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from pipeline.training.team import Team
 
 IMAGES = torch.randn(48, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 TARGETS = np.arange(48) % 6
-FLAT = Settings(epochs=1, batch_size=12, lr=0.01, schedule="step", weight_decay=0.1)
+FLAT = TrainSettings(epochs=1, batch_size=12, lr=0.01, schedule="step", weight_decay=0.1)
 
 
 class Rows:
@@ -100,7 +100,7 @@ def test_schedules_are_pytorchs(chosen, theirs):
     sgd = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.4)
     scheduler = theirs(sgd)
     for epoch in range(10):
-        assert schedule.rate(Settings(epochs=10, lr=0.4, **chosen), epoch) == pytest.approx(
+        assert schedule.rate(TrainSettings(epochs=10, lr=0.4, **chosen), epoch) == pytest.approx(
             sgd.param_groups[0]["lr"]
         )
         sgd.step()
@@ -109,13 +109,16 @@ def test_schedules_are_pytorchs(chosen, theirs):
 
 @pytest.mark.parametrize(("name", "late"), [("one-cycle", 0.1), ("cosine", 0.0586), ("step", 0.4)])
 def test_warm_up_rises_to_the_peak(name, late):
-    settings = Settings(epochs=10, lr=0.4, schedule=name, warmup_epochs=2)
+    settings = TrainSettings(epochs=10, lr=0.4, schedule=name, warmup_epochs=2)
     assert [schedule.rate(settings, at) for at in (0.5, 2, 8)] == pytest.approx([0.1, 0.4, late], abs=1e-4)
 
 
 @given(st.integers(1, 4), st.integers(0, 2), st.booleans())
 def test_the_ranks_share_out_the_batches_of_one(ranks, first_step, balance):
-    settings, targets = Settings(batch_size=12, augment=("pad-crop",), balance=balance), np.arange(50) % 7
+    settings, targets = (
+        TrainSettings(batch_size=12, augment=("pad-crop",), balance=balance),
+        np.arange(50) % 7,
+    )
     whole, draws = sampling.epoch_share(targets, (32, 32), settings, Seat(), 3)
     for rank in range(ranks):
         share, drawn = sampling.epoch_share(targets, (32, 32), settings, Seat(rank, ranks), 3, first_step)
@@ -147,7 +150,7 @@ def test_the_last_epochs_settle_with_mirrors_alone():
 
 def test_balancing_draws_classes_equally_and_spreads_the_repeats():
     targets = np.repeat([0, 2, 3], [100, 15, 5])
-    order, _ = sampling.epoch_share(targets, (8, 8), Settings(batch_size=12, balance=True), Seat(), 1)
+    order, _ = sampling.epoch_share(targets, (8, 8), TrainSettings(batch_size=12, balance=True), Seat(), 1)
     assert np.bincount(targets[order]).tolist() == [40, 0, 40, 40]
     times = np.bincount(order)
     assert (times[:100].max(), set(times[100:115]), set(times[115:])) == (1, {2, 3}, {8})
@@ -160,7 +163,7 @@ def test_the_best_epoch_is_by_balanced_top1_and_a_tie_is_no_gain():
     ]
     position = Position(4, history=history)
     assert position.best.epoch == 4
-    assert [position.has_stalled(Settings(patience=patience)) for patience in (0, 2, 3)] == [
+    assert [position.has_stalled(TrainSettings(patience=patience)) for patience in (0, 2, 3)] == [
         False,
         True,
         False,

@@ -63,7 +63,9 @@ def test_hard_samples_put_one_appearance_wherever_a_part_occurs(categorical):
     code = model.encode(torch.randn(200, 3, 32, 32))
     latent = code.latent.view(200, 4, 2, 16)
     occurs = latent[:, :, 0] != 0
-    torch.testing.assert_close(occurs.float().mean((0, 2)), code.occurrence.mean((0, 2, 3)), atol=0.05, rtol=0)
+    torch.testing.assert_close(
+        occurs.float().mean((0, 2)), code.occurrence.mean((0, 2, 3)), atol=0.05, rtol=0
+    )
     assert (occurs.sum(1) == 1).all() == categorical
     assert all(
         len(part[0][mask].unique()) <= 1
@@ -115,7 +117,7 @@ def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_pa
     assert bundle.manifest.training["history"][-1]["val_top1"] == 1
     trunks = (weights.restore(each).features.state_dict() for each in (parent, bundle))
     torch.testing.assert_close(*trunks, atol=0, rtol=0)
-    assert roles.recorded(bundle, roles.PRETRAINING) == roles.recorded(parent, roles.TRAINING)
+    assert roles.recorded(bundle, roles.INHERITED) == roles.recorded(parent, roles.TRAINING)
     made = export(job := Job(bundle))
     assert [each.details["check"]["agreement"] for each in made] == [1] * 4
     if tensorrt_library.installed():

@@ -12,7 +12,7 @@ from pipeline.devices import CPU
 from pipeline.engines import Setting
 from pipeline.labels import Labels
 from stages import predict
-from stages.export import Exporter
+from stages.exporter import Exporter
 from stages.job import Job
 from tests.helpers import pipe
 

@@ -100,7 +100,7 @@ def test_text_stays_text_in_tables(tmp_path):
     found = [stored(10, tmp_path)]
     *ran, failed = csv.DictReader(io.StringIO(report.render(found, "csv")))
     assert failed["reason"] == "'" + AWKWARD.replace("\x1b", "?")
-    assert float(ran[2]["top1_difference"]) == found[0].result.rows[2].comparison["top1_difference"] < 0
+    assert float(ran[2]["top1_change"]) == found[0].result.rows[2].comparison["top1_change"] < 0
 
     page = MarkdownIt("commonmark").enable("table").render(report.render(found, "md"))
     assert (page.count("<tr>"), "<img" in page, "<a " in page, "\x1b" in page) == (4, False, False, False)

@@ -9,6 +9,7 @@ from pipeline.data import open_data
 from pipeline.errors import BadInput
 from pipeline.models.architecture import Architecture
 from pipeline.preprocess import Preprocess
+from pipeline.targets import targets_for
 from tests.helpers import colour_folders
 
 UNLABELLED = Manifest(Architecture("cifar_resnet8", 3), None, Preprocess((16, 16), (0, 0, 0), (1, 1, 1)))
@@ -61,11 +62,11 @@ def test_calibration_takes_a_fifth_of_the_only_folder(bundle, tmp_path):
 
 def test_a_model_with_no_labels_takes_the_datas_only_if_the_counts_match(bundle, tmp_path, notes):
     images = open_data(str(colour_folders(tmp_path / "data", 1))).first_of()
-    assert roles.targets_for(bundle, images).tolist() == [0, 1, 2]
+    assert targets_for(bundle, images).tolist() == [0, 1, 2]
     assert "0 = blue, 1 = green, 2 = red" in notes[0]
     bundle.update(architecture=replace(UNLABELLED.architecture, classes=4))
     with pytest.raises(BadInput, match="--labels"):
-        roles.targets_for(bundle, images)
+        targets_for(bundle, images)
 
 
 def test_carving_leaves_every_class_an_image_to_train_on(tmp_path):

@@ -24,9 +24,9 @@ from pipeline.profiling.records import Detail
 from pipeline.training.seat import Seat
 from pipeline.training.team import Team
 from stages import profile
+from stages.artifacts import artifact_for
 from stages.bench_train import Trials, steps
-from stages.build import artifact_for
-from stages.export import Exporter
+from stages.exporter import Exporter
 from stages.job import Job
 from stages.load import LoadOptions, load
 from stages.options import Destination, Timing

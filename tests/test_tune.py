@@ -11,7 +11,7 @@ from pipeline.errors import CheckFailed, PipeError
 from pipeline.models import weights
 from pipeline.preprocess import Preprocess
 from stages import tune
-from stages.export import Exporter
+from stages.exporter import Exporter
 from stages.job import Inputs, Job
 from stages.options import MakeOptions, RunOptions, TuneOptions
 from stages.tune.race import Race

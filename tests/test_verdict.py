@@ -27,7 +27,7 @@ def test_the_fastest_row_that_is_not_lost_is_named():
     assert low < 5 < high
     assert [place.endswith("=") for place in wording.places(made.rows)] == [False, True, True, False, False]
     lost = made.rows[3].comparison
-    assert lost["top1_difference"] == pytest.approx(made.rows[3].top1 - made.rows[0].top1)
+    assert lost["top1_change"] == pytest.approx(made.rows[3].top1 - made.rows[0].top1)
     assert lost["labels_changed"] == np.sum(spoiled(labels, 0.05) != labels)
 
 
@@ -93,7 +93,7 @@ def test_a_rare_class_that_is_ruined_loses_the_row_though_the_total_holds():
 
 
 def test_one_output_that_is_not_finite_loses_the_row():
-    scorer = Scorer(3, np.array([0, 1, 0]), tolerant=True)
+    scorer = Scorer(3, np.array([0, 1, 0]))
     scorer.add(np.arange(3), np.array([[2, 0], [0, 2], [np.nan, 0]], np.float32))
     assert (scorer.top_labels().tolist(), scorer.accuracy().top1) == ([0, 1, NO_LABEL], 2 / 3)
     assert scorer.accuracy().loss == pytest.approx(np.log1p(np.exp(-2)))

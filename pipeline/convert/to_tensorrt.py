@@ -9,7 +9,7 @@ from typing import Any
 from pipeline import events, files, tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 
-DEFAULT_OPTIMISATION_LEVEL = 3
+DEFAULT_OPTIMIZATION_LEVEL = 3
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,9 @@ class BuildSettings:
     batch_size: int
     """The plan is tuned for it, and takes any batch up to it."""
     tf32: bool = False
-    workspace_mb: int | None = None
+    workspace_mib: int | None = None
     """None lets a layer use all of the GPU's memory."""
-    optimisation_level: int = DEFAULT_OPTIMISATION_LEVEL
+    optimization_level: int = DEFAULT_OPTIMIZATION_LEVEL
 
 
 class PlanBuilder:
@@ -63,9 +63,9 @@ class PlanBuilder:
     def _configured(self, builder: Any, settings: BuildSettings) -> Any:
         trt, config = self._trt, builder.create_builder_config()
         (config.set_flag if settings.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
-        config.builder_optimization_level = settings.optimisation_level
-        if settings.workspace_mb is not None:
-            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_mb << 20)
+        config.builder_optimization_level = settings.optimization_level
+        if settings.workspace_mib is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_mib << 20)
         if self._is_rtx_on_gpu(config):  # RTX's default targets leave out Turing
             config.num_compute_capabilities = 1
             config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
@@ -102,7 +102,7 @@ class PlanBuilder:
             return PipeError(
                 f"{cause} Try another --precision. On a data-centre GPU, run `pip install tensorrt`."
             )
-        first = "a larger --workspace" if settings.workspace_mb is not None else "a smaller --batch-size"
+        first = "a larger --workspace" if settings.workspace_mib is not None else "a smaller --batch-size"
         return PipeError(f"{cause} Try {first}, or another --precision.")
 
 

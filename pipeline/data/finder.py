@@ -62,8 +62,14 @@ class Finder:
         # The list was made higher up, or on another machine.
         for ending in (listed[at:] for at in range(1, len(listed)) if listed[at:] in self._images):
             return (ending,)
-        is_root = len(self._images) == 1 or listed[-1:] == (_plain(self._root.name),)
-        return ((),) if is_root and () in self._images else ()
+        if listed[-1:] == (_plain(self._root.name),) and () in self._images:
+            return ((),)
+        is_foreign = () in self._images or re.match("/|[a-z]:", folder) is not None
+        return (
+            tuple(self._images)
+            if is_foreign and len(self._images) == 1 and not _split_above(*self._images)
+            else ()
+        )
 
     def _index(self, among: tuple[_Folder, ...]) -> dict[str, list[str]]:
         """By name with and without the suffix, since contests list bare ids."""

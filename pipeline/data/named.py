@@ -12,7 +12,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from pipeline import cache, events, files
-from pipeline.errors import BadInput, summarise
+from pipeline.errors import BadInput, is_disk_full, summarise
 
 _TIMEOUT_SECONDS = 30
 _CHUNK_BYTES = 10**6
@@ -73,6 +73,10 @@ def provide(name: str) -> Path:
     return folder
 
 
+def is_cached(name: str) -> bool:
+    return not _lacking(name)
+
+
 def _lacking(name: str) -> list[Download]:
     return [each for each in SETS[name] if not cache.folder(name, each.unpacks_to or each.name).exists()]
 
@@ -115,7 +119,7 @@ def _fetch(name: str, download: Download, path: Path) -> None:
                     megabytes = -(-(response.length or 0) // _CHUNK_BYTES) or None
                     file.writelines(events.track(chunks, f"Megabytes of {download.name}", megabytes))
             except (OSError, ValueError, http.client.HTTPException) as error:
-                if files.is_disk_full(error):
+                if is_disk_full(error):
                     raise
                 raise fail(summarise(error)) from error
         if _md5(draft) != download.md5:

@@ -1,6 +1,7 @@
 """Engines by name."""
 
 import os
+import sys
 
 from pipeline import environment
 from pipeline.devices import TF32_OVERRIDE, nvidia_gpus
@@ -39,7 +40,8 @@ def require(setting: Setting) -> None:
     """Raise Unavailable where a look at the machine shows that this setting cannot run."""
     ENGINES[setting.engine].require(setting.device)
     if setting.precision == "bf16" and setting.device.kind == "cpu" and not environment.has_bf16():
-        raise Unavailable("This CPU has no bf16 instructions. Use --precision fp32 or int8.")
+        cause = "This CPU has no" if sys.platform == "linux" else "Only on Linux can pipe tell that a CPU has"
+        raise Unavailable(f"{cause} bf16 instructions. Use --precision fp32 or int8.")
     if setting.precision in ("bf16", "tf32") and setting.device.kind == "cuda":
         gpu = nvidia_gpus()[setting.device.index]
         if float(gpu.compute_capability) < _AMPERE:

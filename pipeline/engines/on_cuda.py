@@ -50,7 +50,7 @@ class CudaRunner(Runner):
         self.output = allocator.allocate(self._lanes[0].logits.nbytes)
         self.stream.clear(self.input.address, self.input.size)
         self.options = {
-            "memory": allocator.name,
+            "allocator": allocator.name,
             "tf32": allows_tf32(setting.precision),
             "cuda_graphs": False,
         }

@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,6 +14,13 @@ from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds import Images
 from pipeline.preprocess import Floats
 from pipeline.profiling.records import Detail, Operator, Profile
+
+_FLOATS = "INFERENCE_PRECISION_HINT"
+
+
+def arithmetic(precision: str) -> dict[str, Any]:
+    """Left to itself, it takes bf16 or fp16 wherever the CPU has them."""
+    return {_FLOATS: "bf16" if precision == "bf16" else "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
 class OpenVinoEngine(Engine):
@@ -43,11 +50,7 @@ class _Request(Runner):
         import openvino
 
         self._setting, self._tensor, self._artifact = setting, openvino.Tensor, artifact
-        # Left to itself, it takes bf16 or fp16 wherever the CPU has them.
-        floats = "bf16" if setting.precision == "bf16" else "f32"
-        config = {
-            "INFERENCE_PRECISION_HINT": floats,
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        config = arithmetic(setting.precision) | {
             "NUM_STREAMS": setting.streams,
             "INFERENCE_NUM_THREADS": setting.threads_per_stream * setting.streams,
             "ENABLE_CPU_PINNING": False,  # a pinned thread cannot step aside from the feed's
@@ -62,7 +65,7 @@ class _Request(Runner):
         except RuntimeError as error:  # its first lines only name its source files
             cause = next((line for line in str(error).splitlines()[::-1] if line.strip()), "").strip(" .")
             raise PipeError(f"OpenVINO cannot run {artifact.name}: {cause}. Use --engine ort.") from error
-        if (got := self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()) != floats:
+        if (got := self._model.get_property(_FLOATS).get_type_name()) != config[_FLOATS]:
             raise Unavailable(f"OpenVINO would compute in {got} on this CPU. Use another --precision.")
         self._request = self._model.create_infer_request()
         self.options = {"threads": self._model.get_property("INFERENCE_NUM_THREADS")}

@@ -4,7 +4,7 @@ from typing import Any
 
 from pipeline import augment
 from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP
-from pipeline.preprocess import Preprocess
+from pipeline.preprocess import FLOAT32, Preprocess
 
 _FILTERS = {
     "bilinear": "INTERP_LINEAR",
@@ -12,6 +12,19 @@ _FILTERS = {
     "lanczos": "INTERP_LANCZOS3",
     "nearest": "INTERP_NN",
 }
+
+
+def serialised(
+    source: str, preprocess: Preprocess, batch_size: int, input_type: str, *, on_gpu: bool
+) -> bytes:
+    """For a server: from encoded files, in the input of this name, to the model's input. It needs no GPU."""
+    from nvidia.dali import Pipeline, fn, types
+
+    with (pipeline := Pipeline(batch_size=batch_size, num_threads=1, device_id=None)):
+        files = fn.external_source(name=source, dtype=types.UINT8, ndim=1)
+        images = decoded(files, preprocess, {}, encoded=True, fitted=False, on_gpu=on_gpu)
+        pipeline.set_outputs(normalised(images, preprocess, {}, "CHW") if input_type == FLOAT32 else images)
+    return bytes(pipeline.serialize())
 
 
 def decoded(

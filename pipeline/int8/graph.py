@@ -89,6 +89,10 @@ class Graph:
         shape = self.shapes.get(tensor, ())
         return shape[self.channel_axis(tensor)] if len(shape) > 1 else 0
 
+    def floor_of(self, tensor: str) -> float:
+        """Below this, all its values have the same effect."""
+        return -3.0 if self.only_reader(tensor, "HardSwish") else -np.inf
+
     def only_reader(self, tensor: str, *kinds: str) -> NodeProto | None:
         readers = self.readers[tensor]
         return (

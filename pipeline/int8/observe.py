@@ -1,7 +1,7 @@
 """What the calibration images bring about inside the fp32 model. One pass serves every recipe and target."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,19 +79,29 @@ class Observations:
     moments: dict[Layer, Moments]
 
 
-def observe(graph: Graph, tensors: Collection[str], batches: Iterable[Floats]) -> Observations:
-    probed, computed = graph.rebuilt(graph.nodes, {}), [name for name in tensors if name != graph.input]
-    probed.graph.output.extend(
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in computed
+def probe(
+    graph: Graph, tensors: Iterable[str], *, simulate_int8: bool = False
+) -> Callable[[Floats], dict[str, Floats]]:
+    """What runs the graph, and gives these tensors and its input."""
+    model, names = (
+        graph.rebuilt(graph.nodes, {}),
+        [name for name in dict.fromkeys(tensors) if name != graph.input],
     )
-    session = open_session(probed.SerializeToString())
+    model.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
+    session = open_session(model.SerializeToString(), simulate_int8=simulate_int8)
+    return lambda images: (
+        dict(zip(names, session.run(names, {graph.input: images}), strict=False)) | {graph.input: images}
+    )
+
+
+def observe(graph: Graph, tensors: Collection[str], batches: Iterable[Floats]) -> Observations:
+    run = probe(graph, tensors)
     random = np.random.default_rng(0)
     moments = {layer: Moments(layer) for layer in graph.layers}
     parts: dict[str, list[tuple[Floats, Floats, Floats]]] = defaultdict(list)
     places = {}
     for images in batches:
-        values = dict(zip(computed, session.run(computed, {graph.input: images}), strict=False))
-        values[graph.input] = images
+        values = run(images)
         for name in tensors:
             # Some transformers move the batch off the first axis, or fold their windows into it.
             moved = np.moveaxis(values[name], graph.channel_axis(name), 1)

@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 import onnx
 
+from pipeline import events
+from pipeline.convert.graphs import modules_of
 from pipeline.errors import BadInput, Unavailable, near_matches
 from pipeline.int8 import equalise, ranges
 from pipeline.int8.assemble import Parameters, assemble
@@ -20,7 +22,6 @@ from pipeline.int8.rounding import round_weights
 from pipeline.preprocess import Floats
 
 _LARGEST_BIAS = 2**30  # in the steps of a 32-bit sum, which must have room for the products too
-_HARD_SWISH_FLOOR = -3.0
 
 
 class Quantiser:
@@ -39,7 +40,11 @@ class Quantiser:
             inside = [
                 x for x in self.graph.layers if x.name == name or x.name.startswith((f"{name}.", f"{name}#"))
             ]
-            if not inside:
+            if not inside and any(name in modules_of(node) for node in self.graph.nodes):
+                events.note(
+                    f"{name} has no convolution or linear layer, so keeping it in float changes only fp16."
+                )
+            elif not inside:
                 known = [layer.name for layer in self.graph.layers]
                 raise BadInput(
                     f"The model has no convolution or linear layer '{name}' to keep in float."
@@ -50,12 +55,12 @@ class Quantiser:
 
     def share_in_float(self, recipe: Int8Recipe) -> float:
         """Of the layers' multiply-adds."""
-        in_float = sum(layer.multiply_adds for layer in set(self.named(recipe.float_layers)))
+        in_float = sum(layer.multiply_adds for layer in set(self.named(recipe.keep_float)))
         return in_float / max(sum(layer.multiply_adds for layer in self.graph.layers), 1)
 
     def quantise(self, recipe: Int8Recipe, target: str, only: Layer | None = None) -> onnx.ModelProto:
         """With `only`, every other layer stays in float."""
-        graph, in_float = self.graph, self.named(recipe.float_layers)
+        graph, in_float = self.graph, self.named(recipe.keep_float)
         layers = [only] if only else [layer for layer in graph.layers if layer not in in_float]
         equalised = self._equalised(recipe, target)
         divisors = {name: values for strand, values in equalised for name in strand.tensors}
@@ -106,7 +111,7 @@ class Quantiser:
         readers = next((strand.readers for strand in self._strands if tensor in strand.tensors), [])
         energies = [layer.input_energy() for layer in readers]
         weights = sum((each / max(each.mean(), 1e-20) for each in energies), np.full_like(by, 0.1)) * by**2
-        floor = _HARD_SWISH_FLOOR / by.min() if self.graph.only_reader(tensor, "HardSwish") else -np.inf
+        floor = self.graph.floor_of(tensor) / by.min()
         return ranges.choose(
             activation.over(by), recipe.ranges, weights, signed=target == "tensorrt", floor=floor
         )

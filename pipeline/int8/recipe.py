@@ -21,7 +21,7 @@ class Int8Recipe:
     equalise: str = EQUALISATIONS[0]
     rounding: str = ROUNDINGS[0]
     correct_bias: bool = True
-    float_layers: tuple[str, ...] = ()
+    keep_float: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, choices in (("ranges", RANGES), ("equalise", EQUALISATIONS), ("rounding", ROUNDINGS)):
@@ -29,11 +29,11 @@ class Int8Recipe:
 
     def __str__(self) -> str:
         bias = "" if self.correct_bias else ", no bias correction"
-        in_float = f", {len(self.float_layers)} layer(s) in float" if self.float_layers else ""
+        in_float = f", {len(self.keep_float)} layer(s) in float" if self.keep_float else ""
         return f"{self.ranges} ranges, equalise {self.equalise}, {self.rounding} rounding{bias}{in_float}"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"float_layers": list(self.float_layers)}
+        return asdict(self) | {"keep_float": list(self.keep_float)}
 
     @classmethod
     def from_json(cls, document: Any) -> "Int8Recipe":
@@ -42,12 +42,12 @@ class Int8Recipe:
             raise BadInput(f"A recipe is a JSON object, with any of {', '.join(known)}.")
         for key in document.keys() - set(known):
             raise BadInput(f"A recipe has no '{key}'.{near_matches(key, known)} It has {', '.join(known)}.")
-        layers = document.get("float_layers", [])
+        layers = document.get("keep_float", [])
         if not (isinstance(layers, list) and all(isinstance(name, str) for name in layers)):
-            raise BadInput("A recipe's 'float_layers' is a list of names, as in [\"conv1\"].")
+            raise BadInput("A recipe's 'keep_float' is a list of names, as in [\"conv1\"].")
         if not isinstance(document.get("correct_bias", True), bool):
             raise BadInput("A recipe's 'correct_bias' is true or false.")
-        return replace(cls(**document), float_layers=tuple(layers))
+        return replace(cls(**document), keep_float=tuple(layers))
 
     @classmethod
     def read(cls, path: Path) -> "Int8Recipe":

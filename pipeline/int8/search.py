@@ -61,15 +61,13 @@ class Search:
         too_few, enough, found = 0, len(names) + 1, None
         while enough - too_few > 1 and self._has_time():
             count = (too_few + enough) // 2 if found else min(max(2 * too_few, 1), len(names))
-            trial = self._try(
-                replace(start.recipe, float_layers=(*start.recipe.float_layers, *names[:count]))
-            )
+            trial = self._try(replace(start.recipe, keep_float=(*start.recipe.keep_float, *names[:count])))
             too_few, enough, found = (too_few, count, trial) if self._meets(trial) else (count, enough, found)
         return found or _closest(self.trials)
 
     def _by_sensitivity(self, recipe: Int8Recipe) -> list[Layer]:
         """By how far each moves the outputs when it alone is int8."""
-        in_float = self._quantiser.named(recipe.float_layers)
+        in_float = self._quantiser.named(recipe.keep_float)
         layers = [layer for layer in self._quantiser.graph.layers if layer not in in_float]
         fitting = int(0.2 * self._seconds / max(len(layers), 1) / self._seconds_per_image)
         count = min(max(fitting, _PROBE_IMAGES[0]), _PROBE_IMAGES[1])
@@ -82,7 +80,7 @@ class Search:
 
     def _affordable(self, recipe: Int8Recipe, layers: list[Layer]) -> Iterator[str]:
         for layer in layers:
-            longer = replace(recipe, float_layers=(*recipe.float_layers, layer.name))
+            longer = replace(recipe, keep_float=(*recipe.keep_float, layer.name))
             if self._quantiser.share_in_float(longer) <= _MOST_IN_FLOAT:
                 recipe = longer
                 yield layer.name

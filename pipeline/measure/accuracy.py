@@ -35,9 +35,9 @@ def require_finite(logits: Floats) -> None:
 
 
 class Scorer:
-    def __init__(self, images: int, targets: Indices | None, *, tolerant: bool = False) -> None:
-        """If `tolerant`, an image whose outputs are not finite is wrong, and its label is NO_LABEL."""
-        self._targets, self._tolerant = targets, tolerant
+    def __init__(self, images: int, targets: Indices | None) -> None:
+        """An image whose outputs are not finite is wrong, and its label is NO_LABEL."""
+        self._targets = targets
         self._classes = 0
         self._times_seen = np.zeros(images, np.int64)
         self._top_labels = np.zeros(images, np.int64)
@@ -45,8 +45,6 @@ class Scorer:
         self._losses = np.zeros(images)
 
     def add(self, indices: Indices, logits: Floats) -> None:
-        if not self._tolerant:
-            require_finite(logits)
         np.add.at(self._times_seen, indices, 1)
         if not (finite := np.isfinite(logits).all(axis=1)).all():
             self._top_labels[indices] = NO_LABEL

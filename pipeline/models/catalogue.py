@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.models import cifar_resnet, patchvae
-from pipeline.models.architecture import Architecture
+from pipeline.models.architecture import PATCHVAE, Architecture
 from pipeline.models.pretrained import Pretrained
 from pipeline.preprocess import Preprocess
 
@@ -57,7 +57,7 @@ def build(architecture: Architecture) -> nn.Module:
     if architecture.is_graph:
         raise BadInput(
             f"{architecture.name} is stored as a graph of operators, which cannot be trained or resized. "
-            "Use a timm or torchvision architecture."
+            "Use a timm or torchvision architecture, or in Python pass the module to stages.train_model."
         )
     for name in architecture.args.keys() & _SET_BY_PIPE.keys():
         raise BadInput(f"--model-arg {name} is pipe's to set. {_SET_BY_PIPE[name]}")
@@ -116,6 +116,10 @@ def require_fit(model: nn.Module, architecture: Architecture, preprocess: Prepro
             f"{architecture.name} cannot take {preprocess.flags()['size']} ({summarise(error)}). "
             "Use the size that it was made for."
         ) from error
+
+
+def names() -> list[str]:
+    return [*cifar_resnet.NAMES, PATCHVAE, *(f"{hub}/{name}" for hub in HUBS for name in _hub(hub).names())]
 
 
 def full_name(name: str) -> str:

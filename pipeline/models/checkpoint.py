@@ -115,7 +115,8 @@ def state_in(path: Path, content: Any, key: str | None = None) -> State:
     chosen = key if key is not None else (usual or list(found))[0]
     if key is None and (others := [name for name in found if name != chosen and len(found[name]) > 1]):
         events.note(
-            f"Taking the weights under '{chosen}'. For those under '{others[0]}', add --key {others[0]}."
+            f"Taking the weights under '{chosen}'. For those under '{others[0]}', load it with --key "
+            f"{others[0]}."
         )
     for name in (
         name for name, tensor in found[chosen].items() if tensor.is_floating_point() and tensor.isnan().any()

@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from pipeline.bundle import WEIGHTS, Bundle, Recipe
+from pipeline.bundle import WEIGHTS, Bundle, MadeFrom
 from pipeline.errors import BadInput, is_out_of_memory, summarise
 from pipeline.models import catalogue, transfer
 from pipeline.models.program import Program
@@ -19,7 +19,7 @@ def serialise(state: dict[str, torch.Tensor], program: Program | None = None) ->
 
 
 def store(bundle: Bundle, weights: bytes) -> None:
-    with bundle.writing(WEIGHTS, Recipe()) as (draft, _):
+    with bundle.writing(WEIGHTS, MadeFrom()) as (draft, _):
         draft.write_bytes(weights)
 
 

@@ -1,5 +1,6 @@
 """A run's history in TensorBoard's format."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,7 +14,8 @@ class Board:
 
     def __init__(self, folder: Path) -> None:
         for stale in folder.glob("events.out.tfevents.*"):
-            stale.unlink()
+            with suppress(PermissionError):  # on Windows, while TensorBoard reads it
+                stale.unlink()
         self._writer, self._shown = SummaryWriter(str(folder)), 0
 
     def show(self, history: list[Epoch]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pipeline.errors import BadInput, summarise
+from pipeline.files import known_fields
 from pipeline.training.history import Epoch, Position, Tally
 from pipeline.training.optimiser import NamedState
 
@@ -43,7 +44,7 @@ def read(path: Path, run: str) -> Checkpoint:
         if content["run"] != run:
             raise ValueError("it is from another run")
         stored = content["position"]
-        history = [Epoch(**epoch) for epoch in stored["history"]]
+        history = [Epoch(**known_fields(Epoch, epoch)) for epoch in stored["history"]]
         position = Position(stored["epochs_done"], Tally(**stored["tally"]), history)
         return Checkpoint(content["model"], content["optimizer"], position, content["scaler"])
     except Exception as error:  # a damaged archive can raise nearly anything

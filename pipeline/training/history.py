@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Tally:
 
     @property
     def step_ms(self) -> float:
-        return 1000 * (self.seconds - self.data_seconds) / self.steps
+        return 1000 * self.seconds / self.steps
 
 
 @dataclass
@@ -61,11 +61,11 @@ class Position:
         """Whether the model holds the best epoch's weights just now."""
         return self.best is not None and self.best.epoch == self.epochs_done and not self.tally.steps
 
-    def has_stalled(self, settings: Settings) -> bool:
+    def has_stalled(self, settings: TrainSettings) -> bool:
         last_gain = max(self.history, key=_merit).epoch if self.history else self.epochs_done
         return 0 < settings.patience <= self.epochs_done - last_gain
 
-    def is_finished(self, settings: Settings) -> bool:
+    def is_finished(self, settings: TrainSettings) -> bool:
         return self.epochs_done >= settings.epochs or self.has_stalled(settings)
 
 

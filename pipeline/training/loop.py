@@ -23,7 +23,7 @@ from pipeline.training import optimiser, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, Position, Tally
 from pipeline.training.objectives import Classifying, Rebuilding, Validation
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from pipeline.training.team import Team
 
 PHASES = DATA, FORWARD, BACKWARD, UPDATE = ("data", "forward", "backward", "update")
@@ -56,7 +56,7 @@ class Trainer:
         self,
         model: nn.Module,
         training: Labelled,
-        settings: Settings,
+        settings: TrainSettings,
         team: Team,
         manner: Manner | None = None,
     ) -> None:

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 
 NamedState = dict[str, dict[str, Any]]
 
 
-def make(model: nn.Module, settings: Settings) -> Optimizer:
+def make(model: nn.Module, settings: TrainSettings) -> Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     lr, decay, momentum = settings.lr, settings.weight_decay, settings.momentum
     if settings.optimizer == "sgd":

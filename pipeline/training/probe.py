@@ -14,7 +14,7 @@ from torch.nn import functional
 from pipeline import augment, events
 from pipeline.data.dataset import ranks_within_class
 from pipeline.training.loop import Labelled
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from pipeline.training.team import Team
 
 _IMAGES, _FEWEST_PER_CLASS = 2000, 20
@@ -22,7 +22,7 @@ _PENALTY = 10.0
 
 
 def fit_head(
-    model: nn.Module, head: Collection[str], training: Labelled, settings: Settings, team: Team
+    model: nn.Module, head: Collection[str], training: Labelled, settings: TrainSettings, team: Team
 ) -> None:
     """`head` names the new parameters. Each layer among them gets a logistic regression on its inputs."""
     random = np.random.default_rng([settings.seed, 0])

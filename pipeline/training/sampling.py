@@ -6,16 +6,21 @@ from pipeline import augment
 from pipeline.augment import Draws
 from pipeline.data.dataset import Indices
 from pipeline.training.seat import Seat
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 
 
-def steps_per_epoch(images: int, settings: Settings) -> int:
+def steps_per_epoch(images: int, settings: TrainSettings) -> int:
     """Whole steps only: batch norm cannot learn from a last batch of one image."""
     return images // settings.images_per_step
 
 
 def epoch_share(
-    targets: Indices, size: tuple[int, int], settings: Settings, seat: Seat, epoch: int, first_step: int = 0
+    targets: Indices,
+    size: tuple[int, int],
+    settings: TrainSettings,
+    seat: Seat,
+    epoch: int,
+    first_step: int = 0,
 ) -> tuple[Indices, Draws]:
     """This rank's part of every batch from `first_step` on. Together the ranks see what one alone would."""
     random = np.random.default_rng([settings.seed, epoch])

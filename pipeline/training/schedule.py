@@ -2,10 +2,10 @@
 
 import math
 
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 
 
-def rate(settings: Settings, epochs_done: float) -> float:
+def rate(settings: TrainSettings, epochs_done: float) -> float:
     """The rate for the step whose middle lies this many epochs into the run."""
     warmup = settings.warmup_epochs
     if settings.schedule == "step":

@@ -35,3 +35,11 @@ def from_torchrun() -> Seat | None:
         raise BadInput(f"{', '.join(names)} are not as torchrun sets them. Unset them, or use torchrun.")
     rank, ranks, local_rank, local_ranks = map(int, values)
     return Seat(rank, ranks, local_rank, local_ranks)
+
+
+def is_rank_0() -> bool:
+    """Or alone. Faulty variables are left for `from_torchrun` to report."""
+    try:
+        return (from_torchrun() or Seat()).leads
+    except BadInput:
+        return True

@@ -16,7 +16,7 @@ _MOST = 10**6
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainSettings:
     epochs: int = 30
     patience: int = 0
     """Stop after this many epochs with no gain. 0 never stops early."""

@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline import environment, events, result_files, roles, ship, verdict
+from pipeline import environment, events, result_files, ship, verdict
 from pipeline.bundle import now
-from pipeline.data import FAKE, Dataset, open_data
+from pipeline.data import Dataset
 from pipeline.engines import DEFAULT_BATCH_SIZE, objection
-from pipeline.errors import BadInput, CheckFailed, PipeError
+from pipeline.errors import BadInput, CheckFailed, PipeError, gravest
 from pipeline.feeds import FEEDS, default_feed
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.results import Result, Row
+from pipeline.targets import targets_for
 from pipeline.training.seat import from_torchrun
 from pipeline.tuning import THROUGHPUT, Tuning
 from stages import int8, tune
+from stages.artifacts import artifact_for
 from stages.bench import plan, scored
 from stages.bench.ranks import ALONE, Ranks
 from stages.bench.runner import Workload
 from stages.bench.schedule import Entry, measure, score
-from stages.build import artifact_for
-from stages.export import Exporter
+from stages.exporter import Exporter
 from stages.job import Job
 from stages.options import RunOptions, Selection, Timing, TuneOptions
 
@@ -83,8 +84,8 @@ def compare_rows(
     """With no `options`, only the tuned rows and the reference."""
     job, bundle = exporter.job, exporter.bundle
     with events.collecting_notes() as notes:
-        images = job.held_out or open_data(FAKE).first_of()
-        roles.targets_for(bundle, images)  # if the classes do not match, say so before the long work
+        images = job.timed_on
+        targets_for(bundle, images)  # if the classes do not match, say so before the long work
         entries = _plan(exporter, images, options, selection.everything, timing is None) if options else []
         _add_tuned(entries, tunings)
         for entry in entries:
@@ -108,7 +109,7 @@ def compare_rows(
         images = images.sample(job.inputs.options.limit)
         if alive:
             scored.remark_on(bundle, images)
-        targets = roles.targets_for(bundle, images)
+        targets = targets_for(bundle, images)
         workload = Workload(bundle.path, images, targets, job.inputs.options.workers, selection.timeout)
         if timing:
             measure(entries, workload, timing)
@@ -139,7 +140,7 @@ def compare_rows(
     is_kept = ranks.seat.leads and any(row.status != "skipped" for row in rows)
     saved_as = result_files.save(bundle, result) if is_kept else None
     errors = [entry.error for entry in entries if entry.error] + _losses(result, options, is_eval=not timing)
-    return Outcome(result, saved_as, max(errors, key=lambda error: error.exit_status, default=None))
+    return Outcome(result, saved_as, gravest(errors))
 
 
 def _require_same_work(ranks: Ranks, entries: list[Entry], images: Dataset) -> None:

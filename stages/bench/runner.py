@@ -49,7 +49,7 @@ class RowRunner:
         self._monitor = Monitor(setting.device) if setting.device.kind == "cuda" else None
         self._streams = Streams(setting, Bundle(workload.bundle), artifact)
         self._feed = self._streams.feed(feed, workload.images, workload.workers)
-        self._scorer = Scorer(len(workload.images), workload.targets, tolerant=True)
+        self._scorer = Scorer(len(workload.images), workload.targets)
         self._parts = [np.arange(len(workload.images))]
         self._durations: list[float] = []
         self._fed_images, self._fed_seconds, self._waited = 0, 0.0, 0.0

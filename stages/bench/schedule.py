@@ -20,7 +20,7 @@ from pipeline.results import Row
 from pipeline.worker import Worker
 from stages.bench.ranks import Ranks
 from stages.bench.runner import RowRunner, Workload
-from stages.options import Timing
+from stages.options import DEFAULT_ROUNDS, Timing
 
 _PAUSE_SECONDS = 0.02  # for the last row's threads to stop spinning
 _MOST_IN_A_GROUP = 12
@@ -89,7 +89,7 @@ def measure(entries: list[Entry], workload: Workload, timing: Timing) -> None:
         with ExitStack() as processes:
             _take_turns(_start_group(waiting, workload, timing, processes), timing)
         if waiting:
-            events.note("The rows do not all fit in memory together, so they are timed in groups.")
+            events.note("There are too many rows to hold in memory together, so they are timed in groups.")
 
 
 def _start(entry: Entry, workload: Workload, env: dict[str, str] | None = None) -> Worker:
@@ -136,7 +136,11 @@ def _take_turns(group: list[tuple[Entry, Worker]], timing: Timing) -> None:
         with entry.guard(worker):
             slowest = max(slowest, min(worker.call("take_turn", number, timing)))
     # A short round says little on a noisy machine, and costs little.
-    if slowest < _QUICK_BATCH_SECONDS and not (timing.iterations or timing.rounds):
+    if (
+        slowest < _QUICK_BATCH_SECONDS
+        and not timing.iterations
+        and (timing.rounds or DEFAULT_ROUNDS) >= DEFAULT_ROUNDS
+    ):
         for _, entry, worker in each(range(_MORE_ROUNDS), "Timing the engines in turns"):
             with entry.guard(worker):
                 worker.call("time_engine")

@@ -34,7 +34,7 @@ def remark_on(bundle: Bundle, images: Dataset) -> None:
         cause = "These are generated images" if images.source == FAKE else "These images have no labels"
         events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
         return
-    trained_on = roles.recorded(bundle, roles.TRAINING, roles.PRETRAINING)
+    trained_on = roles.recorded(bundle, roles.TRAINING, roles.INHERITED)
     judged_on = roles.recorded(bundle, roles.JUDGING)
     if seen := sum(digest in trained_on for digest in images.digests):
         events.warn(
@@ -72,10 +72,10 @@ def describe(
         "source": images.source,
         "split": images.split,
         "images": len(images),
-        "skipped": images.skipped,
+        "unreadable": images.skipped,
         "labelled": targets is not None,
         "fingerprint": images.fingerprint,
-        "classes": list(names) if names else None,
+        "labels": list(names) if names else None,
         "targets": None if targets is None else targets.tolist(),
         "changed": [
             {"index": index, "digest": images.digests[index], "path": paths[index] if paths else None}

@@ -1,21 +1,23 @@
 """What to type next."""
 
-import shlex
-
+from pipeline import wording
 from pipeline.bundle import Bundle
 from pipeline.data import DIGITS
 from stages.cli.terminal import Terminal, short
 
 
 def next_steps(terminal: Terminal, bundle: Bundle, *, has_loss: bool = False) -> None:
-    path = shlex.quote(short(bundle.path).replace("\\", "/"))
+    path = wording.command(short(bundle.path))
     data = "" if bundle.manifest.data else " --data FOLDER"
     export = (f"pipe export {path}{data}", "write ONNX files")
     bench = (f"pipe bench {path}{data}", "compare accuracy and speed")
     predict = (f"pipe predict IMAGE --bundle {path}", "label your images")
     tune = (f"pipe tune {path}{data}", "find the fastest setting here")
     tuned = (f"pipe bench {path}{data} --tuned", "score it beside the reference")
+    pack = (f"pipe pack {path}", "write the files for production")
     after = {
+        "run": [predict, pack],
+        "bench": [predict, pack],
         "train": [export],
         "load": [bench, predict],
         "export": [tune, bench],

@@ -1,35 +1,26 @@
 """Runs one command, and turns whatever goes wrong into one line and an exit status."""
 
-import errno
-import logging
 import os
 import signal
 import sys
 import traceback
-import warnings
-from contextlib import redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import pipeline
-from pipeline import events, files
-from pipeline.errors import BadInput, DiskFull, OutOfMemory, PipeError, Stopped, is_out_of_memory, summarise
-from stages.cli import commands, config
+from pipeline import events, images, wording
+from pipeline.errors import BadInput, PipeError, Stopped, explained, summarise
+from pipeline.training import seat
+from stages.cli import commands, config, log
 from stages.cli.groups import expand_groups
 from stages.cli.terminal import Terminal
 
 INTERRUPTED = Stopped.exit_status
-_PATH_FAULTS = (
-    errno.ENOENT,
-    errno.EACCES,
-    errno.EROFS,
-    errno.ENOTDIR,
-    errno.EISDIR,
-    errno.EEXIST,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-)
+_LED = ("train", "pretrain", "bench-train", "profile", "run", "eval")
+"""Under torchrun, only rank 0 speaks for these."""
 
 
 def app_for(command: str) -> typer.Typer:
@@ -37,7 +28,6 @@ def app_for(command: str) -> typer.Typer:
     app = typer.Typer(
         help="Take an image classifier to the fastest engine that kept its accuracy. Start with `pipe run`.",
         context_settings={"help_option_names": ["-h", "--help"]},
-        add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
@@ -62,36 +52,42 @@ def invoke(arguments: list[str]) -> int:
     fault = None
     try:
         arguments = arguments if wants_help else _with_config(command, arguments)
-    except (BadInput, OSError) as error:
-        fault = error
+    except (BadInput, OSError) as in_config:
+        fault = in_config
     # Read here as well, since they also govern how a fault in the other arguments is reported.
     as_json, debug = "--json" in arguments, "--debug" in arguments
-    _prepare_process(debug=debug)
-    follows = (
-        command in ("train", "pretrain", "bench-train", "run", "eval")
-        and os.environ.get("RANK", "0") != "0"
-        and "MASTER_ADDR" in os.environ
-    )
-    terminal = Terminal(command, as_json=as_json and not wants_help and not follows)
-    message, status = None, 0
+    _prepare_process()
+    with nullcontext() if debug else log.diverted() as said:
+        follows = command in _LED and not seat.is_rank_0()
+        terminal = Terminal(command, as_json=as_json and not wants_help and not follows)
+        error = fault or _attempt(terminal, arguments)
+        failure = _as_pipe_error(error, command) if error else None
+        status, message = (failure.exit_status, str(failure)) if failure else (0, None)
+        if error and not said:
+            traceback.print_exception(error)
+        elif error and said and status == PipeError.exit_status:
+            said.write("".join(traceback.format_exception(error)))
+        if said and (bundle := terminal.fields.get("bundle")):
+            said.add_to(Path(bundle), wording.command("pipe", *arguments))
+        with suppress(BrokenPipeError):
+            terminal.finish(
+                None if follows and status == INTERRUPTED else message, is_fault=status != INTERRUPTED
+            )
+    return status
+
+
+def _attempt(terminal: Terminal, arguments: list[str]) -> Exception | None:
+    command = terminal.command
     try:
-        if fault:
-            raise fault
         with events.listening(terminal), redirect_stdout(sys.stderr if terminal.as_json else sys.stdout):
             app = app_for(command if arguments[:1] == [command] else "")
-            status = app(arguments, prog_name="pipe", standalone_mode=False, obj=terminal) or 0
+            if app(arguments, prog_name="pipe", standalone_mode=False, obj=terminal) == INTERRUPTED:
+                raise KeyboardInterrupt
     except (KeyboardInterrupt, typer.Abort):
-        status = INTERRUPTED
+        return Stopped("Interrupted. The files that were finished are kept.")
     except Exception as error:
-        if debug:
-            traceback.print_exc()
-        failure = _as_pipe_error(error, command if command in commands.BY_NAME else None)
-        message, status = str(failure), failure.exit_status
-    if status == INTERRUPTED:
-        message = None if follows else message or "Interrupted. The files that were finished are kept."
-    with suppress(BrokenPipeError):
-        terminal.finish(message, is_fault=status != INTERRUPTED)
-    return status
+        return error
+    return None
 
 
 def _with_config(command: str, arguments: list[str]) -> list[str]:
@@ -102,31 +98,20 @@ def _with_config(command: str, arguments: list[str]) -> list[str]:
     return [*arguments[:after], *config.expand(arguments[after:], group.commands[command].params)]
 
 
-def _prepare_process(*, debug: bool) -> None:
+def _prepare_process() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    if not debug:
-        logging.disable(logging.CRITICAL)
-        warnings.simplefilter("ignore")
-        warnings.showwarning = lambda *_, **__: None  # some libraries put their own filters in front
+    images.allow_large_images()
+    for stream in (sys.stdout, sys.stderr):  # Windows would write to a file in its code page
+        stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")  # type: ignore[union-attr]
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-def _as_pipe_error(error: Exception, command: str | None) -> PipeError:
-    if isinstance(error, PipeError):
-        return error
+def _as_pipe_error(error: Exception, command: str) -> PipeError:
     if hasattr(error, "format_message"):  # a usage error, whose class differs between versions of typer
         cause = " ".join(error.format_message().split())
-        usage = f"pipe {command} --help" if command else "pipe --help"
+        usage = f"pipe {command} --help" if command in commands.BY_NAME else "pipe --help"
         return BadInput(f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See `{usage}`.")
-    if files.is_disk_full(error):
-        return DiskFull()
-    if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:
-        return BadInput(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
-    if is_out_of_memory(error):
-        return OutOfMemory("Out of memory. Try a smaller --batch-size or --size.")
-    return PipeError(
+    return explained(error) or PipeError(
         f"Internal error ({summarise(error)}). Run again with --debug, and report the traceback."
     )

@@ -90,7 +90,7 @@ def explanation(terminal: Terminal, bundle: Bundle, found: Explanation) -> None:
                 plain(layer.fault or ""),
             )
         terminal.show(table)
-    if likely := [suspect for suspect in found.suspects if suspect.is_likely]:
+    if likely := [suspect for suspect in found.suspects if suspect.likely]:
         terminal.say()
         terminal.say("Preprocessing that fits better", "bold")
         table = tables.new(">top-1", ">loss", "")

@@ -3,20 +3,20 @@
 import ast
 import json
 import math
-import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from pipeline import events, workspace
+from pipeline import events, files, workspace
 from pipeline.bundle import Bundle
-from pipeline.engines import DEFAULT_BATCH_SIZE, Setting
-from pipeline.errors import BadInput, flag_of, require_choice
+from pipeline.engines import Setting
+from pipeline.errors import BadInput, require_choice
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.preprocess import FLOAT32, PreprocessChanges
+from pipeline.preprocess import PreprocessChanges
+from stages.cli.terminal import Terminal
 from stages.options import (
     DEFAULT_TIMEOUT,
     DataOptions,
@@ -26,7 +26,7 @@ from stages.options import (
     Selection,
     Timing,
     TuneOptions,
-    device_for,
+    one,
 )
 
 T = TypeVar("T")
@@ -83,8 +83,8 @@ class BundleFlags:
             raise BadInput(f"Two bundles are named, {self.named} and {self.bundle}. Name one.")
         return self.named or self.bundle
 
-    def open(self) -> Bundle:
-        return workspace.open_bundle(self.path())
+    def open(self, terminal: Terminal) -> Bundle:
+        return terminal.about(workspace.open_bundle(self.path()))
 
 
 @dataclass
@@ -100,14 +100,14 @@ class DestinationFlags:
 class SourceFlags:
     weights: Annotated[Path | None, option("FILE", "The checkpoint for a class that is named.")] = None
     key: Annotated[str | None, option("NAME", "The checkpoint's entry to take, such as model_ema.")] = None
-    output: Annotated[str | None, option("NAME", "The ONNX output that has the class scores.")] = None
+    onnx_output: Annotated[str | None, option("NAME", "The ONNX output that has the class scores.")] = None
     trust: Annotated[bool, switch("--trust", "Run the code in a TorchScript file or a pickled model.")] = (
         False
     )
 
 
 @dataclass
-class MakeFlags:
+class OnnxFlags:
     calibration: Annotated[str | None, option("DATA", "Images for int8. Default: the training split.")] = None
     force: Annotated[bool, switch("--force", "Remake ONNX files and engines even if they are current.")] = (
         False
@@ -115,17 +115,11 @@ class MakeFlags:
     keep_accuracy: Annotated[
         float | None, option("X", "The share of fp32's top-1 to keep. Default: 0.99.")
     ] = None
-    keep_float: Annotated[str | None, option("LAYERS", "Layers or modules that int8 leaves in float.")] = None
+    keep_float: Annotated[str | None, option("LAYERS", "Layers that int8 and fp16 leave in fp32.")] = None
     recipe: Annotated[Path | None, option("FILE", "Replay the int8 recipe of this JSON or ONNX file.")] = None
     search_time: Annotated[
         float | None,
         option("SECONDS", "How long to look for an int8 recipe if the first falls short. Default: 300."),
-    ] = None
-    workspace: Annotated[
-        int | None, option("MIB", "The most scratch memory that a TensorRT layer may use.")
-    ] = None
-    optimization_level: Annotated[
-        int | None, option("0..5", "How long TensorRT looks for faster kernels. Default: 3.")
     ] = None
 
     def options(self) -> MakeOptions:
@@ -135,15 +129,21 @@ class MakeFlags:
             else tuple(filter(None, map(str.strip, self.keep_float.split(","))))
         )
         recipe = Int8Recipe.read(self.recipe) if self.recipe else None
-        return MakeOptions(
-            self.calibration,
-            self.force,
-            self.keep_accuracy,
-            layers,
-            recipe,
-            self.search_time,
-            self.workspace,
-            self.optimization_level,
+        return MakeOptions(self.calibration, self.force, self.keep_accuracy, layers, recipe, self.search_time)
+
+
+@dataclass
+class MakeFlags(OnnxFlags):
+    workspace: Annotated[
+        int | None, option("MIB", "The most scratch memory that a TensorRT layer may use.")
+    ] = None
+    optimization_level: Annotated[
+        int | None, option("0..5", "How long TensorRT looks for faster kernels. Default: 3.")
+    ] = None
+
+    def options(self) -> MakeOptions:
+        return replace(
+            super().options(), workspace_mib=self.workspace, optimization_level=self.optimization_level
         )
 
 
@@ -218,19 +218,7 @@ class RunFlags:
 
     def one_setting(self) -> Setting | None:
         """None if no flag is given. What is left out is ONNX Runtime, in fp32."""
-        if (options := self.options()) == RunOptions():
-            return None
-        engine = one("--engine", options.engines) or "ort"
-        return Setting(
-            engine,
-            device_for(engine, one("--device", options.devices)),
-            one("--precision", options.precisions) or "fp32",
-            one("--batch-size", options.batch_sizes) or DEFAULT_BATCH_SIZE,
-            one("--threads", options.threads),
-            one("--streams", options.streams) or 1,
-            one("--input-type", options.input_types) or FLOAT32,
-            one("--cuda-graphs", options.cuda_graphs) is not False,
-        )
+        return None if (options := self.options()) == RunOptions() else options.setting()
 
 
 @dataclass
@@ -283,21 +271,9 @@ def counts(flag: str, text: str | None) -> tuple[int, ...]:
     return tuple(dict.fromkeys(_values(flag, text, int, "whole numbers")))
 
 
-def one(flag: str, values: tuple[T, ...]) -> T | None:
-    if len(values) > 1:
-        raise BadInput(f"{flag} takes one value in this command, not a list.")
-    return values[0] if values else None
-
-
-def refuse(when: str, **given: object) -> None:
-    for name, value in given.items():
-        if value is not None and value is not False:
-            raise BadInput(f"{flag_of(name)} applies {when}. Leave it out.")
-
-
 def require_writable(save: Path | None, flag: str = "--save") -> None:
     folder = save and next(parent for parent in save.absolute().parents if parent.exists())
-    if save and folder and (save.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK)):
+    if save and folder and (save.is_dir() or not folder.is_dir() or not files.takes_files(folder)):
         raise BadInput(f"Cannot write a file at {save}. Give {flag} a name such as result.json.")
 
 

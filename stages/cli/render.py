@@ -12,8 +12,8 @@ from pipeline.tuning import Tuning
 from stages.bench import Outcome
 from stages.cli import tables
 from stages.cli.terminal import Terminal, plain, short
-from stages.doctor import Check
-from stages.export import Artifact
+from stages.exporter import Artifact
+from stages.pack import Pack
 from stages.summary import Summary
 
 
@@ -57,7 +57,7 @@ def artifacts(terminal: Terminal, bundle: Bundle, made: list[Artifact]) -> None:
             remark = "built" if nvidia_gpus() else "built, not run: no GPU here"
         if found := artifact.details.get("int8"):
             remark += f"; {_keeps(found['judgement'])}"
-            if layers := found["recipe"]["float_layers"]:
+            if layers := found["recipe"]["keep_float"]:
                 remark += f", with {', '.join(layers)} in float ({found['share_in_float']:.0%} of the work)"
         name = artifact.path.relative_to(bundle.path).as_posix()
         table.add_row(
@@ -76,7 +76,7 @@ def outcome(terminal: Terminal, outcome: Outcome) -> None:
         split = "" if data["split"] == WHOLE else f" ({data['split']})"
         terminal.say()
         heading = f"{data['images']:,} images of {short(data['source'])}{split}"
-        heading += f" ({data['skipped']:,} unreadable left out)" if data.get("skipped") else ""
+        heading += f" ({data['unreadable']:,} unreadable left out)" if data.get("unreadable") else ""
         terminal.say(", ".join([heading, *tables.shared_settings(ran)]), "bold")
         for table in tables.of_rows(ran, terminal.width):
             terminal.show(table)
@@ -122,10 +122,22 @@ def tuning(terminal: Terminal, bundle: Bundle, found: Tuning) -> None:
         f"{setting.input_type} input from the {found.feed} feed.",
         "bold",
     )
-    speed = f"{wording.figure(found.images_per_s)} images/s from files to labels"
+    speed = f"{wording.figure(found.fed_images_per_s)} images/s from files to labels"
     terminal.say(f"{speed}, and {wording.figure(latency['p50'])} ms for a batch.")
     if found.judgement:
         terminal.say(f"It {_keeps(found.judgement)}, on {found.judgement['images']:,} judging images.")
+
+
+def pack(terminal: Terminal, made: Pack) -> None:
+    terminal.fields["pack"] = asdict(made) | {"path": str(made.path)}
+    table = tables.new("file", ">size")
+    for name in made.files:
+        table.add_row(plain(name), wording.size((made.path / name).stat().st_size))
+    terminal.say()
+    terminal.show(table)
+    terminal.say()
+    terminal.say(f"{short(made.path)}: {made.engine} {made.precision} on {made.device}.", "bold")
+    terminal.say("Its README.md is the model card, and says how to run it.")
 
 
 def summary(terminal: Terminal, found: Summary) -> None:
@@ -148,24 +160,6 @@ def summary(terminal: Terminal, found: Summary) -> None:
         f"{found.parameters:,} parameters, and {found.multiply_adds:,} multiply-adds for one image of "
         f"{'x'.join(map(str, found.preprocess.size))}."
     )
-
-
-def checks(terminal: Terminal, found: list[Check], machine: dict[str, Any]) -> None:
-    terminal.fields |= {"environment": machine, "checks": list(map(asdict, found))}
-    features = ", ".join(machine["cpu_features"])
-    terminal.say(f"{machine['cpu']}, {machine['cpus']} CPUs{f' ({features})' if features else ''}", "bold")
-    for gpu in machine["gpus"]:
-        terminal.say(f"{gpu['name']}, {gpu['memory_mb']:,} MB, driver for CUDA {gpu['cuda_driver']}", "bold")
-    versions = {"Python": machine["python"], **machine["versions"]}
-    terminal.say(", ".join(f"{name} {version}" for name, version in versions.items() if version), "dim")
-    table = tables.new("what", "device", "status", "")
-    styles = {"ok": "green", "unavailable": "yellow", "failed": "red"}
-    for check in found:
-        table.add_row(
-            check.name, check.device, plain(check.status, styles[check.status]), plain(check.detail)
-        )
-    terminal.say()
-    terminal.show(table)
 
 
 def _keeps(judgement: dict[str, Any]) -> str:

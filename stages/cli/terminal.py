@@ -12,6 +12,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from pipeline import events, results
+from pipeline.bundle import Bundle
 from pipeline.files import to_json
 from pipeline.wording import printable
 
@@ -86,6 +87,11 @@ class Terminal:
             redirect_stdout=False,
             redirect_stderr=False,
         )
+
+    def about(self, bundle: Bundle) -> Bundle:
+        """Name the bundle that the command works on, which then gets its log."""
+        self.fields["bundle"] = str(bundle.path)
+        return bundle
 
     @property
     def width(self) -> int:

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from pipeline import augment
 from pipeline.errors import flag_of
-from pipeline.training.settings import ALL, Settings
+from pipeline.training.settings import ALL, TrainSettings
 from stages.cli import flags
 from stages.cli.flags import option, switch
+from stages.options import one
 from stages.train import TrainOptions
 
 _AUGMENT_NAMES = {
@@ -84,7 +85,9 @@ class TrainingFlags:
         return TrainOptions(
             pretrained=self.pretrained,
             chosen={
-                name: value for name, value in Settings.among(vars(self) | read).items() if value is not None
+                name: value
+                for name, value in TrainSettings.among(vars(self) | read).items()
+                if value is not None
             },
             nproc=self.nproc,
             compile=self.compile,
@@ -114,12 +117,10 @@ class FeedingFlags:
     def fields(self) -> dict[str, Any]:
         """As `TrainingFlags.options` takes them."""
         words = {
-            name: flags.one(flag_of(name), flags.names(flag_of(name), getattr(self, name)))
+            name: one(flag_of(name), flags.names(flag_of(name), getattr(self, name)))
             for name in ("precision", "feed", "device")
         }
-        return (
-            vars(self) | words | {"threads": flags.one("--threads", flags.counts("--threads", self.threads))}
-        )
+        return vars(self) | words | {"threads": one("--threads", flags.counts("--threads", self.threads))}
 
 
 @dataclass

@@ -1,22 +1,20 @@
 """`pipe explain`: where a row's accuracy went. It changes one thing at a time, then looks at layers."""
 
-import shlex
 from dataclasses import dataclass, replace
 
-from pipeline import events, result_files, roles
+from pipeline import events, result_files, wording
 from pipeline.convert.contract import FORMS, FP32, Form
 from pipeline.data import FAKE, Dataset
 from pipeline.devices import CPU
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import BadInput
 from pipeline.feeds import FEEDS, default_feed
-from pipeline.preprocess import FLOAT32
 from pipeline.results import Row
+from pipeline.targets import targets_for
 from stages.bench import scored
 from stages.explain import steps, suspects
 from stages.explain.findings import Layer, Step, Suspect
-from stages.export import Exporter
-from stages.options import device_for
+from stages.exporter import Exporter
 
 DEFAULT_IMAGES = 500
 _LAYER_IMAGES = 32
@@ -49,7 +47,7 @@ def explain(exporter: Exporter, named: Setting | None) -> Explanation:
     if setting.precision == "int8":
         images = scored.without_calibration(images, exporter.calibration.digests())
     images = images.take(images.stratified_order()[: job.inputs.options.limit or DEFAULT_IMAGES])
-    targets = roles.targets_for(bundle, images)
+    targets = targets_for(bundle, images)
 
     found, baseline = steps.walk(exporter, setting, feed, images, targets)
     if targets is None:
@@ -79,8 +77,7 @@ def _worst_row(exporter: Exporter) -> tuple[Setting, str]:
         return Setting("ort", CPU, next(made, "fp32")), default_feed()
     row = min(rows, key=lambda row: (row.verdict != "lost", row.agreement or 0, row.precision == "fp32"))
     events.note(f"Explaining {row.id}, the row of the newest result that is furthest from the reference.")
-    device, input_type = device_for(row.engine, row.device), row.options.get("input_type", FLOAT32)
-    return Setting(row.engine, device, row.precision, row.batch_size, input_type=input_type), row.feed
+    return row.setting, row.feed
 
 
 def _layers(exporter: Exporter, setting: Setting, images: Dataset) -> list[Layer]:
@@ -106,15 +103,13 @@ def _conclude(
     exporter: Exporter, setting: Setting, found: list[Step], layers: list[Layer], tried: list[Suspect]
 ) -> tuple[str | None, str, str | None]:
     """The cause, a sentence about it, and what to type."""
-    path = shlex.quote(str(exporter.bundle.path))
+    path = wording.command(exporter.bundle.path)
     worst = max((step for step in found[1:] if step.divergence is not None), key=lambda step: step.harm())
     if worst.name == "engine" and layers and layers[0].fault:  # engines part ways on a file that is faulty
         worst = replace(worst, name="precision", change=f"fp32 to {setting.precision}, as the engine runs it")
-    guilty = next((suspect for suspect in tried if suspect.is_likely), None)
-    if guilty and (
-        guilty.top1 - (found[0].top1 or 0) >= -(worst.top1_change or 0) or not worst.is_significant
-    ):
-        evidence = "as the model was published" if guilty.is_published else "which fits the labels better"
+    guilty = next((suspect for suspect in tried if suspect.likely), None)
+    if guilty and (guilty.top1 - (found[0].top1 or 0) >= -(worst.top1_change or 0) or not worst.significant):
+        evidence = "as the model was published" if guilty.published else "which fits the labels better"
         return (
             "preprocessing",
             f"The preprocessing looks wrong ({guilty.name}): with {guilty.flags}, {evidence}, "
@@ -126,7 +121,7 @@ def _conclude(
     effect = f"changes {worst.labels_changed:,} label(s)"
     if worst.top1_change is not None:
         effect += f" and moves top-1 by {100 * worst.top1_change:+.2f} points"
-        effect += "" if worst.is_significant else ", which is within the noise"
+        effect += "" if worst.significant else ", which is within the noise"
     sentence = f"The {worst.name} ({worst.change}) matters most: it {effect}."
     if worst.name == "precision" and layers:
         first, faulty = layers[0], [layer for layer in layers if layer.fault] or layers[:1]
@@ -134,7 +129,7 @@ def _conclude(
         names = dict.fromkeys(name for layer in faulty for name in layer.keep_float)
         if setting.precision == "bf16" or ENGINES[setting.engine].reads == "weights":
             return worst.name, sentence, "Use --precision fp32"
-        flag = shlex.quote(",".join([*steps.already_in_float(exporter, setting), *names]))
+        flag = wording.command(",".join([*steps.already_in_float(exporter, setting), *names]))
         return worst.name, sentence, f"pipe export {path} --precision {setting.precision} --keep-float {flag}"
     remedies = {
         "feed": "Use --feed pillow, which gives the reference's very pixels",

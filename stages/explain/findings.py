@@ -25,7 +25,7 @@ class Step:
     change: str
     top1: float | None = None
     top1_change: float | None = None
-    is_significant: bool = False
+    significant: bool = False
     labels_changed: int | None = None
     divergence: float | None = None
     not_finite: int = 0
@@ -34,7 +34,7 @@ class Step:
 
     def harm(self) -> tuple[bool, bool, float]:
         """A step that undoes an earlier one's damage moves the outputs as far, and is not to blame."""
-        is_gain = self.is_significant and (self.top1_change or 0) > 0
+        is_gain = self.significant and (self.top1_change or 0) > 0
         return self.not_finite > 0, not is_gain, self.divergence or 0
 
 
@@ -59,5 +59,5 @@ class Suspect:
     images: int
     top1: float
     loss_ratio: float
-    is_published: bool
-    is_likely: bool
+    published: bool
+    likely: bool

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
 
-from pipeline.engines.ort_session import open_session
 from pipeline.int8 import graph as int8_graph
 from pipeline.int8.graph import Graph
+from pipeline.int8.observe import probe
 from pipeline.int8.placement import byte_tensors
 from pipeline.int8.prune import pruned
 from pipeline.preprocess import Floats
@@ -21,7 +20,6 @@ from stages.explain.findings import Layer, decibels
 
 _POOR_DB = 15  # a sound grid gives 25 to 45
 _MUCH_CLIPPED = 0.01
-_HARD_SWISH_FLOOR = -3
 
 
 def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list[Layer]:
@@ -35,15 +33,15 @@ def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list
         if f"{name}/bytes" in rounded.makers
     }
     outputs = [layer.output for layer in exact.layers]
-    run_exact = _probe(exact, outputs)
-    run_rounded = _probe(rounded, [*outputs, *(node.input[0] for node in grids.values())])
+    run_exact = probe(exact, outputs)
+    run_rounded = probe(rounded, [*outputs, *(node.input[0] for node in grids.values())], simulate_int8=True)
     local: dict[str, Any] = defaultdict(lambda: np.zeros(4))  # signal, noise, clipped values, all values
     products: dict[int8_graph.Layer, Any] = defaultdict(float)
     for images in batches:
         before, after = run_exact(images), run_rounded(images)
         for name, node in grids.items():
             scale, zero = (rounded.constants[each] for each in node.input[1:])
-            floor = _HARD_SWISH_FLOOR if exact.only_reader(name, "HardSwish") else -math.inf
+            floor = exact.floor_of(name)
             local[name] += _rounding(np.maximum(after[node.input[0]], np.float32(floor)), float(scale), zero)
         for layer in exact.layers:
             x, y = (_by_channel(layer, values[layer.output]) for values in (before, after))
@@ -73,16 +71,6 @@ def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list
             Layer(layer.name, own_db, total_db, fault, list(dict.fromkeys([layer.name, *sharing])), clipped)
         )
     return sorted(found, key=lambda layer: -math.inf if layer.fault else layer.own_snr_db)
-
-
-def _probe(graph: Graph, tensors: list[str]) -> Any:
-    names = [name for name in dict.fromkeys(tensors) if name != graph.input]
-    model = graph.rebuilt(graph.nodes, {})
-    model.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
-    session = open_session(model.SerializeToString(), simulate_int8=True)
-    return lambda images: (
-        dict(zip(names, session.run(names, {graph.input: images}), strict=True)) | {graph.input: images}
-    )
 
 
 def _rounding(values: Floats, scale: float, zero: NDArray[Any]) -> list[float]:

@@ -18,9 +18,9 @@ from pipeline.measure.accuracy import NO_LABEL, log_softmax, require_finite
 from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.preprocess import Floats, Preprocess
 from pipeline.worker import Worker
-from stages.build import artifact_for
+from stages.artifacts import artifact_for
 from stages.explain.findings import Step
-from stages.export import Exporter
+from stages.exporter import Exporter
 
 UNROUNDED = ("fp32", "tf32")
 """TF32 rounds only inside a GPU's products, so its cost shows in the engine's step."""
@@ -48,7 +48,7 @@ def already_in_float(exporter: Exporter, setting: Setting) -> list[str]:
     if setting.precision != "int8":
         return kept_in_fp32(exporter, setting)
     made = exporter.onnx(Form.of("int8", ENGINES[setting.engine].target))
-    return list(made.details["int8"]["recipe"]["float_layers"])
+    return list(made.details["int8"]["recipe"]["keep_float"])
 
 
 def walk(

@@ -81,7 +81,7 @@ def examine(bundle: Bundle, fp32: Path, images: Dataset, targets: Indices, basel
         if start.preprocess == published:
             break
     chosen = found.get(start.preprocess)
-    return sorted(found.values(), key=lambda each: (each is not chosen, not each.is_likely, each.loss_ratio))
+    return sorted(found.values(), key=lambda each: (each is not chosen, not each.likely, each.loss_ratio))
 
 
 def _fits_better(

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline import events, label_files, workspace
-from pipeline.bundle import Bundle, Manifest, Recipe, now
+from pipeline.bundle import Bundle, MadeFrom, Manifest, now
 from pipeline.data import NAMES, open_data
 from pipeline.data.cifar import ARCHIVE_SUFFIXES
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, refuse
 from pipeline.labels import Labels
 from stages.load import sources
 from stages.load.options import LoadOptions
@@ -18,7 +18,7 @@ from stages.load.options import LoadOptions
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["LoadOptions", "load"]
+__all__ = ["LoadOptions", "load", "open_or_load"]
 
 
 def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
@@ -33,13 +33,29 @@ def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
     labels = labels_for(classes) if labels_for else loaded.labels
     if labels and len(labels.names) != classes:
         raise BadInput(
-            f"{options.labels} has {len(labels.names):,} labels, and the model has {classes:,} outputs. "
-            "Give one label for each, in the model's order."
+            f"{options.labels if isinstance(options.labels, str) else 'The list'} has {len(labels.names):,} "
+            f"labels, starting with '{next(iter(labels.names), '')}', and the model has {classes:,} outputs. "
+            "Give one label for each, in the model's order, and no title."
         )
     if assumed := [flag for name, flag in loaded.preprocess.flags().items() if name in loaded.assumed]:
-        events.note(f"The model does not say how its images were prepared. Assuming {' '.join(assumed)}.")
+        events.warn(f"The model does not say how its images were prepared. Assuming {' '.join(assumed)}.")
     manifest = Manifest(loaded.architecture, labels, loaded.preprocess, found.origin, data)
     return _store(found.name, manifest, loaded.content, options)
+
+
+def open_or_load(source: "str | nn.Module", options: LoadOptions, *, is_bundle: bool = False) -> Bundle:
+    """A bundle as it is, or a new one from anything else."""
+    if not isinstance(source, str) or not (is_bundle or workspace.is_bundle(workspace.locate(Path(source)))):
+        return load(source, options)
+    given = (
+        vars(options)
+        | vars(options.preprocess)
+        | vars(options.destination)
+        | {"model_arg": options.model_args or None}
+    )
+    groups = ("data", "preprocess", "destination", "model_args")
+    refuse("only to a new bundle", **{name: value for name, value in given.items() if name not in groups})
+    return workspace.open_bundle(Path(source))
 
 
 def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) -> Bundle:
@@ -57,17 +73,19 @@ def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) 
     if workspace.is_bundle(path) and not options.destination.overwrite:
         events.note(f"{path} holds this very model already, so its files are kept.")
         bundle = Bundle(path)
-        bundle.update(created=now(), data=manifest.data or bundle.manifest.data)
+        bundle.update(updated=now(), data=manifest.data or bundle.manifest.data)
     else:
         bundle = Bundle.create(path, manifest)
     if not bundle.is_intact(file):
-        with bundle.writing(file, Recipe()) as (draft, _):
+        with bundle.writing(file, MadeFrom()) as (draft, _):
             draft.write_bytes(content)
     return bundle
 
 
-def _open_labels(source: str) -> Callable[[int], Labels]:
+def _open_labels(source: str | tuple[str, ...]) -> Callable[[int], Labels]:
     """Read at once, so that a slip is answered early. The model's class count then settles any doubt."""
+    if isinstance(source, tuple):
+        return lambda _: Labels(source)
     if Path(source).is_file() and not source.lower().endswith(ARCHIVE_SUFFIXES):
         label_files.read_labels(Path(source))
         return partial(label_files.read_labels, Path(source))

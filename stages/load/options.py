@@ -11,7 +11,8 @@ from stages.options import Destination
 @dataclass(frozen=True)
 class LoadOptions:
     arch: str | None = None
-    labels: str | None = None
+    labels: str | tuple[str, ...] | None = None
+    """A file or a data set, or the names themselves."""
     data: str | None = None
     preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
     destination: Destination = field(default_factory=Destination)
@@ -20,6 +21,6 @@ class LoadOptions:
     """For a class that is named."""
     key: str | None = None
     """The entry of a checkpoint that holds the weights."""
-    output: str | None = None
+    onnx_output: str | None = None
     """The output of an ONNX file that holds the scores."""
     trust: bool = False

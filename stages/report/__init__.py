@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline import events, files
-from pipeline.bundle import Recipe
+from pipeline.bundle import MadeFrom
 from pipeline.errors import BadInput, require_choice
 from pipeline.result_files import REPORT, Stored
 from stages.report import tables
@@ -34,13 +34,11 @@ def write(found: Sequence[Stored], layout: str = HTML, save: Path | None = None)
     """With no `save`, a page goes into the first result's bundle, or else beside that result."""
     text, bundle = render(found, layout), found[0].bundle
     if save is None and bundle:
-        with bundle.writing(REPORT, Recipe()) as (draft, _):
+        with bundle.writing(REPORT, MadeFrom()) as (draft, _):
             draft.write_text(text, encoding="utf-8")
         return bundle.path / REPORT
     save = save or found[0].path.with_suffix(f".{layout}")
     if any(save.exists() and save.samefile(each.path) for each in found):
         raise BadInput(f"{save} is one of the results. Give --save another name.")
-    with files.draft_of(save) as draft:
-        draft.write_text(text, encoding="utf-8", newline="")
-        files.publish(draft, save)
+    files.write_bytes(save, text.encode())
     return save

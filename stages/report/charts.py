@@ -79,9 +79,7 @@ def accuracy_against_speed(shown: list[Entry]) -> dict[str, Any] | None:
         ratios = (row.speedup or {}).get("interval") or ()
         xs.append([speed, *(speed * each / (row.speedup or {})["ratio"] for each in ratios)])
         ends = compared.get("interval") or () if measure == "top1" else ()
-        ys.append(
-            [value, *(min(max(value + 100 * (end - compared["top1_difference"]), 0), 100) for end in ends)]
-        )
+        ys.append([value, *(min(max(value + 100 * (end - compared["top1_change"]), 0), 100) for end in ends)])
     result = shown[0].result
     reference = result.row(result.reference)
     floor = (

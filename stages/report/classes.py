@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline import events
-from pipeline.data import open_data
+from pipeline.data import named, open_data
 from pipeline.data.dataset import content_digest
 from pipeline.errors import PipeError
 from pipeline.images import read_image
@@ -112,7 +112,8 @@ def _pictures(result: Result, listed: list[dict[str, Any]]) -> dict[str, Image.I
         with suppress(OSError, PipeError):
             if content_digest(each["path"]) == each["digest"]:
                 found[each["digest"]] = read_image(each["path"], enough=_SIDE)
-    if wanted := {each["digest"] for each in listed if not each["path"]}:
+    is_at_hand = result.data["source"] not in named.SETS or named.is_cached(result.data["source"])
+    if is_at_hand and (wanted := {each["digest"] for each in listed if not each["path"]}):
         with suppress(OSError, PipeError), events.silenced():
             images = open_data(result.data["source"]).split(result.data["split"])
             places = {digest: at for at, digest in enumerate(images.digests) if digest in wanted}

@@ -1,7 +1,5 @@
 """The HTML report. It has no script, and fetches nothing."""
 
-import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from pipeline import wording, workspace
+from pipeline import result_files, wording, workspace
 from pipeline.bundle import Bundle
 from pipeline.data.dataset import WHOLE
 from pipeline.preprocess import FLOAT32
@@ -52,8 +50,7 @@ def _history(stored: Stored) -> list[dict[str, Any]]:
     bundle = stored.bundle or (Bundle(path) if workspace.is_bundle(path) else None)
     if bundle is None or not bundle.manifest.training:
         return []
-    held = {record.sha256 for record in bundle.manifest.files.values()}
-    is_same = any(row.artifact and row.artifact["sha256"] in held for row in stored.result.rows)
+    is_same = any(result_files.is_current(bundle, row) for row in stored.result.rows)
     return list(bundle.manifest.training["history"]) if is_same else []
 
 
@@ -73,7 +70,7 @@ def _run(result: Result, every: list[tables.Entry]) -> dict[str, Any]:
 
 def command(result: Result, row: Row) -> str:
     """What measures this row again."""
-    data, threads = result.data, re.search(r"-t(\d+)(-|$)", row.id)
+    data, setting = result.data, row.setting
     flags = {
         "--data": data["source"],
         "--split": data["split"] if data["split"] != WHOLE else None,
@@ -81,9 +78,11 @@ def command(result: Result, row: Row) -> str:
         "--keep-accuracy": result.keep_accuracy,
         **{f"--{name}": getattr(row, name) for name in ("engine", "device", "precision", "feed")},
         "--batch-size": row.batch_size,
-        "--threads": threads and threads[1],
-        "--streams": row.options.get("streams") if row.options.get("streams") != 1 else None,
-        "--input-type": row.options.get("input_type") if row.options.get("input_type") != FLOAT32 else None,
+        "--threads": setting.threads,
+        "--streams": setting.streams if setting.streams != 1 else None,
+        "--input-type": setting.input_type if setting.input_type != FLOAT32 else None,
+        "--cuda-graphs": None if setting.cuda_graphs else "off",
     }
-    words = [str(word) for pair in flags.items() if pair[1] is not None for word in pair]
-    return shlex.join(["pipe", "eval" if result.command == "eval" else "bench", result.bundle, *words])
+    words = [word for pair in flags.items() if pair[1] is not None for word in pair]
+    words += ["--skip-bad"] * bool(data.get("unreadable"))
+    return wording.command("pipe", "eval" if result.command == "eval" else "bench", result.bundle, *words)

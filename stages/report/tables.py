@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import ship, wording
+from pipeline import environment, ship, wording
 from pipeline.results import Result, Row
 
 
@@ -39,11 +39,11 @@ def verdicts(results: list[Result]) -> list[str]:
     if len(results) == 1:
         return own
     lines = [f"Run {run}: {sentence}" for run, sentence in enumerate(own, start=1)]
-    alike = {(result.data["fingerprint"], result.environment["cpu"]) for result in results}
+    alike = {(result.data["fingerprint"], str(environment.machine(result.environment))) for result in results}
     fit = [e for e in entries(results) if e.row.images_per_s and ship.may_ship(e.result, e.row)]
     if len(alike) > 1 or not fit:
         return lines
-    kind = "fed_images_per_s" if all(each.row.fed_images_per_s for each in fit) else "images_per_s"
+    kind = ship.throughput_of([each.row for each in fit])
     best = max(fit, key=lambda each: getattr(each.row, kind))
     return [
         f"Of all the runs, {best.name} has the most throughput: "
@@ -82,29 +82,30 @@ def columns_for(shown: list[Entry]) -> dict[str, Callable[[Entry], str | None]]:
 
 
 def markdown(results: list[Result]) -> str:
+    return "\n\n".join([*map(escaped, verdicts(results)), markdown_table(results)]) + "\n"
+
+
+def markdown_table(results: list[Result]) -> str:
+    """With the reason for each row that is not kept."""
     every = entries(results)
     ran = [each for each in every if each.row.status == "ok"]
     columns = columns_for(ran)
     table = [["row", "verdict", *columns], ["---", "---", *["---:"] * len(columns)]]
     for each in ran:
-        figures = (_escaped(value(each) or "") for value in columns.values())
-        table.append([_escaped(each.name), _escaped(each.row.verdict or ""), *figures])
+        figures = (escaped(value(each) or "") for value in columns.values())
+        table.append([escaped(each.name), escaped(each.row.verdict or ""), *figures])
     remarks = [
-        f"- {_escaped(f'{each.name} is {each.row.verdict or each.row.status}. {reason}')}"
+        f"- {escaped(f'{each.name} is {each.row.verdict or each.row.status}. {reason}')}"
         for each in every
         if each.row.verdict != "kept" and (reason := each.row.reason or each.row.verdict_reason)
     ]
-    blocks = [
-        *map(_escaped, verdicts(results)),
-        "\n".join(f"| {' | '.join(line)} |" for line in table),
-        "\n".join(remarks),
-    ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    blocks = "\n".join(f"| {' | '.join(line)} |" for line in table), "\n".join(remarks)
+    return "\n\n".join(filter(None, blocks))
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """Entities, since a backslash does not stop a forge from making links and mentions."""
-    risky = r"[\\`*_<>|&~@#$!]|\](?=[(\[:])|:(?=\w|//)|(?<=www)\."
+    risky = r"[\\`*<>|&~@#$!]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=\w|//)|(?<=www)\."
     return re.sub(risky, lambda found: f"&#{ord(found[0])};", wording.printable(text))
 
 
@@ -147,7 +148,7 @@ def _record(entry: Entry) -> dict[str, Any]:
     record |= {
         name: (row.comparison or {}).get(name) for name in ("labels_changed", "mcnemar_p", "images_to_decide")
     }
-    spans = {"top1_difference": (row.comparison, "top1_difference"), "speedup": (row.speedup, "ratio")}
+    spans = {"top1_change": (row.comparison, "top1_change"), "speedup": (row.speedup, "ratio")}
     for name, (found, key) in (spans | {"fed_speedup": (row.fed_speedup, "ratio")}).items():
         low, high = (found or {}).get("interval") or (None, None)
         record |= {name: (found or {}).get(key), f"{name}_low": low, f"{name}_high": high}

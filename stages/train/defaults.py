@@ -14,7 +14,7 @@ from pipeline.errors import BadInput
 from pipeline.images import stored_size
 from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
 from pipeline.preprocess import Preprocess
-from pipeline.training.settings import ALL, Settings
+from pipeline.training.settings import ALL, TrainSettings
 from pipeline.training.team import Team
 from stages.train.options import TrainOptions
 
@@ -43,7 +43,7 @@ class Task(NamedTuple):
 
 
 def with_model(options: TrainOptions, images: Dataset) -> TrainOptions:
-    if options.arch is not None or options.pretrained is not None:
+    if any(each is not None for each in (options.arch, options.pretrained, options.module)):
         return options
     if not isinstance(images.images, list):
         return replace(options, arch="cifar_resnet8" if images.source == DIGITS else "cifar_resnet20")
@@ -66,8 +66,8 @@ def whole_frame(usual: Preprocess) -> Preprocess:
     return replace(usual, resize="squash", crop_fraction=1.0)
 
 
-def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any]) -> Settings:
-    chosen = Settings(**given)
+def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any]) -> TrainSettings:
+    chosen = TrainSettings(**given)
     has_batch_norm = _has_batch_norm(task.model)
     optimizer = given.get("optimizer", "sgd" if has_batch_norm and not task.fine_tunes else "adamw")
     schedule = given.get("schedule", "step" if options.steps_given else "one-cycle")
@@ -93,7 +93,7 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
         and given.get("lr", 0) <= _MOST_WITH_FROZEN_BN[optimizer],
         "precision": precision(task.model, batch_size * math.prod(task.size), team.device),
     }
-    return replace(Settings(**usual | given), batch_size=batch_size)
+    return replace(TrainSettings(**usual | given), batch_size=batch_size)
 
 
 def threads(architecture: Architecture, preprocess: Preprocess, batch_size: int, local_ranks: int) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline import environment, roles
+from pipeline import environment
 from pipeline.augment import RESIZED_CROP
 from pipeline.bundle import Manifest
 from pipeline.data import Dataset
@@ -13,15 +13,16 @@ from pipeline.feeds import default_feed, open_feed, resident
 from pipeline.feeds.shrink import shrink
 from pipeline.feeds.tensors import Streamed, TensorFeed
 from pipeline.roles import TrainingRoles
+from pipeline.targets import renumber
 from pipeline.training.loop import Labelled
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from pipeline.training.team import Team
 
 MEMORY = "memory"
 
 
 def choose(
-    asked: str | None, images: TrainingRoles, manifest: Manifest, settings: Settings, team: Team
+    asked: str | None, images: TrainingRoles, manifest: Manifest, settings: TrainSettings, team: Team
 ) -> str:
     needed = resident.bytes_to_hold(images.training, manifest.preprocess, settings.augment)
     needed += resident.bytes_to_hold(images.judging, manifest.preprocess) // team.seat.ranks
@@ -34,7 +35,12 @@ def choose(
 
 
 def open_both(
-    name: str, images: TrainingRoles, manifest: Manifest, settings: Settings, team: Team, workers: int | None
+    name: str,
+    images: TrainingRoles,
+    manifest: Manifest,
+    settings: TrainSettings,
+    team: Team,
+    workers: int | None,
 ) -> tuple[Labelled, Labelled]:
     """The feeds for training and for judging. The second holds only this rank's share."""
     seat, preprocess, labels = team.seat, manifest.preprocess, manifest.labels
@@ -49,7 +55,7 @@ def open_both(
         return Streamed(open_feed(name, reduced, preprocess, batch_size, device, threads), team.device)
 
     def targets(dataset: Dataset) -> Indices:
-        return roles.renumber(dataset, labels) if labels else np.zeros(len(dataset), np.int64)
+        return renumber(dataset, labels) if labels else np.zeros(len(dataset), np.int64)
 
     training, judging, _ = images
     share = judging.take(np.arange(len(judging))[seat.share])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pipeline import roles
-from pipeline.bundle import BEST, LAST, TENSORBOARD, Bundle, Manifest, Recipe, now
+from pipeline.bundle import BEST, LAST, TENSORBOARD, Bundle, MadeFrom, Manifest, now
 from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
 from pipeline.models import weights
@@ -22,8 +22,9 @@ from pipeline.training import checkpoints, drawings
 from pipeline.training.board import Board
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from pipeline.training.team import Team
+from stages.train.start import Start
 
 CONFIG = "train.toml"
 _DRAWN = 12
@@ -40,12 +41,12 @@ class Keeper:
         used: dict[str, Any],
         given: dict[str, Any],
         team: Team,
-        seen_before: set[str],
+        begun: Start,
     ) -> None:
         self.path, self._manifest, self._images = path, manifest, images
-        self._team, self._seen_before = team, seen_before
+        self._team, self._begun = team, begun
         self.has_saved = False
-        self._settings = Settings(**Settings.among(used))
+        self._settings = TrainSettings(**TrainSettings.among(used))
         self._training: dict[str, Any] = (
             {"run": uuid.uuid4().hex, "given": given} | (manifest.training or {}) | {"settings": used}
         )
@@ -63,7 +64,7 @@ class Keeper:
         shown = open_feed("pillow", self._images.judging.sample(_DRAWN), bundle.preprocess, _DRAWN)
         images = torch.from_numpy(np.asarray(next(shown.batches()).whole())).to(device)
         for name, picture in drawings.draw(model, images, bundle.preprocess).items():
-            with bundle.writing(f"results/{name}.png", Recipe()) as (draft, _):
+            with bundle.writing(f"results/{name}.png", MadeFrom()) as (draft, _):
                 picture.save(draft)
 
     def close(self) -> None:
@@ -82,27 +83,27 @@ class Keeper:
     def _write(self, checkpoint: Checkpoint) -> None:
         """The last checkpoint comes first. All else follows from it, and is made again on resuming."""
         bundle, board = self._opened = self._opened or self._open()
-        with bundle.writing(LAST, Recipe()) as (draft, _):
+        with bundle.writing(LAST, MadeFrom()) as (draft, _):
             checkpoints.write(checkpoint, self._training["run"], draft)
         if checkpoint.position.is_at_best:
-            with bundle.writing(BEST, Recipe()) as (draft, _):
+            with bundle.writing(BEST, MadeFrom()) as (draft, _):
                 shutil.copyfile(bundle.path / LAST, draft)
-            weights.store(bundle, weights.serialise(checkpoint.model))
+            weights.store(bundle, self._begun.serialise(checkpoint.model))
         bundle.update(training=self._training | self._progress(checkpoint.position))
         board.show(checkpoint.position.history)
 
     def _open(self) -> tuple[Bundle, Board]:
         if self._manifest.training:
             bundle = Bundle(self.path)
-            bundle.update(created=now(), data=self._manifest.data)
+            bundle.update(updated=now(), data=self._manifest.data)
         else:
             training = self._training | self._progress(Position())
-            bundle = Bundle.create(self.path, replace(self._manifest, training=training, created=now()))
+            bundle = Bundle.create(self.path, replace(self._manifest, training=training, updated=now()))
         roles.record(bundle, roles.TRAINING, self._images.training, carved=self._images.carved)
         roles.record(bundle, roles.JUDGING, self._images.judging, carved=self._images.carved)
-        if self._seen_before:
-            roles.write(bundle, roles.PRETRAINING, sorted(self._seen_before), Recipe())
-        with bundle.writing(CONFIG, Recipe()) as (draft, _):
+        if self._begun.seen:
+            roles.write(bundle, roles.INHERITED, sorted(self._begun.seen), MadeFrom())
+        with bundle.writing(CONFIG, MadeFrom()) as (draft, _):
             draft.write_text(_as_toml(self._training["settings"], bundle.preprocess), "utf-8", "replace")
         return bundle, Board(bundle.path / TENSORBOARD)
 

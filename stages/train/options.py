@@ -5,16 +5,19 @@ import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline import events
 from pipeline.data import DIGITS, Data, open_data
 from pipeline.devices import Device
-from pipeline.errors import BadInput, flag_of, require_choice, require_range
+from pipeline.errors import BadInput, flag_of, refuse, require_choice, require_range
 from pipeline.feeds import FEEDS
 from pipeline.preprocess import PreprocessChanges
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from stages.options import MAX_THREADS, Destination, device_for
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _STEP_SETTINGS = ("step_every", "step_at", "step_factor")
 _MAX_RANKS = 64
@@ -25,9 +28,11 @@ class TrainOptions:
     data: str | None = None
     arch: str | None = None
     pretrained: str | None = None
+    module: "nn.Module | None" = None
+    """A live model, a copy of which is trained in place of an architecture."""
     model_args: dict[str, Any] = field(default_factory=dict)
     chosen: dict[str, Any] = field(default_factory=dict)
-    """The fields of Settings that were given."""
+    """The fields of TrainSettings that were given."""
     limit: int | None = None
     feed: str | None = None
     workers: int | None = None
@@ -46,7 +51,7 @@ class TrainOptions:
     """Whether a finished run of this very request in `destination` will do, since more work follows it."""
 
     def __post_init__(self) -> None:
-        Settings(**self.chosen)
+        TrainSettings(**self.chosen)
         require_range("--limit", self.limit, 2)
         require_range("--workers", self.workers, 0, MAX_THREADS)
         require_range("--threads", self.threads, 1, MAX_THREADS)
@@ -54,6 +59,15 @@ class TrainOptions:
         require_range("--log-every", self.log_every, 1)
         if self.feed is not None:
             require_choice("feed", self.feed, FEEDS)
+        if self.module is not None and not self.resumed_bundle:
+            refuse(
+                "only to an architecture, and not to a live module",
+                arch=self.arch,
+                pretrained=self.pretrained,
+                model_arg=self.model_args or None,
+                freeze=self.chosen.get("freeze") or None,
+                nproc=self.nproc,
+            )
         if self.resume_from and not self.resume:
             raise BadInput(
                 f"To continue {self.resume_from}, add --resume. For other uses, put --data, --arch or "

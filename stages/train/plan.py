@@ -18,7 +18,7 @@ from pipeline.models import blocks, catalogue, transfer
 from pipeline.models.architecture import AUTOENCODER
 from pipeline.roles import TrainingRoles
 from pipeline.training.loop import Labelled
-from pipeline.training.settings import ALL, Settings
+from pipeline.training.settings import ALL, TrainSettings
 from pipeline.training.team import Team
 from stages.train import defaults, feeding, start
 from stages.train.options import TrainOptions
@@ -31,7 +31,7 @@ class Plan:
     begun: start.Start
     manifest: Manifest
     images: TrainingRoles
-    settings: Settings
+    settings: TrainSettings
     feed: str
     threads: int
 

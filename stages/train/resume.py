@@ -11,7 +11,7 @@ from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
 from pipeline.errors import BadInput, flag_of
 from pipeline.models.architecture import AUTOENCODER
 from pipeline.preprocess import PreprocessChanges
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from stages.options import Destination
 from stages.train.options import TrainOptions, slurm_name
 
@@ -106,7 +106,7 @@ def _options_of(bundle: Bundle, given: TrainOptions) -> TrainOptions:
     if out and out.resolve() != path.resolve():
         raise BadInput(f"A run goes on in its own bundle, {path}. Leave out --out, or copy the bundle first.")
     used = training["settings"]
-    settings, first_given = Settings.among(used), Settings.among(training["given"])
+    settings, first_given = TrainSettings.among(used), TrainSettings.among(training["given"])
     changed = {name: value for name, value in given.chosen.items() if value != settings[name]}
     for name in [name for name, value in changed.items() if value == first_given.get(name)]:
         # The first command, repeated, must not undo what a later one changed.

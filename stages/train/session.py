@@ -1,12 +1,11 @@
 """One rank's part in a run, from the data to the last epoch."""
 
-import shlex
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import events, workspace
+from pipeline import events, wording, workspace
 from pipeline.bundle import Manifest
 from pipeline.data import Data
 from pipeline.errors import CheckFailed, Stopped
@@ -14,7 +13,7 @@ from pipeline.models.patchvae import PatchVae
 from pipeline.roles import TrainingRoles
 from pipeline.training import interrupts, probe, runtime
 from pipeline.training.loop import Diverged, Labelled, Manner, Trainer
-from pipeline.training.settings import Settings
+from pipeline.training.settings import TrainSettings
 from pipeline.training.team import Team
 from stages.train import plan, words
 from stages.train.keeper import Keeper
@@ -41,7 +40,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
 
     with ExitStack() as stack:
         path = team.lead(lambda: _claim(options, manifest, stack))
-        keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, given, team, begun.seen)))
+        keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, given, team, begun)))
         team.lead(lambda: _warn_of_overlap(images))
         words.introduce(path, manifest, settings, images, made.feed, team, begun.checkpoint)
         stack.enter_context(runtime.prepared(made.threads, deterministic=settings.deterministic))
@@ -62,7 +61,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
         if not is_whole:
             raise Stopped(
                 f"Stopped and saved {words.place(trainer.position)}. Continue with "
-                f"`pipe train {shlex.quote(str(path))} --resume`."
+                f"`pipe train {wording.command(path)} --resume`."
             )
     words.conclude(trainer.position, settings)
     return path
@@ -71,7 +70,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
 def _train(
     trainer: Trainer,
     judging: Labelled,
-    settings: Settings,
+    settings: TrainSettings,
     team: Team,
     keeper: Keeper,
     log_every: int | None,
@@ -112,7 +111,9 @@ def _warn_of_overlap(images: TrainingRoles) -> None:
 def _used(options: TrainOptions, manifest: Manifest, team: Team) -> dict[str, Any]:
     return {
         "data": manifest.data,
-        "arch": options.arch if options.pretrained else manifest.architecture.name,
+        "arch": options.arch
+        if options.pretrained or options.module is not None
+        else manifest.architecture.name,
         "pretrained": options.pretrained and manifest.source,
         "model_arg": options.model_args,
         "limit": options.limit,

@@ -1,5 +1,7 @@
 """The model that a run starts with: random, pretrained, or as a checkpoint left it."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +21,7 @@ from pipeline.models.pretrained import Pretrained
 from pipeline.training import checkpoints, imagenet_example
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.team import Team
-from stages.train import defaults
+from stages.train import defaults, live
 from stages.train.options import TrainOptions
 
 
@@ -35,9 +37,13 @@ class Start:
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that a foreign checkpoint was trained with, or that suit a model which is no classifier."""
     fine_tunes: bool = False
+    serialise: Callable[[transfer.State], bytes] = weights.serialise
+    """From a state dict to the bundle's weights file."""
 
 
 def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: Team) -> Start:
+    if options.module is not None:
+        return _live(options.module, options, images, labels, team)
     if options.resumed_bundle:
         manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
         return Start(catalogue.build(manifest.architecture), manifest, checkpoint=resumed)
@@ -52,6 +58,23 @@ def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: 
     preprocess = options.preprocess.apply(defaults.from_scratch(usual, architecture, images))
     architecture = catalogue.configure(architecture, preprocess.size, options.model_args)
     return Start(catalogue.build(architecture), Manifest(architecture, labels, preprocess))
+
+
+def _live(
+    module: nn.Module, options: TrainOptions, images: Dataset, labels: Labels | None, team: Team
+) -> Start:
+    assert labels is not None
+    if options.resumed_bundle:
+        manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
+        if found := transfer.misfits(resumed.model, module.state_dict()):
+            raise BadInput(
+                f"{options.resumed_bundle} trained another model. Keys {found}. Pass the same one."
+            )
+    else:
+        size = options.preprocess.size or (defaults.usual_size(images) if defaults.is_small(images) else None)
+        manifest, resumed = live.manifest_of(module, labels, replace(options.preprocess, size=size)), None
+    model = copy.deepcopy(module).to("cpu")
+    return Start(model, manifest, checkpoint=resumed, serialise=partial(live.serialise, module, manifest))
 
 
 def _autoencoder(options: TrainOptions, images: Dataset) -> Start:
@@ -137,7 +160,7 @@ def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
     if found := transfer.misfits(state, fresh):
         raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
     transfer.load(model, state)
-    seen = roles.recorded(Bundle(parent), roles.TRAINING, roles.PRETRAINING) if parent else set()
+    seen = roles.recorded(Bundle(parent), roles.TRAINING, roles.INHERITED) if parent else set()
     return Start(model, Manifest(architecture, labels, preprocess, name), head, seen, fine_tunes=True)
 
 

@@ -1,15 +1,14 @@
 """What a run says of itself."""
 
-import shlex
 from pathlib import Path
 
-from pipeline import events
+from pipeline import events, wording
 from pipeline.bundle import Manifest
 from pipeline.roles import TrainingRoles
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 from pipeline.training.loop import Trainer
-from pipeline.training.settings import ALL, Settings
+from pipeline.training.settings import ALL, TrainSettings
 from pipeline.training.team import Team
 
 _SHOWN_LABELS = 12
@@ -18,7 +17,7 @@ _SHOWN_LABELS = 12
 def introduce(
     path: Path,
     manifest: Manifest,
-    settings: Settings,
+    settings: TrainSettings,
     images: TrainingRoles,
     feed: str,
     team: Team,
@@ -73,7 +72,7 @@ def place(position: Position) -> str:
     return f"after epoch {position.epochs_done}"
 
 
-def report_step(trainer: Trainer, settings: Settings, log_every: int | None) -> None:
+def report_step(trainer: Trainer, settings: TrainSettings, log_every: int | None) -> None:
     """Means over the epoch so far."""
     tally = trainer.position.tally
     classes = trainer.objective.classes
@@ -91,7 +90,7 @@ def report_step(trainer: Trainer, settings: Settings, log_every: int | None) -> 
     )
 
 
-def report_epoch(position: Position, settings: Settings) -> None:
+def report_epoch(position: Position, settings: TrainSettings) -> None:
     epoch = position.history[-1]
     is_even = all(
         abs((each.val_balanced_top1 or 0) - (each.val_top1 or 0)) < 1e-9 for each in position.history
@@ -104,12 +103,12 @@ def report_epoch(position: Position, settings: Settings) -> None:
         "" if epoch.val_top5 is None else f"top-5 {epoch.val_top5:6.2%}",
         "" if is_even else f"balanced {epoch.val_balanced_top1:6.2%}",
         f"{epoch.images_per_s:,.0f} images/s",
-        f"(data {epoch.data_ms / (epoch.data_ms + epoch.step_ms):.0%})",
+        f"(data {epoch.data_ms / epoch.step_ms:.0%})",
     )
     events.note("  ".join(filter(None, columns)))
 
 
-def conclude(position: Position, settings: Settings) -> None:
+def conclude(position: Position, settings: TrainSettings) -> None:
     if position.epochs_done < settings.epochs:
         events.note(
             f"Stopped early after epoch {position.epochs_done}: the last {settings.patience} gained nothing. "
@@ -117,10 +116,10 @@ def conclude(position: Position, settings: Settings) -> None:
         )
 
 
-def divergence(position: Position, settings: Settings, saved_in: Path | None) -> str:
+def divergence(position: Position, settings: TrainSettings, saved_in: Path | None) -> str:
     lower = f"--lr {settings.lr / 10:g}" + (" --precision fp32" if settings.precision == "fp16" else "")
     if saved_in:
-        command = f"pipe train {shlex.quote(str(saved_in))} --resume {lower}"
+        command = f"pipe train {wording.command(saved_in)} --resume {lower}"
         advice = f"The last good checkpoint is kept: try `{command}`."
     else:
         advice = f"Nothing was saved. Try {lower} or lower, and check --mean and --std."

@@ -15,8 +15,8 @@ from pipeline.measure import clock
 from pipeline.tuning import THROUGHPUT, Tuning
 from pipeline.worker import Worker
 from stages import int8
-from stages.build import artifact_for
-from stages.export import Artifact, Exporter
+from stages.artifacts import artifact_for
+from stages.exporter import Artifact, Exporter
 from stages.options import DEFAULT_TIMEOUT, RunOptions, TuneOptions
 from stages.tune.probe import Probe
 from stages.tune.race import Race, Trial

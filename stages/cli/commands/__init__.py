@@ -14,6 +14,7 @@ BY_NAME = {
     "bench": "measuring",
     "eval": "measuring",
     "predict": "predict",
+    "pack": "files",
     "explain": "judging",
     "compare": "judging",
     "report": "judging",
@@ -22,7 +23,8 @@ BY_NAME = {
     "profile": "timing",
     "pretrain": "models",
     "summary": "models",
-    "doctor": "doctor",
+    "list": "machine",
+    "doctor": "machine",
 }
 
 

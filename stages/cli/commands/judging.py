@@ -5,13 +5,15 @@ from typing import Annotated
 
 import typer
 
+from pipeline.files import matching
 from pipeline.result_files import open_result
 from stages import compare, explain, report
 from stages.cli import findings, flags
-from stages.cli.flags import BundleFlags, DataFlags, MakeFlags, RunFlags, one, require_writable
+from stages.cli.flags import BundleFlags, DataFlags, MakeFlags, RunFlags, require_writable
 from stages.cli.terminal import Terminal, short
-from stages.export import Exporter
+from stages.exporter import Exporter
 from stages.job import Inputs, Job
+from stages.options import one
 
 
 def explain_command(
@@ -25,7 +27,7 @@ def explain_command(
     """
     setting, data_options = running.one_setting(), data.options()
     one("--feed", data_options.feeds)
-    job = Job(inputs=Inputs(data_options, make.options()), bundle=bundle.open())
+    job = Job(inputs=Inputs(data_options, make.options()), bundle=bundle.open(terminal))
     findings.explanation(terminal, job.bundle, explain.explain(Exporter(job), setting))
 
 
@@ -70,20 +72,14 @@ def report_command(
         str | None, flags.option("FORMAT", "html, md or csv. Default: by --save's suffix.")
     ] = None,
     save: Annotated[
-        Path | None,
-        typer.Option(
-            "--save",
-            "--out",
-            metavar="FILE",
-            help="Default: html goes into the bundle, and a table is printed.",
-        ),
+        Path | None, flags.option("FILE", "Default: html goes into the bundle, and a table is printed.")
     ] = None,
 ) -> None:
     """Write results up as one HTML page, or as a table.
 
     Example: pipe report cuda.json directml.json --save report.html
     """
-    layout, named = report.format_for(format, save), [*(results or ()), *([bundle] if bundle else ())]
+    layout, named = report.format_for(format, save), [*matching(results or ()), *([bundle] if bundle else ())]
     require_writable(save)
     found = [open_result(path) for path in named] or [open_result(None)]
     terminal.fields["results"] = [str(each.path.absolute()) for each in found]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pipeline.bundle import Bundle
 from pipeline.files import write_json
-from stages import bench, export, tune
+from stages import bench, tune
 from stages.bench import ranks
 from stages.cli import advice, flags, render
 from stages.cli.flags import (
@@ -18,6 +18,7 @@ from stages.cli.flags import (
     require_writable,
 )
 from stages.cli.terminal import Terminal, short
+from stages.exporter import Artifact, Exporter
 from stages.job import Inputs, Job
 
 
@@ -38,8 +39,8 @@ def tune_command(
     Example: pipe tune --objective throughput --max-latency 50
     """
     named, options = running.options(), tuning.options()
-    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
-    render.tuning(terminal, job.bundle, tune.tune(export.Exporter(job), named, options))
+    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
+    render.tuning(terminal, job.bundle, tune.tune(Exporter(job), named, options))
     advice.next_steps(terminal, job.bundle)
 
 
@@ -63,7 +64,7 @@ def bench_command(
     """
     options, timing_options, chosen = running.options(), timing.options(), selection.options(strict=strict)
     require_writable(save)
-    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
+    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
     conclude(
         terminal,
         job.bundle,
@@ -91,7 +92,7 @@ def eval_command(
     options, chosen = running.options(), selection.options()
     require_writable(save)
     with ranks.joined() as team:
-        job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open())
+        job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
         outcome = bench.evaluate(job, options, chosen, team)
     if team.seat.leads:
         conclude(terminal, job.bundle, outcome, save)
@@ -102,7 +103,7 @@ def conclude(
     bundle: Bundle,
     outcome: bench.Outcome,
     save: Path | None,
-    artifacts: list[export.Artifact] | None = None,
+    artifacts: list[Artifact] | None = None,
     report: Path | None = None,
 ) -> None:
     try:

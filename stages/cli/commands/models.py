@@ -1,10 +1,11 @@
 """The commands that make a bundle or describe a model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from pipeline.errors import refuse
 from pipeline.models.architecture import AUTOENCODER
 from stages import load, summary, train
 from stages.cli import advice, flags, render
@@ -41,17 +42,8 @@ def train_command(
 
     Example: pipe train --data cifar10 --arch cifar_resnet20 --epochs 15
     """
-    options = training.options(
-        BundleFlags(named, bundle).path(),
-        **feeding.fields(),
-        arch=arch,
-        model_args=flags.model_args(model_arg),
-        preprocess=preprocess.options(),
-        destination=destination.options(),
-    )
-    if trained := train.train(options):
-        render.bundle(terminal, trained)
-        advice.next_steps(terminal, trained)
+    model = {"arch": arch, "model_args": flags.model_args(model_arg)}
+    _train(terminal, BundleFlags(named, bundle), training, feeding, preprocess, destination, model)
 
 
 def pretrain_command(
@@ -70,17 +62,30 @@ def pretrain_command(
 
     Example: pipe pretrain --data photos --parts 16 --epochs 30
     """
-    train_command(
-        terminal,
-        named=named,
-        bundle=bundle,
-        feeding=feeding,
-        arch=AUTOENCODER,
-        model_arg=[f"{name}={value!r}" for name, value in design.model_args().items()],
-        training=training,
-        preprocess=preprocess,
-        destination=destination,
+    refuse("only where there are labels", label_smoothing=training.label_smoothing)
+    model = {"arch": AUTOENCODER, "model_args": design.model_args()}
+    _train(terminal, BundleFlags(named, bundle), training, feeding, preprocess, destination, model)
+
+
+def _train(
+    terminal: Terminal,
+    resumed: BundleFlags,
+    training: TrainingFlags,
+    feeding: FeedingFlags,
+    preprocess: PreprocessFlags,
+    destination: DestinationFlags,
+    model: dict[str, Any],
+) -> None:
+    options = training.options(
+        resumed.path(),
+        **feeding.fields(),
+        **model,
+        preprocess=preprocess.options(),
+        destination=destination.options(),
     )
+    if trained := train.train(options):
+        render.bundle(terminal, trained)
+        advice.next_steps(terminal, trained)
 
 
 def load_command(
@@ -124,7 +129,7 @@ def summary_command(
     Example: pipe summary resnet50 --size 160
     """
     if bundle:
-        source = str(BundleFlags(Path(source) if source else None, bundle).open().path)
+        source = str(BundleFlags(Path(source) if source else None, bundle).open(terminal).path)
     options = summary.SummaryOptions(
         arch, flags.model_args(model_arg), classes, PreprocessFlags(size).options()
     )

@@ -6,17 +6,18 @@ from typing import Annotated
 import typer
 
 from pipeline.errors import require_range
-from stages import export, predict
+from stages import predict
 from stages.cli import flags, predictions
 from stages.cli.flags import (
     DataFlags,
     MakeFlags,
     RunFlags,
-    one,
     require_writable,
 )
 from stages.cli.terminal import Terminal
+from stages.exporter import Exporter
 from stages.job import Inputs, Job
+from stages.options import one
 
 
 def predict_command(
@@ -47,12 +48,11 @@ def predict_command(
     require_writable(save)
     layout = predictions.layout_for(format, save, as_json=terminal.as_json)
     named, images = running.one_setting(), predict.Listing(paths)
-    exporter = export.Exporter(
-        Job(inputs=Inputs(data_options, make.options()), bundle=predict.choose_bundle(bundle))
+    exporter = Exporter(
+        Job(inputs=Inputs(data_options, make.options()), bundle=terminal.about(predict.choose_bundle(bundle)))
     )
     way = predict.choose_way(exporter, named, images)
     terminal.fields |= {
-        "bundle": str(exporter.bundle.path),
         "engine": way.setting.engine,
         "precision": way.setting.precision,
         "device": str(way.setting.device),

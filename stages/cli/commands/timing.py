@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pipeline.data import FAKE
-from pipeline.engines import Setting
-from pipeline.errors import BadInput, require_range
+from pipeline.errors import BadInput, refuse, require_range
 from pipeline.profiling.records import Detail
 from stages import bench_feed, bench_train, profile
 from stages.cli import flags, speeds
 from stages.cli.flags import BundleFlags, MakeFlags, PreprocessFlags, RunFlags, TimingFlags, option, switch
 from stages.cli.terminal import Terminal
 from stages.cli.training_flags import Augment, FeedingFlags, Nproc, StepFlags, TrainingFlags, augmentations
-from stages.export import Exporter
+from stages.exporter import Exporter
 from stages.job import Inputs, Job
-from stages.options import DataOptions, device_for
+from stages.options import DataOptions, one
 from stages.train import TrainOptions
 
 
@@ -75,7 +74,7 @@ def bench_feed_command(
     """
     kinds, place = (
         None if augment is None else augmentations(augment),
-        flags.one("--device", flags.names("--device", device)),
+        one("--device", flags.names("--device", device)),
     )
     trials = bench_feed.FeedTrials(
         flags.names("--feed", feed), batch_size, place, kinds, preprocess.options(), rounds
@@ -122,8 +121,9 @@ def profile_command(
     require_range("--top", top, 1)
     flags.require_writable(save)
     flags.require_writable(trace, "--trace")
+    refuse("only to whole batches, and not to each operator", cuda_graphs=running.cuda_graphs)
     if train or arch or step.pretrained:
-        flags.refuse(
+        refuse(
             "only to inference",
             engine=running.engine,
             streams=running.streams,
@@ -133,9 +133,9 @@ def profile_command(
         if bundle.path() and step.pretrained:
             raise BadInput("A bundle and --pretrained both name the model. Name one.")
         if bundle.path() or not (arch or step.pretrained):
-            opened = bundle.open()
+            opened = bundle.open(terminal)
             step, data = replace(step, pretrained=str(opened.path)), data or opened.manifest.data
-        batch_size = flags.one("--batch-size", flags.counts("--batch-size", running.batch_size))
+        batch_size = one("--batch-size", flags.counts("--batch-size", running.batch_size))
         feeding = FeedingFlags(
             data, batch_size, running.precision, feed=feed, device=running.device, threads=running.threads
         )
@@ -143,10 +143,10 @@ def profile_command(
             _training(feeding, step, arch, model_arg, PreprocessFlags(size)), options
         )
     else:
-        flags.refuse("only with --train", model_arg=model_arg, size=size, **vars(step))
+        refuse("only with --train", model_arg=model_arg, size=size, **vars(step))
         inputs = Inputs(DataOptions(data, feeds=flags.names("--feed", feed)), make.options())
-        setting = running.one_setting() or Setting("ort", device_for("ort", None), "fp32")
-        found = profile.profile_inference(Exporter(Job(bundle.open(), inputs)), setting, options)
+        setting = running.options().setting()
+        found = profile.profile_inference(Exporter(Job(bundle.open(terminal), inputs)), setting, options)
     if found:
         speeds.profile(terminal, found, top, save)
 

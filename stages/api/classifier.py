@@ -1,0 +1,158 @@
+"""A bundle's model, open for a service to call. On ONNX Runtime it never imports torch."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from pipeline import images as pictures
+from pipeline import workspace
+from pipeline.bundle import Bundle
+from pipeline.devices import CPU
+from pipeline.engines import Setting, objection
+from pipeline.engines.streams import Streams
+from pipeline.errors import BadInput, refuse, require_range
+from pipeline.feeds import Batch
+from pipeline.feeds.pillow import fit
+from pipeline.measure.accuracy import require_finite
+from pipeline.preprocess import UINT8, Floats, Pixels
+from stages import predict
+from stages.api import public
+from stages.api.keywords import Keywords, Place, Running
+from stages.artifacts import artifact_for
+from stages.exporter import Exporter
+from stages.job import Job
+from stages.predict import Prediction
+
+T = TypeVar("T")
+Picture = Place | bytes | bytearray | memoryview | Image.Image | NDArray[np.uint8]
+"""A file's path or content, a Pillow image, or RGB bytes as height x width x 3 (or grey, or RGBA)."""
+
+_CHANNELS = (1, 3, 4)
+_LOADING = threading.Lock()  # Pillow reads a file on first use, and not safely from two threads
+
+
+class Classifier:
+    """Any number of threads may share one. Each decodes its own images, and they take turns on the engine."""
+
+    def __init__(self, bundle: Bundle, setting: Setting, artifact: Path) -> None:
+        """Use `Classifier.open`."""
+        self._bundle, self._setting = bundle, setting
+        self.labels = tuple(map(bundle.label, range(bundle.manifest.architecture.classes)))
+        self.engine, self.device, self.precision = setting.engine, str(setting.device), setting.precision
+        self._turns = threading.Semaphore(setting.streams)
+        # A GPU's context is bound to the thread that opened it.
+        self._owner = None if setting.device == CPU else ThreadPoolExecutor(1)
+        self._streams = self._in_turn(lambda: Streams(setting, bundle, artifact))
+
+    @classmethod
+    def open(
+        cls,
+        bundle: Place,
+        *,
+        engine: str | None = None,
+        device: str | None = None,
+        precision: str | None = None,
+        batch_size: int | None = None,
+        threads: int | None = None,
+        streams: int | None = None,
+        tuned: bool = False,
+        objective: str | None = None,
+    ) -> Self:
+        """On ONNX Runtime in fp32, unless told otherwise. A file that the bundle lacks is made first."""
+        named = {"engine": engine, "device": device, "precision": precision}
+        counts = {"batch_size": batch_size, "threads": threads, "streams": streams}
+        with public():
+            exporter = Exporter(Job(workspace.open_bundle(Path(bundle))))
+            if tuned:
+                refuse("only without tuned=True", **named, **counts)
+                if not (found := next(predict.usable_tunings(exporter, objective), None)):
+                    raise BadInput(
+                        f"{bundle} has no tuning that holds on this machine. Run `pipe tune` here."
+                    )
+                setting = found.setting
+            else:
+                refuse("only with tuned=True", objective=objective)
+                setting = Keywords(Running, {**named, **counts}).running().setting()
+            if reason := objection(setting):
+                raise BadInput(reason)
+            return cls(exporter.bundle, setting, artifact_for(exporter, setting).path)
+
+    def predict(self, images: Picture | Iterable[Picture], top: int = 5) -> list[Prediction]:
+        """One prediction for each image, in order. Raises BadInput if one cannot be read."""
+        require_range("top", top, 1)
+        return [
+            Prediction(name, predict.guesses(self._bundle, row, top))
+            for names, logits in self._batches(images)
+            for name, row in zip(names, logits, strict=True)
+        ]
+
+    def logits(self, images: Picture | Iterable[Picture]) -> Floats:
+        """A row for each image, with a column for each of `labels`."""
+        none = np.empty((0, len(self.labels)), np.float32)
+        return np.concatenate([none, *(logits for _, logits in self._batches(images))])
+
+    def _batches(self, images: Picture | Iterable[Picture]) -> Iterable[tuple[list[str], Floats]]:
+        numbered, preprocess = enumerate(_several(images)), self._bundle.preprocess
+        while part := list(islice(numbered, self._setting.batch_size)):
+            names = [
+                os.fspath(each) if isinstance(each, str | os.PathLike) else f"images[{at}]"
+                for at, each in part
+            ]
+            fitted = np.stack(
+                [fit(_read(each, name), preprocess) for (_, each), name in zip(part, names, strict=True)]
+            )
+            yield names, self._infer(fitted)
+
+    def _infer(self, fitted: Pixels) -> Floats:
+        images = fitted if self._setting.input_type == UINT8 else self._bundle.preprocess.normalise(fitted)
+        with public():
+            logits = self._in_turn(lambda: self._streams.logits([Batch(images, np.arange(len(images)))]))
+        require_finite(logits)
+        return logits
+
+    def _in_turn(self, work: Callable[[], T]) -> T:
+        with self._turns:
+            return self._owner.submit(work).result() if self._owner else work()
+
+
+def _several(images: Any) -> Iterable[Any]:
+    if hasattr(images, "ndim"):
+        return images if images.ndim in (1, 4) and not _is_content(images) else [images]
+    is_one = isinstance(images, str | os.PathLike | bytes | bytearray | Image.Image)
+    return images if isinstance(images, Iterable) and not is_one and not hasattr(images, "read") else [images]
+
+
+def _is_content(image: Any) -> bool:
+    is_flat = isinstance(image, np.ndarray) and image.ndim == 1 and image.dtype == np.uint8
+    return is_flat or isinstance(image, bytes | bytearray | memoryview)
+
+
+def _read(image: Any, name: str) -> Image.Image:
+    try:
+        if isinstance(image, str | os.PathLike):
+            return pictures.read_image(name)
+        if _is_content(image) or hasattr(image, "read"):
+            return pictures.decode_image(image.read() if hasattr(image, "read") else bytes(image), name)
+        if isinstance(image, Image.Image):
+            with _LOADING:
+                return pictures.as_viewed(image, name)
+    except BadInput as error:
+        raise BadInput(pictures.on_its_own(str(error))) from error
+    if not hasattr(image, "__array__"):
+        raise BadInput(f"{name} is a {type(image).__name__}. Pass a path, bytes, a Pillow image or an array.")
+    pixels = np.asarray(image)
+    is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)
+    if pixels.dtype != np.uint8 or not is_picture or not pixels.size:
+        raise BadInput(
+            f"{name} is {pixels.dtype} of shape {pixels.shape}. Pass RGB as uint8 of shape (height, width, "
+            "3), and leave the normalising to pipe."
+        )
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).convert("RGB")

@@ -1,0 +1,99 @@
+"""Which file goes into a pack, and what was measured of it."""
+
+from dataclasses import dataclass
+
+from pipeline import events, result_files, ship
+from pipeline.bundle import Bundle
+from pipeline.convert.contract import Form
+from pipeline.devices import Device
+from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, objection
+from pipeline.errors import BadInput
+from pipeline.results import Result, Row
+from pipeline.tuning import THROUGHPUT
+from stages.exporter import Artifact, Exporter
+from stages.pack.options import DEVICES_OF, ENGINES_OF, TRITON, PackOptions
+
+
+@dataclass(frozen=True)
+class Choice:
+    setting: Setting
+    onnx: Artifact
+    result: Result | None
+    """The newest in which this file ran at this precision."""
+    rows: list[Row]
+    """Those that did so."""
+
+
+def choose(exporter: Exporter, options: PackOptions) -> Choice:
+    bundle, wanted = exporter.bundle, _wanted(options)
+    results = [each.result for each in result_files.all_in(bundle)]
+    setting = _to_ship(bundle, results, options, wanted) or wanted
+    if reason := objection(setting):
+        raise BadInput(reason)
+    onnx = exporter.onnx(Form.of(setting.precision, ENGINES[setting.engine].target, setting.input_type))
+    hashes = {onnx.sha256} | {
+        record.sha256
+        for name, record in bundle.manifest.files.items()
+        if name.startswith("engines/") and onnx.sha256 in record.made_from.inputs.values()
+    }
+    for result in results:
+        rows = [
+            row
+            for row in result.ran
+            if row.precision == setting.precision and row.artifact and row.artifact["sha256"] in hashes
+        ]
+        if rows:
+            return Choice(setting, onnx, result, rows)
+    events.warn(
+        f"{onnx.path.name} has not been scored, and the model card says so. To score it, run `pipe bench "
+        f"--engine {setting.engine} --precision {setting.precision} --data FOLDER`."
+    )
+    return Choice(setting, onnx, None, [])
+
+
+def _wanted(options: PackOptions) -> Setting:
+    """What was named, and for the rest what needs no proof."""
+    named = options.running
+    engine = "ort" if "cpu" in named.devices else ENGINES_OF[options.target][0]
+    return named.setting(engine, Device.parse(DEVICES_OF[options.target][0]))
+
+
+def _to_ship(bundle: Bundle, results: list[Result], options: PackOptions, wanted: Setting) -> Setting | None:
+    """The best of the rows that this target can run, in the newest result that timed any."""
+    named, objective = options.running, options.objective or THROUGHPUT
+    if named.precisions:
+        return None
+    # A server's device is seldom this machine's, so a row here does not choose it.
+    engines = [wanted.engine] if named.engines or options.target == TRITON else ENGINES_OF[options.target]
+    kinds = [wanted.device.kind] if named.devices or options.target == TRITON else DEVICES_OF[options.target]
+
+    def suits(row: Row) -> bool:
+        setting = row.setting
+        is_as_named = setting.input_type in (named.input_types or [setting.input_type])
+        return setting.engine in engines and setting.device.kind in kinds and is_as_named
+
+    for result in results:
+        timed = [
+            row for row in result.ran if row.rounds and suits(row) and result_files.is_current(bundle, row)
+        ]
+        fit = [
+            row
+            for row in timed
+            if ship.may_ship(result, row) and (row.precision == "fp32" or row.top1 is not None)
+        ]
+        if fit:
+            row = ship.best_for(objective, result, fit)
+            events.note(
+                f"Taking {row.id}, the best for {objective} of the measured rows that this target runs."
+            )
+            size = wanted.batch_size if named.batch_sizes else max(row.batch_size, DEFAULT_BATCH_SIZE)
+            found = row.setting
+            return Setting(
+                found.engine, Device(found.device.kind), found.precision, size, input_type=found.input_type
+            )
+        if timed:
+            break
+    events.note(
+        f"No measurement shows a faster way than {wanted} to keep the accuracy. To choose, add --precision."
+    )
+    return None

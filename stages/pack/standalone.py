@@ -1,0 +1,38 @@
+"""A folder that labels images with nothing but Pillow, NumPy and one engine."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.engines import Setting, openvino, ort_providers
+from pipeline.engines.base import allows_tf32
+from stages.pack.choice import Choice
+from stages.pack.folder import Contents
+
+SCRIPT = Path(__file__).with_name("templates") / "predict.py"
+_RUNTIMES = {"cpu": "onnxruntime", "cuda": "onnxruntime-gpu[cuda,cudnn]", "dml": "onnxruntime-directml"}
+
+
+def contents(choice: Choice, labels: str) -> Contents:
+    return {
+        "model.onnx": choice.onnx.path,
+        "labels.txt": labels,
+        "predict.py": SCRIPT,
+        "requirements.txt": "".join(f"{line}\n" for line in _requirements(choice.setting)),
+    }
+
+
+def engine_fields(setting: Setting) -> dict[str, Any]:
+    """What the script needs in order to compute as pipe did."""
+    if setting.engine == "openvino":
+        return {"engine_options": openvino.arithmetic(setting.precision)}
+    options = {"use_tf32": str(int(allows_tf32(setting.precision)))} if setting.device.kind == "cuda" else {}
+    return {"provider": ort_providers.NAMES[setting.device.kind], "engine_options": options}
+
+
+def _requirements(setting: Setting) -> list[str]:
+    if setting.engine == "openvino":
+        # Only from this version on can its telemetry be switched off from the environment.
+        engine = ["openvino>=2025.4", "openvino-telemetry>=2026.5"]
+    else:
+        engine = [f"{_RUNTIMES[setting.device.kind]}>=1.23"]
+    return ["numpy>=2.0", "pillow>=11.3", *engine]

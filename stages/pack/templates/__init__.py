@@ -1,0 +1,15 @@
+"""The text files of a pack. predict.py is copied as it is."""
+
+from pathlib import Path
+
+
+def render(name: str, /, **facts: object) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template(f"{name}.jinja").render(facts)

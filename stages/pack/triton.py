@@ -1,0 +1,88 @@
+"""A model repository for NVIDIA Triton Inference Server: the model, DALI, and an ensemble of the two."""
+
+import re
+from typing import NamedTuple
+
+from pipeline import environment, events, tensorrt_library
+from pipeline.bundle import Bundle
+from pipeline.convert.contract import INPUT, OUTPUT
+from pipeline.engines import Setting
+from pipeline.engines.base import allows_tf32
+from pipeline.errors import Unavailable
+from pipeline.feeds import dali_graph
+from pipeline.preprocess import UINT8
+from stages.build import plan
+from stages.exporter import Artifact, Exporter
+from stages.pack import templates
+from stages.pack.choice import Choice
+from stages.pack.folder import Contents
+
+ENCODED = "encoded"
+
+
+class Names(NamedTuple):
+    """Of the models. Without DALI there is only the classifier."""
+
+    classifier: str
+    preprocess: str | None = None
+    ensemble: str | None = None
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Names":
+        name = re.sub(r"[^A-Za-z0-9_-]+", "_", bundle.path.name).strip("_-") or "model"
+        if not environment.version("dali"):
+            events.warn(
+                "DALI is not installed, so the pack has no ensemble that takes encoded images. For one, pack "
+                "on Linux."
+            )
+            return cls(f"{name}_classifier")
+        return cls(f"{name}_classifier", f"{name}_preprocess", name)
+
+    @property
+    def plan_file(self) -> str:
+        return f"{self.classifier}/1/model.plan"
+
+
+def ready_plan(exporter: Exporter, setting: Setting) -> Artifact:
+    if tensorrt_library.require() != "tensorrt":
+        raise Unavailable(
+            "Triton cannot load a plan from TensorRT-RTX. Leave out --with-plan, and build it on the server; "
+            "or pack with the tensorrt package, on the server's kind of GPU."
+        )
+    return plan(exporter, setting.precision, setting.batch_size, setting.device, setting.input_type)
+
+
+def contents(bundle: Bundle, choice: Choice, names: Names, labels: str, ready: Artifact | None) -> Contents:
+    setting, preprocess = choice.setting, bundle.preprocess
+    shape = preprocess.batch_shape(setting.batch_size, setting.input_type)
+    facts = {
+        "names": names,
+        "setting": setting,
+        "tensors": {"encoded": ENCODED, "input": INPUT, "output": OUTPUT},
+        "input_type": "TYPE_UINT8" if setting.input_type == UINT8 else "TYPE_FP32",
+        "input_dims": list(shape[1:]),
+        "classes": bundle.manifest.architecture.classes,
+        "kind": "KIND_GPU" if setting.device.kind == "cuda" else "KIND_CPU",
+        "tf32": allows_tf32(setting.precision),
+    }
+    found: Contents = {
+        f"{names.classifier}/config.pbtxt": templates.render("classifier.pbtxt", **facts),
+        f"{names.classifier}/labels.txt": labels,
+        f"{names.classifier}/1/model.onnx": choice.onnx.path,
+    }
+    if setting.engine == "trt":
+        found["build_plan.sh"] = templates.render("build_plan.sh", **facts)
+    if ready:
+        found[names.plan_file] = ready.path
+    if names.ensemble:
+        graph = dali_graph.serialised(
+            ENCODED, preprocess, setting.batch_size, setting.input_type, on_gpu=setting.device.kind == "cuda"
+        )
+        found |= {
+            f"{names.preprocess}/config.pbtxt": templates.render("preprocess.pbtxt", **facts),
+            f"{names.preprocess}/1/model.dali": graph,
+            f"{names.ensemble}/config.pbtxt": templates.render("ensemble.pbtxt", **facts),
+            f"{names.ensemble}/labels.txt": labels,
+            f"{names.ensemble}/1/.keep": "",  # Triton wants the folder, and git drops an empty one
+        }
+    return found

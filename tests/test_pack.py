@@ -1,0 +1,310 @@
+"""`pipe pack`: the standalone script against the product, and Triton's configs against Triton's schema."""
+
+import importlib.util
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from google.protobuf import text_format
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline import environment, result_files, tensorrt_library
+from pipeline.errors import BadInput, CheckFailed, Unavailable
+from pipeline.feeds.pillow import fit
+from pipeline.images import read_image, walk_images
+from pipeline.preprocess import CHANNEL_ORDERS, INTERPOLATIONS, RESIZE_MODES, Preprocess
+from stages import Classifier, pack_model
+from stages.exporter import Artifact
+from stages.pack import standalone, triton
+from tests.helpers import digit_files, needs_dali, needs_openvino, photo, pipe
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("script")
+    (folder / "pack.json").write_text("{}")
+    return runpy.run_path(shutil.copy(standalone.SCRIPT, folder))
+
+
+@pytest.fixture(scope="module")
+def parse_config():
+    path = Path(sys.prefix, "triton/tritonclient/grpc/model_config_pb2.py")
+    if not path.is_file():
+        pytest.skip("Triton's schema is missing: `make test` installs it")
+    spec = importlib.util.spec_from_file_location("model_config_pb2", path)
+    spec.loader.exec_module(schema := importlib.util.module_from_spec(spec))
+    return lambda folder: text_format.Parse((folder / "config.pbtxt").read_text(), schema.ModelConfig())
+
+
+def run_alone(pack, images, tmp_path):
+    """In a Python that can import only the packages which the pack's requirements name."""
+    (site := tmp_path / "site").mkdir()
+    names = [line.partition(">")[0] for line in (pack / "requirements.txt").read_text().splitlines()]
+    for name in names:
+        package = Path(
+            importlib.util.find_spec({"pillow": "PIL"}.get(name, name).replace("-", "_")).origin
+        ).parent
+        for each in (package, *package.parent.glob(f"{name}.libs")):
+            (site / each.name).symlink_to(each)
+    command = [sys.executable, "-S", pack / "predict.py", *images]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True)
+    return done, list(map(json.loads, done.stdout.splitlines()))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--engine ort --precision fp32",
+        "--engine ort --precision int8 --input-type uint8",
+        pytest.param("--engine openvino --precision int8", marks=needs_openvino),
+    ],
+)
+def test_a_standalone_pack_gives_the_answers_of_predict_with_no_torch(digits, tmp_path, flags):
+    (tmp_path / "bad.png").write_text("no image")
+    images, flags = [*digit_files(tmp_path), "bad.png"], [*flags.split(), "--device", "cpu", "--json"]
+    made = pipe("pack", "--target", "standalone", "--out", "shipped", *flags, cwd=tmp_path).json["pack"]
+    names = ["README.md", "labels.txt", "model.onnx", "pack.json", "predict.py", "requirements.txt"]
+    assert sorted(os.listdir("shipped")) == made["files"] == names  # noqa: PTH208
+    expected = pipe("predict", *images, "--bundle", digits.path, *flags, cwd=tmp_path, status=2).json
+    shutil.rmtree(digits.path)
+    done, (*answers, bad) = run_alone(Path(made["path"]), images, tmp_path)
+    assert (done.returncode, done.stderr, bad.keys()) == (2, "", {"image", "error"})
+    assert [each["top"][0]["label"] for each in answers] == list("0123456789")
+    for answer, wanted in zip(answers, expected["predictions"], strict=False):
+        assert answer["top"] == [
+            each | {"probability": pytest.approx(each["probability"], abs=1e-5)} for each in wanted["top"]
+        ]
+
+
+@given(
+    st.builds(
+        Preprocess,
+        size=st.tuples(st.integers(1, 40), st.integers(1, 40)),
+        mean=st.just((0.1, 0.5, 0.8)),
+        std=st.just((0.2, 0.3, 0.4)),
+        resize=st.sampled_from(RESIZE_MODES),
+        crop_fraction=st.sampled_from([0.5, 0.875, 0.95, 1.0]),
+        interpolation=st.sampled_from(INTERPOLATIONS),
+        channel_order=st.sampled_from(CHANNEL_ORDERS),
+        pixel_range=st.sampled_from([1, 255]),
+    ),
+    st.integers(1, 300),
+    st.integers(1, 90),
+)
+def test_the_script_prepares_the_very_pixels_of_the_feed(script, preprocess, width, height):
+    picture = photo(width, height)
+    pixels = fit(picture, preprocess)
+    np.testing.assert_array_equal(script["prepare"](picture, asdict(preprocess), "uint8"), pixels)
+    np.testing.assert_array_equal(
+        script["prepare"](picture, asdict(preprocess)), preprocess.normalise(pixels[None])[0]
+    )
+
+
+def test_the_script_reads_every_kind_of_image_as_the_feeds_do(script, real_data):
+    paths = list(walk_images(real_data / "images"))
+    assert len(paths) > 100
+    assert [path for path in paths if script["read"](path).tobytes() != read_image(path).tobytes()] == []
+
+
+def rewrite_result(bundle, change):
+    result = result_files.newest_in(bundle).result
+    for row in result.ran:
+        change(row)
+    result.created = "2999" + result.created[4:]
+    result_files.save(bundle, result)
+    return result
+
+
+def make_int8_fastest(verdict):
+    def change(row):
+        if (row.engine, row.precision) == ("ort", "int8"):
+            row.fed_images_per_s, row.verdict, row.verdict_reason = 1e9, verdict, "As planted."
+        elif row.precision == "int8":
+            row.verdict = "lost"
+
+    return change
+
+
+def test_the_fastest_row_that_kept_the_accuracy_is_packed_and_its_card_says_how_it_was_measured(digits):
+    result = rewrite_result(digits, make_int8_fastest("kept"))
+    made = pack_model(digits.path)
+    assert (made.engine, made.precision, made.path) == (
+        "ort",
+        "int8",
+        Path("artifacts/digits-standalone").absolute(),
+    )
+    card, row = (made.path / "README.md").read_text(), result.row(made.measured[0])
+    for fact in (
+        f"{row.top1:.2%}",
+        row.id,
+        result.reference,
+        "355 images of digits (test)",
+        result.environment["cpu"].split()[0],
+    ):
+        assert fact in card
+    assert f"mean ({digits.preprocess.mean[0]:g}," in card
+    assert str(digits.path.parent) not in card
+
+
+def test_a_row_that_lost_accuracy_is_packed_only_by_name_and_fails(digits):
+    rewrite_result(digits, make_int8_fastest("lost"))
+    assert pack_model(digits.path, out="unnamed").precision != "int8"
+    with pytest.raises(CheckFailed, match="As planted") as failure:
+        pack_model(digits.path, precision="int8")
+    assert "is lost. As planted" in (failure.value.result.path / "README.md").read_text()
+
+
+def test_results_of_other_weights_are_neither_followed_nor_shown(digits):
+    from pipeline.models import weights
+
+    rewrite_result(digits, make_int8_fastest("kept"))
+    state = weights.restore(digits).state_dict()
+    weights.store(digits, weights.serialise(state | {"linear.bias": state["linear.bias"] + 0.01}))
+    made = pack_model(digits.path)
+    assert (made.precision, made.measured) == ("fp32", [])
+    assert "has not been scored" in (made.path / "README.md").read_text()
+
+
+def test_a_pack_replaces_only_a_pack_and_only_when_told(digits):
+    first = pack_model(digits.path, target="triton", out="repository")
+    (stale := first.path / "digits_classifier/1/model.plan").write_text("built from the old model")
+    (mine := first.path / "notes.txt").write_text("mine")
+    (first.path / "README.md").unlink()  # as a kill would leave it
+    assert pack_model(digits.path, target="triton", out="repository") == first
+    assert stale.exists()
+    with pytest.raises(BadInput, match="--overwrite"):
+        pack_model(digits.path, out="repository")
+    second = pack_model(digits.path, out="repository", overwrite=True)
+    assert sorted(each.name for each in first.path.iterdir()) == sorted([*second.files, mine.name])
+    with pytest.raises(BadInput, match="not a pack"):
+        pack_model(digits.path, out=digits.path, overwrite=True)
+
+
+@needs_dali
+@pytest.mark.parametrize(
+    ("asked", "platform", "file"),
+    [
+        ({}, "tensorrt_plan", "fp32"),
+        ({"precision": "int8", "input_type": "uint8"}, "tensorrt_plan", "int8-tensorrt-uint8"),
+        ({"device": "cpu", "precision": "int8"}, "onnxruntime_onnx", "int8-cpu"),
+    ],
+)
+def test_tritons_configs_parse_and_fit_one_another_and_the_model(digits, parse_config, asked, platform, file):
+    root = pack_model(digits.path, target="triton", batch_size=16, **asked).path
+    configs = {each.name: parse_config(each) for each in root.iterdir() if each.is_dir()}
+    assert all(name == config.name and (root / name / "1").is_dir() for name, config in configs.items())
+    assert {config.max_batch_size for config in configs.values()} == {16}
+    ensemble, dali, model = (configs[f"digits{suffix}"] for suffix in ("", "_preprocess", "_classifier"))
+    assert (ensemble.platform, dali.backend, model.platform) == ("ensemble", "dali", platform)
+    assert (
+        dali.HasField("dynamic_batching"),
+        model.HasField("dynamic_batching"),
+        dali.input[0].allow_ragged_batch,
+    ) == (True,) * 3
+
+    def kind(tensor):
+        return tensor.data_type, list(tensor.dims)
+
+    flowing = {each.name: kind(each) for each in ensemble.input}
+    for step in ensemble.ensemble_scheduling.step:
+        config = configs[step.model_name]
+        assert {each.name: kind(each) for each in config.input} == {
+            k: flowing[v] for k, v in step.input_map.items()
+        }
+        flowing |= {step.output_map[each.name]: kind(each) for each in config.output}
+    assert kind(ensemble.output[0]) == flowing[ensemble.output[0].name]
+
+    packed = root / model.name / "1/model.onnx"
+    assert packed.read_bytes() == (digits.path / f"onnx/{file}.onnx").read_bytes()
+    graph = onnx.load(packed).graph
+    for declared, real in zip([*model.input, *model.output], [*graph.input, *graph.output], strict=True):
+        assert (declared.name, list(declared.dims)) == (
+            real.name,
+            [d.dim_value for d in real.type.tensor_type.shape.dim[1:]],
+        )
+        type_name = (
+            declared.DESCRIPTOR.fields_by_name["data_type"]
+            .enum_type.values_by_number[declared.data_type]
+            .name
+        )
+        assert type_name == {1: "TYPE_FP32", 2: "TYPE_UINT8"}[real.type.tensor_type.elem_type]
+    for config in (model, ensemble):
+        assert (root / config.name / config.output[0].label_filename).read_text().split() == list(
+            "0123456789"
+        )
+    decodes_on_gpu = b"\x12\x03gpu" in (root / dali.name / "1/model.dali").read_bytes()  # an output's device
+    assert decodes_on_gpu == (platform == "tensorrt_plan")
+    assert not list(root.rglob("*.plan"))
+
+
+@needs_dali
+def test_the_ensemble_takes_encoded_images_to_the_answers_of_predict(digits, tmp_path):
+    from nvidia.dali import Pipeline
+
+    from pipeline.engines.ort_session import open_session
+
+    root = pack_model(digits.path, target="triton", device="cpu", precision="fp32").path
+    paths = digit_files(tmp_path)
+    graph = Pipeline.deserialize(
+        filename=str(root / "digits_preprocess/1/model.dali"), prefetch_queue_depth=1, device_id=None
+    )
+    graph.build()
+    graph.feed_input("encoded", [np.fromfile(path, np.uint8) for path in paths])
+    images = np.asarray(graph.run()[0].as_tensor())
+    (logits,) = open_session(root / "digits_classifier/1/model.onnx").run(None, {"images": images})
+    np.testing.assert_allclose(logits, Classifier.open(digits.path, device="cpu").logits(paths), atol=0.05)
+
+
+def test_the_build_script_gives_trtexec_the_profile_and_the_precision(digits, tmp_path):
+    root = pack_model(digits.path, target="triton", batch_size=4).path
+    (tmp_path / "trtexec").write_text('#!/bin/sh\nls model.onnx && echo "$@"')
+    (tmp_path / "trtexec").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    words = subprocess.check_output(["sh", root / "build_plan.sh"], env=env, text=True).split()
+    shape = "x".join(map(str, digits.preprocess.shape))
+    profile = (
+        f"--minShapes=images:1x{shape}",
+        f"--optShapes=images:4x{shape}",
+        f"--maxShapes=images:4x{shape}",
+    )
+    assert {*profile, "--onnx=model.onnx", "--saveEngine=model.plan", "--stronglyTyped", "--noTF32"} <= {
+        *words
+    }
+
+
+def test_a_plan_is_packed_on_request_with_its_gpu_and_never_from_rtx(digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorrt_library, "require", lambda: "tensorrt_rtx")
+    with pytest.raises(Unavailable, match="TensorRT-RTX"):
+        pack_model(digits.path, target="triton", with_plan=True)
+    assert not Path("artifacts/digits-triton").exists()
+
+    (built := tmp_path / "built.plan").write_bytes(b"a plan")
+    bound = {"gpu": "NVIDIA L4", "compute_capability": "8.9", "version": "10.9", "platform": "Linux-x86_64"}
+    monkeypatch.setattr(tensorrt_library, "require", lambda: "tensorrt")
+    monkeypatch.setattr(triton, "plan", lambda *_: Artifact("fp32", "l4", built, "", 6, False, bound))
+    root = pack_model(digits.path, target="triton", with_plan=True).path
+    assert (root / "digits_classifier/1/model.plan").read_bytes() == b"a plan"
+    assert json.loads((root / "pack.json").read_text())["plan"] == bound
+    assert "NVIDIA L4 (compute capability 8.9) under TensorRT 10.9" in (root / "README.md").read_text()
+
+
+def test_without_dali_the_repository_has_the_model_alone(digits, monkeypatch, notes):
+    installed = environment.version
+    monkeypatch.setattr(environment, "version", lambda name: None if name == "dali" else installed(name))
+    root = pack_model(digits.path, target="triton").path
+    assert [each.name for each in root.iterdir() if each.is_dir()] == ["digits_classifier"]
+    assert any("no ensemble" in note for note in notes)
