@@ -112,7 +112,7 @@ def test_of_two_sets_of_weights_the_choice_is_said_and_can_be_changed(notes):
     plain, averaged = fresh(), fresh()
     torch.save({"model": plain.state_dict(), "model_ema": averaged.state_dict()}, "m.pt")
     assert torch.equal(weights.restore(load("m.pt", RESNET8))(IMAGES), plain(IMAGES))
-    assert "add --key model_ema" in notes[0]
+    assert "with --key model_ema" in notes[0]
     assert torch.equal(weights.restore(load("m.pt", LoadOptions(key="model_ema")))(IMAGES), averaged(IMAGES))
     torch.save({"student": plain.state_dict(), "teacher": averaged.state_dict()}, "m.pt")
     with pytest.raises(BadInput, match="under student and teacher"):

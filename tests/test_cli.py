@@ -254,3 +254,10 @@ def test_what_libraries_say_goes_to_the_bundles_log(tmp_path):
     log = (tmp_path / "net/pipe.log").read_text()
     assert {*re.findall(r"noise from \w+ \w+", log)} == {*re.findall(r"noise from \w+ \w+", NOISY)}
     assert "pipe load noisy.py:net" in log
+
+
+def test_predict_expands_wildcards_as_windows_shells_do_not(digits, seven, tmp_path):
+    (found,) = pipe("predict", "pictures/*.png", "--bundle", "digits", "--json", cwd=tmp_path).json[
+        "predictions"
+    ]
+    assert found["top"][0]["label"] == "7"

@@ -115,3 +115,21 @@ def test_a_file_against_a_bundle(digits, tmp_path):
     ]
     assert [bool(change["failures"]) for change in changes[:3]] == [False, True, False]
     pipe("compare", "digits", "worse.json", "--max-drop", "6%", cwd=tmp_path)
+
+
+def test_a_new_driver_is_the_same_machine_and_another_gpu_is_not():
+    base, slower = run(), run(1, rate=200)
+    base.environment["gpus"] = [{"name": "L4", "cuda_driver": "12.8"}]
+    slower.environment["gpus"] = [{"name": "L4", "cuda_driver": "13.0"}]
+    assert status(base, slower) == 1
+    slower.environment["gpus"][0]["name"] = "T4"
+    assert status(base, slower) == 0
+
+
+def test_a_baseline_fed_by_dali_still_gates_where_there_is_none():
+    base, same, worse = run(), run(1), run(1, spoiled(LABELS, 0.05))
+    for each in base.rows:
+        each.id, each.feed = each.id.replace("pillow", "dali"), "dali"
+    for new in (same, worse):
+        new.environment["versions"]["dali"] = None
+    assert (status(base, same), status(base, worse)) == (0, 1)

@@ -259,7 +259,7 @@ def test_a_hung_row_fails_alone(small, tmp_path, monkeypatch):
     job = Job(small, Inputs(DataOptions(feeds=("pillow",))))
     done = bench.evaluate(job, replace(ORT, precisions=("fp16", "fp32")), Selection(timeout=6))
     assert [row.status for row in done.result.rows] == ["failed", "ok"]
-    assert "raise --timeout" in done.result.rows[0].reason
+    assert "longer --timeout" in done.result.rows[0].reason
 
 
 def test_a_batch_that_cannot_fit_fails_its_row_at_once(small):

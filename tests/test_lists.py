@@ -154,6 +154,18 @@ def test_no_namesake_stands_in_for_a_missing_image(tmp_path, there, absent, pres
     assert (found, Path(missing).exists()) == (str(tmp_path / there), False)
 
 
+def test_a_val_list_may_be_set_aside_from_the_training_folder(tmp_path):
+    touch(tmp_path, *(f"{split}/{name}.jpg" for split in ("train", "test") for name in "abcd"))
+    (tmp_path / "train.csv").write_text("a,cat\nb,dog")
+    (tmp_path / "val.csv").write_text("c,cat\nd,dog")
+    assert open_data(str(tmp_path)).split("val").images == [
+        str(tmp_path / f"train/{name}.jpg") for name in "cd"
+    ]
+    (tmp_path / "val.csv").write_text("a,cat\nd,dog")
+    with pytest.raises(BadInput, match="No image of"):
+        open_data(str(tmp_path)).split("val")
+
+
 def test_a_list_whose_images_are_all_under_another_split_says_so(tmp_path):
     touch(tmp_path, "train/a.jpg", "train/b.jpg")
     with pytest.raises(BadInput, match=r"'a' may be .*train.a\.jpg"):

@@ -42,7 +42,7 @@ def test_labels_come_from_a_data_set_and_must_match_the_head(tmp_path):
         "green",
         "red",
     )
-    with pytest.raises(BadInput, match="10 labels, and the model has 3"):
+    with pytest.raises(BadInput, match="10 labels, starting with '0', and the model has 3"):
         load("m.pt", LoadOptions("cifar_resnet8", "digits"))
 
 

@@ -43,9 +43,10 @@ def test_an_image_missed_or_repeated_is_an_error(indices):
         scorer.accuracy()
 
 
-def test_outputs_that_are_not_finite_are_an_error():
-    with pytest.raises(PipeError, match="not finite"):
-        Scorer(1, None).add(np.array([0]), np.array([[np.nan, 0]], np.float32))
+def test_an_image_whose_outputs_are_not_finite_is_wrong():
+    scorer = Scorer(2, np.array([0, 1]))
+    scorer.add(np.array([0, 1]), np.array([[np.nan, 0], [0, 1]], np.float32))
+    assert (scorer.top_labels().tolist(), scorer.accuracy().top1) == ([-1, 1], 0.5)
 
 
 @pytest.mark.parametrize(("span", "calls"), [(clock.Span(3), 3), (clock.Span(1, 2.0), 8), (clock.Span(0), 0)])

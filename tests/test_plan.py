@@ -3,9 +3,13 @@
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pipeline import devices, environment, installation, tensorrt_library
-from pipeline.engines import objection, ort, ort_session, pytorch
+from pipeline.engines import Setting, objection, ort, ort_session, pytorch
+from pipeline.results import Row
+from stages import run
 from stages.bench import plan
 from stages.options import RunOptions
 
@@ -93,3 +97,33 @@ def test_all_lists_what_cannot_run_but_does_not_demand_it(rows_on):
         rows_on("plain", everything=True, precisions=("int8",))
         == "ort cpu int8, ort dml int8, openvino cpu int8, trt cuda int8"
     )
+
+
+@given(
+    st.builds(
+        Setting,
+        st.sampled_from(["ort", "torch-compile"]),
+        st.just(devices.Device("cuda", 1)),
+        st.just("int8"),
+        st.integers(1, 99),
+        st.none() | st.integers(1, 99),
+        st.integers(1, 9),
+        st.sampled_from(["float32", "uint8"]),
+        st.booleans(),
+        st.just(False),
+        st.just(False),
+    )
+)
+def test_a_row_gives_back_its_setting(setting):
+    assert Row.of(setting, "simd").setting == setting
+
+
+def test_run_builds_no_engine_for_a_device_that_was_not_named(monkeypatch):
+    monkeypatch.setattr(tensorrt_library, "target", lambda _: "any")
+    named = [(), ("auto",), ("cpu", "cuda:1"), ("cpu",)]
+    assert [str(run._gpu_to_build_for(RunOptions(devices=each))) for each in named] == [
+        "cuda",
+        "cuda",
+        "cuda:1",
+        "None",
+    ]

@@ -80,7 +80,7 @@ def test_a_tuning_that_was_scored_as_lost_is_not_used(digits, folder, notes):
 )
 def test_the_tuning_is_used_where_it_pays(digits, folder, startup, named, expected):
     (found,) = tuning.stored(digits)
-    tuning.store(digits, replace(found, startup_s=startup, images_per_s=100))
+    tuning.store(digits, replace(found, startup_s=startup, fed_images_per_s=100))
     setting = Setting("ort", CPU, "fp32") if named else None
     way = predict.choose_way(Exporter(Job(digits)), setting, predict.Listing([folder]))
     assert (way.tuned, way.setting == found.setting) == (expected, expected)

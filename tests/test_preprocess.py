@@ -75,3 +75,8 @@ def test_a_mean_that_is_not_given_keeps_its_meaning():
 def test_refuses_senseless_values(change, message):
     with pytest.raises(BadInput, match=message):
         PreprocessChanges(**change).apply(BASE)
+
+
+def test_a_printed_crop_fraction_gives_the_same_frame():
+    preprocess = Preprocess((224, 224), (0,) * 3, (1,) * 3, crop_fraction=Preprocess.fraction_for(224, 236))
+    assert int(224 / float(preprocess.flags()["crop_fraction"].split()[1])) == 236

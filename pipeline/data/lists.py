@@ -39,6 +39,8 @@ class _Listing(NamedTuple):
     """For each split, its files with their classes."""
     numbers: dict[str, int]
     """By each class's folded name, where the list has both."""
+    may_be_in: str | None = None
+    """Another split's folder, from whose images this list was set aside."""
 
 
 def read(root: Path) -> Data | None:
@@ -63,9 +65,12 @@ def read(root: Path) -> Data | None:
         ]
     if chosen := _list_for_each_split(paths, finder):
         events.note(f"Taking the labels from {' and '.join(map(str, chosen.values()))}.")
-    for split, path in chosen.items():
+    listings = {split: _listing(path, finder, split) for split, path in chosen.items()}
+    if {"train", "val"} <= listings.keys() and _names(listings["train"]).isdisjoint(_names(listings["val"])):
+        listings["val"] = listings["val"]._replace(may_be_in="train")
+    for listing in listings.values():
         readers |= {
-            name: each for name, each in _readers(root, path, finder, split).items() if name not in in_folders
+            name: each for name, each in _readers(root, listing, finder).items() if name not in in_folders
         }
     return Data(str(root), readers) if readers else None
 
@@ -73,7 +78,8 @@ def read(root: Path) -> Data | None:
 def read_file(path: Path) -> Data:
     if _ANSWERS.search(path.stem):
         events.warn(f"By its name, {path} has guesses or placeholders. They are taken as the true labels.")
-    return Data(str(path), _readers(path, path, Finder(path.parent), WHOLE))
+    finder = Finder(path.parent)
+    return Data(str(path), _readers(path, _listing(path, finder, WHOLE), finder))
 
 
 def _split_of(path: Path) -> str:
@@ -170,8 +176,11 @@ def _class_numbers(path: Path, numbered: set[tuple[str, str]]) -> dict[str, int]
     return numbers
 
 
-def _readers(source: Path, path: Path, finder: Finder, split: str) -> _Readers:
-    listing = _listing(path, finder, split)
+def _names(listing: _Listing) -> set[str]:
+    return {name for pairs in listing.pairs.values() for name, _ in pairs}
+
+
+def _readers(source: Path, listing: _Listing, finder: Finder) -> _Readers:
     return {name: partial(_dataset, source, listing, finder, name) for name in listing.pairs}
 
 
@@ -185,7 +194,9 @@ def _dataset(source: Path, listing: _Listing, finder: Finder, split: str) -> Dat
     labels: dict[str, str] = {}
     hint, has_any = _split_of(path) if split == WHOLE else split, False
     for name, label in pairs:
-        found = finder.find(name, hint)
+        found = finder.find(name, hint) or (
+            finder.find(name, listing.may_be_in) if listing.may_be_in else None
+        )
         image, has_any = found or finder.missing(name), has_any or found is not None
         if labels.setdefault(image, name_of[label]) != name_of[label]:
             raise BadInput(f"{path} gives {name} two classes, '{labels[image]}' and '{label}'. Keep one.")

@@ -31,7 +31,7 @@ class Names:
 
     def _module_of(self, node: onnx.NodeProto) -> str:
         weight = node.input[1] if _LAYERS.search(node.op_type) and len(node.input) > 1 else ""
-        by_weight = found[1] if (found := re.match(r"(.+)[./]weight", weight)) else None
+        by_weight = found[1] if (found := re.match(r"(.+)[./](weight|W\b)", weight)) else None
         return by_weight or next(filter(None, scopes_of(node)[-1:]), node.name or node.output[0])
 
 

@@ -14,7 +14,7 @@ from stages.cli.terminal import CLOSED_PIPE, Terminal, discard
 from stages.predict import Prediction
 
 _TEXT, _JSON_LINES, _CSV = _LAYOUTS = ("text", "jsonl", "csv")
-_SUFFIXES = {".jsonl": _JSON_LINES, ".ndjson": _JSON_LINES, ".csv": _CSV}
+_SUFFIXES = {".jsonl": _JSON_LINES, ".csv": _CSV}
 
 Write = Callable[[Prediction], None]
 
