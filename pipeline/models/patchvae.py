@@ -40,7 +40,7 @@ class Design:
     categorical: bool = False
     independent: bool = False
     hard: bool = False
-    kl_weight: float = 0.02
+    kl_weight: float = 0.005
     """The variance that is put down to noise in each value. At 1, all parts but one fall out of use."""
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ def app_for(command: str) -> typer.Typer:
     """With just that command, if it is one: typer spends time on each flag of each that it has."""
     app = typer.Typer(
         help="Take an image classifier to the fastest engine that kept its accuracy. Start with `pipe run`.",
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )

@@ -1,5 +1,6 @@
 """What `list` and `doctor` found, as tables and as fields of the JSON document."""
 
+import textwrap
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
@@ -28,7 +29,7 @@ def listing(terminal: Terminal, found: dict[str, list[Any]], *, is_brief: bool) 
             for each in things:
                 terminal.say(f"{each.name:15}{each.state}")
         elif is_brief:
-            terminal.say(", ".join(things))
+            terminal.write(textwrap.fill(", ".join(things), min(terminal.width, 110)) + "\n")
             terminal.say("`pipe list architectures PATTERN` searches all of torchvision's and timm's.", "dim")
         else:
             terminal.write("".join(f"{name}\n" for name in things))

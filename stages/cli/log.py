@@ -50,16 +50,23 @@ def diverted() -> Iterator[Log]:
 
 @contextmanager
 def _logging_to(log: Log) -> Iterator[None]:
-    """At the loggers, since most libraries give theirs a handler of their own."""
-    layout = logging.Formatter("%(levelname)s %(name)s: %(message)s")
-    usual = logging.Logger.callHandlers
-    logging.Logger.callHandlers = lambda _, record: log.write(layout.format(record))  # type: ignore[method-assign, assignment]
+    """In the handlers' class, since most libraries give their loggers one of their own."""
+    usual = logging.StreamHandler.emit
+
+    def emit(handler: "logging.StreamHandler[TextIO]", record: logging.LogRecord) -> None:
+        if handler.stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            log.write(handler.format(record))
+        else:
+            usual(handler, record)
+
+    logging.StreamHandler.emit = emit  # type: ignore[method-assign, assignment]
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("pipe").setLevel(logging.INFO)
     logging.captureWarnings(True)
     try:
         yield
     finally:
-        logging.Logger.callHandlers = usual  # type: ignore[method-assign]
+        logging.StreamHandler.emit = usual  # type: ignore[method-assign]
         logging.disable()  # for those that speak as the process ends
 
 

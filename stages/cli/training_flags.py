@@ -144,7 +144,7 @@ class PatchVaeFlags:
     parts: Annotated[int | None, option("N", "How many parts there are. Default: 16.")] = None
     hidden_size: Annotated[int | None, option("N", "The length of a part's appearance. Default: 6.")] = None
     scale: Annotated[int | None, option("N", "Pixels along the side of one place. Default: 8.")] = None
-    kl_weight: Annotated[float | None, option("X", "What both divergences count for. Default: 0.02.")] = None
+    kl_weight: Annotated[float | None, option("X", "What both divergences count for. Default: 0.005.")] = None
     categorical: Annotated[bool, switch("--categorical", "Give each place exactly one part.")] = False
     independent: Annotated[bool, switch("--independent", "Give each part a decoder of its own.")] = False
     hard: Annotated[bool, switch("--hard", "Round each sample of where parts occur to 0 or 1.")] = False

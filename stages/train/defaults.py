@@ -19,7 +19,7 @@ from pipeline.training.team import Team
 from stages.train.options import TrainOptions
 
 PRETRAINED = "timm/resnet18.a1_in1k"
-PRETRAINING = {"optimizer": "adam", "lr": 1e-3, "augment": (), "balance": False, "label_smoothing": 0.0}
+PRETRAINING = {"optimizer": "adam", "lr": 3e-3, "augment": (), "balance": False, "label_smoothing": 0.0}
 _SMALL_SIDE = 64
 _SMALLEST_FOR_PRETRAINED = 128
 _MIN_STEPS_PER_EPOCH = 16
