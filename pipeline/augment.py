@@ -1,7 +1,7 @@
 """Augmentation as numbers. They are drawn here and applied by a feed, so that every feed trains alike."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -63,3 +63,9 @@ def window(
     tall = smaller(area / smaller((area * drawn[1]) ** 0.5, width), height)
     wide = smaller(area / tall, width)
     return (height - tall) * drawn[2], (width - wide) * drawn[3], tall, wide
+
+
+def in_order(kinds: Iterable[str]) -> tuple[str, ...]:
+    """So that two spellings of one setting compare equal."""
+    named = set(kinds)
+    return () if named == {NONE} else tuple(sorted(named, reverse=True))

@@ -24,7 +24,7 @@ WEIGHTS, FOREIGN_ONNX = "weights.safetensors", "model.onnx"
 LAST, BEST = "checkpoints/last.pt", "checkpoints/best.pt"
 TENSORBOARD = "tensorboard"
 _FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|tuning|results)/)?\w[\w.-]*")
-_TRAINING = {"run", "given", "settings", "finished", "best_epoch", "history"}
+_TRAINING = {"run", "given", "request", "settings", "finished", "best_epoch", "history"}
 _LOCKS = ".locks"
 
 T = TypeVar("T")

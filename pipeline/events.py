@@ -31,8 +31,18 @@ class Progress:
     """Whether a log gets this line. None leaves it to the listener's own pace."""
 
 
+@dataclass(frozen=True)
+class Saving:
+    """A run has begun to write into this bundle."""
+
+    bundle: str
+
+
+Event = Note | Progress | Saving
+
+
 class Listener(Protocol):
-    def __call__(self, event: Note | Progress, /) -> None: ...
+    def __call__(self, event: Event, /) -> None: ...
 
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
@@ -60,7 +70,7 @@ def collecting_notes() -> Iterator[list[str]]:
     """Keep the notes made inside the block, so that a result can carry them."""
     notes: list[str] = []
 
-    def keep(event: Note | Progress) -> None:
+    def keep(event: Event) -> None:
         if isinstance(event, Note) and event.text not in notes:
             notes.append(event.text)
 
@@ -68,7 +78,7 @@ def collecting_notes() -> Iterator[list[str]]:
         yield notes
 
 
-def emit(event: Note | Progress) -> None:
+def emit(event: Event) -> None:
     for listener in _listeners.get():
         listener(event)
 

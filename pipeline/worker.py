@@ -82,7 +82,7 @@ class Worker:
     def _exchange(self, request: object) -> Any:
         try:
             _send(self._requests, request)
-            while isinstance(reply := self._receive(), events.Note | events.Progress | _Pulse):
+            while isinstance(reply := self._receive(), events.Event | _Pulse):
                 if not isinstance(reply, _Pulse):
                     events.emit(reply)
         except (EOFError, OSError, pickle.UnpicklingError) as error:

@@ -136,6 +136,24 @@ def test_threads_share_a_device_too(digits, tmp_path, webgpu):
         )
 
 
+def test_each_image_is_read_before_an_iterator_moves_on(digits, tmp_path):
+    paths, classifier = digit_files(tmp_path), Classifier.open(digits.path)
+
+    def closed_again(opener):
+        for path in paths:
+            with opener(path) as opened:
+                yield opened
+
+    def one_buffer():
+        frame = np.empty_like(Image.open(paths[0]))
+        for image in closed_again(Image.open):
+            frame[:] = image
+            yield frame
+
+    for images in (closed_again(Image.open), closed_again(io.FileIO), one_buffer()):
+        assert [each.label for each in classifier.predict(images)] == list("0123456789")
+
+
 def test_a_classifier_imports_no_torch_and_prints_nothing(digits, tmp_path):
     digit_files(tmp_path)
     code = "print(stages.Classifier.open('digits').predict('7.png')[0].label, 'torch' in sys.modules)"
@@ -162,7 +180,12 @@ def test_a_live_module_is_left_as_it_is_and_its_guessed_preprocessing_is_a_warni
 
 
 def test_a_live_module_trains_and_resumes(tmp_path):
-    asked = {"data": colour_folders(tmp_path / "colours", 30), "device": "cpu", "out": "net"}
+    asked = {
+        "data": colour_folders(tmp_path / "colours", 30),
+        "device": "cpu",
+        "out": "net",
+        "augment": "none",
+    }
     stages.train_model(small_net(), epochs=2, **asked)
     bundle = stages.train_model(small_net(), epochs=5, resume=True, **asked)
     assert [epoch["epoch"] for epoch in Bundle(bundle).manifest.training["history"]] == [1, 2, 3, 4, 5]
@@ -193,6 +216,20 @@ def test_a_slip_is_refused_by_name(digits):
         stages.export_onnx(digits.path, size=64)
     with pytest.raises(BadInput, match="does not exist"):
         Classifier.open("nowhere")
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        ({"labels": {0: "cat", 1: "dog", 2: "owl"}}, "labels is a list in the model's order"),
+        ({"mean": {0.1, 0.2, 0.3}}, "mean is a list in the model's order"),
+        ({"cuda_graphs": "off"}, "cuda_graphs is True or False"),
+        ({"trust": "no"}, "trust is True or False"),
+    ],
+)
+def test_a_value_that_would_be_misread_is_refused(slip, message):
+    with pytest.raises(TypeError, match=message):
+        stages.benchmark(small_net(), **slip)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from pipeline import environment, tensorrt_library
 from pipeline.data import open_data
 from stages.cli import commands
 from stages.listing import listing
-from tests.helpers import needs_no_gpu, needs_tensorrt, pipe
+from tests.helpers import interrupt, needs_no_gpu, needs_tensorrt, pipe
 
 HEAVY = {"torch", "timm", "onnx", "onnxruntime", "sklearn", "nvidia", "tensorrt_rtx", "openvino"}
 
@@ -239,6 +240,7 @@ from torch import nn
 library = logging.getLogger("library")
 library.addHandler(logging.StreamHandler())
 library.warning("noise from a logger")
+library.warning("noise from a slip:", 3)
 warnings.warn("noise from a warning")
 os.write(2, b"noise from native code")
 
@@ -254,6 +256,12 @@ def test_what_libraries_say_goes_to_the_bundles_log(tmp_path):
     log = (tmp_path / "net/pipe.log").read_text()
     assert {*re.findall(r"noise from \w+ \w+", log)} == {*re.findall(r"noise from \w+ \w+", NOISY)}
     assert "pipe load noisy.py:net" in log
+
+
+def test_a_run_that_is_stopped_keeps_its_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "true")  # at which torch's OpenMP prints as it loads
+    interrupt("train", "--out", "net", cwd=tmp_path, after="Epoch  2 ", sent=signal.SIGINT, status=130)
+    assert "OPENMP DISPLAY" in (tmp_path / "net/pipe.log").read_text()
 
 
 def test_predict_expands_wildcards_as_windows_shells_do_not(digits, seven, tmp_path):

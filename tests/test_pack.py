@@ -90,6 +90,13 @@ def test_a_standalone_pack_gives_the_answers_of_predict_with_no_torch(digits, tm
         ]
 
 
+def test_the_scripts_class_takes_one_file_or_many(digits, tmp_path):
+    root, seven = pack_model(digits.path, engine="ort", device="cpu").path, Path(digit_files(tmp_path)[7])
+    classifier = runpy.run_path(root / "predict.py")["Classifier"]()
+    for images in (seven, str(seven), seven.read_bytes(), [seven]):
+        assert [top[0]["label"] for top in classifier.predict(images)] == ["7"]
+
+
 @given(
     st.builds(
         Preprocess,
@@ -120,11 +127,11 @@ def test_the_script_reads_every_kind_of_image_as_the_feeds_do(script, real_data)
     assert [path for path in paths if script["read"](path).tobytes() != read_image(path).tobytes()] == []
 
 
-def rewrite_result(bundle, change):
+def rewrite_result(bundle, change, year=2998):
     result = result_files.newest_in(bundle).result
     for row in result.ran:
         change(row)
-    result.created = "2999" + result.created[4:]
+    result.created = f"{year}{result.created[4:]}"
     result_files.save(bundle, result)
     return result
 
@@ -160,8 +167,10 @@ def test_the_fastest_row_that_kept_the_accuracy_is_packed_and_its_card_says_how_
     assert str(digits.path.parent) not in card
 
 
-def test_a_row_that_lost_accuracy_is_packed_only_by_name_and_fails(digits):
+@pytest.mark.parametrize("later", ["lost", "undecided", None])
+def test_a_row_that_lost_accuracy_is_packed_only_by_name_and_fails(digits, later):
     rewrite_result(digits, make_int8_fastest("lost"))
+    rewrite_result(digits, make_int8_fastest(later), 2999)
     assert pack_model(digits.path, out="unnamed").precision != "int8"
     with pytest.raises(CheckFailed, match="As planted") as failure:
         pack_model(digits.path, precision="int8")
@@ -192,6 +201,9 @@ def test_a_pack_replaces_only_a_pack_and_only_when_told(digits):
     assert sorted(each.name for each in first.path.iterdir()) == sorted([*second.files, mine.name])
     with pytest.raises(BadInput, match="not a pack"):
         pack_model(digits.path, out=digits.path, overwrite=True)
+    (first.path / "pack.json").write_text('{"name": "mine", "files": ["notes.txt"]}')
+    with pytest.raises(BadInput, match="not a pack"):
+        pack_model(digits.path, out="repository", overwrite=True)
 
 
 @needs_dali
@@ -248,6 +260,7 @@ def test_tritons_configs_parse_and_fit_one_another_and_the_model(digits, parse_c
         )
     decodes_on_gpu = b"\x12\x03gpu" in (root / dali.name / "1/model.dali").read_bytes()  # an output's device
     assert decodes_on_gpu == (platform == "tensorrt_plan")
+    assert b"dali_graph.py" not in (root / dali.name / "1/model.dali").read_bytes()
     assert not list(root.rglob("*.plan"))
 
 

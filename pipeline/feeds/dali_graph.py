@@ -1,5 +1,7 @@
 """One DALI graph for the CPU and the GPU. The device is its only difference."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pipeline import augment
@@ -20,11 +22,24 @@ def serialised(
     """For a server: from encoded files, in the input of this name, to the model's input. It needs no GPU."""
     from nvidia.dali import Pipeline, fn, types
 
-    with (pipeline := Pipeline(batch_size=batch_size, num_threads=1, device_id=None)):
+    with _without_origins(), (pipeline := Pipeline(batch_size=batch_size, num_threads=1, device_id=None)):
         files = fn.external_source(name=source, dtype=types.UINT8, ndim=1)
         images = decoded(files, preprocess, {}, encoded=True, fitted=False, on_gpu=on_gpu)
         pipeline.set_outputs(normalised(images, preprocess, {}, "CHW") if input_type == FLOAT32 else images)
     return bytes(pipeline.serialize())
+
+
+@contextmanager
+def _without_origins() -> Iterator[None]:
+    """DALI would store this machine's paths with each operator. Its only switch is private."""
+    from nvidia.dali._utils import dali_trace
+
+    was_on = dali_trace.is_tracing_enabled()
+    dali_trace.set_tracing(enabled=False)
+    try:
+        yield
+    finally:
+        dali_trace.set_tracing(enabled=was_on)
 
 
 def decoded(

@@ -20,7 +20,8 @@ from pipeline.preprocess import Preprocess
 NAMES = (PATCHVAE, AUTOENCODER)
 TRUNK_ARGS = ("encoder", "width", "scale")
 _KINDS, _SCALES = ("resnet", "pyramid"), (2, 4, 8, 16, 32)
-_PREPROCESS = Preprocess((32, 32), mean=(0.5,) * 3, std=(0.5,) * 3)
+# Smaller pictures are enlarged: with maps of 4 x 4, pretraining gained nothing over a random trunk.
+_PREPROCESS = Preprocess((64, 64), mean=(0.5,) * 3, std=(0.5,) * 3)
 _COOLING, _COLDEST = 3e-5, 0.4  # the relaxation's temperature falls from 1 at this rate for each step
 _GRID, _HIDDEN_UNITS = 4, 512
 

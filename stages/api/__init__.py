@@ -22,8 +22,8 @@ def public() -> Iterator[None]:
         raise
 
 
-def _log(event: events.Note | events.Progress) -> None:
+def _log(event: events.Event) -> None:
     if isinstance(event, events.Note):
         _LOG.log(logging.WARNING if event.warning else logging.INFO, event.text)
-    elif not event.done:
+    elif isinstance(event, events.Progress) and not event.done:
         _LOG.debug(event.activity)

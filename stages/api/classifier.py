@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -100,16 +100,14 @@ class Classifier:
         return np.concatenate([none, *(logits for _, logits in self._batches(images))])
 
     def _batches(self, images: Picture | Iterable[Picture]) -> Iterable[tuple[list[str], Floats]]:
-        numbered, preprocess = enumerate(_several(images)), self._bundle.preprocess
-        while part := list(islice(numbered, self._setting.batch_size)):
-            names = [
-                os.fspath(each) if isinstance(each, str | os.PathLike) else f"images[{at}]"
-                for at, each in part
-            ]
-            fitted = np.stack(
-                [fit(_read(each, name), preprocess) for (_, each), name in zip(part, names, strict=True)]
-            )
-            yield names, self._infer(fitted)
+        prepared = starmap(self._prepare, enumerate(_several(images)))
+        while part := list(islice(prepared, self._setting.batch_size)):
+            yield [name for name, _ in part], self._infer(np.stack([pixels for _, pixels in part]))
+
+    def _prepare(self, place: int, image: Any) -> tuple[str, Pixels]:
+        """Before the next is asked for, since an iterator may close this one or draw over it."""
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"images[{place}]"
+        return name, fit(_read(image, name), self._bundle.preprocess)
 
     def _infer(self, fitted: Pixels) -> Floats:
         images = fitted if self._setting.input_type == UINT8 else self._bundle.preprocess.normalise(fitted)

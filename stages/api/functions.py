@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
-from pipeline import result_files
+from pipeline import augment, result_files
 from pipeline.errors import PipeError
 from pipeline.results import Result
 from pipeline.training.settings import TrainSettings
@@ -39,16 +39,17 @@ def train_model(model: "nn.Module | None" = None, **keywords: Unpack[Training]) 
     if model is not None and not hasattr(model, "state_dict"):
         raise TypeError("model is a torch.nn.Module. Name any other as arch= or pretrained=.")
     given = Keywords(Training, keywords)
-    listed = {
-        name: tuple(sorted(given.each(name), reverse=name == "augment"))
-        for name in given.some("augment", "step_at")
-    }
+    chosen = TrainSettings.among(given.given)
+    if "augment" in chosen:
+        chosen["augment"] = augment.in_order(given.each("augment"))
+    if "step_at" in chosen:
+        chosen["step_at"] = tuple(sorted(given.each("step_at")))
     options = train.TrainOptions(
         **given.some("data", "arch", "pretrained", "limit", "feed", "workers", "skip_bad"),
         **given.some("device", "threads", "nproc", "compile", "resume"),
         module=model,
         model_args=given.loading().model_args,
-        chosen=TrainSettings.among(given.given | listed),
+        chosen=chosen,
         preprocess=given.preprocess(),
         destination=given.destination(),
     )

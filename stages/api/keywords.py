@@ -1,7 +1,7 @@
 """The API's keywords, each named after its flag, and how they become a stage's options."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,6 +12,7 @@ from stages.load import LoadOptions
 from stages.options import DataOptions, Destination, MakeOptions, RunOptions
 
 Place = str | os.PathLike[str]
+_ORDERED = ("labels", "size", "mean", "std")
 
 
 class NewBundle(TypedDict, total=False):
@@ -114,11 +115,13 @@ class Keywords:
         known = kind.__optional_keys__
         for name in given.keys() - known:
             raise TypeError(f"There is no keyword '{name}' here.{near_matches(name, known)}")
-        self.given = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in given.items()
-            if value is not None
-        }
+        self.given = {name: _plain(value) for name, value in given.items() if value is not None}
+        for name, value in self.given.items():
+            is_switch = kind.__annotations__[name] in (bool, bool | Sequence[bool])
+            if is_switch and any(each not in (True, False) for each in self.each(name)):
+                raise TypeError(f"{name} is True or False, and not {value!r}.")
+            if name in _ORDERED and isinstance(value, Mapping | Set):
+                raise TypeError(f"{name} is a list in the model's order, and not a {type(value).__name__}.")
 
     def some(self, *names: str) -> dict[str, Any]:
         return {name: self.given[name] for name in names if name in self.given}
@@ -179,6 +182,12 @@ class Keywords:
             "cuda_graphs",
         )
         return RunOptions(*(tuple(dict.fromkeys(self.each(name))) for name in names))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return tuple(value) if isinstance(value, Iterator) else value
 
 
 def _is_several(value: Any) -> bool:

@@ -5,13 +5,14 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
+from pipeline import events
 from stages.cli import tables
 from stages.cli.terminal import Terminal, plain, short
 from stages.doctor import Check
 from stages.listing import BundleSummary
 
 
-def listing(terminal: Terminal, found: dict[str, list[Any]], *, is_brief: bool) -> None:
+def listing(terminal: Terminal, found: dict[str, list[Any]], pattern: str | None, *, is_brief: bool) -> None:
     terminal.fields |= {
         kind: [each if isinstance(each, str) else asdict(each) for each in things]
         for kind, things in found.items()
@@ -21,7 +22,9 @@ def listing(terminal: Terminal, found: dict[str, list[Any]], *, is_brief: bool) 
             if place:
                 terminal.say()
             terminal.say(kind.replace("_", " ").capitalize(), "bold")
-        if kind == "bundles" and things:
+        if pattern and not things:
+            events.note(f"None match '{pattern}'.")
+        elif kind == "bundles" and things:
             _bundles(terminal, things)
         elif kind == "bundles":
             terminal.say("None under artifacts/. `pipe run`, `pipe train` and `pipe load` make one.")

@@ -55,7 +55,10 @@ def _logging_to(log: Log) -> Iterator[None]:
 
     def emit(handler: "logging.StreamHandler[TextIO]", record: logging.LogRecord) -> None:
         if handler.stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            log.write(handler.format(record))
+            try:
+                log.write(handler.format(record))
+            except Exception:  # as with the usual handler, a slip in a message must not end the work
+                log.write(f"{record.name}: {record.msg!r} % {record.args!r}")
         else:
             usual(handler, record)
 

@@ -97,9 +97,11 @@ class Terminal:
     def width(self) -> int:
         return self._out.width
 
-    def __call__(self, event: events.Note | events.Progress) -> None:
+    def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Progress):
             self._show_progress(event)
+        elif isinstance(event, events.Saving):
+            self.fields["bundle"] = event.bundle
         elif event.text not in self._said:
             self._said.add(event.text)
             text = plain(f"Warning: {event.text}", "yellow") if event.warning else plain(event.text, "dim")

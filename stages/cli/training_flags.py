@@ -162,6 +162,4 @@ def _blocks(text: str) -> int | str:
 
 
 def augmentations(text: str) -> tuple[str, ...]:
-    """In a fixed order, so that two spellings of one setting compare equal."""
-    kinds = {_AUGMENT_NAMES.get(name, name) for name in flags.names("--augment", _spelt(text))}
-    return () if kinds == {augment.NONE} else tuple(sorted(kinds, reverse=True))
+    return augment.in_order(_AUGMENT_NAMES.get(name, name) for name in flags.names("--augment", _spelt(text)))

@@ -9,7 +9,7 @@ from pipeline.wording import printable
 from stages.exporter import Exporter, budget_error
 from stages.job import Job
 from stages.pack import card, folder, standalone, triton
-from stages.pack.choice import Choice, choose
+from stages.pack.choice import Choice, choose, loss_among
 from stages.pack.options import TRITON, PackOptions
 
 __all__ = ["Pack", "PackOptions", "pack"]
@@ -69,7 +69,7 @@ def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
 
 
 def _loss(choice: Choice) -> CheckFailed | None:
-    for row in (row for row in choice.rows if row.verdict == "lost" and row.engine == choice.setting.engine):
+    if row := loss_among(choice.rows, choice.setting.engine):
         return CheckFailed(
             f"The packed model lost accuracy as {row.id}. {row.verdict_reason} Pack another --precision."
         )

@@ -19,7 +19,8 @@ class Choice:
     setting: Setting
     onnx: Artifact
     result: Result | None
-    """The newest in which this file ran at this precision."""
+    """Of those in which this file ran at this precision: the newest that settles whether it kept the
+    accuracy on this engine, or else the newest."""
     rows: list[Row]
     """Those that did so."""
 
@@ -36,19 +37,35 @@ def choose(exporter: Exporter, options: PackOptions) -> Choice:
         for name, record in bundle.manifest.files.items()
         if name.startswith("engines/") and onnx.sha256 in record.made_from.inputs.values()
     }
-    for result in results:
-        rows = [
-            row
-            for row in result.ran
-            if row.precision == setting.precision and row.artifact and row.artifact["sha256"] in hashes
-        ]
-        if rows:
-            return Choice(setting, onnx, result, rows)
+    if runs := _runs(results, setting, hashes):
+        return Choice(setting, onnx, *runs[0])
     events.warn(
         f"{onnx.path.name} has not been scored, and the model card says so. To score it, run `pipe bench "
         f"--engine {setting.engine} --precision {setting.precision} --data FOLDER`."
     )
     return Choice(setting, onnx, None, [])
+
+
+def loss_among(rows: list[Row], engine: str) -> Row | None:
+    return next((row for row in rows if (row.engine, row.verdict) == (engine, "lost")), None)
+
+
+def _runs(results: list[Result], setting: Setting, hashes: set[str]) -> list[tuple[Result, list[Row]]]:
+    """Those with a verdict come first, so that a quick look later does not hide a loss."""
+
+    def ran_it(row: Row) -> bool:
+        return row.precision == setting.precision and bool(row.artifact and row.artifact["sha256"] in hashes)
+
+    def settles(row: Row) -> bool:
+        return row.engine == setting.engine and row.verdict in ("kept", "lost")
+
+    runs = [(result, rows) for result in results if (rows := list(filter(ran_it, result.ran)))]
+    return sorted(runs, key=lambda run: not any(map(settles, run[1])))
+
+
+def _has_lost(results: list[Result], row: Row) -> bool:
+    runs = _runs(results, row.setting, {row.artifact["sha256"]} if row.artifact else set())
+    return row.verdict != "kept" and bool(runs and loss_among(runs[0][1], row.engine))
 
 
 def _wanted(options: PackOptions) -> Setting:
@@ -79,7 +96,9 @@ def _to_ship(bundle: Bundle, results: list[Result], options: PackOptions, wanted
         fit = [
             row
             for row in timed
-            if ship.may_ship(result, row) and (row.precision == "fp32" or row.top1 is not None)
+            if ship.may_ship(result, row)
+            and (row.precision == "fp32" or row.top1 is not None)
+            and not _has_lost(results, row)
         ]
         if fit:
             row = ship.best_for(objective, result, fit)

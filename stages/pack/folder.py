@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from pipeline import files
@@ -19,7 +20,7 @@ def require_free(folder: Path) -> None:
     is_empty = not folder.exists() or (
         folder.is_dir() and all(is_litter(each.name) for each in folder.iterdir())
     )
-    if not (is_empty or (folder / INDEX).is_file()):
+    if not (is_empty or _index_of(folder)):
         raise BadInput(f"{folder} holds files that are not a pack. Choose an empty or new folder for --out.")
 
 
@@ -49,14 +50,18 @@ def _holds(path: Path, content: str | bytes | Path) -> bool:
     return files.sha256(path) == wanted
 
 
+def _index_of(folder: Path) -> list[str]:
+    """Empty unless pipe wrote it: other tools have a file of the same name."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        index = json.loads((folder / INDEX).read_bytes())
+        if index["command"] == "pack":
+            return list(map(str, index["files"]))
+    return []
+
+
 def _listed_in(folder: Path) -> list[Path]:
     """With any plan that was built from the old model, which would go on serving it."""
-    try:
-        listed = [
-            folder / name for name in json.loads((folder / INDEX).read_bytes())["files"] if name != INDEX
-        ]
-    except (ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{folder / INDEX} is not one that pipe wrote. Choose another --out.") from error
+    listed = [folder / name for name in _index_of(folder) if name != INDEX]
     return listed + [path.with_suffix(".plan") for path in listed if path.suffix == ".onnx"]
 
 

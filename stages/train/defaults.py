@@ -12,7 +12,7 @@ from pipeline import augment, environment, events
 from pipeline.data import DIGITS, Dataset
 from pipeline.errors import BadInput
 from pipeline.images import stored_size
-from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
+from pipeline.models.architecture import Architecture
 from pipeline.preprocess import Preprocess
 from pipeline.training.settings import ALL, TrainSettings
 from pipeline.training.team import Team
@@ -56,8 +56,6 @@ def with_model(options: TrainOptions, images: Dataset) -> TrainOptions:
 def from_scratch(usual: Preprocess, architecture: Architecture, images: Dataset) -> Preprocess:
     """A CIFAR ResNet takes small pictures at their own size."""
     size = usual_size(images)
-    if architecture.name in (PATCHVAE, AUTOENCODER):  # whose maps must tile the picture, at any scale
-        return usual if max(size) <= max(usual.size) else replace(usual, size=(_SMALL_SIDE, _SMALL_SIDE))
     return replace(usual, size=size) if _is_cifar_net(architecture) and max(size) <= _SMALL_SIDE else usual
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import roles
+from pipeline import events, roles
 from pipeline.bundle import BEST, LAST, TENSORBOARD, Bundle, MadeFrom, Manifest, now
 from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
@@ -39,7 +39,7 @@ class Keeper:
         manifest: Manifest,
         images: TrainingRoles,
         used: dict[str, Any],
-        given: dict[str, Any],
+        asked: dict[str, Any],
         team: Team,
         begun: Start,
     ) -> None:
@@ -48,7 +48,7 @@ class Keeper:
         self.has_saved = False
         self._settings = TrainSettings(**TrainSettings.among(used))
         self._training: dict[str, Any] = (
-            {"run": uuid.uuid4().hex, "given": given} | (manifest.training or {}) | {"settings": used}
+            {"run": uuid.uuid4().hex, **asked} | (manifest.training or {}) | {"settings": used}
         )
         self._opened: tuple[Bundle, Board] | None = None
         team.lead(self._require_same_images)
@@ -99,6 +99,7 @@ class Keeper:
         else:
             training = self._training | self._progress(Position())
             bundle = Bundle.create(self.path, replace(self._manifest, training=training, updated=now()))
+        events.emit(events.Saving(str(bundle.path)))
         roles.record(bundle, roles.TRAINING, self._images.training, carved=self._images.carved)
         roles.record(bundle, roles.JUDGING, self._images.judging, carved=self._images.carved)
         if self._begun.seen:

@@ -47,7 +47,7 @@ def _same_request(options: TrainOptions) -> Bundle | None:
     out, overwrite = options.destination.out, options.destination.overwrite
     with suppress(BadInput):
         training = Bundle(out).manifest.training if out and not overwrite else None
-        if out and training and training["given"].get("request") == options.request:
+        if out and training and training["request"] == options.request:
             return Bundle(out) if options.keeps_finished or not training["finished"] else None
     return None
 

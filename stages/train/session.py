@@ -23,11 +23,8 @@ _SECONDS_BETWEEN_SAVES = 600  # within an epoch: the most that a kill can cost
 
 
 def run(options: TrainOptions, data: Data, team: Team) -> Path:
-    given = options.chosen | {
-        "arch": options.arch,
-        "pretrained": options.pretrained,
-        "request": options.request,
-    }
+    given = options.chosen | {"arch": options.arch, "pretrained": options.pretrained}
+    asked = {"given": given, "request": options.request}
     made = plan.make(options, data, team)
     options, begun, manifest, images, settings = (
         made.options,
@@ -40,7 +37,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
 
     with ExitStack() as stack:
         path = team.lead(lambda: _claim(options, manifest, stack))
-        keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, given, team, begun)))
+        keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, asked, team, begun)))
         team.lead(lambda: _warn_of_overlap(images))
         words.introduce(path, manifest, settings, images, made.feed, team, begun.checkpoint)
         stack.enter_context(runtime.prepared(made.threads, deterministic=settings.deterministic))

@@ -48,7 +48,7 @@ def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: 
         manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
         return Start(catalogue.build(manifest.architecture), manifest, checkpoint=resumed)
     if labels is None:
-        return _autoencoder(options, images)
+        return _autoencoder(options)
     if options.resume_from:
         return _continued(options.resume_from, options, labels)
     if options.pretrained is not None:
@@ -77,7 +77,7 @@ def _live(
     return Start(model, manifest, checkpoint=resumed, serialise=partial(live.serialise, module, manifest))
 
 
-def _autoencoder(options: TrainOptions, images: Dataset) -> Start:
+def _autoencoder(options: TrainOptions) -> Start:
     for flag, value in {
         "--pretrained": options.pretrained,
         "--freeze": options.chosen.get("freeze"),
@@ -87,7 +87,7 @@ def _autoencoder(options: TrainOptions, images: Dataset) -> Start:
             raise BadInput(f"{flag} does not apply to pretraining. Leave it out.")
     architecture, usual = catalogue.describe(AUTOENCODER, 0)
     architecture = replace(architecture, args=options.model_args)
-    preprocess = options.preprocess.apply(defaults.from_scratch(usual, architecture, images))
+    preprocess = options.preprocess.apply(usual)
     return Start(
         catalogue.build(architecture), Manifest(architecture, None, preprocess), settings=defaults.PRETRAINING
     )

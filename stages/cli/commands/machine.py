@@ -23,7 +23,8 @@ def list_command(
 
     Example: pipe list architectures resnet
     """
-    inventory.listing(terminal, listing.listing(kind and kind.lower(), pattern), is_brief=kind is None)
+    found = listing.listing(kind and kind.lower(), pattern)
+    inventory.listing(terminal, found, pattern, is_brief=kind is None)
 
 
 def doctor_command(terminal: Terminal) -> None:

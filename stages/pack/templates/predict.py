@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+File = str | Path | bytes
 HERE = Path(__file__).parent
 PACK = json.loads((HERE / "pack.json").read_bytes())
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
@@ -26,7 +27,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 
-def read(source: str | Path | bytes) -> Image.Image:
+def read(source: File) -> Image.Image:
     """Upright, and in 8-bit RGB."""
     with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as opened:
         image = ImageOps.exif_transpose(opened)
@@ -92,8 +93,11 @@ class Classifier:
         self._run = open_model()
         self._turn = nullcontext() if PACK["device"] == "cpu" else threading.Lock()
 
-    def predict(self, images: Sequence[str | Path | bytes], top: int = 5) -> list[list[dict[str, Any]]]:
+    def predict(self, images: File | Sequence[File], top: int = 5) -> list[list[dict[str, Any]]]:
         """For each file, by its path or its content, the likeliest labels."""
+        if top < 1:
+            raise ValueError(f"top must be 1 or more, not {top}.")
+        images = [images] if isinstance(images, File) else images
         found, step = [], PACK["batch_size"]
         for part in (images[at : at + step] for at in range(0, len(images), step)):
             batch = np.array([prepare(read(each), PACK["preprocess"], PACK["input_type"]) for each in part])
@@ -114,6 +118,8 @@ def main() -> int:
     parser.add_argument("images", nargs="+", metavar="IMAGE")
     parser.add_argument("--top", type=int, default=5)
     arguments, status = parser.parse_args(), 0
+    if arguments.top < 1:
+        parser.error("--top must be 1 or more")
     classifier = Classifier()
     for image in arguments.images:
         try:
