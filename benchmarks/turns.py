@@ -4,9 +4,10 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,43 +21,73 @@ _WARM_UP_LINES = 64
 Samples = dict[str, list[float]]
 
 
-class _Stream:
-    """A command that prints a line for each image. Out of its turn it is frozen, with all its children."""
+class _Command:
+    """Out of its turn it is frozen, with all its children."""
+
+    def __init__(self, command: Sequence[object], stdout: Any = subprocess.PIPE) -> None:
+        environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+        self.process = subprocess.Popen(list(map(str, command)), stdout=stdout, env=environment)
+        self._family: list[psutil.Process] = []
+
+    def close(self) -> None:
+        self.tell("kill")
+        self.process.wait()
+
+    def tell(self, action: str) -> None:
+        if self.process.returncode is not None:  # its id may be another's by now
+            return
+        if action != "resume":  # looked up while it runs, and never on the clock of a frozen process
+            with suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(self.process.pid)
+                self._family = [parent, *parent.children(recursive=True)]
+        for process in self._family:
+            with suppress(psutil.NoSuchProcess):
+                getattr(process, action)()
+
+
+class _Stream(_Command):
+    """A command that prints a line for each image."""
 
     def __init__(self, command: Sequence[object]) -> None:
-        environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
-        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, env=environment)
+        super().__init__(command)
         lines = 0
         while lines < _WARM_UP_LINES:
             lines += self._read()
-        self._tell("suspend")
+        self.tell("suspend")
 
     def images_per_s(self, seconds: float) -> float:
         """A turn ends as a batch does, so the next starts with as much work in hand as this one did."""
         lines, started = 0, time.perf_counter()
-        self._tell("resume")
+        self.tell("resume")
         while time.perf_counter() - started < seconds:
             lines += self._read()
-        self._tell("suspend")
+        self.tell("suspend")
         return lines / (time.perf_counter() - started)
 
-    def close(self) -> None:
-        self._tell("kill")
-        self._process.wait()
-
     def _read(self) -> int:
-        assert self._process.stdout
-        if not (text := os.read(self._process.stdout.fileno(), 1 << 20)):
-            sys.exit(f"{self._process.args!r} ended early.")
+        assert self.process.stdout
+        if not (text := os.read(self.process.stdout.fileno(), 1 << 20)):
+            sys.exit(f"{self.process.args!r} ended early.")
         return text.count(b"\n")
 
-    def _tell(self, action: str) -> None:
-        if action != "resume":  # looked up while it runs, and never on the clock of a frozen process
-            parent = psutil.Process(self._process.pid)
-            self._family = [parent, *parent.children(recursive=True)]
-        for process in self._family:
-            with suppress(psutil.NoSuchProcess):
-                getattr(process, action)()
+
+def outputs_in_turns(commands: Sequence[Sequence[object]], seconds: float) -> list[bytes]:
+    """One that has ended keeps its turn, so that every command's clock is slowed alike to the end."""
+    with ExitStack() as stack:
+        outputs, running = [stack.enter_context(tempfile.TemporaryFile()) for _ in commands], []
+        for command, output in zip(commands, outputs, strict=True):
+            running.append(stack.enter_context(closing(_Command(command, output))))
+            running[-1].tell("suspend")
+        while any(each.process.poll() is None for each in running):
+            for each in running:
+                each.tell("resume")
+                time.sleep(seconds)
+                each.tell("suspend")
+        for each, output in zip(running, outputs, strict=True):
+            if each.process.returncode:
+                sys.exit(f"{each.process.args!r} failed.")
+            output.seek(0)
+        return [output.read() for output in outputs]
 
 
 def race_streams(commands: Mapping[str, Sequence[object]], rounds: int, seconds: float) -> Samples:

@@ -49,7 +49,8 @@ def _name(source: str) -> str:
 def _origin(manifest: Manifest) -> str:
     if not manifest.training:
         return f"loaded from {_name(manifest.source or 'a file')}"
-    how = f"fine-tuned from {_name(manifest.source)}" if manifest.source else "trained"
+    parent = "its published weights" if manifest.source == manifest.architecture.name else manifest.source
+    how = f"fine-tuned from {_name(parent)}" if parent else "trained"
     data, epoch = _name(manifest.training["settings"]["data"]), manifest.training["best_epoch"]
     return f"{how} on {data}, with the weights of epoch {epoch}"
 

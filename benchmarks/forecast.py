@@ -1,0 +1,34 @@
+"""Whether `pipe bench-train` foretells the rate of `pipe train`, and its phases add up to a step.
+
+    python benchmarks/forecast.py --arch resnet50 --data imagenet [--limit N]
+
+The two take turns, so both clocks read half the true rate, and only the ratios count. Run it with nothing
+else busy. It exits 1 if a target is missed.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+
+from turns import PIPE, Scoreboard, outputs_in_turns
+
+EPOCHS = 3
+
+
+def main() -> int:
+    _, flags = argparse.ArgumentParser(description=__doc__).parse_known_args()
+    flags += ["--epochs", str(EPOCHS), "--json"]
+    with tempfile.TemporaryDirectory() as folder:
+        commands = [*PIPE, "bench-train", *flags], [*PIPE, "train", *flags, "--out", folder]
+        foretold, trained = map(json.loads, outputs_in_turns(commands, seconds=0.25))
+    (row,), board = foretold["rows"], Scoreboard()
+    reached = statistics.harmonic_mean([epoch["images_per_s"] for epoch in trained["history"]])
+    board.ratio("the phases' sum over a step", [sum(row["phases_ms"].values())], [row["step_ms"]], 0.97, 1.03)
+    board.ratio("bench-train's rate over train's", [row["images_per_s"]], [reached], 0.95, 1.05)
+    return int(bool(board.missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
