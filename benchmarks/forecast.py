@@ -24,9 +24,11 @@ def main() -> int:
         commands = [*PIPE, "bench-train", *flags], [*PIPE, "train", *flags, "--out", folder]
         foretold, trained = map(json.loads, outputs_in_turns(commands, seconds=0.25))
     (row,), board = foretold["rows"], Scoreboard()
-    reached = statistics.harmonic_mean([epoch["images_per_s"] for epoch in trained["history"]])
+    rates = [epoch["images_per_s"] for epoch in trained["history"]]
     board.ratio("the phases' sum over a step", [sum(row["phases_ms"].values())], [row["step_ms"]], 0.97, 1.03)
-    board.ratio("bench-train's rate over train's", [row["images_per_s"]], [reached], 0.95, 1.05)
+    for what, some in (("train's", rates), ("train's after its first epoch", rates[1:])):
+        reached = statistics.harmonic_mean(some)
+        board.ratio(f"bench-train's rate over {what}", [row["images_per_s"]], [reached], 0.95, 1.05)
     return int(bool(board.missed))
 
 
