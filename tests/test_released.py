@@ -15,9 +15,10 @@ import pipeline
 import stages
 from pipeline import result_files, roles
 from pipeline.bundle import Bundle
+from pipeline.data import open_data
 from pipeline.tuning import Tuning
 from stages.cli.app import app_for
-from tests.helpers import check_schema, digit_files
+from tests.helpers import check_schema
 
 RELEASED = Path(__file__).parent / "released/format-1"
 
@@ -37,13 +38,14 @@ def test_its_bundle_opens_whole(bundle):
     assert tuned.items() <= ({"format": 1} | Tuning.from_json(tuned).to_json()).items()
 
 
-def test_its_model_gives_the_labels_that_its_result_recorded(bundle, tmp_path):
+def test_its_model_gives_the_labels_that_its_result_recorded(bundle):
     old = result_files.newest_in(bundle).result
     new = stages.evaluate(bundle.path, engine=["torch", "ort"], precision="fp32", device="cpu", feed="pillow")
     assert new.data["fingerprint"] == old.data["fingerprint"]
     assert [row.top_labels for row in new.rows] == [old.row(old.reference).top_labels] * 2
     classifier = stages.Classifier.open(bundle.path, precision="int8", device="cpu")
-    assert [each.label for each in classifier.predict(digit_files(tmp_path))] == list("0123456789")
+    found = classifier.logits(open_data("digits").split("test").images).argmax(1)
+    assert (found == old.row("ort-cpu-int8-b32-pillow").top_labels).mean() > 0.98  # CPUs round differently
 
 
 def test_its_run_resumes(bundle):
