@@ -58,6 +58,8 @@ def open_session(
         options.profile_file_prefix = str(Path(tempfile.gettempdir(), f"pipe-{uuid.uuid4().hex}"))
     if simulate_int8:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+        # It takes any range under 1e-7 for one that needs no clipping, and so drops a ReLU6.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "ClipQuantRewrite")
     session = _create(path, device, options, provider_options or {})
     if not _got_provider(session, device):
         raise _cannot_start(device, _TOOK_THE_CPU)
