@@ -39,9 +39,11 @@ def test_cifar_checkpoints(real_data, tmp_path, file, arch, running, expected):
         "cpu",
         "--json",
     )
-    assert {(right(row), row["images"]) for row in pipe(*arguments, cwd=tmp_path).json["rows"]} == {
-        (expected, 10_000)
-    }
+    rows = pipe(*arguments, cwd=tmp_path).json["rows"]
+    # The published count is of fp32. A CPU that has bf16 adds a row, whose rounding moves a few labels.
+    assert {right(row) for row in rows if row["precision"] == "fp32"} == {expected}
+    assert all(row["verdict"] == "kept" for row in rows if row["precision"] != "fp32")
+    assert {row["images"] for row in rows} == {10_000}
 
 
 def assert_timms_top_five(name, predictions):
