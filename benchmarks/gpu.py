@@ -21,11 +21,12 @@ from xml.etree import ElementTree
 import psutil
 from gpu_races import RACES, Races
 
-from pipeline import environment, files
+from pipeline import files
 from pipeline.bundle import now
-from pipeline.devices import CPU, CUDA, nvidia_gpus
 from pipeline.errors import PipeError, Unavailable
-from pipeline.worker import Worker
+from pipeline.system import environment
+from pipeline.system.devices import CPU, CUDA, nvidia_gpus
+from pipeline.system.worker import Worker
 
 ROOT = Path(__file__).parent.parent
 _SECONDS, _TEST_SECONDS = 470, 220

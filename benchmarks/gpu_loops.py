@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import environment
-from pipeline.augment import MIRROR, RESIZED_CROP
 from pipeline.bundle import Bundle
 from pipeline.data import open_data
-from pipeline.devices import Device
 from pipeline.engines import Setting
 from pipeline.engines.streams import Streams
 from pipeline.errors import PipeError
 from pipeline.feeds import default_feed, open_feed
+from pipeline.images.augmentation import MIRROR, RESIZED_CROP
 from pipeline.measure.clock import Span, rate
+from pipeline.system import environment
+from pipeline.system.devices import Device
 
 _TURN_SECONDS = 0.25
 _RATE_SECONDS = 1.0
@@ -195,12 +195,12 @@ class PipeTraining(_Rate):
         from pipeline.engines.pytorch import torch_device
         from pipeline.feeds.tensors import Streamed
         from pipeline.models import catalogue
+        from pipeline.system.distributed.dist_info import Seat
+        from pipeline.system.distributed.process_group import Team
         from pipeline.training import runtime
         from pipeline.training.history import Position
         from pipeline.training.loop import Labelled, Trainer
-        from pipeline.training.seat import Seat
         from pipeline.training.settings import TrainSettings
-        from pipeline.training.team import Team
         from stages.train import defaults
 
         architecture, usual = catalogue.describe("torchvision/resnet50", 1000)

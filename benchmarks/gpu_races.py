@@ -13,10 +13,10 @@ from turns import Scoreboard, race_loops
 from pipeline import tensorrt_library, workspace
 from pipeline.bundle import Bundle, Manifest
 from pipeline.data import open_data
-from pipeline.devices import CPU, Device
 from pipeline.engines import Setting, require
 from pipeline.errors import Unavailable
 from pipeline.feeds import FEEDS
+from pipeline.system.devices import CPU, Device
 from stages.artifacts import artifact_for
 from stages.exporter import Exporter
 from stages.job import Job

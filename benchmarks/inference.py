@@ -21,14 +21,15 @@ import numpy as np
 import peers
 from turns import PIPE, Scoreboard, cost_of, race_loops, race_streams
 
-from pipeline import environment, tuning
+from pipeline import tuning
 from pipeline.bundle import Bundle
-from pipeline.devices import CPU
 from pipeline.engines import Setting
-from pipeline.images import find_images
+from pipeline.images.reading import find_images
 from pipeline.measure.budget import Judge
 from pipeline.results import Row
-from pipeline.worker import Worker
+from pipeline.system import environment
+from pipeline.system.devices import CPU
+from pipeline.system.worker import Worker
 
 HERE = Path(__file__).parent
 TIMES_TIMM = {"resnet18.a1_in1k": 4, "resnet50.a1_in1k": 5}

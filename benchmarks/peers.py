@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import environment  # first, as it switches the peers' telemetry off
-from pipeline.images import find_images
+from pipeline.images.reading import find_images
+from pipeline.system import environment  # first, as it switches the peers' telemetry off
 
 BATCH, WORKERS, CALIBRATION_IMAGES = 32, 2, 300
 FP32, NNCF, ORT_INT8 = "peer-fp32.onnx", "peer-nncf.xml", "peer-ort-int8.onnx"

@@ -13,8 +13,8 @@ from typing import Any
 
 from training_contenders import Contender, pipe_batches, pipe_steps, plain_batches, plain_steps
 
-from pipeline import environment
-from pipeline.worker import Worker
+from pipeline.system import environment
+from pipeline.system.worker import Worker
 
 STEPS, EPOCH = 30, 390
 # The batches in a round, then for each contender its target and its work. The first is the peer.

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from pipeline import environment
-from pipeline.augment import MIRROR, PAD_CROP
 from pipeline.data import open_data
 from pipeline.feeds import open_feed
 from pipeline.feeds.dataloader import TorchLoader
 from pipeline.feeds.resident import Resident
 from pipeline.feeds.tensors import Streamed
+from pipeline.images.augmentation import MIRROR, PAD_CROP
 from pipeline.models.cifar_resnet import PREPROCESS, CifarResNet
+from pipeline.system import environment
+from pipeline.system.distributed.dist_info import Seat
+from pipeline.system.distributed.process_group import Team
 from pipeline.training import runtime, sampling
 from pipeline.training.history import Position
 from pipeline.training.loop import Labelled, Trainer
-from pipeline.training.seat import Seat
 from pipeline.training.settings import TrainSettings
-from pipeline.training.team import Team
 from stages.train import defaults
 
 SETTINGS = TrainSettings(augment=(PAD_CROP, MIRROR), lr=0.05)

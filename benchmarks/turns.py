@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from pipeline.worker import Worker
+from pipeline.system.worker import Worker
 
 PIPE = (sys.executable, "-P", "-m", "stages")
 _WARM_UP_LINES = 64

@@ -14,9 +14,9 @@ from filelock import FileLock, Timeout
 
 from pipeline import events, files
 from pipeline.errors import BadInput, summarise
+from pipeline.images.preprocessing import Preprocess
 from pipeline.labels import Labels
 from pipeline.models.architecture import MAX_CLASSES, Architecture
-from pipeline.preprocess import Preprocess
 
 FORMAT = 1
 MANIFEST = "bundle.json"

@@ -117,3 +117,9 @@ def write_bytes(path: Path, content: bytes | memoryview) -> None:
 
 def write_json(path: Path, document: Any) -> None:
     write_bytes(path, to_json(document).encode())
+
+
+def cache_folder(*parts: str) -> Path:
+    """Where pipe keeps what it can fetch or make again: data sets, resized photos and kernel timings."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipe"
+    return Path(os.environ.get("PIPE_CACHE") or usual).expanduser().absolute().joinpath(*parts)

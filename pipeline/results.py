@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.devices import Device
 from pipeline.engines import Setting
+from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.budget import DEFAULT_BUDGET
 from pipeline.measure.paired import Marks, Verdict
-from pipeline.preprocess import FLOAT32, INPUT_TYPES
+from pipeline.system.devices import Device
 
 FORMAT = 1
 

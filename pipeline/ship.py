@@ -3,7 +3,7 @@
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from pipeline import verdict, wording
+from pipeline import formatting, verdict
 from pipeline.measure.budget import DEFAULT_BUDGET
 from pipeline.results import Result, Row
 from pipeline.tuning import LATENCY, THROUGHPUT
@@ -118,7 +118,7 @@ def _speed(result: Result, row: Row, speedup: dict[str, Any] | None) -> str:
     per_image = " per image" * bool(
         baseline and baseline.batch_size != row.batch_size and speedup is row.speedup
     )
-    return f"{wording.times(speedup)} {whose} speed{per_image}"
+    return f"{formatting.times(speedup)} {whose} speed{per_image}"
 
 
 def _accuracy(result: Result, row: Row) -> str:

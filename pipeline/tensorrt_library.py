@@ -7,9 +7,9 @@ import platform
 import re
 from typing import Any
 
-from pipeline import environment
-from pipeline.devices import TF32_OVERRIDE, Device, nvidia_gpus, require_gpu
 from pipeline.errors import Unavailable, summarise
+from pipeline.system import environment
+from pipeline.system.devices import TF32_OVERRIDE, Device, nvidia_gpus, require_gpu
 
 
 def installed() -> str | None:

@@ -5,10 +5,11 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pipeline import environment, events, files
+from pipeline import events, files
 from pipeline.bundle import FORMAT, Bundle, MadeFrom, now
-from pipeline.devices import Device
 from pipeline.engines import ENGINES, Setting
+from pipeline.system import environment
+from pipeline.system.devices import Device
 
 THROUGHPUT, LATENCY = OBJECTIVES = ("throughput", "latency")
 _SETTING = ("engine", "device", "precision", "batch_size", "threads", "streams", "input_type", "cuda_graphs")

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pipeline import cache, events, files
+from pipeline import events, files
 from pipeline.bundle import BEST, LAST, MANIFEST, WEIGHTS, Bundle, Manifest
 from pipeline.errors import BadInput
-from pipeline.images import is_litter
+from pipeline.images.reading import is_litter
 
 ARTIFACTS = Path("artifacts")
 _CLAIM = ".training.lock"
@@ -83,7 +83,7 @@ def writable(bundle: Bundle) -> Bundle:
     if files.takes_files(bundle.path):
         return bundle
     stamp = hashlib.sha256(os.fsencode(bundle.path) + (bundle.path / MANIFEST).read_bytes()).hexdigest()[:12]
-    path = cache.folder("bundles", stamp, bundle.path.name)
+    path = files.cache_folder("bundles", stamp, bundle.path.name)
     for name in (
         name
         for name in bundle.manifest.files

@@ -7,10 +7,10 @@ import psutil
 
 from pipeline import events
 from pipeline.convert.contract import Form
-from pipeline.devices import nvidia_gpus
 from pipeline.engines import ENGINES, Setting, require
 from pipeline.errors import OutOfMemory, Unavailable
-from pipeline.preprocess import Preprocess
+from pipeline.images.preprocessing import Preprocess
+from pipeline.system.devices import nvidia_gpus
 from stages.build import plan
 from stages.exporter import Artifact, Exporter, budget_error
 

@@ -8,18 +8,20 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from pipeline import augment, environment, events
+from pipeline import events
 from pipeline.data import FAKE, Dataset, open_data
-from pipeline.devices import CPU, Device
 from pipeline.engines import MAX_BATCH_SIZE
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import BadInput, PipeError, Unavailable, gravest, require_choice, require_range
 from pipeline.feeds import FEEDS, open_feed
+from pipeline.images import augmentation
+from pipeline.images.preprocessing import IMAGENET, Preprocess, PreprocessChanges
 from pipeline.measure import clock, rounds
 from pipeline.measure.clock import Span
-from pipeline.preprocess import IMAGENET, Preprocess, PreprocessChanges
+from pipeline.system import environment
+from pipeline.system.devices import CPU, Device
+from pipeline.system.worker import Worker
 from pipeline.training.settings import TrainSettings
-from pipeline.worker import Worker
 from stages.options import DEFAULT_TIMEOUT, DataOptions, device_for
 
 if TYPE_CHECKING:
@@ -142,7 +144,11 @@ def _workload(options: DataOptions, trials: FeedTrials, device: Device) -> _Work
         if defaults.is_small(training)
         else IMAGENET
     )
-    kinds = defaults.augmentation(training, mirror=data.mirror) if trials.augment is None else trials.augment
+    kinds = (
+        defaults.default_augmentation(training, mirror=data.mirror)
+        if trials.augment is None
+        else trials.augment
+    )
     workers = environment.usable_cpus() if options.workers is None else options.workers
     return _Workload(
         {TRAIN: training, TEST: test},
@@ -204,7 +210,7 @@ class _Passes:
         random, images = np.random.default_rng(0), len(self._work.images[name])
         order = (random.permutation(images) if name == TRAIN else np.arange(images))[:count]
         draws = (
-            augment.draw(self._work.kinds, len(order), self._work.preprocess.size, random)
+            augmentation.draw(self._work.kinds, len(order), self._work.preprocess.size, random)
             if name == TRAIN
             else None
         )

@@ -5,16 +5,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import cache, environment, events, tensorrt_library
+from pipeline import events, files, tensorrt_library
 from pipeline.bundle import MadeFrom
 from pipeline.convert.contract import Form
 from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
-from pipeline.devices import CUDA, Device, nvidia_gpus, only_visible
 from pipeline.engines import DEFAULT_BATCH_SIZE
 from pipeline.engines.base import allows_tf32
 from pipeline.errors import BadInput
-from pipeline.preprocess import FLOAT32
-from pipeline.worker import Worker
+from pipeline.images.preprocessing import FLOAT32
+from pipeline.system import environment
+from pipeline.system.devices import CUDA, Device, nvidia_gpus, only_visible
+from pipeline.system.worker import Worker
 from stages.export import require_files_for
 from stages.exporter import Artifact, Exporter
 from stages.job import Job
@@ -57,7 +58,7 @@ def plan(
         def write(draft: Path) -> dict[str, Any]:
             events.begin(activity := f"Building the {precision} TensorRT engine")
             timings, env = (
-                cache.folder("tensorrt", f"{target}.cache"),
+                files.cache_folder("tensorrt", f"{target}.cache"),
                 only_visible(device) if on_gpu else None,
             )
             with Worker(PlanBuilder, on_gpu, timings, env=env) as builder:

@@ -10,17 +10,18 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from pipeline import events, installation, tensorrt_library
+from pipeline import events, tensorrt_library
 from pipeline.bundle import Bundle, Manifest
 from pipeline.convert.contract import FP32
 from pipeline.data import FAKE, Dataset, open_data
 from pipeline.data.dataset import WHOLE
-from pipeline.devices import CPU, CUDA, DEVICES, Device, require_gpu
 from pipeline.engines import ENGINES, Setting, require
 from pipeline.errors import PipeError, Unavailable, summarise
 from pipeline.feeds import CudaImages, open_feed
-from pipeline.preprocess import Floats, Preprocess
-from pipeline.worker import Worker
+from pipeline.images.preprocessing import Floats, Preprocess
+from pipeline.system import installation
+from pipeline.system.devices import CPU, CUDA, DEVICES, Device, require_gpu
+from pipeline.system.worker import Worker
 from stages.artifacts import artifact_for
 from stages.build import plan
 from stages.exporter import Exporter

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline import environment, events
+from pipeline import events
 from pipeline.bundle import FOREIGN_ONNX, WEIGHTS, MadeFrom
 from pipeline.convert import contract
 from pipeline.convert.contract import FORMS, FP16, FP32, Form
@@ -19,8 +19,9 @@ from pipeline.engines import ENGINES
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import CheckFailed, PipeError, Unavailable
 from pipeline.feeds import open_feed
+from pipeline.images.preprocessing import FLOAT32, UINT8, Floats, Pixels
 from pipeline.measure.accuracy import require_finite
-from pipeline.preprocess import FLOAT32, UINT8, Floats, Pixels
+from pipeline.system import environment
 from stages import int8
 from stages.calibration import Calibration
 from stages.job import Job

@@ -14,9 +14,9 @@ from pipeline.convert.contract import FORMS, INPUT, Form
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput
 from pipeline.feeds import Feed, open_feed
+from pipeline.images.preprocessing import Floats
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.measure.budget import DEFAULT_BUDGET, Judge
-from pipeline.preprocess import Floats
 from pipeline.targets import targets_for
 from stages.calibration import Calibration
 from stages.options import MakeOptions

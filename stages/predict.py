@@ -15,9 +15,9 @@ from pipeline.engines import ENGINES, Setting, objection
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
 from pipeline.feeds import FEEDS
-from pipeline.images import has_images, on_its_own, walk_images
+from pipeline.images.preprocessing import Floats
+from pipeline.images.reading import has_images, on_its_own, walk_images
 from pipeline.measure.accuracy import log_softmax, require_finite
-from pipeline.preprocess import Floats
 from pipeline.results import Row
 from pipeline.tuning import THROUGHPUT, Tuning
 from stages import tune

@@ -15,21 +15,21 @@ import numpy as np
 from pipeline import events, files
 from pipeline.bundle import Bundle
 from pipeline.data import Data, Dataset
-from pipeline.devices import Device
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import BadInput, Unavailable, require_range
 from pipeline.feeds import default_feed, open_feed
 from pipeline.measure import clock
 from pipeline.measure.clock import Span
 from pipeline.profiling.records import Detail, Operator, Profile
-from pipeline.worker import Worker
+from pipeline.system.devices import Device
+from pipeline.system.worker import Worker
 from pipeline.workspace import ARTIFACTS
 from stages.artifacts import artifact_for
 from stages.exporter import Exporter
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:
-    from pipeline.training.team import Team
+    from pipeline.system.distributed.process_group import Team
 
 DEFAULT_TRACE = ARTIFACTS / "profile.trace.json"
 Mark = Callable[[str], AbstractContextManager[object]]

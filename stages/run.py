@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from pipeline import events, tensorrt_library
 from pipeline.data import DIGITS, open_data
-from pipeline.devices import CUDA, Device
 from pipeline.engines import DEFAULT_BATCH_SIZE
 from pipeline.errors import BadInput, PipeError, Unavailable, gravest
 from pipeline.result_files import Stored
+from pipeline.system.devices import CUDA, Device
 from pipeline.tuning import Tuning
 from stages import report, tune
 from stages.bench import Outcome, compare_rows

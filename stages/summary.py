@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from pipeline import workspace
 from pipeline.bundle import Bundle
 from pipeline.errors import BadInput, require_range
+from pipeline.images.preprocessing import Preprocess, PreprocessChanges
 from pipeline.models.architecture import MAX_CLASSES, Architecture
-from pipeline.preprocess import Preprocess, PreprocessChanges
 
 if TYPE_CHECKING:
     from pipeline.models.layers import Layer

@@ -9,8 +9,9 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from pipeline import environment, events  # before any test imports ONNX Runtime, as it switches telemetry off
+from pipeline import events  # before any test imports ONNX Runtime, as it switches telemetry off
 from pipeline.bundle import Bundle
+from pipeline.system import environment
 from stages.train import TrainOptions
 from tests.helpers import Finished, colour_folders, pipe
 

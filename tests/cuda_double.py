@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from pipeline.cuda import driver, memory
-from pipeline.devices import nvidia_gpus
 from pipeline.feeds import CudaImages
+from pipeline.system.cuda import driver, memory
+from pipeline.system.devices import nvidia_gpus
 
 KERNEL_MS, BYTES_PER_MS = 2.0, 1e6
 ALIGNMENT = 256

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from pipeline.convert.contract import Form
-from pipeline.cuda import memory
-from pipeline.devices import CPU, TF32_OVERRIDE
 from pipeline.engines import ENGINES, ort_session, pytorch
 from pipeline.engines.ort_session import open_session as on_cpu
+from pipeline.system.cuda import memory
+from pipeline.system.devices import CPU, TF32_OVERRIDE
 from tests import tensorrt_double
 
 

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline import environment, tensorrt_library
+from pipeline import tensorrt_library
 from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
-from pipeline.devices import nvidia_gpus
+from pipeline.system import environment
+from pipeline.system.devices import nvidia_gpus
 
 ROOT = Path(__file__).parent.parent
 

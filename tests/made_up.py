@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from pipeline import environment, ship, verdict
-from pipeline.devices import CPU
+from pipeline import ship, verdict
 from pipeline.engines import Setting
 from pipeline.measure import clock
 from pipeline.results import Result, Row
+from pipeline.system import environment
+from pipeline.system.devices import CPU
 
 
 def truth(images=10_000, classes=10):

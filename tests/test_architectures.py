@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pipeline import tensorrt_library
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import catalogue
-from pipeline.preprocess import PreprocessChanges
 from stages.build import build
 from stages.export import export
 from stages.job import Job

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms.v2 import functional
 
-from pipeline import augment
 from pipeline.data import Dataset
-from pipeline.devices import Device
 from pipeline.feeds import open_feed, shrink
 from pipeline.feeds.resident import Resident
 from pipeline.feeds.tensors import Streamed
-from pipeline.preprocess import Preprocess
+from pipeline.images import augmentation
+from pipeline.images.preprocessing import Preprocess
+from pipeline.system.devices import Device
 from tests.helpers import FEEDS, needs_gpu, photo
 
 PREPROCESS = Preprocess((24, 32), (10, 20, 30), (1, 2, 4), "squash", channel_order="bgr", pixel_range=255)
@@ -24,7 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 
 def in_grey_levels(feed, dataset, kinds, order, device="cpu"):
-    draws = augment.draw(kinds, len(order), PREPROCESS.size, np.random.default_rng(0))
+    draws = augmentation.draw(kinds, len(order), PREPROCESS.size, np.random.default_rng(0))
     if feed == "memory":
         opened = Resident(dataset, PREPROCESS, 7, torch.device(device), 2, kinds)
     else:
@@ -64,7 +64,7 @@ def test_a_resized_crop_shows_the_drawn_window(feed, tmp_path, device):
     dataset = Dataset("test", "all", [str(tmp_path / "grid.png")])
     images, draws = in_grey_levels(feed, dataset, ("resized-crop",), np.zeros(30, np.int64), device)
     for image, drawn in zip(images, draws["resized-crop"], strict=True):
-        top, left, tall, wide = augment.window(150, 250, drawn)
+        top, left, tall, wide = augmentation.window(150, 250, drawn)
         for row, column in ((3, 4), (20, 27)):
             expected = top + tall * (row + 0.5) / 24 - 0.5, left + wide * (column + 0.5) / 32 - 0.5
             assert image[:2, row, column].tolist() == pytest.approx(expected, abs=1.1)
@@ -72,14 +72,16 @@ def test_a_resized_crop_shows_the_drawn_window(feed, tmp_path, device):
 
 @given(st.integers(1, 5000), st.integers(1, 5000), st.integers(0, 1000))
 def test_a_window_lies_inside_the_picture_and_keeps_its_area(height, width, seed):
-    (drawn,) = augment.draw(("resized-crop",), 1, (224, 224), np.random.default_rng(seed))["resized-crop"]
-    top, left, tall, wide = augment.window(height, width, drawn.tolist())
+    (drawn,) = augmentation.draw(("resized-crop",), 1, (224, 224), np.random.default_rng(seed))[
+        "resized-crop"
+    ]
+    top, left, tall, wide = augmentation.window(height, width, drawn.tolist())
     assert min(top, left, height - top - tall, width - left - wide) > -1e-6
     assert tall * wide == pytest.approx(drawn[0] * height * width, rel=1e-5)
 
 
 def test_cifars_shifts_are_four_pixels_each_way():
-    draws = augment.draw(("pad-crop", "mirror"), 2000, (32, 32), np.random.default_rng(0))
+    draws = augmentation.draw(("pad-crop", "mirror"), 2000, (32, 32), np.random.default_rng(0))
     assert {tuple(row) for row in draws["pad-crop"]} == {(y, x) for y in range(-4, 5) for x in range(-4, 5)}
     assert draws["mirror"].mean() == pytest.approx(0.5, abs=0.05)
 

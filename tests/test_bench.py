@@ -9,13 +9,13 @@ from PIL import Image
 
 from pipeline import roles
 from pipeline.data import open_data
-from pipeline.devices import CPU, DML
 from pipeline.engines import Setting
 from pipeline.errors import BadInput, OutOfMemory
 from pipeline.labels import Labels
 from pipeline.measure.accuracy import Scorer
 from pipeline.results import Row
-from pipeline.worker import Worker
+from pipeline.system.devices import CPU, DML
+from pipeline.system.worker import Worker
 from stages.bench import bench, evaluate, runner, schedule
 from stages.bench.runner import Workload
 from stages.job import Inputs, Job

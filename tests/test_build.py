@@ -2,12 +2,13 @@ import onnx
 import pytest
 import torch
 
-from pipeline import cache, environment, events, tensorrt_library
+from pipeline import events, files, tensorrt_library
 from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
 from pipeline.errors import PipeError, Unavailable
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import catalogue
-from pipeline.preprocess import PreprocessChanges
-from pipeline.worker import Worker
+from pipeline.system import environment
+from pipeline.system.worker import Worker
 from stages.build import build
 from stages.job import Inputs, Job
 from stages.load import LoadOptions, load
@@ -96,9 +97,9 @@ def test_build_settings_are_kept_and_a_plan_from_elsewhere_is_rebuilt(digits, mo
     with events.listening(heard.append):
         assert built(workspace_mib=64, optimization_level=1) == (False, 64, 1)
     assert any(getattr(event, "total", None) for event in heard)
-    assert list(cache.folder("tensorrt").glob("*.cache"))
+    assert list(files.cache_folder("tensorrt").glob("*.cache"))
     assert built() == (True, 64, 1)
-    for timings in cache.folder("tensorrt").glob("*.cache"):
+    for timings in files.cache_folder("tensorrt").glob("*.cache"):
         timings.write_bytes(b"damaged")
     monkeypatch.setattr(tensorrt_library.platform, "system", lambda: "Another")
     assert built() == (False, 64, 1)

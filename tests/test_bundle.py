@@ -7,9 +7,9 @@ import pytest
 from pipeline import workspace
 from pipeline.bundle import WEIGHTS, Bundle, MadeFrom, Manifest, now
 from pipeline.errors import BadInput
+from pipeline.images.preprocessing import Preprocess
 from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
-from pipeline.preprocess import Preprocess
 
 MANIFEST = Manifest(
     Architecture("cifar_resnet8", 2),

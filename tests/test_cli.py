@@ -10,8 +10,9 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline import environment, tensorrt_library
+from pipeline import tensorrt_library
 from pipeline.data import open_data
+from pipeline.system import environment
 from stages.cli import commands
 from stages.listing import listing
 from tests.helpers import interrupt, needs_no_gpu, needs_tensorrt, pipe

@@ -11,17 +11,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pipeline import environment, tensorrt_library
+from pipeline import tensorrt_library
 from pipeline.convert.contract import FP32
-from pipeline.cuda import driver, memory, monitor
 from pipeline.data import Dataset, open_data
-from pipeline.devices import CPU, CUDA, Device, only_visible
 from pipeline.engines import ENGINES, Setting
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 from pipeline.feeds import open_feed
 from pipeline.profiling.records import Detail
 from pipeline.results import Row
-from pipeline.worker import Worker
+from pipeline.system import environment
+from pipeline.system.cuda import driver, memory, monitor
+from pipeline.system.devices import CPU, CUDA, Device, only_visible
+from pipeline.system.worker import Worker
 from stages.bench import runner, schedule
 from stages.cli import tables
 from stages.options import Timing
@@ -258,7 +259,7 @@ def test_predict_on_tensorrt_imports_no_torch(digits, tmp_path):
 import sys, pathlib, pytest
 from pipeline.bundle import Bundle
 from pipeline.cuda import driver
-from pipeline.devices import CUDA
+from pipeline.system.devices import CUDA
 from pipeline.engines import Setting
 from stages import predict
 from stages.exporter import Exporter

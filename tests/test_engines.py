@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline import environment
 from pipeline.convert.contract import FP32, Form
 from pipeline.convert.parity import relative_error
 from pipeline.data import open_data
-from pipeline.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
 from pipeline.engines import ENGINES, Setting, require
 from pipeline.engines.ort_session import open_session
 from pipeline.engines.streams import Streams
 from pipeline.errors import Unavailable
 from pipeline.feeds import open_feed
 from pipeline.models import weights
+from pipeline.system import environment
+from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
 from stages.artifacts import artifact_for
 from stages.exporter import Exporter
 from stages.job import Job

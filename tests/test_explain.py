@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from pipeline.data import open_data
-from pipeline.devices import CPU
 from pipeline.engines import Setting
 from pipeline.models import weights
+from pipeline.system.devices import CPU
 from stages.explain import explain, int8_layers, narrow_floats, steps, suspects
 from stages.exporter import Exporter
 from stages.job import Inputs, Job

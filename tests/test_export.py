@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 from PIL import Image
 
-from pipeline import environment, roles
+from pipeline import roles
 from pipeline.bundle import Bundle
 from pipeline.convert import parity, to_onnx
 from pipeline.convert.byte_input import take_bytes
@@ -18,6 +18,7 @@ from pipeline.data import open_data
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights
+from pipeline.system import environment
 from stages.export import export
 from stages.exporter import Exporter
 from stages.job import Inputs, Job

@@ -21,11 +21,11 @@ from pipeline import events, files, result_files, tuning, workspace
 from pipeline.bundle import FOREIGN_ONNX, MANIFEST, Bundle, MadeFrom, Manifest
 from pipeline.convert.contract import FP32
 from pipeline.errors import BadInput, PipeError
+from pipeline.images.preprocessing import Preprocess
 from pipeline.labels import Labels
 from pipeline.models import weights
 from pipeline.models.architecture import Architecture
-from pipeline.preprocess import Preprocess
-from pipeline.worker import Worker
+from pipeline.system.worker import Worker
 from stages import bench
 from stages.export import export
 from stages.exporter import Exporter

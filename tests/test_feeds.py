@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pipeline.data import Dataset
-from pipeline.devices import CUDA
 from pipeline.errors import BadInput
 from pipeline.feeds import dali, open_feed, routing
 from pipeline.feeds.buffers import Buffers
-from pipeline.images import find_images
-from pipeline.preprocess import Preprocess
+from pipeline.images.preprocessing import Preprocess
+from pipeline.images.reading import find_images
+from pipeline.system.devices import CUDA
 from tests.helpers import FAST_FEEDS, FEEDS, needs_dali, needs_gpu, needs_simd, photo
 
 GREY_LEVELS = Preprocess((48, 48), (0, 0, 0), (1, 1, 1), "crop", 0.875, "bicubic", pixel_range=255)

@@ -8,8 +8,8 @@ import torch
 from pipeline import roles
 from pipeline.bundle import BEST, WEIGHTS, Bundle
 from pipeline.errors import BadInput
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import catalogue
-from pipeline.preprocess import PreprocessChanges
 from stages.job import Job
 from stages.options import Destination
 from stages.train import train

@@ -11,8 +11,8 @@ from pipeline import tensorrt_library
 from pipeline.convert.contract import FP32
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, Unavailable
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.measure.accuracy import log_softmax
-from pipeline.preprocess import PreprocessChanges
 from stages.build import build
 from stages.export import Exporter, export
 from stages.job import Inputs, Job

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
-from pipeline import environment, installation
-from pipeline.devices import Gpu
+from pipeline.system import environment, installation
+from pipeline.system.devices import Gpu
 from scripts import choose_extra
 from tests.helpers import ROOT
 

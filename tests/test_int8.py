@@ -14,12 +14,12 @@ from pipeline.convert.to_onnx import to_onnx
 from pipeline.data import open_data
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput
+from pipeline.images.preprocessing import Preprocess
 from pipeline.int8.prune import pruned
 from pipeline.int8.quantiser import Quantiser
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.search import Search
 from pipeline.measure.budget import Judge
-from pipeline.preprocess import Preprocess
 from tests.helpers import needs_openvino, pipe
 
 PLAIN = Int8Recipe(equalise="none", rounding="nearest", correct_bias=False)

@@ -13,12 +13,12 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from pipeline.models import layout
+from pipeline.system.distributed.dist_info import Seat
+from pipeline.system.distributed.process_group import Team
 from pipeline.training import sampling, schedule
 from pipeline.training.history import Epoch, Position
 from pipeline.training.loop import Labelled, Trainer
-from pipeline.training.seat import Seat
 from pipeline.training.settings import TrainSettings
-from pipeline.training.team import Team
 
 IMAGES = torch.randn(48, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 TARGETS = np.arange(48) % 6

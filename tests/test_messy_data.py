@@ -13,10 +13,10 @@ from pipeline.bundle import Bundle, Manifest
 from pipeline.data import Dataset, open_data
 from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
-from pipeline.images import allow_large_images, find_images, read_image
+from pipeline.images.preprocessing import Preprocess
+from pipeline.images.reading import allow_large_images, find_images, read_image
 from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
-from pipeline.preprocess import Preprocess
 from stages.load import LoadOptions, load
 from stages.train import train
 from tests.helpers import COLOURS, FAST_FEEDS, choosing, colour_folders, photo, pipe

@@ -16,14 +16,14 @@ from PIL import Image
 from torch import nn
 from torchvision.models import VisionTransformer
 
-from pipeline import environment
 from pipeline.bundle import Bundle
 from pipeline.errors import BadInput
 from pipeline.feeds.pillow import fit
-from pipeline.images import find_images
+from pipeline.images.preprocessing import PreprocessChanges
+from pipeline.images.reading import find_images
 from pipeline.models import weights
 from pipeline.models.program import Program
-from pipeline.preprocess import PreprocessChanges
+from pipeline.system import environment
 from stages.load import LoadOptions, load
 from stages.summary import SummaryOptions, summary
 from tests.helpers import colour_folders, photo, pipe

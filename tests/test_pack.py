@@ -17,11 +17,12 @@ from google.protobuf import text_format
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import environment, result_files, tensorrt_library
+from pipeline import result_files, tensorrt_library
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.feeds.pillow import fit
-from pipeline.images import read_image, walk_images
-from pipeline.preprocess import CHANNEL_ORDERS, INTERPOLATIONS, RESIZE_MODES, Preprocess
+from pipeline.images.preprocessing import CHANNEL_ORDERS, INTERPOLATIONS, RESIZE_MODES, Preprocess
+from pipeline.images.reading import read_image, walk_images
+from pipeline.system import environment
 from stages import Classifier, pack_model
 from stages.exporter import Artifact
 from stages.pack import standalone, triton

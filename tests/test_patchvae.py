@@ -12,10 +12,10 @@ from torch import distributions
 from pipeline import roles, tensorrt_library, workspace
 from pipeline.bundle import Bundle
 from pipeline.errors import BadInput, Stopped
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import weights
 from pipeline.models.architecture import AUTOENCODER
 from pipeline.models.patchvae import Design, PatchVae
-from pipeline.preprocess import PreprocessChanges
 from stages.build import build
 from stages.export import export
 from stages.job import Job

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import devices, environment, installation, tensorrt_library
+from pipeline import tensorrt_library
 from pipeline.engines import Setting, objection, ort, ort_session, pytorch
 from pipeline.results import Row
+from pipeline.system import devices, environment, installation
 from stages import run
 from stages.bench import plan
 from stages.options import RunOptions

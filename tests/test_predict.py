@@ -8,9 +8,9 @@ from PIL import Image
 
 from pipeline import result_files, tuning
 from pipeline.data import open_data
-from pipeline.devices import CPU
 from pipeline.engines import Setting
 from pipeline.labels import Labels
+from pipeline.system.devices import CPU
 from stages import predict
 from stages.exporter import Exporter
 from stages.job import Job

@@ -9,7 +9,7 @@ from timm.data import create_transform
 
 from pipeline.errors import BadInput
 from pipeline.feeds.pillow import fit
-from pipeline.preprocess import Preprocess, PreprocessChanges
+from pipeline.images.preprocessing import Preprocess, PreprocessChanges
 from tests.helpers import photo
 
 BASE = Preprocess((32, 32), mean=(0.1, 0.4, 0.8), std=(0.2, 0.25, 0.5))

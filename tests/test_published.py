@@ -6,7 +6,7 @@ import timm
 import torch
 from PIL import Image
 
-from pipeline.images import find_images
+from pipeline.images.reading import find_images
 from tests.helpers import needs_dali, needs_tensorrt, pipe
 
 IMAGENET_STATISTICS = "--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225"

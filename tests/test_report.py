@@ -8,11 +8,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pipeline.data.dataset import content_digest
-from pipeline.devices import CUDA
 from pipeline.engines import Setting
 from pipeline.files import write_json
 from pipeline.result_files import Stored
 from pipeline.results import Row
+from pipeline.system.devices import CUDA
 from stages import report
 from stages.report import charts
 from tests.helpers import photo, pipe

@@ -10,7 +10,7 @@ import torchvision
 from pipeline import events, files, workspace
 from pipeline.bundle import LAST, WEIGHTS, Bundle
 from pipeline.errors import BadInput, Stopped
-from pipeline.preprocess import PreprocessChanges
+from pipeline.images.preprocessing import PreprocessChanges
 from stages.job import Job
 from stages.options import Destination
 from stages.train import TrainOptions, session, train

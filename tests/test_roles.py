@@ -7,8 +7,8 @@ from pipeline import roles
 from pipeline.bundle import Bundle, Manifest
 from pipeline.data import open_data
 from pipeline.errors import BadInput
+from pipeline.images.preprocessing import Preprocess
 from pipeline.models.architecture import Architecture
-from pipeline.preprocess import Preprocess
 from pipeline.targets import targets_for
 from tests.helpers import colour_folders
 

@@ -1,7 +1,7 @@
 import pytest
 from torchvision.models import get_model_weights
 
-from pipeline.preprocess import PreprocessChanges
+from pipeline.images.preprocessing import PreprocessChanges
 from stages.summary import SummaryOptions, summary
 from tests.helpers import pipe
 

@@ -11,18 +11,18 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline import environment
 from pipeline.data import open_data
-from pipeline.devices import CPU, CUDA
 from pipeline.engines import Setting
 from pipeline.errors import Unavailable
 from pipeline.feeds import Batch, open_feed, tensors
 from pipeline.feeds.dataloader import TorchLoader
+from pipeline.images.preprocessing import IMAGENET, PreprocessChanges
 from pipeline.models import cifar_resnet
-from pipeline.preprocess import IMAGENET, PreprocessChanges
 from pipeline.profiling.records import Detail
-from pipeline.training.seat import Seat
-from pipeline.training.team import Team
+from pipeline.system import environment
+from pipeline.system.devices import CPU, CUDA
+from pipeline.system.distributed.dist_info import Seat
+from pipeline.system.distributed.process_group import Team
 from stages import profile
 from stages.artifacts import artifact_for
 from stages.bench_train import Trials, steps

@@ -4,12 +4,13 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from pipeline import cgroups, environment, tuning
-from pipeline.devices import CPU
+from pipeline import tuning
 from pipeline.engines import Setting
 from pipeline.errors import CheckFailed, PipeError
+from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
-from pipeline.preprocess import Preprocess
+from pipeline.system import cgroups, environment
+from pipeline.system.devices import CPU
 from stages import tune
 from stages.exporter import Exporter
 from stages.job import Inputs, Job

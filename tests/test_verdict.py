@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pipeline import wording
+from pipeline import formatting
 from pipeline.measure.accuracy import NO_LABEL, Scorer
 from tests.helpers import check_schema, pipe, ruin_range
 from tests.made_up import result, row, spoiled, truth
@@ -25,7 +25,13 @@ def test_the_fastest_row_that_is_not_lost_is_named():
     )
     low, high = made.rows[-1].speedup["interval"]
     assert low < 5 < high
-    assert [place.endswith("=") for place in wording.places(made.rows)] == [False, True, True, False, False]
+    assert [place.endswith("=") for place in formatting.places(made.rows)] == [
+        False,
+        True,
+        True,
+        False,
+        False,
+    ]
     lost = made.rows[3].comparison
     assert lost["top1_change"] == pytest.approx(made.rows[3].top1 - made.rows[0].top1)
     assert lost["labels_changed"] == np.sum(spoiled(labels, 0.05) != labels)

@@ -6,7 +6,7 @@ import pytest
 from pipeline import events
 from pipeline.errors import BadInput, PipeError
 from pipeline.measure.memory import peak_memory_mb
-from pipeline.worker import Worker
+from pipeline.system.worker import Worker
 
 
 class Child:

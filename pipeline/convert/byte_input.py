@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 
 from pipeline.convert.contract import BATCH_AXIS, INPUT
 from pipeline.convert.graphs import Chain, rename
-from pipeline.preprocess import Preprocess
+from pipeline.images.preprocessing import Preprocess
 
 
 def take_bytes(model: onnx.ModelProto, preprocess: Preprocess) -> None:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from pipeline.bundle import Manifest
-from pipeline.preprocess import FLOAT32
+from pipeline.images.preprocessing import FLOAT32
 
 INPUT, OUTPUT, BATCH_AXIS = "images", "logits", "batch"
 OPSET = 18  # the exporter's own, so nothing is converted; every TensorRT 10 reads it

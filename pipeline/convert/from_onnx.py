@@ -17,9 +17,9 @@ from pipeline.convert.contract import BATCH_AXIS, INPUT, OUTPUT
 from pipeline.convert.graphs import Chain, attribute, rename
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, near_matches, summarise
+from pipeline.images.preprocessing import FLOAT32, Floats, Preprocess, PreprocessChanges
 from pipeline.labels import Labels
 from pipeline.models import probing
-from pipeline.preprocess import FLOAT32, Floats, Preprocess, PreprocessChanges
 
 _TYPES: dict[int, Any] = {
     TensorProto.FLOAT: np.float32,

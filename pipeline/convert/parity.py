@@ -9,7 +9,7 @@ import onnx
 from pipeline.convert.contract import INPUT, Form
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import CheckFailed, summarise
-from pipeline.preprocess import Floats, Pixels
+from pipeline.images.preprocessing import Floats, Pixels
 
 IMAGES = 16
 # The most that the logits may be off, as a share of their spread. Unrelated logits are off by 1.4.

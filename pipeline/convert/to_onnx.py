@@ -6,7 +6,7 @@ from torch import nn
 
 from pipeline.convert.contract import BATCH_AXIS, INPUT, OPSET, OUTPUT
 from pipeline.errors import PipeError, summarise
-from pipeline.preprocess import Preprocess
+from pipeline.images.preprocessing import Preprocess
 
 
 def to_onnx(model: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:

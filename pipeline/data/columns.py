@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.errors import BadInput
-from pipeline.images import SUFFIXES
+from pipeline.images.reading import SUFFIXES
 from pipeline.labels import fold, is_number
 from pipeline.tables import whole_number
 

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import BadInput
-from pipeline.images import unreadable
+from pipeline.images.preprocessing import Pixels
+from pipeline.images.reading import unreadable
 from pipeline.labels import Labels, imagenet_names, is_synset
-from pipeline.preprocess import Pixels
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]

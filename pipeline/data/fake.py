@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.data.dataset import WHOLE, Data, Dataset
-from pipeline.preprocess import Pixels
+from pipeline.images.preprocessing import Pixels
 
 NAME = "fake"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from pipeline.data import folders
 from pipeline.data.dataset import WHOLE
 from pipeline.errors import BadInput
-from pipeline.images import is_image_name, walk_images
+from pipeline.images.reading import is_image_name, walk_images
 
 _Folder = tuple[str, ...]
 """The parts of its path from the root, in their plain spelling."""

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline import events
 from pipeline.data.dataset import WHOLE, Data, Dataset
 from pipeline.errors import BadInput
-from pipeline.images import find_images, has_images, is_image_name, is_litter
+from pipeline.images.reading import find_images, has_images, is_image_name, is_litter
 from pipeline.labels import fold
 
 SPLIT_NAMES = {

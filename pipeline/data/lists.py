@@ -18,8 +18,8 @@ from pipeline.data import columns, folders
 from pipeline.data.dataset import WHOLE, Data, Dataset
 from pipeline.data.finder import Finder
 from pipeline.errors import BadInput
-from pipeline.images import SUFFIXES as IMAGE_SUFFIXES
-from pipeline.images import is_litter
+from pipeline.images.reading import SUFFIXES as IMAGE_SUFFIXES
+from pipeline.images.reading import is_litter
 from pipeline.labels import fold, is_number
 
 SUFFIXES = (".csv", ".tsv", ".txt")

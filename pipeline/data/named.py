@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from pipeline import cache, events, files
+from pipeline import events, files
 from pipeline.errors import BadInput, is_disk_full, summarise
 
 _TIMEOUT_SECONDS = 30
@@ -58,7 +58,7 @@ SETS = {
 
 def provide(name: str) -> Path:
     """The folder that holds the set."""
-    folder = cache.folder(name)
+    folder = files.cache_folder(name)
     if _lacking(name):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # several ranks may want it at once
@@ -78,7 +78,9 @@ def is_cached(name: str) -> bool:
 
 
 def _lacking(name: str) -> list[Download]:
-    return [each for each in SETS[name] if not cache.folder(name, each.unpacks_to or each.name).exists()]
+    return [
+        each for each in SETS[name] if not files.cache_folder(name, each.unpacks_to or each.name).exists()
+    ]
 
 
 def _url(download: Download) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from pipeline import events
 from pipeline.data.dataset import Dataset, for_each_file
 from pipeline.errors import BadInput
-from pipeline.images import read_image
+from pipeline.images.reading import read_image
 
 _NAMED = 5
 

@@ -3,8 +3,6 @@
 import os
 import sys
 
-from pipeline import environment
-from pipeline.devices import TF32_OVERRIDE, nvidia_gpus
 from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, PRECISIONS, Engine, Runner, Setting
 from pipeline.engines.openvino import OpenVinoEngine
 from pipeline.engines.ort import OrtEngine
@@ -12,7 +10,9 @@ from pipeline.engines.pytorch import TorchEngine
 from pipeline.engines.torch_compile import CompiledTorchEngine
 from pipeline.engines.trt import TrtEngine
 from pipeline.errors import Unavailable
-from pipeline.preprocess import FLOAT32
+from pipeline.images.preprocessing import FLOAT32
+from pipeline.system import environment
+from pipeline.system.devices import TF32_OVERRIDE, nvidia_gpus
 
 __all__ = [
     "DEFAULT_BATCH_SIZE",

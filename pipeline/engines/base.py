@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import environment
 from pipeline.bundle import Bundle
-from pipeline.devices import Device
 from pipeline.feeds import Images
-from pipeline.preprocess import FLOAT32, Floats
+from pipeline.images.preprocessing import FLOAT32, Floats
 from pipeline.profiling.records import Detail, Profile
+from pipeline.system import environment
+from pipeline.system.devices import Device
 
 DEFAULT_BATCH_SIZE = 32
 MAX_BATCH_SIZE = 65536

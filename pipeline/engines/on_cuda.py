@@ -13,12 +13,12 @@ from collections.abc import Callable
 import numpy as np
 
 from pipeline.bundle import Bundle
-from pipeline.cuda import driver, memory
-from pipeline.cuda.driver import Event, Stream
 from pipeline.engines.base import Runner, Setting, allows_tf32
 from pipeline.errors import PipeError
 from pipeline.feeds import CudaImages, Images
-from pipeline.preprocess import FLOAT32, Floats
+from pipeline.images.preprocessing import FLOAT32, Floats
+from pipeline.system.cuda import driver, memory
+from pipeline.system.cuda.driver import Event, Stream
 
 
 class _Lane:

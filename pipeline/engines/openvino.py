@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeline import environment
 from pipeline.bundle import Bundle
-from pipeline.devices import CPU, Device
 from pipeline.engines.base import Engine, Runner, Setting, padded
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds import Images
-from pipeline.preprocess import Floats
+from pipeline.images.preprocessing import Floats
 from pipeline.profiling.records import Detail, Operator, Profile
+from pipeline.system import environment
+from pipeline.system.devices import CPU, Device
 
 _FLOATS = "INFERENCE_PRECISION_HINT"
 

@@ -8,16 +8,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeline import environment
 from pipeline.bundle import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
-from pipeline.devices import CPU, CUDA, DML, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
 from pipeline.engines import ort_providers, ort_session
 from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.feeds import Images
-from pipeline.preprocess import Floats
+from pipeline.images.preprocessing import Floats
 from pipeline.profiling.records import Detail, Profile
+from pipeline.system import environment
+from pipeline.system.devices import CPU, CUDA, DML, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
 
 _HOST = ("cpu", 0)
 _FIRST_WITHOUT_WAITING = (1, 27)

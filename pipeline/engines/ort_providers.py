@@ -7,10 +7,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline import environment
-from pipeline.cuda import driver
-from pipeline.devices import CPU, WEBGPU, Device
 from pipeline.errors import Unavailable
+from pipeline.system import environment
+from pipeline.system.cuda import driver
+from pipeline.system.devices import CPU, WEBGPU, Device
 
 NAMES = {
     "cpu": "CPUExecutionProvider",

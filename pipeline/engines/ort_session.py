@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline import environment
 from pipeline.convert.contract import BATCH_AXIS
-from pipeline.devices import CPU, Device
 from pipeline.engines import ort_providers
 from pipeline.engines.ort_providers import NAMES
 from pipeline.errors import OutOfMemory, Unavailable, is_out_of_memory, summarise
+from pipeline.system import environment
+from pipeline.system.devices import CPU, Device
 
 _ONLY_FATAL = 4
 _TOOK_THE_CPU = "it took the CPU instead"

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pipeline import installation
 from pipeline.bundle import Bundle
-from pipeline.cuda import driver
-from pipeline.cuda.memory import FromTorch
-from pipeline.devices import CPU, CUDA, Device, nvidia_gpus
 from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.errors import Unavailable, is_out_of_memory, summarise
 from pipeline.feeds import Images
+from pipeline.images.preprocessing import Floats
 from pipeline.measure.clock import Span, time_calls
-from pipeline.preprocess import Floats
 from pipeline.profiling.records import Detail, Profile
+from pipeline.system import installation
+from pipeline.system.cuda import driver
+from pipeline.system.cuda.memory import FromTorch
+from pipeline.system.devices import CPU, CUDA, Device, nvidia_gpus
 
 if TYPE_CHECKING:
     import torch

@@ -15,9 +15,9 @@ from pipeline.data import Dataset
 from pipeline.engines import ENGINES, Runner, Setting
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.feeds import Batch, Feed, Images, open_feed
+from pipeline.images.preprocessing import Floats
 from pipeline.measure import clock
 from pipeline.measure.clock import Span
-from pipeline.preprocess import Floats
 
 _WAITING_PER_STREAM = 3
 _COPIES = Span(calls=20)

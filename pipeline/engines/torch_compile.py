@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.bundle import Bundle
-from pipeline.devices import Device
 from pipeline.engines.base import Runner, Setting
 from pipeline.engines.pytorch import TorchEngine, forward_of, runner_for
 from pipeline.errors import OutOfMemory, PipeError, Unavailable, is_out_of_memory, summarise
+from pipeline.system.devices import Device
 
 _COMPILERS = {"win32": "cl", "darwin": "clang++"}
 

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 from pipeline import tensorrt_library
 from pipeline.bundle import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
-from pipeline.cuda import driver
-from pipeline.devices import CUDA, Device
 from pipeline.engines.base import Engine, Runner, Setting
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
-from pipeline.preprocess import UINT8
+from pipeline.images.preprocessing import UINT8
 from pipeline.profiling.records import Detail, Operator, Profile
+from pipeline.system.cuda import driver
+from pipeline.system.devices import CUDA, Device
 
 
 class TrtEngine(Engine):

@@ -1,15 +1,15 @@
 """Feeds turn a Dataset and a Preprocess into batches."""
 
-from pipeline import environment
 from pipeline.data import Dataset
-from pipeline.devices import CPU, Device
 from pipeline.errors import require_choice
 from pipeline.feeds.base import Batch, CudaImages, Feed, Images
 from pipeline.feeds.dali import DaliFeed
 from pipeline.feeds.memory import MemoryFeed
 from pipeline.feeds.pillow import PillowFeed
 from pipeline.feeds.simd import SimdFeed
-from pipeline.preprocess import FLOAT32, Preprocess
+from pipeline.images.preprocessing import FLOAT32, Preprocess
+from pipeline.system import environment
+from pipeline.system.devices import CPU, Device
 
 __all__ = ["FEEDS", "Batch", "CudaImages", "Feed", "Images", "default_feed", "open_feed"]
 

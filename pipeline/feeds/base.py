@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from pipeline import events
-from pipeline.augment import Draws, select
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.devices import Device
 from pipeline.errors import BadInput
-from pipeline.preprocess import FLOAT32, Floats, Pixels, Preprocess
+from pipeline.images.augmentation import Draws, select
+from pipeline.images.preprocessing import FLOAT32, Floats, Pixels, Preprocess
+from pipeline.system.devices import Device
 
 T = TypeVar("T")
 

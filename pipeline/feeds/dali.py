@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline import environment, events
-from pipeline.augment import Draws
+from pipeline import events
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.devices import Device
 from pipeline.errors import BadInput, Unavailable, is_out_of_memory, summarise
 from pipeline.feeds.base import Batch, CudaImages, Feed, Group, Images, is_fitted
 from pipeline.feeds.dali_graph import decoded, normalised
 from pipeline.feeds.routing import bytes_for_dali, uncompressed
-from pipeline.preprocess import FLOAT32, Pixels, Preprocess
+from pipeline.images.augmentation import Draws
+from pipeline.images.preprocessing import FLOAT32, Pixels, Preprocess
+from pipeline.system import environment
+from pipeline.system.devices import Device
 
 _BATCHES_AHEAD = 2
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pipeline import augment
-from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP
-from pipeline.preprocess import FLOAT32, Preprocess
+from pipeline.images import augmentation
+from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP
+from pipeline.images.preprocessing import FLOAT32, Preprocess
 
 _FILTERS = {
     "bilinear": "INTERP_LINEAR",
@@ -110,7 +110,7 @@ def _resized_crop(pictures: Any, shape: Any, drawn: Any, preprocess: Preprocess)
     from nvidia.dali import fn, math, types
 
     sides = fn.cast(shape, dtype=types.FLOAT)
-    top, left, tall, wide = augment.window(sides[0], sides[1], drawn, smaller=math.min)
+    top, left, tall, wide = augmentation.window(sides[0], sides[1], drawn, smaller=math.min)
     return fn.resize(
         pictures,
         size=[float(side) for side in preprocess.size],

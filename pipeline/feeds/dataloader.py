@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils import data
 from torchvision import transforms
 
-from pipeline import augment
-from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
 from pipeline.feeds.base import is_fitted
-from pipeline.images import read_image
-from pipeline.preprocess import Preprocess
+from pipeline.images import augmentation
+from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
+from pipeline.images.preprocessing import Preprocess
+from pipeline.images.reading import read_image
 
 
 class TorchLoader:
@@ -71,7 +71,7 @@ def _transform(images: Dataset, preprocess: Preprocess, kinds: tuple[str, ...]) 
             transforms.Resize(min(frame) if preprocess.resize == "crop" else frame, interpolation),
             transforms.CenterCrop(size),
         ]
-    steps += [transforms.RandomCrop(size, augment.padding(size)[::-1])] * (PAD_CROP in kinds)
+    steps += [transforms.RandomCrop(size, augmentation.padding(size)[::-1])] * (PAD_CROP in kinds)
     steps += [transforms.RandomHorizontalFlip()] * (MIRROR in kinds)
     mean, std = (values / 255 for values in preprocess.in_grey_levels())
     steps += [transforms.ToTensor(), transforms.Normalize(mean.tolist(), std.tolist())]

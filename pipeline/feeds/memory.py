@@ -11,7 +11,7 @@ from pipeline import events
 from pipeline.errors import BadInput
 from pipeline.feeds.base import Batch, Feed, Group, is_fitted
 from pipeline.feeds.pillow import PillowFeed
-from pipeline.preprocess import UINT8, Pixels
+from pipeline.images.preprocessing import UINT8, Pixels
 
 
 class MemoryFeed(Feed):

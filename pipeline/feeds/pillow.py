@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline import augment
-from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
 from pipeline.data.dataset import Indices
 from pipeline.errors import BadInput
 from pipeline.feeds.base import Batch, Feed, Group, is_fitted
 from pipeline.feeds.buffers import Buffers
-from pipeline.images import read_image
-from pipeline.preprocess import UINT8, Floats, Pixels, Preprocess
+from pipeline.images import augmentation
+from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
+from pipeline.images.preprocessing import UINT8, Floats, Pixels, Preprocess
+from pipeline.images.reading import read_image
 
 _BATCHES_AHEAD = 2
 _MAX_WASTE = 16
@@ -48,7 +48,9 @@ def augmented(picture: Image.Image, preprocess: Preprocess, drawn: Draws) -> Pix
     """`fit`, under one image's row of the draws."""
     height, width = preprocess.size
     if RESIZED_CROP in drawn:
-        top, left, tall, wide = augment.window(picture.height, picture.width, drawn[RESIZED_CROP].tolist())
+        top, left, tall, wide = augmentation.window(
+            picture.height, picture.width, drawn[RESIZED_CROP].tolist()
+        )
         box = left, top, min(left + wide, picture.width), min(top + tall, picture.height)
         pixels = np.asarray(picture.resize((width, height), filter_of(preprocess), box))
     else:
@@ -88,7 +90,8 @@ class PillowFeed(Feed):
                 images, step = buffers.take(len(indices)), -(-len(indices) // self.workers)
                 parts = (slice(at, at + step) for at in range(0, len(indices), step))
                 jobs = [
-                    pool.submit(self._fill, images[p], indices[p], augment.select(draws, p)) for p in parts
+                    pool.submit(self._fill, images[p], indices[p], augmentation.select(draws, p))
+                    for p in parts
                 ]
                 pending.append((images, indices, jobs))
                 if len(pending) > ahead:
@@ -111,7 +114,7 @@ class PillowFeed(Feed):
                 image = self.dataset.images[index]
                 try:
                     picture = read_image(image) if isinstance(image, str) else Image.fromarray(image)
-                    pictures[place] = self._fit(picture, augment.select(draws, place))
+                    pictures[place] = self._fit(picture, augmentation.select(draws, place))
                 except BadInput as error:
                     pictures[place], unreadable[index] = 0, str(error)
         if pictures is not images:

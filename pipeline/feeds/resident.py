@@ -11,14 +11,14 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline import augment
-from pipeline.augment import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
 from pipeline.feeds.base import in_threads, is_fitted
 from pipeline.feeds.pillow import fit
-from pipeline.images import read_image
-from pipeline.preprocess import Pixels, Preprocess
+from pipeline.images import augmentation
+from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
+from pipeline.images.preprocessing import Pixels, Preprocess
+from pipeline.images.reading import read_image
 
 _FAULTS_NAMED = 5
 _DETAIL_FOR_CROPS = 1.25  # a resized crop zooms in, so its pictures are held larger than the model's input
@@ -100,7 +100,7 @@ class Resident:
 
     def _resized_crops(self, indices: Tensor, drawn: Tensor) -> Tensor:
         height, width = self._source_sizes[indices].T
-        top, left, tall, wide = augment.window(height, width, drawn.T, smaller=torch.minimum)
+        top, left, tall, wide = augmentation.window(height, width, drawn.T, smaller=torch.minimum)
         zero = torch.zeros_like(top)
         across = wide / width, zero, (2 * left + wide) / width - 1
         down = zero, tall / height, (2 * top + tall) / height - 1
@@ -124,7 +124,7 @@ def _held_as(dataset: Dataset, preprocess: Preprocess, kinds: tuple[str, ...]) -
 
 
 def _border(size: tuple[int, int], kinds: tuple[str, ...]) -> tuple[int, int]:
-    return augment.padding(size) if PAD_CROP in kinds else (0, 0)
+    return augmentation.padding(size) if PAD_CROP in kinds else (0, 0)
 
 
 def _hold(

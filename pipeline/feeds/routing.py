@@ -12,8 +12,8 @@ from pathlib import Path
 from PIL import Image
 
 from pipeline.feeds.pillow import filter_of
-from pipeline.images import read_image
-from pipeline.preprocess import Preprocess
+from pipeline.images.preprocessing import Preprocess
+from pipeline.images.reading import read_image
 
 _PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _START_OF_SCAN = 0xDA

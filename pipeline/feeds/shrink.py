@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from pipeline import cache, events, files
+from pipeline import events, files
 from pipeline.data.dataset import Dataset, content_digest
 from pipeline.feeds.base import in_threads
-from pipeline.images import read_image, stored_size
-from pipeline.preprocess import Preprocess
+from pipeline.images.preprocessing import Preprocess
+from pipeline.images.reading import read_image, stored_size
 
 _SAMPLE = 64
 _WORTHWHILE = 1.5
@@ -27,7 +27,7 @@ def shrink(dataset: Dataset, preprocess: Preprocess, workers: int, start: float 
     sampled = [math.prod(stored_size(str(path))) for path in dataset.sample(_SAMPLE).images]
     if np.mean(sampled) < 2 * (_WORTHWHILE * side) ** 2:
         return dataset
-    folder, copies = cache.folder("photos", str(side)), list(paths)
+    folder, copies = files.cache_folder("photos", str(side)), list(paths)
 
     def reduce(index: int) -> None:
         if min(stored_size(paths[index])) < _WORTHWHILE * side:

@@ -6,10 +6,10 @@ import math
 import numpy as np
 from PIL import Image
 
-from pipeline.augment import Draws
 from pipeline.errors import Unavailable
 from pipeline.feeds.pillow import PillowFeed, source_window
-from pipeline.preprocess import Pixels
+from pipeline.images.augmentation import Draws
+from pipeline.images.preprocessing import Pixels
 
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 

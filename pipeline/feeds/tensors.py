@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from pipeline.augment import Draws, select
 from pipeline.data.dataset import Indices
 from pipeline.feeds.base import CudaImages, Feed
+from pipeline.images.augmentation import Draws, select
 
 
 class TensorFeed(Protocol):

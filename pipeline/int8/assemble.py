@@ -8,10 +8,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
+from pipeline.images.preprocessing import Floats
 from pipeline.int8.channels import Strand
 from pipeline.int8.graph import Graph, Layer
 from pipeline.int8.ranges import Grid
-from pipeline.preprocess import Floats
 
 
 @dataclass(frozen=True)

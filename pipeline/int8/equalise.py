@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from pipeline.images.preprocessing import Floats
 from pipeline.int8.observe import Activation
-from pipeline.preprocess import Floats
 
 # A channel that was quiet on the calibration images may not be on others, so none is raised all the way.
 _STRENGTH = 0.65

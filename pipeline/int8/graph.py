@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
 from pipeline.convert.graphs import attribute, names_read_by, scopes_of, shapes_in
-from pipeline.preprocess import Floats
+from pipeline.images.preprocessing import Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import onnx
 from pipeline import events
 from pipeline.convert.graphs import modules_of
 from pipeline.errors import BadInput, Unavailable, near_matches
+from pipeline.images.preprocessing import Floats
 from pipeline.int8 import equalise, ranges
 from pipeline.int8.assemble import Parameters, assemble
 from pipeline.int8.channels import Strand, strands
@@ -19,7 +20,6 @@ from pipeline.int8.prune import pruned
 from pipeline.int8.ranges import Grid
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.rounding import round_weights
-from pipeline.preprocess import Floats
 
 _LARGEST_BIAS = 2**30  # in the steps of a 32-bit sum, which must have room for the products too
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.images.preprocessing import Floats
 from pipeline.int8.observe import Activation
-from pipeline.preprocess import Floats
 
 _FRACTIONS = np.geomspace(1, 0.1, 25)
 _PERCENTILE = 99.9

@@ -4,8 +4,8 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
+from pipeline.images.preprocessing import Floats
 from pipeline.int8.graph import Layer
-from pipeline.preprocess import Floats
 
 # Without VNNI, x86 adds the products of two neighbouring input channels in 16 bits, and saturates in
 # silence. 255 x 128 still fits. Holding each pair to this sum costs far less than 7-bit weights would.

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import onnx
 
 from pipeline import events
+from pipeline.images.preprocessing import Floats
 from pipeline.int8.graph import Layer
 from pipeline.int8.quantiser import Quantiser
 from pipeline.int8.recipe import EQUALISATIONS, RANGES, ROUNDINGS, Int8Recipe
 from pipeline.measure.budget import Judge, Judgement
-from pipeline.preprocess import Floats
 
 _MOST_IN_FLOAT = 0.5  # of the multiply-adds: past this, a file is int8 in name only
 _VARIATIONS = {

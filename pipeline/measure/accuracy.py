@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.dataset import Indices
 from pipeline.errors import PipeError
-from pipeline.preprocess import Floats
+from pipeline.images.preprocessing import Floats
 
 NO_LABEL = -1
 

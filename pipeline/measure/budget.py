@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.dataset import Indices
+from pipeline.images.preprocessing import Floats
 from pipeline.measure.accuracy import log_softmax
-from pipeline.preprocess import Floats
 
 DEFAULT_BUDGET = 0.99
 """MLPerf's rule."""

@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 
 from pipeline import events
-from pipeline.cuda.driver import Event, Stream
+from pipeline.system.cuda.driver import Event, Stream
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from pipeline import environment
 from pipeline.measure import clock
 from pipeline.measure.clock import Span
+from pipeline.system import environment
 
 _SHAPE = (64, 48, 48)  # products so small that no BLAS starts threads of its own, which would go on spinning
 _SPAN = Span(calls=3, seconds=0.015)

@@ -10,10 +10,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from pipeline.errors import BadInput, near_matches, summarise
+from pipeline.images.preprocessing import Preprocess
 from pipeline.models import cifar_resnet, patchvae
 from pipeline.models.architecture import PATCHVAE, Architecture
 from pipeline.models.pretrained import Pretrained
-from pipeline.preprocess import Preprocess
 
 # In the order in which a bare name, such as resnet18, is looked up.
 HUBS = ("torchvision", "timm")

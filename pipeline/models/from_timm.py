@@ -7,10 +7,10 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from pipeline.errors import BadInput, near_matches
+from pipeline.images.preprocessing import Preprocess
 from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
 from pipeline.models.pretrained import Pretrained, download_failed
-from pipeline.preprocess import Preprocess
 
 PREFIX = "timm/"
 _RESIZE_MODES = {"center": "crop", "squash": "squash", "border": "pad"}

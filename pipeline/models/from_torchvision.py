@@ -8,11 +8,11 @@ from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
 from pipeline.errors import BadInput, near_matches
+from pipeline.images.preprocessing import Preprocess
 from pipeline.labels import Labels
 from pipeline.models import transfer
 from pipeline.models.architecture import Architecture
 from pipeline.models.pretrained import Pretrained, download_failed
-from pipeline.preprocess import Preprocess
 
 PREFIX = "torchvision/"
 # Their auxiliary heads serve only training, and their published weights rescale the input inside.

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from pipeline import environment
 from pipeline.errors import BadInput, Unavailable, summarise
+from pipeline.images.preprocessing import Preprocess, PreprocessChanges
 from pipeline.labels import Labels
-from pipeline.preprocess import Preprocess, PreprocessChanges
+from pipeline.system import environment
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _CONVNEXT_SQUASHES_FROM = 384

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from pipeline.errors import BadInput, summarise
+from pipeline.images.preprocessing import Preprocess, PreprocessChanges
 from pipeline.models import capture, from_pt2, layout, probing
 from pipeline.models.program import IMAGES, Program
-from pipeline.preprocess import Preprocess, PreprocessChanges
 
 Captured = tuple[Program, Preprocess, int]
 """With the number of classes."""

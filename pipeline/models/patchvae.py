@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.errors import BadInput, require_choice, require_range
+from pipeline.images.preprocessing import Preprocess
 from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
-from pipeline.preprocess import Preprocess
 
 NAMES = (PATCHVAE, AUTOENCODER)
 TRUNK_ARGS = ("encoder", "width", "scale")

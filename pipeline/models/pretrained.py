@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import nn
 
 from pipeline.errors import BadInput, summarise
+from pipeline.images.preprocessing import Preprocess
 from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
-from pipeline.preprocess import Preprocess
 
 
 class Pretrained(NamedTuple):

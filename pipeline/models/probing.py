@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from pipeline import events
 from pipeline.errors import BadInput
+from pipeline.images.preprocessing import IMAGENET, Floats, Preprocess, PreprocessChanges
 from pipeline.measure.accuracy import log_softmax
-from pipeline.preprocess import IMAGENET, Floats, Preprocess, PreprocessChanges
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(1, 3, 1, 1)
 """The weights with which Pillow makes a picture grey."""

@@ -5,8 +5,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from pipeline.images.preprocessing import Floats, Preprocess
 from pipeline.models.patchvae import PatchVae
-from pipeline.preprocess import Floats, Preprocess
 
 _CELL, _GAP = 64, 2
 _MARK = np.array([255, 60, 0], np.float32)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from pipeline import events
-from pipeline.augment import MIRROR, RESIZED_CROP
 from pipeline.errors import BadInput, summarise
+from pipeline.images.augmentation import MIRROR, RESIZED_CROP
+from pipeline.images.preprocessing import IMAGENET
 from pipeline.models import catalogue, checkpoint, transfer
 from pipeline.models.pretrained import Pretrained
-from pipeline.preprocess import IMAGENET
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 

@@ -19,12 +19,12 @@ from pipeline.errors import CheckFailed
 from pipeline.feeds.tensors import TensorFeed
 from pipeline.models import blocks, layout, transfer
 from pipeline.models.patchvae import PatchVae
+from pipeline.system.distributed.process_group import Team
 from pipeline.training import optimiser, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, Position, Tally
 from pipeline.training.objectives import Classifying, Rebuilding, Validation
 from pipeline.training.settings import TrainSettings
-from pipeline.training.team import Team
 
 PHASES = DATA, FORWARD, BACKWARD, UPDATE = ("data", "forward", "backward", "update")
 _STEPS_BETWEEN_GPU_READINGS = 10  # each reading makes the host wait for the GPU

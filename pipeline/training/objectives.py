@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.data.dataset import Indices
+from pipeline.images.preprocessing import Floats
 from pipeline.measure.accuracy import Scorer
-from pipeline.preprocess import Floats
 
 _AUXILIARY_WEIGHT = 0.3  # Szegedy et al., "Going Deeper with Convolutions"
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline import augment, events
+from pipeline import events
 from pipeline.data.dataset import ranks_within_class
+from pipeline.images import augmentation
+from pipeline.system.distributed.process_group import Team
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import TrainSettings
-from pipeline.training.team import Team
 
 _IMAGES, _FEWEST_PER_CLASS = 2000, 20
 _PENALTY = 10.0
@@ -29,11 +30,11 @@ def fit_head(
     shuffled = random.permutation(len(training.targets))
     each = max(_FEWEST_PER_CLASS, _IMAGES // len(np.unique(training.targets)))
     chosen = shuffled[ranks_within_class(training.targets[shuffled]) < each]
-    both_ways = augment.MIRROR in settings.augment and 2 * len(chosen) <= _IMAGES
+    both_ways = augmentation.MIRROR in settings.augment and 2 * len(chosen) <= _IMAGES
     chosen = np.tile(chosen, 1 + both_ways)
-    draws = augment.draw(settings.augment, len(chosen), training.size, random)
+    draws = augmentation.draw(settings.augment, len(chosen), training.size, random)
     if both_ways:
-        draws[augment.MIRROR] = np.arange(2, dtype=np.int32).repeat(len(chosen) // 2)
+        draws[augmentation.MIRROR] = np.arange(2, dtype=np.int32).repeat(len(chosen) // 2)
     mine = team.seat.share
 
     layers = {name: model.get_submodule(name) for name in sorted({key.rpartition(".")[0] for key in head})}
@@ -45,7 +46,7 @@ def fit_head(
     model.eval()
     done = 0
     with torch.no_grad():
-        for images in training.feed.tensors(chosen[mine], augment.select(draws, mine)):
+        for images in training.feed.tensors(chosen[mine], augmentation.select(draws, mine)):
             events.emit(events.Progress("Fitting the new head", done, len(chosen[mine])))
             model(images)
             done += len(images)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pipeline import augment
-from pipeline.augment import Draws
 from pipeline.data.dataset import Indices
-from pipeline.training.seat import Seat
+from pipeline.images import augmentation
+from pipeline.images.augmentation import Draws
+from pipeline.system.distributed.dist_info import Seat
 from pipeline.training.settings import TrainSettings
 
 
@@ -25,17 +25,19 @@ def epoch_share(
     """This rank's part of every batch from `first_step` on. Together the ranks see what one alone would."""
     random = np.random.default_rng([settings.seed, epoch])
     order = _balanced(targets, random) if settings.balance else random.permutation(len(targets))
-    draws = augment.draw(settings.augment, len(order), size, random)
-    if augment.MIRROR in draws:
+    draws = augmentation.draw(settings.augment, len(order), size, random)
+    if augmentation.MIRROR in draws:
         # Each image is mirrored in every other epoch, which teaches faster than a coin does. See Jordan,
         # "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (2024).
         firsts = np.random.default_rng([settings.seed, 0]).integers(0, 2, len(targets), np.int32)
-        draws[augment.MIRROR] = (firsts[order] + epoch) % 2
+        draws[augmentation.MIRROR] = (firsts[order] + epoch) % 2
     if epoch > settings.epochs - settings.settle_epochs:
-        draws |= {kind: draws[kind] * 0 for kind in (augment.PAD_CROP, augment.CUTOUT) if kind in draws}
+        draws |= {
+            kind: draws[kind] * 0 for kind in (augmentation.PAD_CROP, augmentation.CUTOUT) if kind in draws
+        }
     steps = np.array([first_step, steps_per_epoch(len(targets), settings)])
     places = np.arange(*steps * settings.images_per_step)[seat.share]
-    return order[places], augment.select(draws, places)
+    return order[places], augmentation.select(draws, places)
 
 
 def _balanced(targets: Indices, random: np.random.Generator) -> Indices:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import augment
 from pipeline.errors import BadInput, require_choice, require_range
+from pipeline.images import augmentation
 
 OPTIMIZERS = ("sgd", "adam", "adamw")
 SCHEDULES = ("one-cycle", "cosine", "step")
@@ -74,10 +74,10 @@ class TrainSettings:
         if self.freeze != ALL and not (isinstance(self.freeze, int) and self.freeze >= 0):
             raise BadInput(f"--freeze takes a number of blocks, or all, not '{self.freeze}'.")
         for kind in self.augment:
-            require_choice("--augment", kind, (*augment.KINDS, augment.NONE))
-        if augment.NONE in self.augment:
+            require_choice("--augment", kind, (*augmentation.KINDS, augmentation.NONE))
+        if augmentation.NONE in self.augment:
             raise BadInput("--augment none stands alone. Leave it out, or leave out the others.")
-        if {augment.PAD_CROP, augment.RESIZED_CROP} <= set(self.augment):
+        if {augmentation.PAD_CROP, augmentation.RESIZED_CROP} <= set(self.augment):
             raise BadInput("--augment has two kinds of crop. Choose pad-crop or resized-crop.")
 
     @classmethod

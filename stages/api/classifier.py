@@ -12,17 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline import images as pictures
 from pipeline import workspace
 from pipeline.bundle import Bundle
-from pipeline.devices import CPU
 from pipeline.engines import Setting, objection
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, refuse, require_range
 from pipeline.feeds import Batch
 from pipeline.feeds.pillow import fit
+from pipeline.images import reading as pictures
+from pipeline.images.preprocessing import UINT8, Floats, Pixels
 from pipeline.measure.accuracy import require_finite
-from pipeline.preprocess import UINT8, Floats, Pixels
+from pipeline.system.devices import CPU
 from stages import predict
 from stages.api import public
 from stages.api.keywords import Keywords, Place, Running

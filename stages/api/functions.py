@@ -8,8 +8,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
-from pipeline import augment, result_files
+from pipeline import result_files
 from pipeline.errors import PipeError
+from pipeline.images import augmentation
 from pipeline.results import Result
 from pipeline.training.settings import TrainSettings
 from stages import bench, build, compare, export, load, pack, report, train, tune
@@ -41,7 +42,7 @@ def train_model(model: "nn.Module | None" = None, **keywords: Unpack[Training]) 
     given = Keywords(Training, keywords)
     chosen = TrainSettings.among(given.given)
     if "augment" in chosen:
-        chosen["augment"] = augment.in_order(given.each("augment"))
+        chosen["augment"] = augmentation.in_order(given.each("augment"))
     if "step_at" in chosen:
         chosen["step_at"] = tuple(sorted(given.each("step_at")))
     options = train.TrainOptions(

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from pipeline.errors import near_matches
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.preprocess import PreprocessChanges
 from stages.load import LoadOptions
 from stages.options import DataOptions, Destination, MakeOptions, RunOptions
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline import environment, events, result_files, ship, verdict
+from pipeline import events, result_files, ship, verdict
 from pipeline.bundle import now
 from pipeline.data import Dataset
 from pipeline.engines import DEFAULT_BATCH_SIZE, objection
@@ -12,8 +12,9 @@ from pipeline.errors import BadInput, CheckFailed, PipeError, gravest
 from pipeline.feeds import FEEDS, default_feed
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.results import Result, Row
+from pipeline.system import environment
+from pipeline.system.distributed.dist_info import from_torchrun
 from pipeline.targets import targets_for
-from pipeline.training.seat import from_torchrun
 from pipeline.tuning import THROUGHPUT, Tuning
 from stages import int8, tune
 from stages.artifacts import artifact_for

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pipeline import environment, events
-from pipeline.devices import CPU, CUDA, DEVICES, Device
+from pipeline import events
 from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, PRECISIONS, Setting, objection
 from pipeline.errors import Unavailable
-from pipeline.preprocess import FLOAT32
+from pipeline.images.preprocessing import FLOAT32
+from pipeline.system import environment
+from pipeline.system.devices import CPU, CUDA, DEVICES, Device
 from stages.options import AUTO, RunOptions, device_for
 
 

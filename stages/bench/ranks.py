@@ -6,11 +6,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from pipeline import environment, events
-from pipeline.devices import Device, only_visible
+from pipeline import events
 from pipeline.engines import Setting
 from pipeline.errors import BadInput, PipeError
-from pipeline.training.seat import Seat, from_torchrun
+from pipeline.system import environment
+from pipeline.system.devices import Device, only_visible
+from pipeline.system.distributed.dist_info import Seat, from_torchrun
 
 T = TypeVar("T")
 
@@ -57,7 +58,10 @@ def joined() -> Iterator[Ranks]:
         os.environ.update(only_visible(Device("cuda", seat.local_rank)))
     import torch
 
-    from pipeline.training import team
+    from pipeline.system.distributed import process_group
 
-    with team.joined(seat, torch.device("cpu")) as group, nullcontext() if seat.leads else events.silenced():
+    with (
+        process_group.joined(seat, torch.device("cpu")) as group,
+        nullcontext() if seat.leads else events.silenced(),
+    ):
         yield Ranks(seat, group.gather)

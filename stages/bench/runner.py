@@ -11,7 +11,6 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import Bundle
-from pipeline.cuda.monitor import Monitor
 from pipeline.data import FAKE
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines import Setting
@@ -21,7 +20,8 @@ from pipeline.measure import clock, yardstick
 from pipeline.measure.accuracy import Scorer
 from pipeline.measure.clock import Span
 from pipeline.measure.memory import peak_memory_mb
-from pipeline.training.seat import Seat
+from pipeline.system.cuda.monitor import Monitor
+from pipeline.system.distributed.dist_info import Seat
 from stages.options import DEFAULT_TIMEOUT, Timing
 
 _WARM_UP = Span(calls=2, seconds=0.25)

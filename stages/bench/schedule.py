@@ -11,13 +11,14 @@ from typing import Any, cast
 
 import psutil
 
-from pipeline import environment, events
-from pipeline.devices import Device, nvidia_gpus
+from pipeline import events
 from pipeline.engines import Setting
 from pipeline.errors import BadInput, OutOfMemory, PipeError, Unavailable
 from pipeline.measure.accuracy import Scorer
 from pipeline.results import Row
-from pipeline.worker import Worker
+from pipeline.system import environment
+from pipeline.system.devices import Device, nvidia_gpus
+from pipeline.system.worker import Worker
 from stages.bench.ranks import Ranks
 from stages.bench.runner import RowRunner, Workload
 from stages.options import DEFAULT_ROUNDS, Timing

@@ -9,7 +9,7 @@ from stages.bench_train.findings import PRELOADED, TrainingSpeed, Trials
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:
-    from pipeline.training.team import Team
+    from pipeline.system.distributed.process_group import Team
 
 __all__ = ["TrainingSpeed", "Trials", "bench_train"]
 

@@ -10,11 +10,11 @@ from pipeline.data import FAKE, Data
 from pipeline.feeds.tensors import Preloaded
 from pipeline.measure import clock, rounds
 from pipeline.measure.clock import Span
+from pipeline.system.distributed.process_group import Team
 from pipeline.training import runtime
 from pipeline.training.history import Position
 from pipeline.training.loop import PHASES, Manner, Trainer
 from pipeline.training.phases import PhaseClock
-from pipeline.training.team import Team
 from stages.bench_train.findings import NHWC, PRELOADED, TrainingRow, TrainingSpeed, Trials, conclude
 from stages.train import TrainOptions, plan
 

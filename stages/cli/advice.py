@@ -1,13 +1,13 @@
 """What to type next."""
 
-from pipeline import wording
+from pipeline import formatting
 from pipeline.bundle import Bundle
 from pipeline.data import DIGITS
 from stages.cli.terminal import Terminal, short
 
 
 def next_steps(terminal: Terminal, bundle: Bundle, *, has_loss: bool = False) -> None:
-    path = wording.command(short(bundle.path))
+    path = formatting.command(short(bundle.path))
     data = "" if bundle.manifest.data else " --data FOLDER"
     export = (f"pipe export {path}{data}", "write ONNX files")
     bench = (f"pipe bench {path}{data}", "compare accuracy and speed")

@@ -11,9 +11,10 @@ from typing import Annotated, Any
 import typer
 
 import pipeline
-from pipeline import events, images, wording
+from pipeline import events, formatting
 from pipeline.errors import BadInput, PipeError, Stopped, explained, summarise
-from pipeline.training import seat
+from pipeline.images import reading
+from pipeline.system.distributed import dist_info
 from stages.cli import commands, config, log
 from stages.cli.groups import expand_groups
 from stages.cli.terminal import Terminal
@@ -58,7 +59,7 @@ def invoke(arguments: list[str]) -> int:
     as_json, debug = "--json" in arguments, "--debug" in arguments
     _prepare_process()
     with nullcontext() if debug else log.diverted() as said:
-        follows = command in _LED and not seat.is_rank_0()
+        follows = command in _LED and not dist_info.is_rank_0()
         terminal = Terminal(command, as_json=as_json and not wants_help and not follows)
         error = fault or _attempt(terminal, arguments)
         failure = _as_pipe_error(error, command) if error else None
@@ -68,7 +69,7 @@ def invoke(arguments: list[str]) -> int:
         elif error and said and status == PipeError.exit_status:
             said.write("".join(traceback.format_exception(error)))
         if said and (bundle := terminal.fields.get("bundle")):
-            said.add_to(Path(bundle), wording.command("pipe", *arguments))
+            said.add_to(Path(bundle), formatting.command("pipe", *arguments))
         with suppress(BrokenPipeError):
             terminal.finish(
                 None if follows and status == INTERRUPTED else message, is_fault=status != INTERRUPTED
@@ -100,7 +101,7 @@ def _with_config(command: str, arguments: list[str]) -> list[str]:
 
 def _prepare_process() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
-    images.allow_large_images()
+    reading.allow_large_images()
     for stream in (sys.stdout, sys.stderr):  # Windows would write to a file in its code page
         stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")  # type: ignore[union-attr]
     if not sys.stderr.isatty():

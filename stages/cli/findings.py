@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import wording
+from pipeline import formatting
 from pipeline.bundle import Bundle
 from stages.cli import tables
 from stages.cli.terminal import Terminal, plain, short
@@ -26,7 +26,7 @@ def comparison(terminal: Terminal, base: Path, new: Path, found: Comparison) -> 
     for change in found.changes:
         top1 = change.top1
         accuracy = (
-            (f"{top1['new']:.2%}", wording.points(top1["new"] - top1["base"], top1["interval"]))
+            (f"{top1['new']:.2%}", formatting.points(top1["new"] - top1["base"], top1["interval"]))
             if top1
             else "--"
         )
@@ -69,7 +69,7 @@ def explanation(terminal: Terminal, bundle: Bundle, found: Explanation) -> None:
             "not finite" if step.not_finite else "-" if step.divergence is None else f"{step.divergence:.1e}"
         )
         remark = f"not run: {step.reason}" if step.reason else step.change
-        table.add_row(step.name, wording.percent(step.top1) or "-", changed, divergence, plain(remark))
+        table.add_row(step.name, formatting.percent(step.top1) or "-", changed, divergence, plain(remark))
     terminal.show(table)
     if found.layers:
         terminal.say()

@@ -14,8 +14,8 @@ from pipeline import events, files, workspace
 from pipeline.bundle import Bundle
 from pipeline.engines import Setting
 from pipeline.errors import BadInput, require_choice
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.preprocess import PreprocessChanges
 from stages.cli.terminal import Terminal
 from stages.options import (
     DEFAULT_TIMEOUT,

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from pipeline import events, files, wording
+from pipeline import events, files, formatting
 from pipeline.errors import BadInput, require_choice
 from stages.cli.terminal import CLOSED_PIPE, Terminal, discard
 from stages.predict import Prediction
@@ -106,7 +106,7 @@ def _lines(stream: TextIO, layout: str, top: int) -> Write:
     table.writerow(["image", *ranked, "error"])
 
     def as_text(text: str) -> str:
-        return wording.cell(wording.printable(text) if stream.isatty() else text)
+        return formatting.cell(formatting.printable(text) if stream.isatty() else text)
 
     def write(prediction: Prediction) -> None:
         cells = [c for g in prediction.top for c in (as_text(g.label), g.index, f"{g.probability:.6g}")]

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from pipeline import wording
+from pipeline import formatting
 from pipeline.bundle import Bundle
 from pipeline.data.dataset import WHOLE
-from pipeline.devices import nvidia_gpus
 from pipeline.results import Row
+from pipeline.system.devices import nvidia_gpus
 from pipeline.tuning import Tuning
 from stages.bench import Outcome
 from stages.cli import tables
@@ -61,7 +61,7 @@ def artifacts(terminal: Terminal, bundle: Bundle, made: list[Artifact]) -> None:
                 remark += f", with {', '.join(layers)} in float ({found['share_in_float']:.0%} of the work)"
         name = artifact.path.relative_to(bundle.path).as_posix()
         table.add_row(
-            plain(name), wording.size(artifact.bytes), plain(remark + " (reused)" * artifact.reused)
+            plain(name), formatting.size(artifact.bytes), plain(remark + " (reused)" * artifact.reused)
         )
     terminal.say()
     terminal.show(table)
@@ -122,8 +122,8 @@ def tuning(terminal: Terminal, bundle: Bundle, found: Tuning) -> None:
         f"{setting.input_type} input from the {found.feed} feed.",
         "bold",
     )
-    speed = f"{wording.figure(found.fed_images_per_s)} images/s from files to labels"
-    terminal.say(f"{speed}, and {wording.figure(latency['p50'])} ms for a batch.")
+    speed = f"{formatting.figure(found.fed_images_per_s)} images/s from files to labels"
+    terminal.say(f"{speed}, and {formatting.figure(latency['p50'])} ms for a batch.")
     if found.judgement:
         terminal.say(f"It {_keeps(found.judgement)}, on {found.judgement['images']:,} judging images.")
 
@@ -132,7 +132,7 @@ def pack(terminal: Terminal, made: Pack) -> None:
     terminal.fields["pack"] = asdict(made) | {"path": str(made.path)}
     table = tables.new("file", ">size")
     for name in made.files:
-        table.add_row(plain(name), wording.size((made.path / name).stat().st_size))
+        table.add_row(plain(name), formatting.size((made.path / name).stat().st_size))
     terminal.say()
     terminal.show(table)
     terminal.say()

@@ -4,10 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import environment, results
+from pipeline import results
 from pipeline.bundle import now
 from pipeline.files import write_json
-from pipeline.wording import figure, times
+from pipeline.formatting import figure, times
+from pipeline.system import environment
 from stages.bench_feed import PASSES, FeedSpeed
 from stages.bench_train import TrainingSpeed
 from stages.cli import tables

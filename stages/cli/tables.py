@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from rich import box
 from rich.table import Table
 
+from pipeline.formatting import figure, p_value, percent, places, size, times, top1_change
 from pipeline.results import Row
-from pipeline.wording import figure, p_value, percent, places, size, times, top1_change
 from stages.cli.terminal import plain
 
 _GAP = 2

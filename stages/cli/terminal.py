@@ -14,7 +14,7 @@ from rich.text import Text
 from pipeline import events, results
 from pipeline.bundle import Bundle
 from pipeline.files import to_json
-from pipeline.wording import printable
+from pipeline.formatting import printable
 
 CLOSED_PIPE = 141
 _PIPED_WIDTH = 200

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pipeline import augment
 from pipeline.errors import flag_of
+from pipeline.images import augmentation
 from pipeline.training.settings import ALL, TrainSettings
 from stages.cli import flags
 from stages.cli.flags import option, switch
@@ -13,9 +13,9 @@ from stages.options import one
 from stages.train import TrainOptions
 
 _AUGMENT_NAMES = {
-    "crop": augment.PAD_CROP,
-    "random-resized-crop": augment.RESIZED_CROP,
-    "flip": augment.MIRROR,
+    "crop": augmentation.PAD_CROP,
+    "random-resized-crop": augmentation.RESIZED_CROP,
+    "flip": augmentation.MIRROR,
 }
 
 Pretrained = Annotated[
@@ -162,4 +162,6 @@ def _blocks(text: str) -> int | str:
 
 
 def augmentations(text: str) -> tuple[str, ...]:
-    return augment.in_order(_AUGMENT_NAMES.get(name, name) for name in flags.names("--augment", _spelt(text)))
+    return augmentation.in_order(
+        _AUGMENT_NAMES.get(name, name) for name in flags.names("--augment", _spelt(text))
+    )

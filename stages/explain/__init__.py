@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from pipeline import events, result_files, wording
+from pipeline import events, formatting, result_files
 from pipeline.convert.contract import FORMS, FP32, Form
 from pipeline.data import FAKE, Dataset
-from pipeline.devices import CPU
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import BadInput
 from pipeline.feeds import FEEDS, default_feed
 from pipeline.results import Row
+from pipeline.system.devices import CPU
 from pipeline.targets import targets_for
 from stages.bench import scored
 from stages.explain import steps, suspects
@@ -103,7 +103,7 @@ def _conclude(
     exporter: Exporter, setting: Setting, found: list[Step], layers: list[Layer], tried: list[Suspect]
 ) -> tuple[str | None, str, str | None]:
     """The cause, a sentence about it, and what to type."""
-    path = wording.command(exporter.bundle.path)
+    path = formatting.command(exporter.bundle.path)
     worst = max((step for step in found[1:] if step.divergence is not None), key=lambda step: step.harm())
     if worst.name == "engine" and layers and layers[0].fault:  # engines part ways on a file that is faulty
         worst = replace(worst, name="precision", change=f"fp32 to {setting.precision}, as the engine runs it")
@@ -129,7 +129,7 @@ def _conclude(
         names = dict.fromkeys(name for layer in faulty for name in layer.keep_float)
         if setting.precision == "bf16" or ENGINES[setting.engine].reads == "weights":
             return worst.name, sentence, "Use --precision fp32"
-        flag = wording.command(",".join([*steps.already_in_float(exporter, setting), *names]))
+        flag = formatting.command(",".join([*steps.already_in_float(exporter, setting), *names]))
         return worst.name, sentence, f"pipe export {path} --precision {setting.precision} --keep-float {flag}"
     remedies = {
         "feed": "Use --feed pillow, which gives the reference's very pixels",

@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from pipeline.images.preprocessing import Floats
 from pipeline.int8 import graph as int8_graph
 from pipeline.int8.graph import Graph
 from pipeline.int8.observe import probe
 from pipeline.int8.placement import byte_tensors
 from pipeline.int8.prune import pruned
-from pipeline.preprocess import Floats
 from stages.explain.findings import Layer, decibels
 
 _POOR_DB = 15  # a sound grid gives 25 to 45

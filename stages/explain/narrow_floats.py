@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.bundle import Bundle
+from pipeline.images.preprocessing import Floats
 from pipeline.models import weights
-from pipeline.preprocess import Floats
 from stages.explain.findings import Layer, decibels
 
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}

@@ -14,10 +14,10 @@ from pipeline.engines.ort_session import open_session
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, PipeError
 from pipeline.feeds import open_feed
+from pipeline.images.preprocessing import Floats, Preprocess
 from pipeline.measure.accuracy import NO_LABEL, log_softmax, require_finite
 from pipeline.measure.paired import ALPHA, Pairs
-from pipeline.preprocess import Floats, Preprocess
-from pipeline.worker import Worker
+from pipeline.system.worker import Worker
 from stages.artifacts import artifact_for
 from stages.explain.findings import Step
 from stages.exporter import Exporter

@@ -14,10 +14,10 @@ from pipeline.bundle import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import PipeError
 from pipeline.feeds.base import is_fitted
+from pipeline.images.preprocessing import IMAGENET, INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
 from pipeline.measure.accuracy import log_softmax
 from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.measure.rounds import student
-from pipeline.preprocess import IMAGENET, INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
 from stages.explain.findings import Suspect
 from stages.explain.steps import batches, logits_of
 

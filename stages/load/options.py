@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.preprocess import PreprocessChanges
+from pipeline.images.preprocessing import PreprocessChanges
 from stages.options import Destination
 
 

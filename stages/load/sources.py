@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from pipeline import workspace
 from pipeline.errors import BadInput, flag_of
+from pipeline.images.preprocessing import Preprocess
 from pipeline.labels import Labels
 from pipeline.models import file_kinds
 from pipeline.models.architecture import CAPTURED, ONNX, Architecture
-from pipeline.preprocess import Preprocess
 from stages.load.options import LoadOptions
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pipeline import files, results, workspace
 from pipeline.errors import CheckFailed
-from pipeline.wording import printable
+from pipeline.formatting import printable
 from stages.exporter import Exporter, budget_error
 from stages.job import Job
 from stages.pack import card, folder, standalone, triton

@@ -6,10 +6,10 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 import pipeline
-from pipeline import environment
 from pipeline.bundle import Bundle, Manifest
 from pipeline.data.dataset import WHOLE
-from pipeline.preprocess import UINT8, Preprocess
+from pipeline.images.preprocessing import UINT8, Preprocess
+from pipeline.system import environment
 from stages.pack import templates
 from stages.pack.choice import Choice
 from stages.pack.triton import Names

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pipeline import events, result_files, ship
 from pipeline.bundle import Bundle
 from pipeline.convert.contract import Form
-from pipeline.devices import Device
 from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, objection
 from pipeline.errors import BadInput
 from pipeline.results import Result, Row
+from pipeline.system.devices import Device
 from pipeline.tuning import THROUGHPUT
 from stages.exporter import Artifact, Exporter
 from stages.pack.options import DEVICES_OF, ENGINES_OF, TRITON, PackOptions

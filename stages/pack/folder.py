@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline import files
 from pipeline.errors import BadInput
-from pipeline.images import is_litter
+from pipeline.images.reading import is_litter
 
 INDEX = "pack.json"
 Contents = dict[str, str | bytes | Path]

@@ -3,14 +3,15 @@
 import re
 from typing import NamedTuple
 
-from pipeline import environment, events, tensorrt_library
+from pipeline import events, tensorrt_library
 from pipeline.bundle import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
 from pipeline.engines import Setting
 from pipeline.engines.base import allows_tf32
 from pipeline.errors import Unavailable
 from pipeline.feeds import dali_graph
-from pipeline.preprocess import UINT8
+from pipeline.images.preprocessing import UINT8
+from pipeline.system import environment
 from stages.build import plan
 from stages.exporter import Artifact, Exporter
 from stages.pack import templates

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from pipeline import wording
+from pipeline import formatting
 from stages.report.tables import Entry
 
 _MOST_TICKS = 6
@@ -126,7 +126,7 @@ def latencies(shown: list[Entry]) -> dict[str, Any] | None:
             # Spread by the golden ratio, so that equal times do not hide one another.
             "dots": [(axis.at(value), round(20 + 60 * (n * 0.618 % 1))) for n, value in enumerate(samples)],
             "median": axis.at(marks["p50"]),
-            "text": ", ".join(f"{name} {wording.figure(value)}" for name, value in marks.items()),
+            "text": ", ".join(f"{name} {formatting.figure(value)}" for name, value in marks.items()),
         }
         for each, samples, marks in whole
     ]
@@ -150,7 +150,7 @@ def time_shares(shown: list[Entry]) -> list[dict[str, Any]]:
         engine = min((each.row.fed_images_per_s or 0) / (each.row.images_per_s or 1), 1)
         waiting = min(each.row.feed_wait_share or 0, 1 - engine)
         shares = [round(100 * share, 1) for share in (engine, waiting, 1 - engine - waiting)]
-        found.append({"entry": each, "ms": wording.figure(total), "shares": shares})
+        found.append({"entry": each, "ms": formatting.figure(total), "shares": shares})
     return found
 
 

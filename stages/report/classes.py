@@ -13,7 +13,7 @@ from pipeline import events
 from pipeline.data import named, open_data
 from pipeline.data.dataset import content_digest
 from pipeline.errors import PipeError
-from pipeline.images import read_image
+from pipeline.images.reading import read_image
 from pipeline.results import Result, Row
 
 _MOST_CLASSES = 20

@@ -7,10 +7,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from pipeline import result_files, wording, workspace
+from pipeline import formatting, result_files, workspace
 from pipeline.bundle import Bundle
 from pipeline.data.dataset import WHOLE
-from pipeline.preprocess import FLOAT32
+from pipeline.images.preprocessing import FLOAT32
 from pipeline.result_files import Stored
 from pipeline.results import Result, Row
 from stages.report import charts, classes, tables
@@ -22,9 +22,9 @@ def render(found: Sequence[Stored]) -> str:
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else wording.printable(value),
+        finalize=lambda value: value if isinstance(value, Markup) else formatting.printable(value),
     )
-    templates.filters["figure"] = wording.figure
+    templates.filters["figure"] = formatting.figure
     results = [each.result for each in found]
     every = tables.entries(results)
     ran = [each for each in every if each.row.status == "ok"]
@@ -85,4 +85,4 @@ def command(result: Result, row: Row) -> str:
     }
     words = [word for pair in flags.items() if pair[1] is not None for word in pair]
     words += ["--skip-bad"] * bool(data.get("unreadable"))
-    return wording.command("pipe", "eval" if result.command == "eval" else "bench", result.bundle, *words)
+    return formatting.command("pipe", "eval" if result.command == "eval" else "bench", result.bundle, *words)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import environment, ship, wording
+from pipeline import formatting, ship
 from pipeline.results import Result, Row
+from pipeline.system import environment
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Entry:
 def entries(results: list[Result]) -> list[Entry]:
     found: list[Entry] = []
     for run, result in enumerate(results, start=1):
-        for row, place in zip(result.rows, wording.places(result.rows), strict=True):
+        for row, place in zip(result.rows, formatting.places(result.rows), strict=True):
             found.append(Entry(len(found) + 1, run if len(results) > 1 else None, result, row, place))
     return found
 
@@ -47,7 +48,7 @@ def verdicts(results: list[Result]) -> list[str]:
     best = max(fit, key=lambda each: getattr(each.row, kind))
     return [
         f"Of all the runs, {best.name} has the most throughput: "
-        f"{wording.figure(getattr(best.row, kind))} images/s, with its accuracy {best.row.verdict}. "
+        f"{formatting.figure(getattr(best.row, kind))} images/s, with its accuracy {best.row.verdict}. "
         "Runs take no turns with one another, so a small lead may be noise.",
         *lines,
     ]
@@ -62,18 +63,18 @@ def _untimed(result: Result) -> str:
 
 
 COLUMNS: dict[str, Callable[[Entry], str | None]] = {
-    "top-1": lambda each: wording.percent(each.row.top1),
-    "change, points": lambda each: wording.top1_change(each.row),
-    "McNemar p": lambda each: wording.p_value(each.row),
+    "top-1": lambda each: formatting.percent(each.row.top1),
+    "change, points": lambda each: formatting.top1_change(each.row),
+    "McNemar p": lambda each: formatting.p_value(each.row),
     "labels changed": lambda each: (
         f"{each.row.comparison['labels_changed']:,}" if each.row.comparison else None
     ),
-    "p50 ms": lambda each: wording.figure((each.row.latency_ms or {}).get("p50")),
-    "engine img/s": lambda each: wording.figure(each.row.images_per_s),
-    "speed-up": lambda each: wording.times(each.row.speedup),
+    "p50 ms": lambda each: formatting.figure((each.row.latency_ms or {}).get("p50")),
+    "engine img/s": lambda each: formatting.figure(each.row.images_per_s),
+    "speed-up": lambda each: formatting.times(each.row.speedup),
     "rank": lambda each: each.place,
-    "fed img/s": lambda each: wording.figure(each.row.fed_images_per_s),
-    "file": lambda each: wording.size(each.row.artifact["bytes"]) if each.row.artifact else None,
+    "fed img/s": lambda each: formatting.figure(each.row.fed_images_per_s),
+    "file": lambda each: formatting.size(each.row.artifact["bytes"]) if each.row.artifact else None,
 }
 
 
@@ -106,7 +107,7 @@ def markdown_table(results: list[Result]) -> str:
 def escaped(text: str) -> str:
     """Entities, since a backslash does not stop a forge from making links and mentions."""
     risky = r"[\\`*<>|&~@#$!]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=\w|//)|(?<=www)\."
-    return re.sub(risky, lambda found: f"&#{ord(found[0])};", wording.printable(text))
+    return re.sub(risky, lambda found: f"&#{ord(found[0])};", formatting.printable(text))
 
 
 _PLAIN_FIELDS = (
@@ -136,7 +137,10 @@ def comma_separated(results: list[Result]) -> str:
     table.writeheader()
     for record in records:
         table.writerow(
-            {k: wording.cell(wording.printable(v)) if isinstance(v, str) else v for k, v in record.items()}
+            {
+                k: formatting.cell(formatting.printable(v)) if isinstance(v, str) else v
+                for k, v in record.items()
+            }
         )
     return text.getvalue()
 

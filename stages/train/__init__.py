@@ -8,12 +8,12 @@ from pipeline import events, workspace
 from pipeline.bundle import Bundle
 from pipeline.data import Data
 from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.training.seat import Seat, from_torchrun
+from pipeline.system.distributed.dist_info import Seat, from_torchrun
 from stages.train import launch, resume
 from stages.train.options import TrainOptions
 
 if TYPE_CHECKING:
-    from pipeline.training.team import Team
+    from pipeline.system.distributed.process_group import Team
 
 __all__ = ["TrainOptions", "train"]
 
@@ -43,7 +43,7 @@ def _session(options: TrainOptions, data: Data, team: "Team") -> Path:
 def _under_torchrun(options: TrainOptions, seat: Seat) -> Bundle | None:
     launch.require_same_ranks(options, seat)
     device = torch_device(options.device_of(seat.local_rank))
-    from pipeline.training.team import joined
+    from pipeline.system.distributed.process_group import joined
 
     with joined(seat, device) as team:
         options = team.lead(partial(_resolve, options))  # only rank 0 need see the bundle's disk

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline import augment, environment, events
+from pipeline import events
 from pipeline.data import DIGITS, Dataset
 from pipeline.errors import BadInput
-from pipeline.images import stored_size
+from pipeline.images import augmentation
+from pipeline.images.preprocessing import Preprocess
+from pipeline.images.reading import stored_size
 from pipeline.models.architecture import Architecture
-from pipeline.preprocess import Preprocess
+from pipeline.system import environment
+from pipeline.system.distributed.process_group import Team
 from pipeline.training.settings import ALL, TrainSettings
-from pipeline.training.team import Team
 from stages.train.options import TrainOptions
 
 PRETRAINED = "timm/resnet18.a1_in1k"
@@ -72,7 +74,7 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
     epochs = given.get("epochs", 20 if task.fine_tunes else 30)
     batch_size, accumulate = _batch_size(given, task, team.seat.ranks), chosen.accumulate
     lr = _rate_at_128(optimizer, task, given, has_batch_norm) * math.sqrt(batch_size * accumulate / 128)
-    kinds = augmentation(task.images, mirror=task.mirror, crops=not task.fine_tunes)
+    kinds = default_augmentation(task.images, mirror=task.mirror, crops=not task.fine_tunes)
     usual: dict[str, Any] = {
         "epochs": epochs,
         "patience": 5 if task.fine_tunes and "epochs" not in given else 0,
@@ -84,7 +86,9 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
         "step_every": math.ceil(epochs / 3) if schedule == "step" and not chosen.step_at else None,
         "label_smoothing": 0.0 if task.fine_tunes else 0.1,
         "augment": kinds,
-        "settle_epochs": min(2, epochs // 7) if augment.PAD_CROP in kinds and "augment" not in given else 0,
+        "settle_epochs": min(2, epochs // 7)
+        if augmentation.PAD_CROP in kinds and "augment" not in given
+        else 0,
         "balance": _is_unbalanced(task.images),
         "freeze_bn": task.fine_tunes
         and has_batch_norm
@@ -129,9 +133,9 @@ def _rate_at_128(optimizer: str, task: Task, given: dict[str, Any], has_batch_no
     return 0.01 if _is_cifar_net(task.architecture) else 2e-3 if has_batch_norm else 3e-4
 
 
-def augmentation(images: Dataset, *, mirror: bool, crops: bool = True) -> tuple[str, ...]:
-    crop = augment.PAD_CROP if is_small(images) else augment.RESIZED_CROP
-    return (crop,) * crops + (augment.MIRROR,) * mirror
+def default_augmentation(images: Dataset, *, mirror: bool, crops: bool = True) -> tuple[str, ...]:
+    crop = augmentation.PAD_CROP if is_small(images) else augmentation.RESIZED_CROP
+    return (crop,) * crops + (augmentation.MIRROR,) * mirror
 
 
 def is_small(images: Dataset) -> bool:

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from pipeline import environment
-from pipeline.augment import RESIZED_CROP
 from pipeline.bundle import Manifest
 from pipeline.data import Dataset
 from pipeline.data.dataset import Indices
-from pipeline.devices import Device
 from pipeline.errors import BadInput
 from pipeline.feeds import default_feed, open_feed, resident
 from pipeline.feeds.shrink import shrink
 from pipeline.feeds.tensors import Streamed, TensorFeed
+from pipeline.images.augmentation import RESIZED_CROP
 from pipeline.roles import TrainingRoles
+from pipeline.system import environment
+from pipeline.system.devices import Device
+from pipeline.system.distributed.process_group import Team
 from pipeline.targets import renumber
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import TrainSettings
-from pipeline.training.team import Team
 
 MEMORY = "memory"
 

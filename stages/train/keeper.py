@@ -14,16 +14,16 @@ from pipeline import events, roles
 from pipeline.bundle import BEST, LAST, TENSORBOARD, Bundle, MadeFrom, Manifest, now
 from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
+from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
 from pipeline.models.patchvae import PatchVae
-from pipeline.preprocess import Preprocess
 from pipeline.roles import TrainingRoles
+from pipeline.system.distributed.process_group import Team
 from pipeline.training import checkpoints, drawings
 from pipeline.training.board import Board
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 from pipeline.training.settings import TrainSettings
-from pipeline.training.team import Team
 from stages.train.start import Start
 
 CONFIG = "train.toml"

@@ -13,12 +13,12 @@ from pipeline import events
 from pipeline.data import Data
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import BadInput, Stopped
-from pipeline.training.seat import Seat, from_torchrun
-from pipeline.worker import Worker
+from pipeline.system.distributed.dist_info import Seat, from_torchrun
+from pipeline.system.worker import Worker
 from stages.train.options import TrainOptions
 
 if TYPE_CHECKING:
-    from pipeline.training.team import Team
+    from pipeline.system.distributed.process_group import Team
 
 T = TypeVar("T")
 Task = Callable[[TrainOptions, Data, "Team"], T]
@@ -82,7 +82,7 @@ class _Rank:
         self._seat = seat
 
     def work(self, task: Task[T], options: TrainOptions, data: Data | None = None) -> T:
-        from pipeline.training.team import joined
+        from pipeline.system.distributed.process_group import joined
 
         device = torch_device(options.device_of(self._seat.local_rank))
         with joined(self._seat, device) as team, nullcontext() if self._seat.leads else events.silenced():

@@ -8,10 +8,10 @@ from torch import nn
 
 from pipeline.bundle import Manifest
 from pipeline.errors import BadInput
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.labels import Labels
 from pipeline.models import own, probing, transfer, weights
 from pipeline.models.architecture import CAPTURED, Architecture
-from pipeline.preprocess import PreprocessChanges
 
 
 def manifest_of(module: nn.Module, labels: Labels, changes: PreprocessChanges) -> Manifest:

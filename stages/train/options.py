@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline import events
 from pipeline.data import DIGITS, Data, open_data
-from pipeline.devices import Device
 from pipeline.errors import BadInput, flag_of, refuse, require_choice, require_range
 from pipeline.feeds import FEEDS
-from pipeline.preprocess import PreprocessChanges
+from pipeline.images.preprocessing import PreprocessChanges
+from pipeline.system.devices import Device
 from pipeline.training.settings import TrainSettings
 from stages.options import MAX_THREADS, Destination, device_for
 

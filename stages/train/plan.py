@@ -12,14 +12,14 @@ from pipeline.bundle import Manifest
 from pipeline.data import Data, Dataset, screening
 from pipeline.data.dataset import WHOLE
 from pipeline.errors import BadInput
-from pipeline.images import find_images, is_image_name
+from pipeline.images.reading import find_images, is_image_name
 from pipeline.labels import Labels
 from pipeline.models import blocks, catalogue, transfer
 from pipeline.models.architecture import AUTOENCODER
 from pipeline.roles import TrainingRoles
+from pipeline.system.distributed.process_group import Team
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import ALL, TrainSettings
-from pipeline.training.team import Team
 from stages.train import defaults, feeding, start
 from stages.train.options import TrainOptions
 

@@ -6,11 +6,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline import environment, events, workspace
+from pipeline import events, workspace
 from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
 from pipeline.errors import BadInput, flag_of
+from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.architecture import AUTOENCODER
-from pipeline.preprocess import PreprocessChanges
+from pipeline.system import environment
 from pipeline.training.settings import TrainSettings
 from stages.options import Destination
 from stages.train.options import TrainOptions, slurm_name

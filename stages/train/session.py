@@ -5,16 +5,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import events, wording, workspace
+from pipeline import events, formatting, workspace
 from pipeline.bundle import Manifest
 from pipeline.data import Data
 from pipeline.errors import CheckFailed, Stopped
 from pipeline.models.patchvae import PatchVae
 from pipeline.roles import TrainingRoles
+from pipeline.system.distributed.process_group import Team
 from pipeline.training import interrupts, probe, runtime
 from pipeline.training.loop import Diverged, Labelled, Manner, Trainer
 from pipeline.training.settings import TrainSettings
-from pipeline.training.team import Team
 from stages.train import plan, words
 from stages.train.keeper import Keeper
 from stages.train.options import TrainOptions, slurm_name
@@ -58,7 +58,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
         if not is_whole:
             raise Stopped(
                 f"Stopped and saved {words.place(trainer.position)}. Continue with "
-                f"`pipe train {wording.command(path)} --resume`."
+                f"`pipe train {formatting.command(path)} --resume`."
             )
     words.conclude(trainer.position, settings)
     return path

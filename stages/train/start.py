@@ -18,9 +18,9 @@ from pipeline.models import catalogue, checkpoint, transfer, weights
 from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
 from pipeline.models.patchvae import TRUNK_ARGS
 from pipeline.models.pretrained import Pretrained
+from pipeline.system.distributed.process_group import Team
 from pipeline.training import checkpoints, imagenet_example
 from pipeline.training.checkpoints import Checkpoint
-from pipeline.training.team import Team
 from stages.train import defaults, live
 from stages.train.options import TrainOptions
 

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from pipeline import events, wording
+from pipeline import events, formatting
 from pipeline.bundle import Manifest
 from pipeline.roles import TrainingRoles
+from pipeline.system.distributed.process_group import Team
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 from pipeline.training.loop import Trainer
 from pipeline.training.settings import ALL, TrainSettings
-from pipeline.training.team import Team
 
 _SHOWN_LABELS = 12
 
@@ -119,7 +119,7 @@ def conclude(position: Position, settings: TrainSettings) -> None:
 def divergence(position: Position, settings: TrainSettings, saved_in: Path | None) -> str:
     lower = f"--lr {settings.lr / 10:g}" + (" --precision fp32" if settings.precision == "fp16" else "")
     if saved_in:
-        command = f"pipe train {wording.command(saved_in)} --resume {lower}"
+        command = f"pipe train {formatting.command(saved_in)} --resume {lower}"
         advice = f"The last good checkpoint is kept: try `{command}`."
     else:
         advice = f"Nothing was saved. Try {lower} or lower, and check --mean and --std."

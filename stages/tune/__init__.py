@@ -5,15 +5,16 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from pipeline import environment, events, tuning
+from pipeline import events, tuning
 from pipeline.convert.contract import Form
 from pipeline.data import FAKE, Dataset, open_data
 from pipeline.engines import ENGINES, PRECISIONS, Setting
 from pipeline.errors import BadInput, CheckFailed, PipeError, Unavailable
 from pipeline.feeds import FEEDS
 from pipeline.measure import clock
+from pipeline.system import environment
+from pipeline.system.worker import Worker
 from pipeline.tuning import THROUGHPUT, Tuning
-from pipeline.worker import Worker
 from stages import int8
 from stages.artifacts import artifact_for
 from stages.exporter import Artifact, Exporter

@@ -10,8 +10,8 @@ from pipeline.bundle import Bundle
 from pipeline.data import Dataset
 from pipeline.engines.streams import Streams
 from pipeline.feeds import Batch
+from pipeline.images.preprocessing import Floats
 from pipeline.measure.clock import Span, time_calls
-from pipeline.preprocess import Floats
 from stages.tune.space import Choice
 
 _FEWEST_BATCHES = 3  # for each stream, so that filling and draining them stays a small part of a pass

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline import events
 from pipeline.engines import objection
 from pipeline.errors import BadInput, PipeError
-from pipeline.worker import Worker
+from pipeline.system.worker import Worker
 from stages.tune.space import Choice
 
 _HOPELESS = (0.6, 0.8, 0.9, 0.95, 1)  # below this share of the best score after each round, a trial ends

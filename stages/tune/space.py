@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from pipeline import engines, environment
+from pipeline import engines
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import Unavailable
 from pipeline.feeds import FEEDS, default_feed
-from pipeline.preprocess import FLOAT32, INPUT_TYPES, UINT8, Preprocess
+from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES, UINT8, Preprocess
 from pipeline.results import Row
+from pipeline.system import environment
 from stages.options import AUTO, RunOptions, device_for
 
 # A batch of this many pixels hides the cost of a call, and on a CPU still fits in the caches.

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from pipeline import environment
 from pipeline.errors import PipeError
+from pipeline.system import environment
 from stages import doctor, listing
 from stages.cli import inventory
 from stages.cli.terminal import Terminal

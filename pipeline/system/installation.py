@@ -4,8 +4,8 @@ import importlib.util
 import re
 from pathlib import Path
 
-from pipeline import environment
-from pipeline.devices import nvidia_gpus
+from pipeline.system import environment
+from pipeline.system.devices import nvidia_gpus
 
 # Where each package writes down the CUDA version that it was built for.
 _BUILD_NOTES = {"torch": "version.py", "onnxruntime": "capi/build_and_package_info.py"}

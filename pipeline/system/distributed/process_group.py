@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from pipeline.errors import PipeError, summarise
-from pipeline.training.seat import Seat
+from pipeline.system.distributed.dist_info import Seat
 
 T = TypeVar("T")
 

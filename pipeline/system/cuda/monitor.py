@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from pipeline import events
-from pipeline.devices import Device, bus_id
 from pipeline.errors import summarise
+from pipeline.system.devices import Device, bus_id
 
 # NVML's bits for why the clocks are held down.
 _THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}

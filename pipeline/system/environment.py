@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 import pipeline
-from pipeline import cgroups
-from pipeline.devices import nvidia_gpus
+from pipeline.system import cgroups
+from pipeline.system.devices import nvidia_gpus
 
 # Libraries that are published under several names.
 DISTRIBUTIONS = {

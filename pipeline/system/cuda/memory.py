@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline import environment
-from pipeline.cuda import driver
-from pipeline.devices import Device
+from pipeline.system import environment
+from pipeline.system.cuda import driver
+from pipeline.system.devices import Device
 
 
 @dataclass(frozen=True)

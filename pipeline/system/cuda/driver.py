@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from pipeline import environment
-from pipeline.devices import Device, require_gpu
 from pipeline.errors import OutOfMemory, PipeError, Unavailable
+from pipeline.system import environment
+from pipeline.system.devices import Device, require_gpu
 
 _NON_BLOCKING = 1  # it does not wait for the legacy default stream
 

@@ -17,11 +17,12 @@ from typing import IO, Any, Self, cast
 
 import psutil
 
-from pipeline import events, images
+from pipeline import events
 from pipeline.errors import PipeError, explained, summarise
+from pipeline.images import reading
 
 # -P and the parent's own search path: a user's pipeline.py in the working folder must not be found.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from pipeline.worker import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from pipeline.system.worker import serve; serve()"
 
 
 class _Pulse:
@@ -144,7 +145,7 @@ def serve() -> None:
     """The child's side: make the object, then answer calls until the parent goes away."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print goes to the log, not between the replies
-    images.allow_large_images()
+    reading.allow_large_images()
     target: object = None
     events.on_pulse(lambda: _send(replies, _Pulse()))
     with events.listening(lambda event: _send(replies, event)), suppress(EOFError):

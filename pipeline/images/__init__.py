@@ -1,0 +1,1 @@
+"""Single images: reading, preprocessing and augmentation."""

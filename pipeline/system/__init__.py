@@ -1,0 +1,1 @@
+"""The machine: devices, installed packages, child processes and distributed runs."""

@@ -1,0 +1,1 @@
+"""Runs on several processes. `dist_info` imports no torch, and `process_group` does."""
