@@ -12,7 +12,7 @@ from turns import Scoreboard, race_loops
 
 from pipeline import tensorrt_library, workspace
 from pipeline.bundle import Bundle, Manifest
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.engines import Setting, require
 from pipeline.errors import Unavailable
 from pipeline.feeds import FEEDS

@@ -10,7 +10,7 @@ import numpy as np
 import peers
 
 from pipeline.bundle import Bundle
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.engines import Setting
 from pipeline.feeds import open_feed
 from pipeline.measure.clock import Span

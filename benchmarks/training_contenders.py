@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.feeds import open_feed
 from pipeline.feeds.dataloader import TorchLoader
 from pipeline.feeds.resident import Resident

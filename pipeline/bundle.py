@@ -13,10 +13,10 @@ from typing import Any, TypeVar, get_args, get_origin
 from filelock import FileLock, Timeout
 
 from pipeline import events, files
+from pipeline.data.labels import MAX_CLASSES, Labels
 from pipeline.errors import BadInput, summarise
 from pipeline.images.preprocessing import Preprocess
-from pipeline.labels import Labels
-from pipeline.models.architecture import MAX_CLASSES, Architecture
+from pipeline.models.architecture import Architecture
 
 FORMAT = 1
 MANIFEST = "bundle.json"

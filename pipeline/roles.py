@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from pipeline import events
 from pipeline.bundle import Bundle, MadeFrom
-from pipeline.data import FAKE, Data, Dataset, fake
-from pipeline.data.dataset import ranks_within_class
+from pipeline.data.dataset import Data, Dataset, ranks_within_class
+from pipeline.data.readers import fake
+from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput
 
 TRAINING, JUDGING, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))

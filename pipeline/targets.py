@@ -5,8 +5,8 @@ import numpy as np
 from pipeline import events
 from pipeline.bundle import Bundle
 from pipeline.data.dataset import Dataset, Indices
+from pipeline.data.labels import Labels, is_number
 from pipeline.errors import BadInput
-from pipeline.labels import Labels, is_number
 
 
 def targets_for(bundle: Bundle, images: Dataset) -> Indices | None:

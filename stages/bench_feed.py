@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from pipeline import events
-from pipeline.data import FAKE, Dataset, open_data
+from pipeline.data.dataset import Dataset
+from pipeline.data.sources import FAKE, open_data
 from pipeline.engines import MAX_BATCH_SIZE
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import BadInput, PipeError, Unavailable, gravest, require_choice, require_range

@@ -3,7 +3,8 @@
 from functools import cached_property
 
 from pipeline import events, roles
-from pipeline.data import FAKE, Dataset
+from pipeline.data.dataset import Dataset
+from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput, Unavailable
 from pipeline.roles import CALIBRATION, PRECISION_JUDGING
 from stages.job import Job

@@ -13,8 +13,8 @@ from PIL import Image
 from pipeline import events, tensorrt_library
 from pipeline.bundle import Bundle, Manifest
 from pipeline.convert.contract import FP32
-from pipeline.data import FAKE, Dataset, open_data
-from pipeline.data.dataset import WHOLE
+from pipeline.data.dataset import WHOLE, Dataset
+from pipeline.data.sources import FAKE, open_data
 from pipeline.engines import ENGINES, Setting, require
 from pipeline.errors import PipeError, Unavailable, summarise
 from pipeline.feeds import CudaImages, open_feed

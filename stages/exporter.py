@@ -14,7 +14,7 @@ from pipeline import events
 from pipeline.bundle import FOREIGN_ONNX, WEIGHTS, MadeFrom
 from pipeline.convert import contract
 from pipeline.convert.contract import FORMS, FP16, FP32, Form
-from pipeline.data import FAKE, open_data
+from pipeline.data.sources import FAKE, open_data
 from pipeline.engines import ENGINES
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import CheckFailed, PipeError, Unavailable

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pipeline import events, roles
 from pipeline.bundle import Bundle
-from pipeline.data import FAKE, NAMES, Data, Dataset, open_data
+from pipeline.data.dataset import Data, Dataset
+from pipeline.data.sources import FAKE, NAMES, open_data
 from pipeline.errors import BadInput
 from stages.options import DataOptions, MakeOptions
 

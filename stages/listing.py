@@ -6,7 +6,8 @@ from typing import Any
 
 from pipeline import workspace
 from pipeline.bundle import Bundle, is_result
-from pipeline.data import DIGITS, FAKE, named
+from pipeline.data import downloads
+from pipeline.data.sources import DIGITS, FAKE
 from pipeline.errors import require_choice
 
 BUNDLES, ARCHITECTURES, DATA = KINDS = ("bundles", "architectures", "data")
@@ -52,7 +53,7 @@ def listing(kind: str | None, pattern: str | None) -> dict[str, list[Any]]:
         found["architectures"] = list(filter(fits, _every_architecture() if kind else COMMON_ARCHITECTURES))
     if kind in (None, DATA):
         states = dict.fromkeys((DIGITS, FAKE), "built in")
-        states |= {name: "cached" if named.is_cached(name) else "to download" for name in named.SETS}
+        states |= {name: "cached" if downloads.is_cached(name) else "to download" for name in downloads.SETS}
         found["data_sets"] = [DataSummary(name, state) for name, state in states.items() if fits(name)]
     return found
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from pipeline import events, files, result_files, tuning, workspace
 from pipeline.bundle import Bundle
-from pipeline.data import DIGITS
 from pipeline.data.dataset import WHOLE, Dataset
+from pipeline.data.sources import DIGITS
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput

@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline import events, files
 from pipeline.bundle import Bundle
-from pipeline.data import Data, Dataset
+from pipeline.data.dataset import Data, Dataset
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import BadInput, Unavailable, require_range
 from pipeline.feeds import default_feed, open_feed

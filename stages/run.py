@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pipeline import events, tensorrt_library
-from pipeline.data import DIGITS, open_data
+from pipeline.data.sources import DIGITS, open_data
 from pipeline.engines import DEFAULT_BATCH_SIZE
 from pipeline.errors import BadInput, PipeError, Unavailable, gravest
 from pipeline.result_files import Stored

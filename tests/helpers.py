@@ -155,7 +155,7 @@ def ruin_range(bundle, layer, factor):
 
 def digit_files(folder):
     """An image of each digit, from 0 to 9."""
-    from pipeline.data import open_data
+    from pipeline.data.sources import open_data
 
     images, paths = open_data("digits").split("train"), [folder / f"{digit}.png" for digit in range(10)]
     for digit, path in enumerate(paths):

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from pipeline.labels import fold
+from pipeline.data.labels import fold
 
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 NAMES = st.lists(

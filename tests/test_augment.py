@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms.v2 import functional
 
-from pipeline.data import Dataset
+from pipeline.data.dataset import Dataset
 from pipeline.feeds import open_feed, shrink
 from pipeline.feeds.resident import Resident
 from pipeline.feeds.tensors import Streamed

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 from pipeline import roles
-from pipeline.data import open_data
+from pipeline.data.labels import Labels
+from pipeline.data.sources import open_data
 from pipeline.engines import Setting
 from pipeline.errors import BadInput, OutOfMemory
-from pipeline.labels import Labels
 from pipeline.measure.accuracy import Scorer
 from pipeline.results import Row
 from pipeline.system.devices import CPU, DML

@@ -6,9 +6,9 @@ import pytest
 
 from pipeline import workspace
 from pipeline.bundle import WEIGHTS, Bundle, MadeFrom, Manifest, now
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
-from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
 
 MANIFEST = Manifest(

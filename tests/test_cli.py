@@ -11,7 +11,7 @@ from PIL import Image
 
 import pipeline
 from pipeline import tensorrt_library
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.system import environment
 from stages.cli import commands
 from stages.listing import listing

@@ -13,7 +13,8 @@ import pytest
 
 from pipeline import tensorrt_library
 from pipeline.convert.contract import FP32
-from pipeline.data import Dataset, open_data
+from pipeline.data.dataset import Dataset
+from pipeline.data.sources import open_data
 from pipeline.engines import ENGINES, Setting
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 from pipeline.feeds import open_feed

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipeline.data import Dataset, open_data
+from pipeline.data.dataset import Dataset
+from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
 from tests.helpers import colour_folders, photo
 

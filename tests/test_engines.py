@@ -6,7 +6,7 @@ import torch
 
 from pipeline.convert.contract import FP32, Form
 from pipeline.convert.parity import relative_error
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.engines import ENGINES, Setting, require
 from pipeline.engines.ort_session import open_session
 from pipeline.engines.streams import Streams

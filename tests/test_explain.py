@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.engines import Setting
 from pipeline.models import weights
 from pipeline.system.devices import CPU

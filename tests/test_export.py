@@ -14,7 +14,7 @@ from pipeline.bundle import Bundle
 from pipeline.convert import parity, to_onnx
 from pipeline.convert.byte_input import take_bytes
 from pipeline.convert.contract import FORMS, FP32, Form
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights

@@ -20,9 +20,9 @@ from hypothesis import strategies as st
 from pipeline import events, files, result_files, tuning, workspace
 from pipeline.bundle import FOREIGN_ONNX, MANIFEST, Bundle, MadeFrom, Manifest
 from pipeline.convert.contract import FP32
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, PipeError
 from pipeline.images.preprocessing import Preprocess
-from pipeline.labels import Labels
 from pipeline.models import weights
 from pipeline.models.architecture import Architecture
 from pipeline.system.worker import Worker

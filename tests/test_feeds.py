@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from pipeline.data import Dataset
+from pipeline.data.dataset import Dataset
 from pipeline.errors import BadInput
 from pipeline.feeds import dali, open_feed, routing
 from pipeline.feeds.buffers import Buffers

@@ -11,7 +11,7 @@ from PIL import Image
 
 from pipeline.convert.parity import relative_error
 from pipeline.convert.to_onnx import to_onnx
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess

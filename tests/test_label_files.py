@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.data.labels import Labels
+from pipeline.data.tabular.label_files import read_labels
 from pipeline.errors import BadInput
-from pipeline.label_files import read_labels
-from pipeline.labels import Labels
 from tests.strategies import ENCODINGS, NAMES
 
 

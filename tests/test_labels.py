@@ -1,7 +1,7 @@
 import pytest
 
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
-from pipeline.labels import Labels
 from pipeline.models.from_timm import imagenet_labels
 
 BIRDS = Labels(

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import targets
-from pipeline.data import open_data
+from pipeline.data.labels import Labels
+from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
-from pipeline.labels import Labels
 from tests.strategies import ENCODINGS, NAMES
 
 TRUTH = [("a 1.jpg", "cat"), ("b.PNG", "sea lion"), ("c.jpg", "cat")]

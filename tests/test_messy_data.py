@@ -10,12 +10,13 @@ from PIL import Image
 
 from pipeline import roles, targets
 from pipeline.bundle import Bundle, Manifest
-from pipeline.data import Dataset, open_data
+from pipeline.data.dataset import Dataset
+from pipeline.data.labels import Labels
+from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import allow_large_images, find_images, read_image
-from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
 from stages.load import LoadOptions, load
 from stages.train import train

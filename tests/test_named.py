@@ -13,7 +13,7 @@ import pytest
 from scipy.io import savemat
 
 from pipeline import events
-from pipeline.data import named, open_data
+from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
 from tests.helpers import photo
 
@@ -44,7 +44,7 @@ def publish(server, tmp_path, monkeypatch):
 
     def serve(name):
         downloads = []
-        for download in named.SETS[name]:
+        for download in downloads.SETS[name]:
             path = tmp_path / "served" / download.name
             if download.unpacks_to:
                 kind = "zip" if path.suffix == ".zip" else "gztar"
@@ -52,7 +52,7 @@ def publish(server, tmp_path, monkeypatch):
             else:
                 shutil.copy(tmp_path / "made" / download.name, path)
             downloads.append(download._replace(md5=hashlib.md5(path.read_bytes()).hexdigest()))
-        monkeypatch.setitem(named.SETS, name, downloads)
+        monkeypatch.setitem(downloads.SETS, name, downloads)
         return path
 
     return serve

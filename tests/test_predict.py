@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from pipeline import result_files, tuning
-from pipeline.data import open_data
+from pipeline.data.labels import Labels
+from pipeline.data.sources import open_data
 from pipeline.engines import Setting
-from pipeline.labels import Labels
 from pipeline.system.devices import CPU
 from stages import predict
 from stages.exporter import Exporter

@@ -15,7 +15,7 @@ import pipeline
 import stages
 from pipeline import result_files, roles
 from pipeline.bundle import Bundle
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.tuning import Tuning
 from stages.cli.app import app_for
 from tests.helpers import check_schema

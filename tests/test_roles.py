@@ -5,7 +5,7 @@ import pytest
 
 from pipeline import roles
 from pipeline.bundle import Bundle, Manifest
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models.architecture import Architecture

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.engines import Setting
 from pipeline.errors import Unavailable
 from pipeline.feeds import Batch, open_feed, tensors

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pipeline import events, workspace
 from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
-from pipeline.data import open_data
+from pipeline.data.sources import open_data
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.feeds import resident
 from pipeline.models import cifar_resnet

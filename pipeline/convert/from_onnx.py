@@ -15,10 +15,10 @@ from pipeline import events
 from pipeline.convert import any_batch, tidy
 from pipeline.convert.contract import BATCH_AXIS, INPUT, OUTPUT
 from pipeline.convert.graphs import Chain, attribute, rename
+from pipeline.data.labels import Labels
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.images.preprocessing import FLOAT32, Floats, Preprocess, PreprocessChanges
-from pipeline.labels import Labels
 from pipeline.models import probing
 
 _TYPES: dict[int, Any] = {

@@ -11,10 +11,10 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.data.labels import Labels, imagenet_names, is_synset
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Pixels
 from pipeline.images.reading import unreadable
-from pipeline.labels import Labels, imagenet_names, is_synset
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]

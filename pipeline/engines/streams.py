@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import Bundle
-from pipeline.data import Dataset
+from pipeline.data.dataset import Dataset
 from pipeline.engines import ENGINES, Runner, Setting
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.feeds import Batch, Feed, Images, open_feed

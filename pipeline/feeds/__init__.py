@@ -1,6 +1,6 @@
 """Feeds turn a Dataset and a Preprocess into batches."""
 
-from pipeline.data import Dataset
+from pipeline.data.dataset import Dataset
 from pipeline.errors import require_choice
 from pipeline.feeds.base import Batch, CudaImages, Feed, Images
 from pipeline.feeds.dali import DaliFeed

@@ -3,7 +3,6 @@ from typing import Any
 
 CAPTURED, ONNX = "captured/", "onnx/"
 PATCHVAE, AUTOENCODER = "patchvae", "patchvae-autoencoder"
-MAX_CLASSES = 10**6
 
 
 @dataclass(frozen=True)

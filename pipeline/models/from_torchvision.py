@@ -7,9 +7,9 @@ from torch import nn
 from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, near_matches
 from pipeline.images.preprocessing import Preprocess
-from pipeline.labels import Labels
 from pipeline.models import transfer
 from pipeline.models.architecture import Architecture
 from pipeline.models.pretrained import Pretrained, download_failed

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, Unavailable, summarise
 from pipeline.images.preprocessing import Preprocess, PreprocessChanges
-from pipeline.labels import Labels
 from pipeline.system import environment
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers

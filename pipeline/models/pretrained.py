@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import nn
 
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, summarise
 from pipeline.images.preprocessing import Preprocess
-from pipeline.labels import Labels
 from pipeline.models.architecture import Architecture
 
 

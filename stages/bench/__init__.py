@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline import events, result_files, ship, verdict
 from pipeline.bundle import now
-from pipeline.data import Dataset
+from pipeline.data.dataset import Dataset
 from pipeline.engines import DEFAULT_BATCH_SIZE, objection
 from pipeline.errors import BadInput, CheckFailed, PipeError, gravest
 from pipeline.feeds import FEEDS, default_feed

@@ -11,8 +11,8 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import Bundle
-from pipeline.data import FAKE
 from pipeline.data.dataset import Dataset, Indices
+from pipeline.data.sources import FAKE
 from pipeline.engines import Setting
 from pipeline.engines.streams import Streams
 from pipeline.feeds import Batch

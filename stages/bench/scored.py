@@ -7,8 +7,8 @@ import numpy as np
 
 from pipeline import events, roles
 from pipeline.bundle import Bundle
-from pipeline.data import FAKE, Dataset
-from pipeline.data.dataset import Indices
+from pipeline.data.dataset import Dataset, Indices
+from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput
 from pipeline.results import Result, Row
 

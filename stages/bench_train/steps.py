@@ -6,7 +6,8 @@ from dataclasses import replace
 from threading import Event
 
 from pipeline import events
-from pipeline.data import FAKE, Data
+from pipeline.data.dataset import Data
+from pipeline.data.sources import FAKE
 from pipeline.feeds.tensors import Preloaded
 from pipeline.measure import clock, rounds
 from pipeline.measure.clock import Span

@@ -2,7 +2,7 @@
 
 from pipeline import formatting
 from pipeline.bundle import Bundle
-from pipeline.data import DIGITS
+from pipeline.data.sources import DIGITS
 from stages.cli.terminal import Terminal, short
 
 

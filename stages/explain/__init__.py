@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from pipeline import events, formatting, result_files
 from pipeline.convert.contract import FORMS, FP32, Form
-from pipeline.data import FAKE, Dataset
+from pipeline.data.dataset import Dataset
+from pipeline.data.sources import FAKE
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import BadInput
 from pipeline.feeds import FEEDS, default_feed

@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline import events, label_files, workspace
+from pipeline import events, workspace
 from pipeline.bundle import Bundle, MadeFrom, Manifest, now
-from pipeline.data import NAMES, open_data
-from pipeline.data.cifar import ARCHIVE_SUFFIXES
+from pipeline.data.labels import Labels
+from pipeline.data.readers.cifar import ARCHIVE_SUFFIXES
+from pipeline.data.sources import NAMES, open_data
+from pipeline.data.tabular import label_files
 from pipeline.errors import BadInput, refuse
-from pipeline.labels import Labels
 from stages.load import sources
 from stages.load.options import LoadOptions
 

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from pipeline import events
-from pipeline.data import named, open_data
+from pipeline.data import downloads
 from pipeline.data.dataset import content_digest
+from pipeline.data.sources import open_data
 from pipeline.errors import PipeError
 from pipeline.images.reading import read_image
 from pipeline.results import Result, Row
@@ -112,7 +113,7 @@ def _pictures(result: Result, listed: list[dict[str, Any]]) -> dict[str, Image.I
         with suppress(OSError, PipeError):
             if content_digest(each["path"]) == each["digest"]:
                 found[each["digest"]] = read_image(each["path"], enough=_SIDE)
-    is_at_hand = result.data["source"] not in named.SETS or named.is_cached(result.data["source"])
+    is_at_hand = result.data["source"] not in downloads.SETS or downloads.is_cached(result.data["source"])
     if is_at_hand and (wanted := {each["digest"] for each in listed if not each["path"]}):
         with suppress(OSError, PipeError), events.silenced():
             images = open_data(result.data["source"]).split(result.data["split"])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pipeline import events, workspace
 from pipeline.bundle import Bundle
-from pipeline.data import Data
+from pipeline.data.dataset import Data
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.system.distributed.dist_info import Seat, from_torchrun
 from stages.train import launch, resume

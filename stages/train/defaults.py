@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from pipeline import events
-from pipeline.data import DIGITS, Dataset
+from pipeline.data.dataset import Dataset
+from pipeline.data.sources import DIGITS
 from pipeline.errors import BadInput
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import Preprocess

@@ -3,8 +3,7 @@
 import numpy as np
 
 from pipeline.bundle import Manifest
-from pipeline.data import Dataset
-from pipeline.data.dataset import Indices
+from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
 from pipeline.feeds import default_feed, open_feed, resident
 from pipeline.feeds.shrink import shrink

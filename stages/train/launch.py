@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from pipeline import events
-from pipeline.data import Data
+from pipeline.data.dataset import Data
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import BadInput, Stopped
 from pipeline.system.distributed.dist_info import Seat, from_torchrun

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from pipeline.bundle import Manifest
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
-from pipeline.labels import Labels
 from pipeline.models import own, probing, transfer, weights
 from pipeline.models.architecture import CAPTURED, Architecture
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import events
-from pipeline.data import DIGITS, Data, open_data
+from pipeline.data.dataset import Data
+from pipeline.data.sources import DIGITS, open_data
 from pipeline.errors import BadInput, flag_of, refuse, require_choice, require_range
 from pipeline.feeds import FEEDS
 from pipeline.images.preprocessing import PreprocessChanges

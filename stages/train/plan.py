@@ -9,11 +9,11 @@ from torch import nn
 
 from pipeline import roles
 from pipeline.bundle import Manifest
-from pipeline.data import Data, Dataset, screening
-from pipeline.data.dataset import WHOLE
+from pipeline.data import screening
+from pipeline.data.dataset import WHOLE, Data, Dataset
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.reading import find_images, is_image_name
-from pipeline.labels import Labels
 from pipeline.models import blocks, catalogue, transfer
 from pipeline.models.architecture import AUTOENCODER
 from pipeline.roles import TrainingRoles

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline import events, formatting, workspace
 from pipeline.bundle import Manifest
-from pipeline.data import Data
+from pipeline.data.dataset import Data
 from pipeline.errors import CheckFailed, Stopped
 from pipeline.models.patchvae import PatchVae
 from pipeline.roles import TrainingRoles

@@ -11,9 +11,9 @@ from torch import nn
 
 from pipeline import events, roles, workspace
 from pipeline.bundle import BEST, LAST, Bundle, Manifest
-from pipeline.data import Dataset
+from pipeline.data.dataset import Dataset
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
-from pipeline.labels import Labels
 from pipeline.models import catalogue, checkpoint, transfer, weights
 from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
 from pipeline.models.patchvae import TRUNK_ARGS

@@ -7,7 +7,8 @@ from typing import Any
 
 from pipeline import events, tuning
 from pipeline.convert.contract import Form
-from pipeline.data import FAKE, Dataset, open_data
+from pipeline.data.dataset import Dataset
+from pipeline.data.sources import FAKE, open_data
 from pipeline.engines import ENGINES, PRECISIONS, Setting
 from pipeline.errors import BadInput, CheckFailed, PipeError, Unavailable
 from pipeline.feeds import FEEDS

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.bundle import Bundle
-from pipeline.data import Dataset
+from pipeline.data.dataset import Dataset
 from pipeline.engines.streams import Streams
 from pipeline.feeds import Batch
 from pipeline.images.preprocessing import Floats

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pipeline.data import FAKE
+from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput, refuse, require_range
 from pipeline.profiling.records import Detail
 from stages import bench_feed, bench_train, profile

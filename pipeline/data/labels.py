@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.errors import BadInput, near_matches
 
+MAX_CLASSES = 10**6
 _SYNSET = r"n\d{8}"
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from pipeline import events
 from pipeline.data.dataset import WHOLE, Data, Dataset
+from pipeline.data.labels import fold
 from pipeline.errors import BadInput
 from pipeline.images.reading import find_images, has_images, is_image_name, is_litter
-from pipeline.labels import fold
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -7,8 +7,8 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
-from pipeline.data import folders
 from pipeline.data.dataset import WHOLE
+from pipeline.data.readers import folders
 from pipeline.errors import BadInput
 from pipeline.images.reading import is_image_name, walk_images
 

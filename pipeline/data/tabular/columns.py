@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from pipeline.data.labels import fold, is_number
+from pipeline.data.tabular.tables import whole_number
 from pipeline.errors import BadInput
 from pipeline.images.reading import SUFFIXES
-from pipeline.labels import fold, is_number
-from pipeline.tables import whole_number
 
 SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 6

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import files
-from pipeline.data import folders
 from pipeline.data.dataset import Data, Dataset
+from pipeline.data.readers import folders
 from pipeline.errors import BadInput
 
 

@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline import events, files, tables
-from pipeline.data import columns, folders
+from pipeline import events, files
 from pipeline.data.dataset import WHOLE, Data, Dataset
-from pipeline.data.finder import Finder
+from pipeline.data.labels import fold, is_number
+from pipeline.data.readers import folders
+from pipeline.data.tabular import columns, tables
+from pipeline.data.tabular.finder import Finder
 from pipeline.errors import BadInput
 from pipeline.images.reading import SUFFIXES as IMAGE_SUFFIXES
 from pipeline.images.reading import is_litter
-from pipeline.labels import fold, is_number
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _MOST_MB = 2000

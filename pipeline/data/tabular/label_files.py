@@ -6,10 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from pipeline import events, files, tables
+from pipeline import events, files
+from pipeline.data.labels import MAX_CLASSES, Labels, fold, is_number, is_synset
+from pipeline.data.tabular import tables
 from pipeline.errors import BadInput
-from pipeline.labels import Labels, fold, is_number, is_synset
-from pipeline.models.architecture import MAX_CLASSES
 
 _MOST_MB = 100
 _CLASS = r"(class(es)?|labels?|categor(y|ies)|target)"

@@ -1,0 +1,1 @@
+"""Parsing of the CSV, text and JSON files that hold labels."""
