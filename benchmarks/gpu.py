@@ -22,7 +22,7 @@ import psutil
 from gpu_races import RACES, Races
 
 from pipeline import files
-from pipeline.bundle import now
+from pipeline.bundle.manifest import now
 from pipeline.errors import PipeError, Unavailable
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, nvidia_gpus

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.engines import Setting
 from pipeline.engines.streams import Streams

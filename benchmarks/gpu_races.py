@@ -10,8 +10,10 @@ from loops import BenchRow
 from PIL import Image
 from turns import Scoreboard, race_loops
 
-from pipeline import tensorrt_library, workspace
-from pipeline.bundle import Bundle, Manifest
+from pipeline import tensorrt_library
+from pipeline.bundle import workspace
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.engines import Setting, require
 from pipeline.errors import Unavailable

@@ -22,7 +22,7 @@ import peers
 from turns import PIPE, Scoreboard, cost_of, race_loops, race_streams
 
 from pipeline import tuning
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.engines import Setting
 from pipeline.images.reading import find_images
 from pipeline.measure.budget import Judge

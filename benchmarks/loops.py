@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import peers
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.engines import Setting
 from pipeline.feeds import open_feed

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline import events, files, workspace
-from pipeline.bundle import Bundle, MadeFrom, is_result
+from pipeline import events, files
+from pipeline.bundle import workspace
+from pipeline.bundle.manifest import MadeFrom, is_result
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, summarise
 from pipeline.results import FORMAT, Result, Row
 

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline import events, files
-from pipeline.bundle import FORMAT, Bundle, MadeFrom, now
+from pipeline.bundle.manifest import FORMAT, MadeFrom, now
+from pipeline.bundle.store import Bundle
 from pipeline.engines import ENGINES, Setting
 from pipeline.system import environment
 from pipeline.system.devices import Device

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import events, files, tensorrt_library
-from pipeline.bundle import MadeFrom
+from pipeline.bundle.manifest import MadeFrom
 from pipeline.convert.contract import Form
 from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
 from pipeline.engines import DEFAULT_BATCH_SIZE

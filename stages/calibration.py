@@ -2,11 +2,12 @@
 
 from functools import cached_property
 
-from pipeline import events, roles
+from pipeline import events
+from pipeline.bundle import splits
+from pipeline.bundle.splits import CALIBRATION, PRECISION_JUDGING
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput, Unavailable
-from pipeline.roles import CALIBRATION, PRECISION_JUDGING
 from stages.job import Job
 
 _ROLES = (CALIBRATION, PRECISION_JUDGING)
@@ -34,7 +35,7 @@ class Calibration:
     def digests(self) -> set[str]:
         """Of every image that shapes int8, and so may not be scored beside it."""
         if self._is_kept:
-            return roles.recorded(self._bundle, *_ROLES)
+            return splits.recorded(self._bundle, *_ROLES)
         return {*self.images.digests, *self.judges.digests}
 
     @cached_property
@@ -49,8 +50,8 @@ class Calibration:
         """Make sure that the bundle lists the images, and return those lists as a recipe's inputs."""
         if not self._is_recorded:
             images, judges, carved = self._chosen
-            roles.record(self._bundle, CALIBRATION, images, carved=carved)
-            roles.record(self._bundle, PRECISION_JUDGING, judges, carved=carved)
+            splits.record(self._bundle, CALIBRATION, images, carved=carved)
+            splits.record(self._bundle, PRECISION_JUDGING, judges, carved=carved)
             self._is_recorded = True
             others = "the same" if judges.digests[0] in images.digests else f"{len(judges):,} others"
             origin = (
@@ -66,15 +67,15 @@ class Calibration:
         return self._bundle.hashes(*_ROLES)
 
     @cached_property
-    def _chosen(self) -> roles.Int8Roles:
+    def _chosen(self) -> splits.Int8Roles:
         if (source := self._named or self._job.data) is None:
             raise BadInput("int8 needs real images to calibrate on. Add --calibration FOLDER, or --data.")
-        return roles.for_int8(self._bundle, source, self._job.held_out)
+        return splits.for_int8(self._bundle, source, self._job.held_out)
 
     def _found_again(self, role: str) -> Dataset:
         source = self._bundle.manifest.files[role].made_from.settings["source"]
         data = self._job.reopen(source)
-        if images := data and roles.find_again(self._bundle, role, data):
+        if images := data and splits.find_again(self._bundle, role, data):
             return images
         raise Unavailable(
             f"int8 has to be made again, and its calibration images are no longer all in {source}. "

@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from pipeline import events, tensorrt_library
-from pipeline.bundle import Bundle, Manifest
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.store import Bundle
 from pipeline.convert.contract import FP32
 from pipeline.data.dataset import WHOLE, Dataset
 from pipeline.data.sources import FAKE, open_data

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle import FOREIGN_ONNX, WEIGHTS, MadeFrom
+from pipeline.bundle.manifest import FOREIGN_ONNX, WEIGHTS, MadeFrom
 from pipeline.convert import contract
 from pipeline.convert.contract import FORMS, FP16, FP32, Form
 from pipeline.data.sources import FAKE, open_data

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
+from pipeline.bundle.targets import targets_for
 from pipeline.convert.contract import FORMS, INPUT, Form
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput
@@ -17,7 +18,6 @@ from pipeline.feeds import Feed, open_feed
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.measure.budget import DEFAULT_BUDGET, Judge
-from pipeline.targets import targets_for
 from stages.calibration import Calibration
 from stages.options import MakeOptions
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from pipeline import events, roles
-from pipeline.bundle import Bundle
+from pipeline import events
+from pipeline.bundle import splits
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Data, Dataset
 from pipeline.data.sources import FAKE, NAMES, open_data
 from pipeline.errors import BadInput
@@ -61,7 +62,7 @@ class Job:
     @cached_property
     def held_out(self) -> Dataset | None:
         """The images that accuracy is scored on, before any --limit."""
-        return roles.for_scoring(self.bundle, self.data, self.inputs.options.split) if self.data else None
+        return splits.for_scoring(self.bundle, self.data, self.inputs.options.split) if self.data else None
 
     @property
     def timed_on(self) -> Dataset:

@@ -4,8 +4,9 @@ import fnmatch
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import workspace
-from pipeline.bundle import Bundle, is_result
+from pipeline.bundle import workspace
+from pipeline.bundle.manifest import is_result
+from pipeline.bundle.store import Bundle
 from pipeline.data import downloads
 from pipeline.data.sources import DIGITS, FAKE
 from pipeline.errors import require_choice

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline import events, files, result_files, tuning, workspace
-from pipeline.bundle import Bundle
+from pipeline import events, files, result_files, tuning
+from pipeline.bundle import workspace
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import WHOLE, Dataset
 from pipeline.data.sources import DIGITS
 from pipeline.engines import ENGINES, Setting, objection

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline import events, files
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
+from pipeline.bundle.workspace import ARTIFACTS
 from pipeline.data.dataset import Data, Dataset
 from pipeline.engines import ENGINES, Setting, objection
 from pipeline.errors import BadInput, Unavailable, require_range
@@ -23,7 +24,6 @@ from pipeline.measure.clock import Span
 from pipeline.profiling.records import Detail, Operator, Profile
 from pipeline.system.devices import Device
 from pipeline.system.worker import Worker
-from pipeline.workspace import ARTIFACTS
 from stages.artifacts import artifact_for
 from stages.exporter import Exporter
 from stages.train import TrainOptions, launch

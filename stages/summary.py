@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline import workspace
-from pipeline.bundle import Bundle
+from pipeline.bundle import workspace
+from pipeline.bundle.architecture import Architecture
+from pipeline.bundle.store import Bundle
 from pipeline.data.labels import MAX_CLASSES
 from pipeline.errors import BadInput, require_range
 from pipeline.images.preprocessing import Preprocess, PreprocessChanges
-from pipeline.models.architecture import Architecture
 
 if TYPE_CHECKING:
     from pipeline.models.layers import Layer

@@ -10,7 +10,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from pipeline import events  # before any test imports ONNX Runtime, as it switches telemetry off
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.system import environment
 from stages.train import TrainOptions
 from tests.helpers import Finished, colour_folders, pipe

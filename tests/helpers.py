@@ -13,7 +13,8 @@ import pytest
 from PIL import Image
 
 from pipeline import tensorrt_library
-from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
+from pipeline.bundle.manifest import BEST, LAST, WEIGHTS
+from pipeline.bundle.store import Bundle
 from pipeline.system import environment
 from pipeline.system.devices import nvidia_gpus
 

@@ -21,7 +21,7 @@ from torch import nn
 import pipeline
 import stages
 from pipeline import BadInput, CheckFailed, tensorrt_library
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.training.settings import TrainSettings
 from stages import Classifier
 from stages.api import keywords

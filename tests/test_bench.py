@@ -7,7 +7,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from pipeline import roles
+from pipeline.bundle import splits
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
 from pipeline.engines import Setting
@@ -113,7 +113,7 @@ def test_without_data_there_is_speed_and_no_accuracy(digits, notes):
 def test_no_row_is_scored_on_calibration_images(digits, digit_folders):
     both = replace(ORT, precisions=("fp32", "int8"))
     result = evaluate(job(digits, str(digit_folders), data=str(digit_folders)), both).result
-    assert len(roles.recorded(digits, roles.CALIBRATION, roles.PRECISION_JUDGING)) == 10
+    assert len(splits.recorded(digits, splits.CALIBRATION, splits.PRECISION_JUDGING)) == 10
     assert [row.images for row in result.rows] == [40, 40]
     assert min(row.top1 for row in result.rows) > 0.9
 

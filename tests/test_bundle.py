@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline import workspace
-from pipeline.bundle import WEIGHTS, Bundle, MadeFrom, Manifest, now
+from pipeline.bundle import workspace
+from pipeline.bundle.architecture import Architecture
+from pipeline.bundle.manifest import WEIGHTS, MadeFrom, Manifest, now
+from pipeline.bundle.store import Bundle
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models.architecture import Architecture
 
 MANIFEST = Manifest(
     Architecture("cifar_resnet8", 2),

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.training import schedule
 from pipeline.training.settings import TrainSettings

@@ -9,8 +9,8 @@ import pytest
 from onnx import numpy_helper
 from PIL import Image
 
-from pipeline import roles
-from pipeline.bundle import Bundle
+from pipeline.bundle import splits
+from pipeline.bundle.store import Bundle
 from pipeline.convert import parity, to_onnx
 from pipeline.convert.byte_input import take_bytes
 from pipeline.convert.contract import FORMS, FP32, Form
@@ -146,7 +146,7 @@ def test_a_fixed_batch_size_fails_the_check(digits, tmp_path):
 
 
 def test_int8_is_never_calibrated_on_nothing(digits, notes):
-    files = {name: record for name, record in digits.manifest.files.items() if name != roles.CALIBRATION}
+    files = {name: record for name, record in digits.manifest.files.items() if name != splits.CALIBRATION}
     digits.update(data=None, files=files)
     assert [artifact.precision for artifact in export(Job(digits))] == ["fp32", "fp16"]
     assert "Left out int8" in notes[0]
@@ -158,13 +158,13 @@ def test_int8_is_never_calibrated_on_nothing(digits, notes):
 def test_int8_is_remade_from_the_very_images_or_not_at_all(digits, tmp_path):
     form, folder = Form("int8", "cpu"), digit_files(tmp_path / "calibration")
     remade(digits, ["int8"], calibration=str(folder))
-    before = digits.hashes(roles.CALIBRATION, form.file)
+    before = digits.hashes(splits.CALIBRATION, form.file)
     other_data = Inputs(DataOptions("digits"), MakeOptions())
 
     Image.new("RGB", (8, 8)).save(folder / "added.png")
     (digits.path / form.file).unlink()
     assert not Exporter(Job(digits, other_data)).onnx(form).reused
-    assert digits.hashes(roles.CALIBRATION, form.file) == before
+    assert digits.hashes(splits.CALIBRATION, form.file) == before
 
     for image in folder.glob("[0-2]*.png"):
         image.unlink()

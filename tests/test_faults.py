@@ -17,14 +17,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import events, files, result_files, tuning, workspace
-from pipeline.bundle import FOREIGN_ONNX, MANIFEST, Bundle, MadeFrom, Manifest
+from pipeline import events, files, result_files, tuning
+from pipeline.bundle import workspace
+from pipeline.bundle.architecture import Architecture
+from pipeline.bundle.manifest import FOREIGN_ONNX, MANIFEST, MadeFrom, Manifest
+from pipeline.bundle.store import Bundle
 from pipeline.convert.contract import FP32
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, PipeError
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
-from pipeline.models.architecture import Architecture
 from pipeline.system.worker import Worker
 from stages import bench
 from stages.export import export

@@ -5,8 +5,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from pipeline import roles
-from pipeline.bundle import BEST, WEIGHTS, Bundle
+from pipeline.bundle import splits
+from pipeline.bundle.manifest import BEST, WEIGHTS
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import catalogue
@@ -58,7 +59,7 @@ def test_what_trained_the_first_bundle_is_not_scored_after_the_folder_grows(colo
     for number in range(9):
         photo(16, 16, number).save(tmp_path / f"colours/blue/0-{number}.png")
     second = tuned(colours, first.path)
-    assert roles.recorded(first, roles.TRAINING).isdisjoint(Job(second).held_out.digests)
+    assert splits.recorded(first, splits.TRAINING).isdisjoint(Job(second).held_out.digests)
 
 
 def test_the_same_command_resumes_a_fine_tuning_and_another_model_does_not(colours, digits):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import targets
+from pipeline.bundle import targets
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline import roles, targets
-from pipeline.bundle import Bundle, Manifest
+from pipeline.bundle import splits, targets
+from pipeline.bundle.architecture import Architecture
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
@@ -17,7 +19,6 @@ from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import allow_large_images, find_images, read_image
-from pipeline.models.architecture import Architecture
 from stages.load import LoadOptions, load
 from stages.train import train
 from tests.helpers import COLOURS, FAST_FEEDS, choosing, colour_folders, photo, pipe
@@ -122,7 +123,7 @@ def test_training_skips_bad_files_and_warns_of_images_in_both_splits(colours, tm
         colour_folders(tmp_path / "both" / split, 8)
     spoil(tmp_path / "both/train")
     bundle = train(choosing(replace(colours, data="both", skip_bad=True), epochs=1))
-    assert len(roles.recorded(bundle, roles.TRAINING)) == 24
+    assert len(splits.recorded(bundle, splits.TRAINING)) == 24
     assert [note for note in notes if "Left out 3 of 27" in note]
     assert [note for note in notes if "24 of the 24 validation images are among the training ones" in note]
 
@@ -131,7 +132,7 @@ def test_calibration_images_that_are_scored_too_get_a_warning(tmp_path, notes):
     scored = open_data(str(colour_folders(tmp_path / "val", 4))).first_of()
     calibration = colour_folders(tmp_path / "calibration", 4, seed=1)
     (calibration / "red/copy.png").write_bytes((tmp_path / "val/red/0.png").read_bytes())
-    found = roles.for_int8(bundle_of(tmp_path, 3), open_data(str(calibration)), scored)
+    found = splits.for_int8(bundle_of(tmp_path, 3), open_data(str(calibration)), scored)
     assert "1 image(s) of" in notes[0]
     assert set(scored.digests).isdisjoint([*found.calibration.digests, *found.judging.digests])
 

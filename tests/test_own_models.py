@@ -16,7 +16,7 @@ from PIL import Image
 from torch import nn
 from torchvision.models import VisionTransformer
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.feeds.pillow import fit
 from pipeline.images.preprocessing import PreprocessChanges

@@ -9,12 +9,13 @@ import torchvision
 from PIL import Image
 from torch import distributions
 
-from pipeline import roles, tensorrt_library, workspace
-from pipeline.bundle import Bundle
+from pipeline import tensorrt_library
+from pipeline.bundle import splits, workspace
+from pipeline.bundle.architecture import AUTOENCODER
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, Stopped
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import weights
-from pipeline.models.architecture import AUTOENCODER
 from pipeline.models.patchvae import Design, PatchVae
 from stages.build import build
 from stages.export import export
@@ -117,7 +118,7 @@ def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_pa
     assert bundle.manifest.training["history"][-1]["val_top1"] == 1
     trunks = (weights.restore(each).features.state_dict() for each in (parent, bundle))
     torch.testing.assert_close(*trunks, atol=0, rtol=0)
-    assert roles.recorded(bundle, roles.INHERITED) == roles.recorded(parent, roles.TRAINING)
+    assert splits.recorded(bundle, splits.INHERITED) == splits.recorded(parent, splits.TRAINING)
     made = export(job := Job(bundle))
     assert [each.details["check"]["agreement"] for each in made] == [1] * 4
     if tensorrt_library.installed():

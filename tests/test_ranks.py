@@ -12,7 +12,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from pipeline.bundle import WEIGHTS, Bundle
+from pipeline.bundle.manifest import WEIGHTS
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from stages.bench import evaluate
 from stages.job import Inputs, Job

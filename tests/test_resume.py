@@ -7,8 +7,10 @@ import pytest
 import torch
 import torchvision
 
-from pipeline import events, files, workspace
-from pipeline.bundle import LAST, WEIGHTS, Bundle
+from pipeline import events, files
+from pipeline.bundle import workspace
+from pipeline.bundle.manifest import LAST, WEIGHTS
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, Stopped
 from pipeline.images.preprocessing import PreprocessChanges
 from stages.job import Job

@@ -3,13 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline import roles
-from pipeline.bundle import Bundle, Manifest
+from pipeline.bundle import splits
+from pipeline.bundle.architecture import Architecture
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.store import Bundle
+from pipeline.bundle.targets import targets_for
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models.architecture import Architecture
-from pipeline.targets import targets_for
 from tests.helpers import colour_folders
 
 UNLABELLED = Manifest(Architecture("cifar_resnet8", 3), None, Preprocess((16, 16), (0, 0, 0), (1, 1, 1)))
@@ -21,18 +22,18 @@ def bundle(tmp_path):
 
 
 def test_one_folder_is_carved_and_stays_so_when_it_moves_and_grows(bundle, tmp_path, notes):
-    training, judging, carved = roles.for_training(open_data(str(colour_folders(tmp_path / "a", 20))))
-    roles.record(bundle, roles.TRAINING, training, carved=carved)
-    roles.record(bundle, roles.JUDGING, judging, carved=carved)
+    training, judging, carved = splits.for_training(open_data(str(colour_folders(tmp_path / "a", 20))))
+    splits.record(bundle, splits.TRAINING, training, carved=carved)
+    splits.record(bundle, splits.JUDGING, judging, carved=carved)
     assert "42 images train, 6 pick the best epoch and 12 are kept" in notes[0]
 
     moved = shutil.move(tmp_path / "a", tmp_path / "b")
     shutil.copy(colour_folders(tmp_path / "c", 1, seed=1) / "red/0.png", moved / "red/00.png")
     data = open_data(str(moved))
-    scored = roles.for_scoring(bundle, data)
+    scored = splits.for_scoring(bundle, data)
     assert len(scored) == 13
     assert set(scored.digests).isdisjoint(training.digests + judging.digests)
-    calibration, judges, _ = roles.for_int8(bundle, data, scored)
+    calibration, judges, _ = splits.for_int8(bundle, data, scored)
     assert sorted(calibration.digests + judges.digests) == sorted(training.digests + judging.digests)
 
 
@@ -41,22 +42,22 @@ def test_a_copy_of_a_scored_image_does_not_calibrate(bundle, tmp_path):
     colour_folders(tmp_path / "data/val", 2, seed=1)
     shutil.copy(tmp_path / "data/val/red/0.png", tmp_path / "data/train/red/copy.png")
     data = open_data(str(tmp_path / "data"))
-    images, judges, carved = roles.for_int8(bundle, data, roles.for_scoring(bundle, data))
+    images, judges, carved = splits.for_int8(bundle, data, splits.for_scoring(bundle, data))
     assert (len(images), len(judges), images.split, judges.split, carved) == (6, 3, "train", "train", False)
 
 
 def test_int8_is_judged_on_images_that_neither_trained_nor_are_scored(bundle):
     data = open_data("digits")
-    images, judges, _ = roles.for_int8(bundle, data, data.split("test"))
+    images, judges, _ = splits.for_int8(bundle, data, data.split("test"))
     assert (len(images), images.split, len(judges), judges.split) == (256, "train", 181, "val")
-    images, judges, _ = roles.for_int8(bundle, data, data.split("val"))
+    images, judges, _ = splits.for_int8(bundle, data, data.split("val"))
     assert (len(images), len(judges), judges.split) == (256, 512, "train")
     assert set(images.digests).isdisjoint(judges.digests)
 
 
 def test_calibration_takes_a_fifth_of_the_only_folder(bundle, tmp_path):
     data = open_data(str(colour_folders(tmp_path / "data", 10)))
-    images, judges, carved = roles.for_int8(bundle, data, roles.for_scoring(bundle, data))
+    images, judges, carved = splits.for_int8(bundle, data, splits.for_scoring(bundle, data))
     assert (len(images), len(judges), carved) == (4, 2, True)
 
 
@@ -72,5 +73,5 @@ def test_a_model_with_no_labels_takes_the_datas_only_if_the_counts_match(bundle,
 def test_carving_leaves_every_class_an_image_to_train_on(tmp_path):
     colour_folders(tmp_path, 20)
     colour_folders(tmp_path, 1, seed=1, classes={f"rare{n}": (99, 99, 99) for n in range(20)})
-    training, judging, _ = roles.for_training(open_data(str(tmp_path)))
+    training, judging, _ = splits.for_training(open_data(str(tmp_path)))
     assert (len(set(training.targets)), len(training), len(judging)) == (23, 62, 6)

@@ -6,8 +6,10 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pipeline import events, workspace
-from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
+from pipeline import events
+from pipeline.bundle import workspace
+from pipeline.bundle.manifest import BEST, LAST, WEIGHTS
+from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.feeds import resident

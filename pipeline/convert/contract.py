@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import NamedTuple
 
-from pipeline.bundle import Manifest
+from pipeline.bundle.manifest import Manifest
 from pipeline.images.preprocessing import FLOAT32
 
 INPUT, OUTPUT, BATCH_AXIS = "images", "logits", "batch"

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.feeds import Images
 from pipeline.images.preprocessing import FLOAT32, Floats
 from pipeline.profiling.records import Detail, Profile

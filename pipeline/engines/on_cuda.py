@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.engines.base import Runner, Setting, allows_tf32
 from pipeline.errors import PipeError
 from pipeline.feeds import CudaImages, Images

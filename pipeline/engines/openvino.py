@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.engines.base import Engine, Runner, Setting, padded
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds import Images

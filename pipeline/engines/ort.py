@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
 from pipeline.engines import ort_providers, ort_session
 from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.errors import Unavailable, is_out_of_memory, summarise

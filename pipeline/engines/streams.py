@@ -10,7 +10,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.engines import ENGINES, Runner, Setting
 from pipeline.engines.on_cuda import CudaRunner

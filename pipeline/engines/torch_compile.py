@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.engines.base import Runner, Setting
 from pipeline.engines.pytorch import TorchEngine, forward_of, runner_for
 from pipeline.errors import OutOfMemory, PipeError, Unavailable, is_out_of_memory, summarise

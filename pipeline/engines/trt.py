@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline import tensorrt_library
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
 from pipeline.engines.base import Engine, Runner, Setting
 from pipeline.engines.on_cuda import CudaRunner

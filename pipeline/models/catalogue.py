@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from pipeline.bundle.architecture import PATCHVAE, Architecture
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import cifar_resnet, patchvae
-from pipeline.models.architecture import PATCHVAE, Architecture
 from pipeline.models.pretrained import Pretrained
 
 # In the order in which a bare name, such as resnet18, is looked up.

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeline.bundle.architecture import Architecture
 from pipeline.errors import BadInput, require_choice
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models.architecture import Architecture
 
 NAMES = tuple(f"cifar_resnet{depth}" for depth in (8, 14, 20, 32, 44, 56, 110))
 PREPROCESS = Preprocess(size=(32, 32), mean=(0.4914, 0.4822, 0.4465), std=(0.247, 0.2435, 0.2616))

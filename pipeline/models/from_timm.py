@@ -6,10 +6,10 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
+from pipeline.bundle.architecture import Architecture
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, near_matches
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models.architecture import Architecture
 from pipeline.models.pretrained import Pretrained, download_failed
 
 PREFIX = "timm/"

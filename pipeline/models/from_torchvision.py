@@ -7,11 +7,11 @@ from torch import nn
 from torchvision import models
 from torchvision.models.vision_transformer import interpolate_embeddings
 
+from pipeline.bundle.architecture import Architecture
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, near_matches
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import transfer
-from pipeline.models.architecture import Architecture
 from pipeline.models.pretrained import Pretrained, download_failed
 
 PREFIX = "torchvision/"

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeline.bundle.architecture import AUTOENCODER, PATCHVAE, Architecture
 from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
 
 NAMES = (PATCHVAE, AUTOENCODER)
 TRUNK_ARGS = ("encoder", "width", "scale")

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from pipeline.bundle.architecture import Architecture
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, summarise
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models.architecture import Architecture
 
 
 class Pretrained(NamedTuple):

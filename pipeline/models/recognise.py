@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import events
+from pipeline.bundle.architecture import Architecture
 from pipeline.errors import BadInput
 from pipeline.models import catalogue, checkpoint, transfer
-from pipeline.models.architecture import Architecture
 from pipeline.models.transfer import State
 
 Candidate = tuple[str, dict[str, Any]]

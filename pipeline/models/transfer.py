@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from pipeline.bundle.architecture import Architecture
 from pipeline.models import catalogue
-from pipeline.models.architecture import Architecture
 
 State = dict[str, Tensor]
 

@@ -4,7 +4,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from pipeline.bundle import WEIGHTS, Bundle, MadeFrom
+from pipeline.bundle.manifest import WEIGHTS, MadeFrom
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, is_out_of_memory, summarise
 from pipeline.models import catalogue, transfer
 from pipeline.models.program import Program

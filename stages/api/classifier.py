@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline import workspace
-from pipeline.bundle import Bundle
+from pipeline.bundle import workspace
+from pipeline.bundle.store import Bundle
 from pipeline.engines import Setting, objection
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, refuse, require_range

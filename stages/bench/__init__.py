@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline import events, result_files, ship, verdict
-from pipeline.bundle import now
+from pipeline.bundle.manifest import now
+from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
 from pipeline.engines import DEFAULT_BATCH_SIZE, objection
 from pipeline.errors import BadInput, CheckFailed, PipeError, gravest
@@ -14,7 +15,6 @@ from pipeline.measure.accuracy import NO_LABEL
 from pipeline.results import Result, Row
 from pipeline.system import environment
 from pipeline.system.distributed.dist_info import from_torchrun
-from pipeline.targets import targets_for
 from pipeline.tuning import THROUGHPUT, Tuning
 from stages import int8, tune
 from stages.artifacts import artifact_for

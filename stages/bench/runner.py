@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.sources import FAKE
 from pipeline.engines import Setting

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import events, roles
-from pipeline.bundle import Bundle
+from pipeline import events
+from pipeline.bundle import splits
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput
@@ -34,8 +35,8 @@ def remark_on(bundle: Bundle, images: Dataset) -> None:
         cause = "These are generated images" if images.source == FAKE else "These images have no labels"
         events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
         return
-    trained_on = roles.recorded(bundle, roles.TRAINING, roles.INHERITED)
-    judged_on = roles.recorded(bundle, roles.JUDGING)
+    trained_on = splits.recorded(bundle, splits.TRAINING, splits.INHERITED)
+    judged_on = splits.recorded(bundle, splits.JUDGING)
     if seen := sum(digest in trained_on for digest in images.digests):
         events.warn(
             f"The model was trained on {seen:,} of the {len(images):,} scored images: it is flattered."

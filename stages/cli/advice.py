@@ -1,7 +1,7 @@
 """What to type next."""
 
 from pipeline import formatting
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.sources import DIGITS
 from stages.cli.terminal import Terminal, short
 

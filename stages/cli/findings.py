@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import formatting
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from stages.cli import tables
 from stages.cli.terminal import Terminal, plain, short
 from stages.compare import Comparison

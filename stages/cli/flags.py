@@ -10,8 +10,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from pipeline import events, files, workspace
-from pipeline.bundle import Bundle
+from pipeline import events, files
+from pipeline.bundle import workspace
+from pipeline.bundle.store import Bundle
 from pipeline.engines import Setting
 from pipeline.errors import BadInput, require_choice
 from pipeline.images.preprocessing import PreprocessChanges

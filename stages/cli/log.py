@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from pipeline import files
-from pipeline.bundle import now
+from pipeline.bundle.manifest import now
 
 NAME = "pipe.log"
 _MOST_BYTES = 10**6

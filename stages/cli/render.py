@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline import formatting
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import WHOLE
 from pipeline.results import Row
 from pipeline.system.devices import nvidia_gpus

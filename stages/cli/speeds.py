@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import results
-from pipeline.bundle import now
+from pipeline.bundle.manifest import now
 from pipeline.files import write_json
 from pipeline.formatting import figure, times
 from pipeline.system import environment

@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from pipeline import events, results
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.files import to_json
 from pipeline.formatting import printable
 

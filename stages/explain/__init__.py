@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from pipeline import events, formatting, result_files
+from pipeline.bundle.targets import targets_for
 from pipeline.convert.contract import FORMS, FP32, Form
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
@@ -11,7 +12,6 @@ from pipeline.errors import BadInput
 from pipeline.feeds import FEEDS, default_feed
 from pipeline.results import Row
 from pipeline.system.devices import CPU
-from pipeline.targets import targets_for
 from stages.bench import scored
 from stages.explain import steps, suspects
 from stages.explain.findings import Layer, Step, Suspect

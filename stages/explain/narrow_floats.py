@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.images.preprocessing import Floats
 from pipeline.models import weights
 from stages.explain.findings import Layer, decibels

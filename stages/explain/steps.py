@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.convert.contract import FP32, INPUT, Form
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines import ENGINES, Setting

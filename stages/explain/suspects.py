@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import events
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import PipeError
 from pipeline.feeds.base import is_fitted

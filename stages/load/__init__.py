@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline import events, workspace
-from pipeline.bundle import Bundle, MadeFrom, Manifest, now
+from pipeline import events
+from pipeline.bundle import workspace
+from pipeline.bundle.manifest import MadeFrom, Manifest, now
+from pipeline.bundle.store import Bundle
 from pipeline.data.labels import Labels
 from pipeline.data.readers.cifar import ARCHIVE_SUFFIXES
 from pipeline.data.sources import NAMES, open_data

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline import workspace
+from pipeline.bundle import workspace
+from pipeline.bundle.architecture import CAPTURED, ONNX, Architecture
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, flag_of
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import file_kinds
-from pipeline.models.architecture import CAPTURED, ONNX, Architecture
 from stages.load.options import LoadOptions
 
 if TYPE_CHECKING:

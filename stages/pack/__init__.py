@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pipeline import files, results, workspace
+from pipeline import files, results
+from pipeline.bundle import workspace
 from pipeline.errors import CheckFailed
 from pipeline.formatting import printable
 from stages.exporter import Exporter, budget_error

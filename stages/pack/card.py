@@ -6,7 +6,8 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 import pipeline
-from pipeline.bundle import Bundle, Manifest
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import WHOLE
 from pipeline.images.preprocessing import UINT8, Preprocess
 from pipeline.system import environment

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline import events, result_files, ship
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.convert.contract import Form
 from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, objection
 from pipeline.errors import BadInput

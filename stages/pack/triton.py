@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from pipeline import events, tensorrt_library
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.convert.contract import INPUT, OUTPUT
 from pipeline.engines import Setting
 from pipeline.engines.base import allows_tf32

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline import events, files
-from pipeline.bundle import MadeFrom
+from pipeline.bundle.manifest import MadeFrom
 from pipeline.errors import BadInput, require_choice
 from pipeline.result_files import REPORT, Stored
 from stages.report import tables

@@ -7,8 +7,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from pipeline import formatting, result_files, workspace
-from pipeline.bundle import Bundle
+from pipeline import formatting, result_files
+from pipeline.bundle import workspace
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import WHOLE
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.result_files import Stored

@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline import events, workspace
-from pipeline.bundle import Bundle
+from pipeline import events
+from pipeline.bundle import workspace
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Data
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.system.distributed.dist_info import Seat, from_torchrun

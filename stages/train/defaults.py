@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from pipeline import events
+from pipeline.bundle.architecture import Architecture
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import DIGITS
 from pipeline.errors import BadInput
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import stored_size
-from pipeline.models.architecture import Architecture
 from pipeline.system import environment
 from pipeline.system.distributed.process_group import Team
 from pipeline.training.settings import ALL, TrainSettings

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from pipeline.bundle import Manifest
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.splits import TrainingRoles
+from pipeline.bundle.targets import renumber
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
 from pipeline.feeds import default_feed, open_feed, resident
 from pipeline.feeds.shrink import shrink
 from pipeline.feeds.tensors import Streamed, TensorFeed
 from pipeline.images.augmentation import RESIZED_CROP
-from pipeline.roles import TrainingRoles
 from pipeline.system import environment
 from pipeline.system.devices import Device
 from pipeline.system.distributed.process_group import Team
-from pipeline.targets import renumber
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import TrainSettings
 

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import events, roles
-from pipeline.bundle import BEST, LAST, TENSORBOARD, Bundle, MadeFrom, Manifest, now
+from pipeline import events
+from pipeline.bundle import splits
+from pipeline.bundle.manifest import BEST, LAST, TENSORBOARD, MadeFrom, Manifest, now
+from pipeline.bundle.splits import TrainingRoles
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
 from pipeline.models.patchvae import PatchVae
-from pipeline.roles import TrainingRoles
 from pipeline.system.distributed.process_group import Team
 from pipeline.training import checkpoints, drawings
 from pipeline.training.board import Board
@@ -72,7 +74,10 @@ class Keeper:
             self._opened[1].close()
 
     def _require_same_images(self) -> None:
-        for role, images in ((roles.TRAINING, self._images.training), (roles.JUDGING, self._images.judging)):
+        for role, images in (
+            (splits.TRAINING, self._images.training),
+            (splits.JUDGING, self._images.judging),
+        ):
             fingerprint, record = images.fingerprint, self._manifest.files.get(role)
             if record and record.made_from.settings["fingerprint"] != fingerprint:
                 raise BadInput(
@@ -100,10 +105,10 @@ class Keeper:
             training = self._training | self._progress(Position())
             bundle = Bundle.create(self.path, replace(self._manifest, training=training, updated=now()))
         events.emit(events.Saving(str(bundle.path)))
-        roles.record(bundle, roles.TRAINING, self._images.training, carved=self._images.carved)
-        roles.record(bundle, roles.JUDGING, self._images.judging, carved=self._images.carved)
+        splits.record(bundle, splits.TRAINING, self._images.training, carved=self._images.carved)
+        splits.record(bundle, splits.JUDGING, self._images.judging, carved=self._images.carved)
         if self._begun.seen:
-            roles.write(bundle, roles.INHERITED, sorted(self._begun.seen), MadeFrom())
+            splits.write(bundle, splits.INHERITED, sorted(self._begun.seen), MadeFrom())
         with bundle.writing(CONFIG, MadeFrom()) as (draft, _):
             draft.write_text(_as_toml(self._training["settings"], bundle.preprocess), "utf-8", "replace")
         return bundle, Board(bundle.path / TENSORBOARD)

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline.bundle import Manifest
+from pipeline.bundle.architecture import CAPTURED, Architecture
+from pipeline.bundle.manifest import Manifest
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import own, probing, transfer, weights
-from pipeline.models.architecture import CAPTURED, Architecture
 
 
 def manifest_of(module: nn.Module, labels: Labels, changes: PreprocessChanges) -> Manifest:

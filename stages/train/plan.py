@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline import roles
-from pipeline.bundle import Manifest
+from pipeline.bundle import splits
+from pipeline.bundle.architecture import AUTOENCODER
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.splits import TrainingRoles
 from pipeline.data import screening
 from pipeline.data.dataset import WHOLE, Data, Dataset
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.reading import find_images, is_image_name
 from pipeline.models import blocks, catalogue, transfer
-from pipeline.models.architecture import AUTOENCODER
-from pipeline.roles import TrainingRoles
 from pipeline.system.distributed.process_group import Team
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import ALL, TrainSettings
@@ -73,7 +73,7 @@ def make(options: TrainOptions, data: Data, team: Team) -> Plan:
 
 
 def _labelled(data: Data) -> tuple[TrainingRoles, Labels]:
-    training, judging, carved = roles.for_training(data)
+    training, judging, carved = splits.for_training(data)
     assert training.targets is not None
     assert judging.targets is not None
     if len(untrained := np.setdiff1d(judging.targets, training.targets)):
@@ -100,4 +100,4 @@ def _unlabelled(data: Data, options: TrainOptions) -> TrainingRoles:
         data = Data(
             data.source, {WHOLE: lambda: screening.readable(everything) if options.skip_bad else everything}
         )
-    return roles.for_training(data, needs_labels=False)
+    return splits.for_training(data, needs_labels=False)

@@ -6,11 +6,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline import events, workspace
-from pipeline.bundle import BEST, LAST, WEIGHTS, Bundle
+from pipeline import events
+from pipeline.bundle import workspace
+from pipeline.bundle.architecture import AUTOENCODER
+from pipeline.bundle.manifest import BEST, LAST, WEIGHTS
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, flag_of
 from pipeline.images.preprocessing import PreprocessChanges
-from pipeline.models.architecture import AUTOENCODER
 from pipeline.system import environment
 from pipeline.training.settings import TrainSettings
 from stages.options import Destination

@@ -5,12 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import events, formatting, workspace
-from pipeline.bundle import Manifest
+from pipeline import events, formatting
+from pipeline.bundle import workspace
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.splits import TrainingRoles
 from pipeline.data.dataset import Data
 from pipeline.errors import CheckFailed, Stopped
 from pipeline.models.patchvae import PatchVae
-from pipeline.roles import TrainingRoles
 from pipeline.system.distributed.process_group import Team
 from pipeline.training import interrupts, probe, runtime
 from pipeline.training.loop import Diverged, Labelled, Manner, Trainer

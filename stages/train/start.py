@@ -9,13 +9,15 @@ from typing import Any
 
 from torch import nn
 
-from pipeline import events, roles, workspace
-from pipeline.bundle import BEST, LAST, Bundle, Manifest
+from pipeline import events
+from pipeline.bundle import splits, workspace
+from pipeline.bundle.architecture import AUTOENCODER, PATCHVAE, Architecture
+from pipeline.bundle.manifest import BEST, LAST, Manifest
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.models import catalogue, checkpoint, transfer, weights
-from pipeline.models.architecture import AUTOENCODER, PATCHVAE, Architecture
 from pipeline.models.patchvae import TRUNK_ARGS
 from pipeline.models.pretrained import Pretrained
 from pipeline.system.distributed.process_group import Team
@@ -106,7 +108,7 @@ def _on_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> Start:
     manifest = Manifest(
         architecture, labels, options.preprocess.apply(parent.preprocess), str(parent.path.resolve())
     )
-    return Start(model, manifest, seen=roles.recorded(parent, roles.TRAINING))
+    return Start(model, manifest, seen=splits.recorded(parent, splits.TRAINING))
 
 
 def _last_of(path: Path) -> tuple[Manifest, Checkpoint]:
@@ -160,7 +162,7 @@ def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
     if found := transfer.misfits(state, fresh):
         raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
     transfer.load(model, state)
-    seen = roles.recorded(Bundle(parent), roles.TRAINING, roles.INHERITED) if parent else set()
+    seen = splits.recorded(Bundle(parent), splits.TRAINING, splits.INHERITED) if parent else set()
     return Start(model, Manifest(architecture, labels, preprocess, name), head, seen, fine_tunes=True)
 
 

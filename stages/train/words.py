@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pipeline import events, formatting
-from pipeline.bundle import Manifest
-from pipeline.roles import TrainingRoles
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.splits import TrainingRoles
 from pipeline.system.distributed.process_group import Team
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position

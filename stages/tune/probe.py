@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.engines.streams import Streams
 from pipeline.feeds import Batch

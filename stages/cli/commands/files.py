@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from stages import build, export, pack
 from stages.cli import advice, flags, render
 from stages.cli.flags import (

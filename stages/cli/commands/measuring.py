@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.files import write_json
 from stages import bench, tune
 from stages.bench import ranks

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from pipeline.bundle.architecture import AUTOENCODER
 from pipeline.errors import refuse
-from pipeline.models.architecture import AUTOENCODER
 from stages import load, summary, train
 from stages.cli import advice, flags, render
 from stages.cli.flags import (

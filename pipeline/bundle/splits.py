@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import events
-from pipeline.bundle import Bundle, MadeFrom
+from pipeline.bundle.manifest import MadeFrom
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Data, Dataset, ranks_within_class
 from pipeline.data.readers import fake
 from pipeline.data.sources import FAKE

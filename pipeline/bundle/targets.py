@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle import Bundle
+from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.labels import Labels, is_number
 from pipeline.errors import BadInput

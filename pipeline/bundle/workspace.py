@@ -12,7 +12,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipeline import events, files
-from pipeline.bundle import BEST, LAST, MANIFEST, WEIGHTS, Bundle, Manifest
+from pipeline.bundle.manifest import BEST, LAST, MANIFEST, WEIGHTS, Manifest
+from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.images.reading import is_litter
 

@@ -1,0 +1,1 @@
+"""The bundle: the folder that every stage reads and writes."""

@@ -1,0 +1,130 @@
+"""`bundle.json`: the model's description, and a record of every file in the bundle."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field, fields
+from datetime import UTC, datetime
+from pathlib import Path
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
+
+from pipeline import files
+from pipeline.bundle.architecture import Architecture
+from pipeline.data.labels import MAX_CLASSES, Labels
+from pipeline.errors import BadInput, summarise
+from pipeline.images.preprocessing import Preprocess
+
+FORMAT = 1
+MANIFEST = "bundle.json"
+WEIGHTS, FOREIGN_ONNX = "weights.safetensors", "model.onnx"
+LAST, BEST = "checkpoints/last.pt", "checkpoints/best.pt"
+TENSORBOARD = "tensorboard"
+_FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|tuning|results)/)?\w[\w.-]*")
+_TRAINING = {"run", "given", "request", "settings", "finished", "best_epoch", "history"}
+
+T = TypeVar("T")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+@dataclass(frozen=True)
+class MadeFrom:
+    """All that a file depends on. The file is reused only while every part is the same."""
+
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The hash of each file of the bundle that it is made from."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    tools: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Record:
+    sha256: str
+    bytes: int
+    made_from: MadeFrom
+    details: dict[str, Any]
+    """What was learnt while making the file, such as its distance from PyTorch."""
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Record":
+        made_from = _typed(MadeFrom(**files.known_fields(MadeFrom, document["made_from"])))
+        return _typed(cls(document["sha256"], document["bytes"], made_from, document["details"]))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    architecture: Architecture
+    labels: Labels | None
+    preprocess: Preprocess
+    source: str | None = None
+    """The hub name or checkpoint that the weights came from."""
+    data: str | None = None
+    """The data that commands take when none is named."""
+    training: dict[str, Any] | None = None
+    updated: str = field(default_factory=now)
+    """When it was last trained or loaded."""
+    files: dict[str, Record] = field(default_factory=dict)
+
+    @property
+    def model_file(self) -> str:
+        """The file that all others are made from."""
+        return FOREIGN_ONNX if self.architecture.is_onnx else WEIGHTS
+
+    @property
+    def reference_engine(self) -> str:
+        return "ort" if self.architecture.is_onnx else "torch"
+
+    def to_json(self) -> dict[str, Any]:
+        names, synsets = (self.labels.names, self.labels.synsets) if self.labels else (None, None)
+        return {"format": FORMAT, **asdict(self), "labels": names, "synsets": synsets}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Manifest":
+        if strays := [name for name in document["files"] if not _FILE_NAME.fullmatch(name)]:
+            raise ValueError(f"it names {strays[0]}, which is no place for a bundle's file")
+        manifest = cls(
+            architecture=_typed(Architecture(**files.known_fields(Architecture, document["architecture"]))),
+            labels=Labels.from_json(document["labels"], document["synsets"]),
+            preprocess=Preprocess.from_json(document["preprocess"]),
+            files={name: Record.from_json(record) for name, record in document["files"].items()},
+            **{name: document[name] for name in ("source", "data", "training", "updated")},
+        )
+        classes = manifest.architecture.classes
+        fewest = 0 if manifest.architecture.is_autoencoder else 2
+        if not fewest <= classes <= MAX_CLASSES or (
+            manifest.labels and len(manifest.labels.names) != classes
+        ):
+            raise ValueError(f"it has {classes} classes")
+        if manifest.training is not None and (lacking := _TRAINING - manifest.training.keys()):
+            raise KeyError(f"training.{min(lacking)}")
+        return _typed(manifest)
+
+
+def _typed(record: T) -> T:
+    """Itself, if each field is of its declared type, as far as that shows from outside."""
+    for each in fields(record):  # type: ignore[arg-type]
+        options = get_args(each.type) if isinstance(each.type, UnionType) else (each.type,)
+        if not isinstance(getattr(record, each.name), tuple(get_origin(kind) or kind for kind in options)):
+            raise TypeError(f"its {each.name} is of the wrong type")
+    return record
+
+
+def is_result(name: str) -> bool:
+    return name.startswith("results/") and name.endswith(".json")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        cause = f"is not a bundle: it has no {MANIFEST}" if folder.exists() else "does not exist"
+        raise BadInput(f"{folder} {cause}. Make a bundle with `pipe load` or `pipe train`.")
+    try:
+        document = json.loads(files.read_text(path, most_mb=500))
+        if document["format"] <= FORMAT:
+            return Manifest.from_json(document)
+    except (BadInput, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = summarise(error).rstrip(".")
+        raise BadInput(f"{path} is damaged ({cause}). Restore it or remake the bundle.") from error
+    raise BadInput(f"{folder} has format {document['format']}, from a newer pipe. Upgrade pipe.")
