@@ -194,7 +194,7 @@ class PipeTraining(_Rate):
     def _train(self, photos: Path, device: Device, side: int, batch_size: int) -> Iterator[int]:
         from pipeline.engines.pytorch import torch_device
         from pipeline.feeds.tensors import Streamed
-        from pipeline.models import catalogue
+        from pipeline.models.zoo import registry
         from pipeline.system.distributed.dist_info import Seat
         from pipeline.system.distributed.process_group import Team
         from pipeline.training import runtime
@@ -203,9 +203,9 @@ class PipeTraining(_Rate):
         from pipeline.training.settings import TrainSettings
         from stages.train import defaults
 
-        architecture, usual = catalogue.describe("torchvision/resnet50", 1000)
+        architecture, usual = registry.describe("torchvision/resnet50", 1000)
         model, place, preprocess = (
-            catalogue.build(architecture),
+            registry.build(architecture),
             torch_device(device),
             replace(usual, size=(side, side)),
         )

@@ -118,12 +118,13 @@ def _seeded_resnet50(path: Path, side: int) -> Bundle:
         return Bundle(path)
     import torch
 
-    from pipeline.models import catalogue, weights
+    from pipeline.models import weights
+    from pipeline.models.zoo import registry
 
     torch.manual_seed(0)
-    architecture, preprocess = catalogue.describe("torchvision/resnet50", 1000)
+    architecture, preprocess = registry.describe("torchvision/resnet50", 1000)
     # With each block's last norm at zero, fresh weights keep their activations within fp16's range.
-    model = catalogue.build(replace(architecture, args={"zero_init_residual": True}))
+    model = registry.build(replace(architecture, args={"zero_init_residual": True}))
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.weight.data.clamp_(min=0.1)  # but not so that an exporter could drop the block

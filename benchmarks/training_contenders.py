@@ -16,7 +16,7 @@ from pipeline.feeds.dataloader import TorchLoader
 from pipeline.feeds.resident import Resident
 from pipeline.feeds.tensors import Streamed
 from pipeline.images.augmentation import MIRROR, PAD_CROP
-from pipeline.models.cifar_resnet import PREPROCESS, CifarResNet
+from pipeline.models.zoo.cifar_resnet import PREPROCESS, CifarResNet
 from pipeline.system import environment
 from pipeline.system.distributed.dist_info import Seat
 from pipeline.system.distributed.process_group import Team

@@ -102,10 +102,11 @@ class _TinyModel:
         if self._exporter is None:
             import torch
 
-            from pipeline.models import catalogue, weights
+            from pipeline.models import weights
+            from pipeline.models.zoo import registry
 
-            architecture, preprocess = catalogue.describe("cifar_resnet8", classes=10)
-            model = catalogue.build(architecture).eval()
+            architecture, preprocess = registry.describe("cifar_resnet8", classes=10)
+            model = registry.build(architecture).eval()
             bundle = Bundle.create(self._path, Manifest(architecture, None, preprocess))
             weights.store(bundle, weights.serialise(model.state_dict()))
             images = open_data(FAKE).first_of().sample(_BATCH)

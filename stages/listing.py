@@ -79,6 +79,6 @@ def _summary(bundle: Bundle) -> BundleSummary:
 
 
 def _every_architecture() -> list[str]:
-    from pipeline.models import catalogue
+    from pipeline.models.zoo import registry
 
-    return catalogue.names()
+    return registry.names()

@@ -46,14 +46,15 @@ def summary(source: str | None, options: SummaryOptions) -> Summary:
     architecture, usual = _describe(source, options)
     if architecture.is_graph:
         return _of_graph(workspace.open_bundle(Path(source) if source else None), options)
-    from pipeline.models import blocks, catalogue, layers, transfer
+    from pipeline.models import blocks, heads, layers
+    from pipeline.models.zoo import registry
 
     preprocess = options.preprocess.apply(usual)
-    architecture = catalogue.configure(architecture, preprocess.size, options.model_args)
+    architecture = registry.configure(architecture, preprocess.size, options.model_args)
     architecture = replace(architecture, classes=options.classes or architecture.classes)
-    model = catalogue.build(architecture)
-    catalogue.require_fit(model, architecture, preprocess)
-    numbers = blocks.numbers(model, transfer.new_layers(model, architecture))
+    model = registry.build(architecture)
+    registry.require_fit(model, architecture, preprocess)
+    numbers = blocks.numbers(model, heads.new_layers(model, architecture))
     return Summary(architecture, preprocess, layers.trace(model, preprocess.shape, numbers))
 
 
@@ -94,12 +95,13 @@ def _describe(source: str | None, options: SummaryOptions) -> tuple[Architecture
         return manifest.architecture, manifest.preprocess
     if path and (holder := workspace.holder_of(path)):
         return _describe(str(holder), replace(options, arch=None))
-    from pipeline.models import catalogue, checkpoint
+    from pipeline.models.checkpoints import checkpoint
+    from pipeline.models.zoo import registry
 
     if path and path.is_file():
         loaded = checkpoint.load_checkpoint(path, options.arch, options.model_args)
         return loaded.architecture, loaded.preprocess
     name = str(source or options.arch)
-    if "/" in name and name.partition("/")[0] not in catalogue.HUBS:
+    if "/" in name and name.partition("/")[0] not in registry.HUBS:
         raise BadInput(f"{name} does not exist. Name a bundle, a checkpoint or an architecture.")
-    return catalogue.describe(name, 10 if name.startswith("cifar_resnet") else 1000)
+    return registry.describe(name, 10 if name.startswith("cifar_resnet") else 1000)

@@ -8,7 +8,7 @@ import torch
 
 from pipeline import tensorrt_library
 from pipeline.images.preprocessing import PreprocessChanges
-from pipeline.models import catalogue
+from pipeline.models.zoo import registry
 from stages.build import build
 from stages.export import export
 from stages.job import Job
@@ -79,7 +79,7 @@ def test_it_trains_exports_and_builds(colours, arch, side, args):
 )
 def test_every_form_exports_and_builds(arch, side, tmp_path):
     torch.manual_seed(0)
-    torch.save(catalogue.build(catalogue.describe(arch, 3)[0]).state_dict(), tmp_path / "model.pt")
+    torch.save(registry.build(registry.describe(arch, 3)[0]).state_dict(), tmp_path / "model.pt")
     data = str(colour_folders(tmp_path / "data", 30))
     options = LoadOptions(
         arch, None, data, PreprocessChanges(size=(side, side)), Destination(tmp_path / "out")

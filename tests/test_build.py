@@ -6,7 +6,7 @@ from pipeline import events, files, tensorrt_library
 from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
 from pipeline.errors import PipeError, Unavailable
 from pipeline.images.preprocessing import PreprocessChanges
-from pipeline.models import catalogue
+from pipeline.models.zoo import registry
 from pipeline.system import environment
 from pipeline.system.worker import Worker
 from stages.build import build
@@ -59,8 +59,8 @@ def test_a_graph_that_tensorrt_cannot_read(digits, tmp_path, name, message):
 )
 def test_every_precision_builds_for_each_family(arch, args, tmp_path):
     torch.manual_seed(0)
-    architecture = catalogue.configure(catalogue.describe(arch, 3)[0], (32, 32), args)
-    model = catalogue.build(architecture)
+    architecture = registry.configure(registry.describe(arch, 3)[0], (32, 32), args)
+    model = registry.build(architecture)
     for _ in range(20):  # or batch norm's fresh statistics let the signal die out
         model(torch.randn(16, 3, 32, 32))
     torch.save(model.state_dict(), tmp_path / "model.pt")

@@ -14,7 +14,9 @@ import timm
 import torch
 
 from pipeline.errors import BadInput
-from pipeline.models import catalogue, checkpoint, weights
+from pipeline.models import weights
+from pipeline.models.checkpoints import checkpoint
+from pipeline.models.zoo import registry
 from stages.load import LoadOptions, load
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -27,7 +29,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def fresh(name="cifar_resnet8", classes=3):
-    return catalogue.build(catalogue.describe(name, classes)[0]).eval()
+    return registry.build(registry.describe(name, classes)[0]).eval()
 
 
 def under(prefix, state):

@@ -210,7 +210,7 @@ def test_a_closed_pipe_is_no_failed_check_and_loses_no_result(digits, tmp_path):
 
 
 def test_list(digits, tmp_path):
-    from pipeline.models import catalogue
+    from pipeline.models.zoo import registry
 
     done = pipe("list", "--json", cwd=tmp_path, python_flags=["-X", "importtime"])
     (bundle,) = done.json["bundles"]
@@ -218,7 +218,7 @@ def test_list(digits, tmp_path):
     assert {"fp32", "int8-cpu"} <= {*bundle["onnx"]}
     assert {"name": "cifar10", "state": "to download"} in done.json["data_sets"]
     assert not imported(done) & HEAVY
-    assert {*done.json["architectures"]} <= {*catalogue.names()}
+    assert {*done.json["architectures"]} <= {*registry.names()}
     assert listing("architectures", "VISION/resnet1?")["architectures"] == [
         f"torchvision/resnet{n}" for n in (101, 152, 18)
     ]

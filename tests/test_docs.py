@@ -95,10 +95,10 @@ def test_the_walk(photos):
 def test_the_readme(photos, real_data):
     import torch
 
-    from pipeline.models import catalogue
+    from pipeline.models.zoo import registry
 
     shutil.copytree(real_data / "imagenet/train", photos / "imagenet")
-    torch.save(catalogue.build(catalogue.describe("resnet18", 3)[0]).state_dict(), photos / "best.pth")
+    torch.save(registry.build(registry.describe("resnet18", 3)[0]).state_dict(), photos / "best.pth")
     said = follow("README.md", photos)
     assert len(said) == sum(words[:1] == ["pipe"] for words in lines_of("README.md")) > 5
     assert all("Ship " in done.stdout for arguments, done in said if arguments[0] == "run")

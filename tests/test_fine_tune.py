@@ -10,7 +10,7 @@ from pipeline.bundle.manifest import BEST, WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
-from pipeline.models import catalogue
+from pipeline.models.zoo import registry
 from stages.job import Job
 from stages.options import Destination
 from stages.train import train
@@ -78,8 +78,8 @@ def test_the_head_stays_for_the_same_classes(colours, digits):
     ("arch", "args"), [("cifar_resnet14", {"shortcut": "projection"}), ("torchvision/mnasnet0_5", {})]
 )
 def test_a_bare_state_dict_implies_its_architecture(colours, tmp_path, arch, args):
-    architecture = replace(catalogue.describe(arch, 7)[0], args=args)
-    torch.save(catalogue.build(architecture).state_dict(), tmp_path / "model.pth")
+    architecture = replace(registry.describe(arch, 7)[0], args=args)
+    torch.save(registry.build(architecture).state_dict(), tmp_path / "model.pth")
     bundle = tuned(replace(colours, preprocess=PreprocessChanges(size=(32, 32))), "model.pth", freeze="all")
     assert bundle.manifest.architecture == replace(architecture, classes=3)
 

@@ -2,7 +2,7 @@ import pytest
 
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
-from pipeline.models.from_timm import imagenet_labels
+from pipeline.models.zoo.from_timm import imagenet_labels
 
 BIRDS = Labels(
     ("tench, Tinca tinca", "crane", "Café owl", "crane"), ("n00000001", "n00000002", "n00000003", "n4")

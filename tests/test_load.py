@@ -5,7 +5,8 @@ import torchvision
 
 from pipeline.errors import BadInput
 from pipeline.feeds.pillow import fit
-from pipeline.models import catalogue, weights
+from pipeline.models import weights
+from pipeline.models.zoo import registry
 from stages.load import LoadOptions, load
 from tests.helpers import colour_folders, photo
 
@@ -18,7 +19,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def fresh(name="cifar_resnet8", classes=3):
-    return catalogue.build(catalogue.describe(name, classes)[0]).eval()
+    return registry.build(registry.describe(name, classes)[0]).eval()
 
 
 @pytest.mark.parametrize(("depth", "count"), [(20, 269_722), (32, 464_154), (56, 853_018), (110, 1_727_962)])
@@ -57,7 +58,7 @@ def test_labels_come_from_a_data_set_and_must_match_the_head(tmp_path):
 )
 def test_an_unknown_architecture(name, message):
     with pytest.raises(BadInput, match=message):
-        catalogue.describe(name, 10)
+        registry.describe(name, 10)
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "googlenet", "shufflenet_v2_x2_0"])
@@ -84,5 +85,5 @@ def test_torchvision_models_give_torchvisions_answers(name, monkeypatch):
 def test_every_torchvision_model_resizes_to_its_published_frame():
     for name in torchvision.models.list_models(torchvision.models):
         for published in torchvision.models.get_model_weights(name):
-            _, preprocess = catalogue.describe(f"torchvision/{name}.{published.name}", 1000)
+            _, preprocess = registry.describe(f"torchvision/{name}.{published.name}", 1000)
             assert preprocess.axes(500, 500)[0].resized == published.transforms().resize_size[0]

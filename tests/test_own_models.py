@@ -22,7 +22,7 @@ from pipeline.feeds.pillow import fit
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.images.reading import find_images
 from pipeline.models import weights
-from pipeline.models.program import Program
+from pipeline.models.capture.program import Program
 from pipeline.system import environment
 from stages.load import LoadOptions, load
 from stages.summary import SummaryOptions, summary

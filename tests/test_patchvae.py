@@ -16,7 +16,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, Stopped
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import weights
-from pipeline.models.patchvae import Design, PatchVae
+from pipeline.models.zoo.patchvae import Design, PatchVae
 from stages.build import build
 from stages.export import export
 from stages.job import Job

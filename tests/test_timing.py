@@ -17,7 +17,7 @@ from pipeline.errors import Unavailable
 from pipeline.feeds import Batch, open_feed, tensors
 from pipeline.feeds.dataloader import TorchLoader
 from pipeline.images.preprocessing import IMAGENET, PreprocessChanges
-from pipeline.models import cifar_resnet
+from pipeline.models.zoo import cifar_resnet
 from pipeline.profiling.records import Detail
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA

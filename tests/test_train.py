@@ -13,7 +13,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.feeds import resident
-from pipeline.models import cifar_resnet
+from pipeline.models.zoo import cifar_resnet
 from pipeline.training.loop import Trainer
 from stages.bench import evaluate
 from stages.job import Inputs, Job

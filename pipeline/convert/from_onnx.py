@@ -19,7 +19,7 @@ from pipeline.data.labels import Labels
 from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.images.preprocessing import FLOAT32, Floats, Preprocess, PreprocessChanges
-from pipeline.models import probing
+from pipeline.models.capture import probing
 
 _TYPES: dict[int, Any] = {
     TensorProto.FLOAT: np.float32,

@@ -7,8 +7,9 @@ from torch import nn
 from pipeline.bundle.manifest import WEIGHTS, MadeFrom
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, is_out_of_memory, summarise
-from pipeline.models import catalogue, transfer
-from pipeline.models.program import Program
+from pipeline.models import state_dicts
+from pipeline.models.capture.program import Program
+from pipeline.models.zoo import registry
 
 _PROGRAM = "program"
 
@@ -32,8 +33,8 @@ def restore(bundle: Bundle) -> nn.Module:
         if architecture.is_graph:
             with safetensors.safe_open(path, "pt") as file:
                 return Program.from_text(file.metadata()[_PROGRAM], state).module()
-        model = catalogue.build(architecture)
-        transfer.load(model, state)
+        model = registry.build(architecture)
+        state_dicts.load(model, state)
     except (
         safetensors.SafetensorError,
         RuntimeError,

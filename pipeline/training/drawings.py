@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.images.preprocessing import Floats, Preprocess
-from pipeline.models.patchvae import PatchVae
+from pipeline.models.zoo.patchvae import PatchVae
 
 _CELL, _GAP = 64, 2
 _MARK = np.array([255, 60, 0], np.float32)

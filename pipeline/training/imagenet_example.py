@@ -10,8 +10,10 @@ from pipeline import events
 from pipeline.errors import BadInput, summarise
 from pipeline.images.augmentation import MIRROR, RESIZED_CROP
 from pipeline.images.preprocessing import IMAGENET
-from pipeline.models import catalogue, checkpoint, transfer
-from pipeline.models.pretrained import Pretrained
+from pipeline.models import heads
+from pipeline.models.checkpoints import checkpoint
+from pipeline.models.zoo import registry
+from pipeline.models.zoo.pretrained import Pretrained
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 
@@ -60,10 +62,10 @@ def read(path: Path, arch: str | None, args: dict[str, Any], classes: int) -> Co
     if classes > outputs:
         raise BadInput(f"{path} has {outputs:,} outputs, and the data {classes:,} classes. Check --data.")
     architecture = replace(origin.architecture, classes=classes)
-    model = catalogue.build(architecture)
+    model = registry.build(architecture)
     if classes < outputs:  # the script makes 1,000 outputs whatever the data
         events.note(f"Keeping the first {classes:,} of {outputs:,} outputs, one for each class of the data.")
-        for key in transfer.head_of(model, architecture):
+        for key in heads.head_of(model, architecture):
             state[key] = state[key][:classes]
             moments[key] = {k: v[:classes] for k, v in moments.get(key, {}).items() if torch.is_tensor(v)}
     resumed = Checkpoint(state, moments, Position(epochs_done))

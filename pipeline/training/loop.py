@@ -17,8 +17,8 @@ from pipeline import events
 from pipeline.data.dataset import Indices
 from pipeline.errors import CheckFailed
 from pipeline.feeds.tensors import TensorFeed
-from pipeline.models import blocks, layout, transfer
-from pipeline.models.patchvae import PatchVae
+from pipeline.models import blocks, layout, state_dicts
+from pipeline.models.zoo.patchvae import PatchVae
 from pipeline.system.distributed.process_group import Team
 from pipeline.training import optimiser, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
@@ -88,7 +88,7 @@ class Trainer:
         return Checkpoint(state, moments, self.position, self._scaler.state_dict())
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        transfer.load(self.model, checkpoint.model)
+        state_dicts.load(self.model, checkpoint.model)
         optimiser.restore(self._optimiser, self.model, checkpoint.optimizer)
         if checkpoint.scaler:
             self._scaler.load_state_dict(checkpoint.scaler)

@@ -107,14 +107,14 @@ def _flags(own: Preprocess, other: Preprocess) -> list[str]:
 
 def _published(bundle: Bundle) -> Preprocess | None:
     """What the hub says, for weights that came from it as they are."""
-    from pipeline.models import catalogue
+    from pipeline.models.zoo import registry
 
     manifest = bundle.manifest
     if manifest.training or manifest.source != manifest.architecture.name:
         return None
     try:
         with events.silenced():
-            _, preprocess = catalogue.describe(manifest.architecture.name, manifest.architecture.classes)
+            _, preprocess = registry.describe(manifest.architecture.name, manifest.architecture.classes)
     except PipeError:
         return None
     return replace(preprocess, size=bundle.preprocess.size)

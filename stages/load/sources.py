@@ -14,14 +14,14 @@ from pipeline.bundle.architecture import CAPTURED, ONNX, Architecture
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, flag_of
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models import file_kinds
+from pipeline.models.checkpoints import file_kinds
 from stages.load.options import LoadOptions
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from pipeline.models.own import Captured
-    from pipeline.models.pretrained import Pretrained
+    from pipeline.models.capture.custom_model import Captured
+    from pipeline.models.zoo.pretrained import Pretrained
 
 _CODE = re.compile(r"(.+\.py|[A-Za-z_][\w.]+):([A-Za-z_]\w*)")
 _OPTIONAL = {
@@ -126,13 +126,13 @@ def _unknown(preprocess: Preprocess, options: LoadOptions) -> tuple[str, ...]:
 
 
 def _from_hub(name: str, options: LoadOptions) -> Loaded:
-    from pipeline.models import catalogue
+    from pipeline.models.zoo import registry
 
-    return _from_catalogue(catalogue.pretrained(name, _sized_args(name, options)), options)
+    return _from_catalogue(registry.pretrained(name, _sized_args(name, options)), options)
 
 
 def _from_checkpoint(path: Path, options: LoadOptions) -> Loaded:
-    from pipeline.models import checkpoint, user_code
+    from pipeline.models.checkpoints import checkpoint, user_code
 
     with user_code.importable(path.parent) if options.trust else nullcontext():
         content = user_code.read_trusted(path) if options.trust else checkpoint.read(path)
@@ -145,24 +145,25 @@ def _from_checkpoint(path: Path, options: LoadOptions) -> Loaded:
 
 
 def _sized_args(name: str, options: LoadOptions) -> dict[str, object]:
-    from pipeline.models import catalogue
+    from pipeline.models.zoo import registry
 
     if not options.preprocess.size:
         return options.model_args
-    usual, _ = catalogue.describe(name, classes=2)
-    return catalogue.configure(replace(usual, args={}), options.preprocess.size, options.model_args).args
+    usual, _ = registry.describe(name, classes=2)
+    return registry.configure(replace(usual, args={}), options.preprocess.size, options.model_args).args
 
 
 def _from_catalogue(found: "Pretrained", options: LoadOptions) -> Loaded:
-    from pipeline.models import catalogue, weights
+    from pipeline.models import weights
+    from pipeline.models.zoo import registry
 
     preprocess = options.preprocess.apply(found.preprocess)
-    catalogue.require_fit(found.model, found.architecture, preprocess)
+    registry.require_fit(found.model, found.architecture, preprocess)
     return Loaded(weights.serialise(found.model.state_dict()), found.architecture, preprocess, found.labels)
 
 
 def _from_code(place: str, name: str, options: LoadOptions) -> Loaded:
-    from pipeline.models import checkpoint, user_code
+    from pipeline.models.checkpoints import checkpoint, user_code
 
     with user_code.importable(Path(place).parent):
         names = user_code.names_in(place, name)
@@ -181,7 +182,7 @@ def _from_code(place: str, name: str, options: LoadOptions) -> Loaded:
 
 
 def _from_transformers(name: str, options: LoadOptions) -> Loaded:
-    from pipeline.models import from_transformers
+    from pipeline.models.zoo import from_transformers
 
     model, preprocess, labels = from_transformers.pretrained(name, options.preprocess)
     return replace(
@@ -190,15 +191,15 @@ def _from_transformers(name: str, options: LoadOptions) -> Loaded:
 
 
 def _from_module(name: str, model: "nn.Module", options: LoadOptions) -> Loaded:
-    from pipeline.models import own
+    from pipeline.models.capture import custom_model
 
-    return _from_program(name, own.from_module(model, options.preprocess), options)
+    return _from_program(name, custom_model.from_module(model, options.preprocess), options)
 
 
 def _from_archive(path: Path, options: LoadOptions) -> Loaded:
-    from pipeline.models import own
+    from pipeline.models.capture import custom_model
 
-    return _from_program(_stem(path), own.from_archive(path, options.preprocess), options)
+    return _from_program(_stem(path), custom_model.from_archive(path, options.preprocess), options)
 
 
 def _from_program(name: str, captured: "Captured", options: LoadOptions) -> Loaded:

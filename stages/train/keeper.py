@@ -19,7 +19,7 @@ from pipeline.errors import BadInput
 from pipeline.feeds import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
-from pipeline.models.patchvae import PatchVae
+from pipeline.models.zoo.patchvae import PatchVae
 from pipeline.system.distributed.process_group import Team
 from pipeline.training import checkpoints, drawings
 from pipeline.training.board import Board

@@ -11,12 +11,13 @@ from pipeline.bundle.manifest import Manifest
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
-from pipeline.models import own, probing, transfer, weights
+from pipeline.models import state_dicts, weights
+from pipeline.models.capture import custom_model, probing
 
 
 def manifest_of(module: nn.Module, labels: Labels, changes: PreprocessChanges) -> Manifest:
     model = copy.deepcopy(module)
-    program, preprocess, classes = own.from_module(model, changes)
+    program, preprocess, classes = custom_model.from_module(model, changes)
     if classes != len(labels.names):
         raise BadInput(
             f"The model has {classes:,} outputs, and the data {len(labels.names):,} classes. Fit its head to "
@@ -35,8 +36,8 @@ def manifest_of(module: nn.Module, labels: Labels, changes: PreprocessChanges) -
     return Manifest(Architecture(CAPTURED + type(module).__name__, classes), labels, preprocess)
 
 
-def serialise(module: nn.Module, manifest: Manifest, state: transfer.State) -> bytes:
-    transfer.load(model := copy.deepcopy(module), state)
+def serialise(module: nn.Module, manifest: Manifest, state: state_dicts.State) -> bytes:
+    state_dicts.load(model := copy.deepcopy(module), state)
     with torch.random.fork_rng():  # or a resumed run would draw other numbers
-        program, _, _ = own.from_module(model, PreprocessChanges(**vars(manifest.preprocess)))
+        program, _, _ = custom_model.from_module(model, PreprocessChanges(**vars(manifest.preprocess)))
     return weights.serialise(program.state, program)

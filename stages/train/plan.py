@@ -16,7 +16,8 @@ from pipeline.data.dataset import WHOLE, Data, Dataset
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.reading import find_images, is_image_name
-from pipeline.models import blocks, catalogue, transfer
+from pipeline.models import blocks, heads
+from pipeline.models.zoo import registry
 from pipeline.system.distributed.process_group import Team
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import ALL, TrainSettings
@@ -56,13 +57,13 @@ def make(options: TrainOptions, data: Data, team: Team) -> Plan:
     begun = start.choose(options, images.training, labels, team)
     model, manifest = begun.model, replace(begun.manifest, data=data.source)
     architecture, preprocess = manifest.architecture, manifest.preprocess
-    catalogue.require_fit(model, architecture, preprocess)
+    registry.require_fit(model, architecture, preprocess)
     task = defaults.Task(model, architecture, preprocess.size, images.training, data.mirror, begun.fine_tunes)
     settings = defaults.settings(options, task, team, begun.settings | options.chosen)
     if settings.freeze:
         blocks.freeze(
             model,
-            transfer.new_layers(model, architecture),
+            heads.new_layers(model, architecture),
             None if settings.freeze == ALL else int(settings.freeze),
         )
     feed = feeding.choose(options.feed, images, manifest, settings, team)

@@ -11,7 +11,7 @@ from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.splits import TrainingRoles
 from pipeline.data.dataset import Data
 from pipeline.errors import CheckFailed, Stopped
-from pipeline.models.patchvae import PatchVae
+from pipeline.models.zoo.patchvae import PatchVae
 from pipeline.system.distributed.process_group import Team
 from pipeline.training import interrupts, probe, runtime
 from pipeline.training.loop import Diverged, Labelled, Manner, Trainer

@@ -17,9 +17,11 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
-from pipeline.models import catalogue, checkpoint, transfer, weights
-from pipeline.models.patchvae import TRUNK_ARGS
-from pipeline.models.pretrained import Pretrained
+from pipeline.models import heads, state_dicts, weights
+from pipeline.models.checkpoints import checkpoint
+from pipeline.models.zoo import registry
+from pipeline.models.zoo.patchvae import TRUNK_ARGS
+from pipeline.models.zoo.pretrained import Pretrained
 from pipeline.system.distributed.process_group import Team
 from pipeline.training import checkpoints, imagenet_example
 from pipeline.training.checkpoints import Checkpoint
@@ -39,7 +41,7 @@ class Start:
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that a foreign checkpoint was trained with, or that suit a model which is no classifier."""
     fine_tunes: bool = False
-    serialise: Callable[[transfer.State], bytes] = weights.serialise
+    serialise: Callable[[state_dicts.State], bytes] = weights.serialise
     """From a state dict to the bundle's weights file."""
 
 
@@ -48,7 +50,7 @@ def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: 
         return _live(options.module, options, images, labels, team)
     if options.resumed_bundle:
         manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
-        return Start(catalogue.build(manifest.architecture), manifest, checkpoint=resumed)
+        return Start(registry.build(manifest.architecture), manifest, checkpoint=resumed)
     if labels is None:
         return _autoencoder(options)
     if options.resume_from:
@@ -56,10 +58,10 @@ def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: 
     if options.pretrained is not None:
         return _fine_tuned(options.pretrained, options, labels)
     assert options.arch is not None
-    architecture, usual = catalogue.describe(options.arch, len(labels.names))
+    architecture, usual = registry.describe(options.arch, len(labels.names))
     preprocess = options.preprocess.apply(defaults.from_scratch(usual, architecture, images))
-    architecture = catalogue.configure(architecture, preprocess.size, options.model_args)
-    return Start(catalogue.build(architecture), Manifest(architecture, labels, preprocess))
+    architecture = registry.configure(architecture, preprocess.size, options.model_args)
+    return Start(registry.build(architecture), Manifest(architecture, labels, preprocess))
 
 
 def _live(
@@ -68,7 +70,7 @@ def _live(
     assert labels is not None
     if options.resumed_bundle:
         manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
-        if found := transfer.misfits(resumed.model, module.state_dict()):
+        if found := state_dicts.misfits(resumed.model, module.state_dict()):
             raise BadInput(
                 f"{options.resumed_bundle} trained another model. Keys {found}. Pass the same one."
             )
@@ -87,11 +89,11 @@ def _autoencoder(options: TrainOptions) -> Start:
     }.items():
         if value:
             raise BadInput(f"{flag} does not apply to pretraining. Leave it out.")
-    architecture, usual = catalogue.describe(AUTOENCODER, 0)
+    architecture, usual = registry.describe(AUTOENCODER, 0)
     architecture = replace(architecture, args=options.model_args)
     preprocess = options.preprocess.apply(usual)
     return Start(
-        catalogue.build(architecture), Manifest(architecture, None, preprocess), settings=defaults.PRETRAINING
+        registry.build(architecture), Manifest(architecture, None, preprocess), settings=defaults.PRETRAINING
     )
 
 
@@ -101,7 +103,7 @@ def _on_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> Start:
         raise BadInput(f"{parent.path} decides the trunk. Use --arch {PATCHVAE}, with no --model-arg.")
     args = {name: value for name, value in parent.manifest.architecture.args.items() if name in TRUNK_ARGS}
     architecture = Architecture(PATCHVAE, len(labels.names), args)
-    model = catalogue.build(architecture)
+    model = registry.build(architecture)
     model.get_submodule("features").load_state_dict(
         weights.restore(parent).get_submodule("features").state_dict()
     )
@@ -148,20 +150,20 @@ def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
     origin, name = _open(source, options)
     parent = workspace.holder_of(Path(name)) if Path(name).is_absolute() else None
     preprocess = options.preprocess.apply(origin.preprocess)
-    architecture = catalogue.configure(origin.architecture, preprocess.size, options.model_args)
+    architecture = registry.configure(origin.architecture, preprocess.size, options.model_args)
     if architecture != origin.architecture and not Path(name).is_absolute():
-        origin = catalogue.pretrained(name, architecture.args)  # which resamples position embeddings
+        origin = registry.pretrained(name, architecture.args)  # which resamples position embeddings
     architecture = replace(architecture, classes=len(labels.names))
-    model, state = catalogue.build(architecture), origin.model.state_dict()
+    model, state = registry.build(architecture), origin.model.state_dict()
     same_classes = origin.labels is not None and (
         origin.labels.names == labels.names or (labels.synsets and origin.labels.synsets == labels.synsets)
     )
-    head = [] if same_classes else transfer.head_of(model, architecture)
+    head = [] if same_classes else heads.head_of(model, architecture)
     fresh = model.state_dict()
     state |= {key: fresh[key] for key in head}
-    if found := transfer.misfits(state, fresh):
+    if found := state_dicts.misfits(state, fresh):
         raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
-    transfer.load(model, state)
+    state_dicts.load(model, state)
     seen = splits.recorded(Bundle(parent), splits.TRAINING, splits.INHERITED) if parent else set()
     return Start(model, Manifest(architecture, labels, preprocess, name), head, seen, fine_tunes=True)
 
@@ -179,7 +181,7 @@ def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:
                 f"{' and '.join(unknown)}."
             )
         return origin._replace(preprocess=defaults.whole_frame(origin.preprocess)), str(path.resolve())
-    elif source.partition("/")[0] not in catalogue.HUBS and (
+    elif source.partition("/")[0] not in registry.HUBS and (
         len(path.parts) != 1 or path.suffix in (".pt", ".pth", ".th", ".tar", ".ckpt", ".safetensors")
     ):
         cause = "is not a bundle" if path.is_dir() else "does not exist"
@@ -187,7 +189,7 @@ def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:
             f"'{source}' {cause}. --pretrained takes timm/NAME, torchvision/NAME, a bundle or a file."
         )
     else:
-        origin = catalogue.pretrained(source)
+        origin = registry.pretrained(source)
         origin, name = (
             origin._replace(preprocess=defaults.whole_frame(origin.preprocess)),
             origin.architecture.name,
@@ -200,7 +202,7 @@ def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:
 
 def _from_bundle(path: Path, bundle: Bundle) -> Pretrained:
     manifest = bundle.manifest
-    catalogue.outline(manifest.architecture)  # which refuses a model that cannot be trained
+    registry.outline(manifest.architecture)  # which refuses a model that cannot be trained
     if path.is_dir():
         model = weights.restore(bundle)
     else:

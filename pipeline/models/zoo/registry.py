@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from pipeline.bundle.architecture import PATCHVAE, Architecture
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models import cifar_resnet, patchvae
-from pipeline.models.pretrained import Pretrained
+from pipeline.models.zoo import cifar_resnet, patchvae
+from pipeline.models.zoo.pretrained import Pretrained
 
 # In the order in which a bare name, such as resnet18, is looked up.
 HUBS = ("torchvision", "timm")
@@ -141,4 +141,4 @@ def _family(name: str) -> Family:
 
 
 def _hub(name: str) -> Hub:
-    return cast(Hub, importlib.import_module(f"pipeline.models.from_{name}"))
+    return cast(Hub, importlib.import_module(f"pipeline.models.zoo.from_{name}"))

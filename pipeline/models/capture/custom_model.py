@@ -12,8 +12,9 @@ from torch import nn
 
 from pipeline.errors import BadInput, summarise
 from pipeline.images.preprocessing import Preprocess, PreprocessChanges
-from pipeline.models import capture, from_pt2, layout, probing
-from pipeline.models.program import IMAGES, Program
+from pipeline.models import layout
+from pipeline.models.capture import from_pt2, probing, tracing
+from pipeline.models.capture.program import IMAGES, Program
 
 Captured = tuple[Program, Preprocess, int]
 """With the number of classes."""
@@ -44,7 +45,7 @@ def from_module(model: nn.Module, changes: PreprocessChanges) -> Captured:
             "Give the --size that it was made for."
         ) from error
     _require_scores(scores)
-    program = capture.capture(model, (channels, *preprocess.size))
+    program = tracing.capture(model, (channels, *preprocess.size))
     if found := _finished([program], scores, preprocess, channels):
         return found
     raise BadInput(f"{_UNSTEADY} Turn off any randomness, and any step that mixes a batch's images.")
@@ -139,7 +140,7 @@ def _require_scores(scores: NDArray[Any]) -> None:
 def _run(model: nn.Module) -> Callable[[NDArray[Any]], NDArray[Any]]:
     @torch.no_grad()
     def run(images: NDArray[Any]) -> NDArray[Any]:
-        scores = capture.scores_in(model(torch.from_numpy(np.array(images)))).numpy()
+        scores = tracing.scores_in(model(torch.from_numpy(np.array(images)))).numpy()
         return scores[:, None] if scores.shape == (len(images),) else scores
 
     return run

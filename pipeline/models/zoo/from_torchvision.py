@@ -11,8 +11,8 @@ from pipeline.bundle.architecture import Architecture
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, near_matches
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models import transfer
-from pipeline.models.pretrained import Pretrained, download_failed
+from pipeline.models import state_dicts
+from pipeline.models.zoo.pretrained import Pretrained, download_failed
 
 PREFIX = "torchvision/"
 # Their auxiliary heads serve only training, and their published weights rescale the input inside.
@@ -49,7 +49,7 @@ def size_args(name: str, size: tuple[int, int]) -> dict[str, Any]:
 
 
 def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
-    from pipeline.models.from_timm import imagenet_labels
+    from pipeline.models.zoo.from_timm import imagenet_labels
 
     builder, weights = _find(name)
     try:
@@ -66,9 +66,9 @@ def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
         published = {key: t for key, t in published.items() if not key.startswith(AUXILIARY_HEADS)}
     elif builder == "googlenet":  # torchvision drops these heads, whose published weights are untrained
         published = {k: t for k, t in model.state_dict().items() if k.startswith(AUXILIARY_HEADS)} | published
-    if found := transfer.misfits(published, model.state_dict()):
+    if found := state_dicts.misfits(published, model.state_dict()):
         raise BadInput(f"The weights of {name} no longer fit. Keys {found}. Check --model-arg and --size.")
-    transfer.load(model, published)
+    state_dicts.load(model, published)
     # torchvision names ImageNet's classes but ships no synsets, which are what its folders are called.
     synsets = imagenet_labels().synsets if len(categories) == 1000 else None
     architecture = replace(architecture, name=f"{PREFIX}{builder}.{weights.name}")

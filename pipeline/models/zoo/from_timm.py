@@ -10,7 +10,7 @@ from pipeline.bundle.architecture import Architecture
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, near_matches
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models.pretrained import Pretrained, download_failed
+from pipeline.models.zoo.pretrained import Pretrained, download_failed
 
 PREFIX = "timm/"
 _RESIZE_MODES = {"center": "crop", "squash": "squash", "border": "pad"}

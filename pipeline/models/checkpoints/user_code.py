@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from pipeline.errors import BadInput, near_matches, summarise
-from pipeline.models import checkpoint, file_kinds
+from pipeline.models.checkpoints import checkpoint, file_kinds
 
 
 class _NotInScript(BadInput):

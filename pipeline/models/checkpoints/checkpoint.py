@@ -1,6 +1,5 @@
 """Other people's checkpoints. Opening one runs no code from it, and every key must find its place."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,12 @@ import torch
 
 from pipeline import events
 from pipeline.errors import BadInput, near_matches
-from pipeline.models import catalogue, file_kinds, transfer, unpickle
-from pipeline.models.pretrained import Pretrained
-from pipeline.models.transfer import State
+from pipeline.models import heads, state_dicts
+from pipeline.models.checkpoints import file_kinds, unpickle
+from pipeline.models.checkpoints.recognize import recognise
+from pipeline.models.state_dicts import State
+from pipeline.models.zoo import registry
+from pipeline.models.zoo.pretrained import Pretrained
 
 _CONTAINERS = (
     "state_dict",
@@ -24,10 +26,6 @@ _CONTAINERS = (
     "state_dict_ema",
     "model_ema",
 )
-# What DataParallel and torch.compile add at any depth, and what Lightning modules put in front.
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-_HOLDERS = re.compile(r"^(model\.)+")
-_COUNTERS = ("num_batches_tracked", "n_averaged")  # not every version saves them, and inference needs neither
 
 
 def load_checkpoint(path: Path, arch: str | None, args: dict[str, Any] | None = None) -> Pretrained:
@@ -65,16 +63,14 @@ def model_in(
     """With no `arch`, it is the one that the file names, or else the one that its keys and shapes fit."""
     state = state_in(path, content, key)
     if arch is None:
-        from pipeline.models.recognise import recognise
-
         arch, implied = recognise(path, content, state, args)
         args = implied | args
-    architecture, preprocess = catalogue.describe(arch, classes=2)
+    architecture, preprocess = registry.describe(arch, classes=2)
     architecture = replace(architecture, args=architecture.args | args)
     if architecture.args.get("aux_logits") is False:
         state = without_auxiliary_heads(state)
-    state = aligned(state, catalogue.outline(architecture).state_dict())
-    architecture = replace(architecture, classes=transfer.count_classes(state, architecture))
+    state = state_dicts.aligned(state, registry.outline(architecture).state_dict())
+    architecture = replace(architecture, classes=heads.count_classes(state, architecture))
     if architecture.classes < 2:
         raise BadInput(
             f"{path} has one output, and pipe takes a softmax over two or more. For a sigmoid head, put a "
@@ -82,17 +78,19 @@ def model_in(
         )
     if "transform_input" in architecture.args.keys() - args.keys():
         events.note(f"Assuming that {arch} was made with transform_input=True, as its published weights are.")
-    model = catalogue.build(architecture)
+    model = registry.build(architecture)
     fill(model, state, f"{path} does not fit {architecture.name}", "Check --arch, --model-arg and --size.")
     return Pretrained(model.eval(), architecture, preprocess, labels=None)
 
 
 def fill(model: torch.nn.Module, state: State, misfit: str, remedy: str) -> None:
     expected = model.state_dict()
-    state = aligned(state, expected) | {key: t for key, t in expected.items() if key.endswith(_COUNTERS)}
-    if found := transfer.misfits(state, expected):
+    state = state_dicts.aligned(state, expected) | {
+        key: t for key, t in expected.items() if key.endswith(state_dicts.COUNTERS)
+    }
+    if found := state_dicts.misfits(state, expected):
         raise BadInput(f"{misfit}. Keys {found}. {remedy}")
-    transfer.load(model, state)
+    state_dicts.load(model, state)
 
 
 def state_in(path: Path, content: Any, key: str | None = None) -> State:
@@ -134,32 +132,12 @@ def whole_model_in(content: Any, key: str | None = None) -> Any:
     return next(filter(unpickle.is_module, (content, *places)), None)
 
 
-def aligned(state: State, expected: State) -> State:
-    """Under the model's own keys, wherever the two differ only in what wrapped them. Counters are dropped."""
-    own = {bare(key): key for key in expected}
-    found = {bare(key): tensor for key, tensor in state.items() if not key.endswith(_COUNTERS)}
-    if len(found) < sum(not key.endswith(_COUNTERS) for key in state) or len(own) < len(expected):
-        return state  # two keys would become one
-    # A holder of any other name, as in backbone.conv1.weight.
-    holders = {key.removesuffix(name) for name in list(own)[:1] for key in found if key.endswith(f".{name}")}
-    if holders and own.keys().isdisjoint(found):
-        found = {key.removeprefix(min(holders, key=len)): tensor for key, tensor in found.items()}
-    return {own.get(key, key): tensor for key, tensor in found.items()}
-
-
-def bare(key: str) -> str:
-    return _HOLDERS.sub("", _WRAPPERS.sub("", key))
-
-
-def fits(state: State, expected: State) -> bool:
-    wanted = {key: tensor for key, tensor in expected.items() if not key.endswith(_COUNTERS)}
-    return not transfer.misfits(aligned(state, wanted), wanted)
-
-
 def without_auxiliary_heads(state: State) -> State:
-    from pipeline.models.from_torchvision import AUXILIARY_HEADS
+    from pipeline.models.zoo.from_torchvision import AUXILIARY_HEADS
 
-    return {key: tensor for key, tensor in state.items() if not bare(key).startswith(AUXILIARY_HEADS)}
+    return {
+        key: tensor for key, tensor in state.items() if not state_dicts.bare(key).startswith(AUXILIARY_HEADS)
+    }
 
 
 def _states_in(content: Any) -> dict[str, State]:

@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 
 from pipeline.errors import BadInput
-from pipeline.models.transfer import State
+from pipeline.models.state_dicts import State
 
 IMAGES = "images"
 _ARITHMETIC = {

@@ -72,7 +72,7 @@ def _preprocess(config: dict[str, Any]) -> Preprocess:
 
 def _labels(names_by_index: dict[int, str]) -> Labels | None:
     """From `id2label`, since `label2id` has lost one of ImageNet's two cranes."""
-    from pipeline.models.from_timm import imagenet_labels
+    from pipeline.models.zoo.from_timm import imagenet_labels
 
     names = tuple(names_by_index[index] for index in range(len(names_by_index)))
     if names[0] == "LABEL_0":

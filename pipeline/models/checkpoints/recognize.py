@@ -10,8 +10,10 @@ from typing import Any
 from pipeline import events
 from pipeline.bundle.architecture import Architecture
 from pipeline.errors import BadInput
-from pipeline.models import catalogue, checkpoint, transfer
-from pipeline.models.transfer import State
+from pipeline.models import heads, state_dicts
+from pipeline.models.checkpoints import checkpoint
+from pipeline.models.state_dicts import State
+from pipeline.models.zoo import registry
 
 Candidate = tuple[str, dict[str, Any]]
 """A name, and the arguments that it implies."""
@@ -43,7 +45,7 @@ def _stated(content: Any) -> Iterator[Candidate]:
     if isinstance(name := content.get("arch"), str) and re.fullmatch(r"[\w.]+", name):
         with suppress(BadInput):
             yield (
-                f"timm/{name}" if "args" in content and "version" in content else catalogue.full_name(name),
+                f"timm/{name}" if "args" in content and "version" in content else registry.full_name(name),
                 {},
             )
 
@@ -55,7 +57,7 @@ def _cifar_resnets(state: State) -> Iterator[Candidate]:
 
 
 def _torchvision() -> Iterator[Candidate]:
-    from pipeline.models import from_torchvision
+    from pipeline.models.zoo import from_torchvision
 
     yield from ((f"torchvision/{name}", {}) for name in from_torchvision.names())
 
@@ -78,18 +80,18 @@ def _timm(state: State) -> Iterator[Candidate]:
 
 
 def _patterns(keys: Iterable[str]) -> set[str]:
-    return {re.sub(r"\d+", "", checkpoint.bare(key)) for key in keys}
+    return {re.sub(r"\d+", "", state_dicts.bare(key)) for key in keys}
 
 
 def _keys_of(architecture: Architecture) -> State:
     with suppress(BadInput):
-        return catalogue.outline(architecture).state_dict()
+        return registry.outline(architecture).state_dict()
     return {}
 
 
 def _fits(state: State, name: str, args: dict[str, Any]) -> bool:
     try:
-        usual, _ = catalogue.describe(name, classes=2)
+        usual, _ = registry.describe(name, classes=2)
     except BadInput:
         return False
     architecture = replace(usual, args=usual.args | args)
@@ -97,11 +99,11 @@ def _fits(state: State, name: str, args: dict[str, Any]) -> bool:
         checkpoint.without_auxiliary_heads(state) if architecture.args.get("aux_logits") is False else state
     )
     expected = _keys_of(architecture)
-    state = checkpoint.aligned(state, expected)
+    state = state_dicts.aligned(state, expected)
     if not expected or not state.keys() <= expected.keys():
         return False
     if sum(tensor.shape != expected[key].shape for key, tensor in state.items()) > _MOST_IN_A_HEAD:
         return False
-    return checkpoint.fits(
-        state, _keys_of(replace(architecture, classes=transfer.count_classes(state, architecture)))
+    return state_dicts.fits(
+        state, _keys_of(replace(architecture, classes=heads.count_classes(state, architecture)))
     )

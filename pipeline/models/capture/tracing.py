@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline import events
 from pipeline.errors import BadInput
-from pipeline.models.program import IMAGES, Program
+from pipeline.models.capture.program import IMAGES, Program
 
 _READS_A_VALUE = ("item", "is_nonzero", "_local_scalar_dense", "equal", "nonzero")
 

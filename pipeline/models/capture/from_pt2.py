@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from pipeline.errors import BadInput, summarise
-from pipeline.models import capture, unpickle
-from pipeline.models.program import IMAGES, Program
-from pipeline.models.transfer import State
+from pipeline.models.capture import tracing
+from pipeline.models.capture.program import IMAGES, Program
+from pipeline.models.checkpoints import unpickle
+from pipeline.models.state_dicts import State
 
 # By their numbers in the archive's schema.
 _DTYPES = dict(
@@ -84,7 +85,7 @@ def _scores_among(outputs: list[dict[str, Any]], module: dict[str, Any]) -> dict
 
     stand_ins = list(map(stand_in, outputs))
     leaves, (_, spec) = iter(stand_ins), json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
-    scores = capture.scores_in(nested(spec), warns=True)
+    scores = tracing.scores_in(nested(spec), warns=True)
     return next(output for output, each in zip(outputs, stand_ins, strict=True) if each is scores)
 
 

@@ -1,0 +1,1 @@
+"""Architectures by name: pipe's own, timm's, torchvision's and transformers'."""
