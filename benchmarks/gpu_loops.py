@@ -14,10 +14,10 @@ import numpy as np
 
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.engines.streams import Streams
 from pipeline.errors import PipeError
-from pipeline.feeds import default_feed, open_feed
+from pipeline.feeds.registry import default_feed, open_feed
 from pipeline.images.augmentation import MIRROR, RESIZED_CROP
 from pipeline.measure.clock import Span, rate
 from pipeline.system import environment

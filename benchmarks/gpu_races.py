@@ -10,14 +10,15 @@ from loops import BenchRow
 from PIL import Image
 from turns import Scoreboard, race_loops
 
-from pipeline import tensorrt_library
 from pipeline.bundle import workspace
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
-from pipeline.engines import Setting, require
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import require
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import Unavailable
-from pipeline.feeds import FEEDS
+from pipeline.feeds.registry import FEEDS
 from pipeline.system.devices import CPU, Device
 from stages.artifacts import artifact_for
 from stages.exporter import Exporter

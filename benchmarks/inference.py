@@ -21,12 +21,12 @@ import numpy as np
 import peers
 from turns import PIPE, Scoreboard, cost_of, race_loops, race_streams
 
-from pipeline import tuning
 from pipeline.bundle.store import Bundle
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.images.reading import find_images
 from pipeline.measure.budget import Judge
-from pipeline.results import Row
+from pipeline.results import tuning
+from pipeline.results.records import Row
 from pipeline.system import environment
 from pipeline.system.devices import CPU
 from pipeline.system.worker import Worker

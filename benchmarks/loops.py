@@ -11,8 +11,8 @@ import peers
 
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
-from pipeline.engines import Setting
-from pipeline.feeds import open_feed
+from pipeline.engines.base import Setting
+from pipeline.feeds.registry import open_feed
 from pipeline.measure.clock import Span
 from stages.bench.runner import RowRunner, Workload
 from stages.options import Timing

@@ -11,9 +11,9 @@ import torch
 from torch.nn import functional
 
 from pipeline.data.sources import open_data
-from pipeline.feeds import open_feed
 from pipeline.feeds.dataloader import TorchLoader
-from pipeline.feeds.resident import Resident
+from pipeline.feeds.device_cache import Resident
+from pipeline.feeds.registry import open_feed
 from pipeline.feeds.tensors import Streamed
 from pipeline.images.augmentation import MIRROR, PAD_CROP
 from pipeline.models.zoo.cifar_resnet import PREPROCESS, CifarResNet

@@ -6,8 +6,6 @@ import sys
 import unicodedata
 from typing import Any
 
-from pipeline.results import Row
-
 
 def printable(text: object) -> str:
     """With no control character that a terminal would obey, and nothing that UTF-8 cannot hold."""
@@ -49,32 +47,8 @@ def points(difference: float, interval: list[float]) -> str:
     return "{:+.2f} [{:+.2f}, {:+.2f}]".format(*(100 * each for each in (difference, *interval)))
 
 
-def top1_change(row: Row) -> str | None:
-    found = row.comparison
-    return points(found["top1_change"], found["interval"]) if found and found["interval"] else None
-
-
-def p_value(row: Row) -> str | None:
-    value = (row.comparison or {}).get("mcnemar_p")
-    return None if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"
-
-
 def times(speedup: dict[str, Any] | None) -> str | None:
     if speedup is None:
         return None
     low, high = speedup["interval"] or (None, None)
     return f"{speedup['ratio']:.2f}x" + ("" if low == high else f" [{low:.2f}, {high:.2f}]")
-
-
-def places(rows: list[Row]) -> list[str | None]:
-    """Each row's rank by the engine's speed. One that is tied with a rank's first shares it, as `2=`."""
-    ranked = sorted((row for row in rows if row.images_per_s), key=lambda row: -(row.images_per_s or 0))
-    firsts: list[int] = []
-    for place, row in enumerate(ranked):
-        first = ranked[firsts[-1]] if firsts else None
-        is_tied = first and first.id in (row.tied_with or ()) and row.id in (first.tied_with or ())
-        firsts.append(firsts[-1] if is_tied else place)
-    named = {
-        id(row): f"{at + 1}{'=' * (firsts.count(at) > 1)}" for row, at in zip(ranked, firsts, strict=True)
-    }
-    return [named.get(id(row)) for row in rows]

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pipeline.results import Result, Row
+    from pipeline.results.records import Result, Row
     from stages.api.classifier import Classifier
     from stages.api.functions import (
         benchmark,

@@ -6,10 +6,11 @@ import numpy as np
 import psutil
 
 from pipeline import events
-from pipeline.convert.contract import Form
-from pipeline.engines import ENGINES, Setting, require
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES, require
 from pipeline.errors import OutOfMemory, Unavailable
 from pipeline.images.preprocessing import Preprocess
+from pipeline.onnx_io.contract import Form
 from pipeline.system.devices import nvidia_gpus
 from stages.build import plan
 from stages.exporter import Artifact, Exporter, budget_error

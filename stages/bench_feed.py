@@ -11,10 +11,10 @@ import numpy as np
 from pipeline import events
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
-from pipeline.engines import MAX_BATCH_SIZE
+from pipeline.engines.base import MAX_BATCH_SIZE
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import BadInput, PipeError, Unavailable, gravest, require_choice, require_range
-from pipeline.feeds import FEEDS, open_feed
+from pipeline.feeds.registry import FEEDS, open_feed
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import IMAGENET, Preprocess, PreprocessChanges
 from pipeline.measure import clock, rounds
@@ -168,9 +168,9 @@ class _Passes:
         """Returns the seconds until each pass has given a first batch, which are on no other clock."""
         import torch
 
-        from pipeline.feeds import resident
+        from pipeline.feeds import device_cache
         from pipeline.feeds.dataloader import TorchLoader
-        from pipeline.feeds.shrink import shrink
+        from pipeline.feeds.resize_cache import shrink
         from pipeline.feeds.tensors import Streamed
         from pipeline.training import runtime
 
@@ -179,9 +179,9 @@ class _Passes:
         if name != DATALOADER:  # as in `pipe train`
             self._stack.enter_context(runtime.prepared(environment.default_threads()))
         needed = sum(
-            resident.bytes_to_hold(each, work.preprocess, work.kinds) for each in work.images.values()
+            device_cache.bytes_to_hold(each, work.preprocess, work.kinds) for each in work.images.values()
         )
-        if name == "memory" and needed > resident.room(device):
+        if name == "memory" and needed > device_cache.room(device):
             raise Unavailable(f"It would need {needed / 1e9:.1f} GB. Add --limit.")
 
         def feed(images: Dataset, kinds: tuple[str, ...]) -> "TensorFeed":
@@ -189,7 +189,7 @@ class _Passes:
             if name == DATALOADER:
                 return TorchLoader(*given, device, work.workers, kinds)
             if name == "memory":
-                return resident.Resident(*given, device, max(work.workers, 1), kinds)
+                return device_cache.Resident(*given, device, max(work.workers, 1), kinds)
             reduced, place = (
                 shrink(images, work.preprocess, max(work.workers, 1)),
                 work.device if decode == "gpu" else CPU,

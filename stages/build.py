@@ -5,14 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import events, files, tensorrt_library
+from pipeline import events, files
 from pipeline.bundle.manifest import MadeFrom
-from pipeline.convert.contract import Form
-from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
-from pipeline.engines import DEFAULT_BATCH_SIZE
-from pipeline.engines.base import allows_tf32
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, allows_tf32
+from pipeline.engines.tensorrt import library as tensorrt_library
+from pipeline.engines.tensorrt.builder import BuildSettings, PlanBuilder
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import FLOAT32
+from pipeline.onnx_io.contract import Form
 from pipeline.system import environment
 from pipeline.system.devices import CUDA, Device, nvidia_gpus, only_visible
 from pipeline.system.worker import Worker

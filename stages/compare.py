@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pipeline import events, verdict
+from pipeline import events
 from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.paired import ALPHA, Pairs
-from pipeline.results import Result, Row
+from pipeline.results import verdict
+from pipeline.results.records import Result, Row
 from pipeline.system import environment
 
 _CLASS_LEEWAY = 10  # one class may lose this many times what the total may

@@ -10,16 +10,19 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from pipeline import events, tensorrt_library
+from pipeline import events
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
-from pipeline.convert.contract import FP32
 from pipeline.data.dataset import WHOLE, Dataset
 from pipeline.data.sources import FAKE, open_data
-from pipeline.engines import ENGINES, Setting, require
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES, require
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import PipeError, Unavailable, summarise
-from pipeline.feeds import CudaImages, open_feed
+from pipeline.feeds.base import CudaImages
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats, Preprocess
+from pipeline.onnx_io.contract import FP32
 from pipeline.system import installation
 from pipeline.system.devices import CPU, CUDA, DEVICES, Device, require_gpu
 from pipeline.system.worker import Worker

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pipeline.convert import contract
 from pipeline.errors import BadInput
+from pipeline.onnx_io import contract
 from stages.exporter import Artifact, Exporter
 from stages.job import Job
 

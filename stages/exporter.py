@@ -12,15 +12,15 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle.manifest import FOREIGN_ONNX, WEIGHTS, MadeFrom
-from pipeline.convert import contract
-from pipeline.convert.contract import FORMS, FP16, FP32, Form
 from pipeline.data.sources import FAKE, open_data
-from pipeline.engines import ENGINES
-from pipeline.engines.ort_session import open_session
+from pipeline.engines.registry import ENGINES
 from pipeline.errors import CheckFailed, PipeError, Unavailable
-from pipeline.feeds import open_feed
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import FLOAT32, UINT8, Floats, Pixels
 from pipeline.measure.accuracy import require_finite
+from pipeline.onnx_io import contract
+from pipeline.onnx_io.contract import FORMS, FP16, FP32, Form
+from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
 from stages import int8
 from stages.calibration import Calibration

@@ -11,20 +11,21 @@ import numpy as np
 from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for
-from pipeline.convert.contract import FORMS, INPUT, Form
-from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput
-from pipeline.feeds import Feed, open_feed
+from pipeline.feeds.base import Feed
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.measure.budget import DEFAULT_BUDGET, Judge
+from pipeline.onnx_io.contract import FORMS, INPUT, Form
+from pipeline.onnx_io.ort_session import open_session
 from stages.calibration import Calibration
 from stages.options import MakeOptions
 
 if TYPE_CHECKING:
     import onnx
 
-    from pipeline.int8.quantiser import Quantiser
+    from pipeline.int8.quantizer import Quantiser
 
 DEFAULT_SEARCH_SECONDS = 300.0
 _JUDGING_BATCH = 8
@@ -111,7 +112,7 @@ class Int8Maker:
         import onnx
 
         from pipeline.int8.observe import BATCH
-        from pipeline.int8.quantiser import Quantiser
+        from pipeline.int8.quantizer import Quantiser
 
         def batches() -> Iterator[Floats]:
             feed = open_feed("pillow", self._calibration.images, self._bundle.preprocess, BATCH)

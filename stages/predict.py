@@ -7,20 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline import events, files, result_files, tuning
+from pipeline import events, files
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import WHOLE, Dataset
 from pipeline.data.sources import DIGITS
-from pipeline.engines import ENGINES, Setting, objection
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES, objection
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
-from pipeline.feeds import FEEDS
+from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import Floats
 from pipeline.images.reading import has_images, on_its_own, walk_images
 from pipeline.measure.accuracy import log_softmax, require_finite
-from pipeline.results import Row
-from pipeline.tuning import THROUGHPUT, Tuning
+from pipeline.results import result_files, tuning
+from pipeline.results.records import Row
+from pipeline.results.tuning import THROUGHPUT, Tuning
 from stages import tune
 from stages.artifacts import artifact_for
 from stages.exporter import Exporter

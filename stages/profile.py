@@ -16,9 +16,10 @@ from pipeline import events, files
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.workspace import ARTIFACTS
 from pipeline.data.dataset import Data, Dataset
-from pipeline.engines import ENGINES, Setting, objection
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES, objection
 from pipeline.errors import BadInput, Unavailable, require_range
-from pipeline.feeds import default_feed, open_feed
+from pipeline.feeds.registry import default_feed, open_feed
 from pipeline.measure import clock
 from pipeline.measure.clock import Span
 from pipeline.profiling.records import Detail, Operator, Profile

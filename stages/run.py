@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline import events, tensorrt_library
+from pipeline import events
 from pipeline.data.sources import DIGITS, open_data
-from pipeline.engines import DEFAULT_BATCH_SIZE
+from pipeline.engines.base import DEFAULT_BATCH_SIZE
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import BadInput, PipeError, Unavailable, gravest
-from pipeline.result_files import Stored
+from pipeline.results.result_files import Stored
+from pipeline.results.tuning import Tuning
 from pipeline.system.devices import CUDA, Device
-from pipeline.tuning import Tuning
 from stages import report, tune
 from stages.bench import Outcome, compare_rows
 from stages.build import plan

@@ -62,9 +62,9 @@ def _of_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
     """It has no modules, so the rows are the layers of its ONNX file."""
     import onnx
 
-    from pipeline.convert.contract import FP32
     from pipeline.int8.graph import Graph
     from pipeline.models.layers import Layer
+    from pipeline.onnx_io.contract import FP32
     from stages.exporter import Exporter
     from stages.job import Job
 

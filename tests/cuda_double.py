@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from pipeline.feeds import CudaImages
+from pipeline.feeds.base import CudaImages
 from pipeline.system.cuda import driver, memory
 from pipeline.system.devices import nvidia_gpus
 

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from pipeline.convert.contract import Form
-from pipeline.engines import ENGINES, ort_session, pytorch
-from pipeline.engines.ort_session import open_session as on_cpu
+from pipeline.engines import pytorch
+from pipeline.engines.registry import ENGINES
+from pipeline.onnx_io import ort_session
+from pipeline.onnx_io.contract import Form
+from pipeline.onnx_io.ort_session import open_session as on_cpu
 from pipeline.system.cuda import memory
 from pipeline.system.devices import CPU, TF32_OVERRIDE
 from tests import tensorrt_double

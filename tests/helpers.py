@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline import tensorrt_library
 from pipeline.bundle.manifest import BEST, LAST, WEIGHTS
 from pipeline.bundle.store import Bundle
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.system import environment
 from pipeline.system.devices import nvidia_gpus
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pipeline import ship, verdict
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.measure import clock
-from pipeline.results import Result, Row
+from pipeline.results import recommendation, verdict
+from pipeline.results.records import Result, Row
 from pipeline.system import environment
 from pipeline.system.devices import CPU
 
@@ -60,5 +60,5 @@ def result(targets, *rows, names=None, strict=False, labelled=True):
     )
     made.strict = strict
     verdict.judge(made)
-    made.ship = ship.recommend(made)
+    made.ship = recommendation.recommend(made)
     return made

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.convert.graphs import Chain
+from pipeline.onnx_io.graphs import Chain
 
 SIDE = 8
 

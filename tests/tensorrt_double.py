@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
-from pipeline import tensorrt_library
-from pipeline.engines.ort_session import open_session
+from pipeline.engines.tensorrt import library as tensorrt_library
+from pipeline.onnx_io.ort_session import open_session
 from tests.cuda_double import ALIGNMENT
 
 DataType = Enum("DataType", "FLOAT UINT8")

@@ -20,8 +20,9 @@ from torch import nn
 
 import pipeline
 import stages
-from pipeline import BadInput, CheckFailed, tensorrt_library
+from pipeline import BadInput, CheckFailed
 from pipeline.bundle.store import Bundle
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.training.settings import TrainSettings
 from stages import Classifier
 from stages.api import keywords

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipeline import tensorrt_library
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.zoo import registry
 from stages.build import build

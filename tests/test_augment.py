@@ -11,8 +11,9 @@ from PIL import Image
 from torchvision.transforms.v2 import functional
 
 from pipeline.data.dataset import Dataset
-from pipeline.feeds import open_feed, shrink
-from pipeline.feeds.resident import Resident
+from pipeline.feeds import resize_cache
+from pipeline.feeds.device_cache import Resident
+from pipeline.feeds.registry import open_feed
 from pipeline.feeds.tensors import Streamed
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import Preprocess
@@ -93,10 +94,10 @@ def test_large_photos_are_reduced_once_and_stay_upright(tmp_path, monkeypatch):
     photo(30, 20).resize((1200, 800)).save(tmp_path / "large.jpg", exif=exif)
     photo(60, 40).save(tmp_path / "small.jpg")
     photos = Dataset("test", "all", [str(tmp_path / name) for name in ("large.jpg", "small.jpg")])
-    reduced = shrink.shrink(photos, PREPROCESS, 2)
+    reduced = resize_cache.shrink(photos, PREPROCESS, 2)
     assert (Image.open(reduced.images[0]).size, reduced.images[1]) == ((64, 96), photos.images[1])
     before, after = (in_grey_levels("pillow", each, (), np.arange(2))[0] for each in (photos, reduced))
     assert (before - after).abs().mean() < 1
-    monkeypatch.setattr(shrink, "read_image", None)
-    assert shrink.shrink(photos, PREPROCESS, 2).images == reduced.images
-    assert shrink.shrink(photos, replace(PREPROCESS, size=(512, 512)), 2) is photos
+    monkeypatch.setattr(resize_cache, "read_image", None)
+    assert resize_cache.shrink(photos, PREPROCESS, 2).images == reduced.images
+    assert resize_cache.shrink(photos, replace(PREPROCESS, size=(512, 512)), 2) is photos

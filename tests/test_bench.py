@@ -10,10 +10,10 @@ from PIL import Image
 from pipeline.bundle import splits
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.errors import BadInput, OutOfMemory
 from pipeline.measure.accuracy import Scorer
-from pipeline.results import Row
+from pipeline.results.records import Row
 from pipeline.system.devices import CPU, DML
 from pipeline.system.worker import Worker
 from stages.bench import bench, evaluate, runner, schedule

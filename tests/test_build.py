@@ -2,8 +2,9 @@ import onnx
 import pytest
 import torch
 
-from pipeline import events, files, tensorrt_library
-from pipeline.convert.to_tensorrt import BuildSettings, PlanBuilder
+from pipeline import events, files
+from pipeline.engines.tensorrt import library as tensorrt_library
+from pipeline.engines.tensorrt.builder import BuildSettings, PlanBuilder
 from pipeline.errors import PipeError, Unavailable
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.zoo import registry

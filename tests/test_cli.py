@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline import tensorrt_library
 from pipeline.data.sources import open_data
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.system import environment
 from stages.cli import commands
 from stages.listing import listing

@@ -4,7 +4,7 @@ import pytest
 
 from pipeline.errors import BadInput
 from pipeline.files import write_json
-from pipeline.result_files import open_result
+from pipeline.results.result_files import open_result
 from stages.compare import Limits, compare
 from tests.helpers import pipe
 from tests.made_up import result, row, spoiled, truth

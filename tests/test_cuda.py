@@ -11,15 +11,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pipeline import tensorrt_library
-from pipeline.convert.contract import FP32
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import open_data
-from pipeline.engines import ENGINES, Setting
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
-from pipeline.feeds import open_feed
+from pipeline.feeds.registry import open_feed
+from pipeline.onnx_io.contract import FP32
 from pipeline.profiling.records import Detail
-from pipeline.results import Row
+from pipeline.results.records import Row
 from pipeline.system import environment
 from pipeline.system.cuda import driver, memory, monitor
 from pipeline.system.devices import CPU, CUDA, Device, only_visible

@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.convert.contract import FP32, Form
 from pipeline.convert.parity import relative_error
 from pipeline.data.sources import open_data
-from pipeline.engines import ENGINES, Setting, require
-from pipeline.engines.ort_session import open_session
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES, require
 from pipeline.engines.streams import Streams
 from pipeline.errors import Unavailable
-from pipeline.feeds import open_feed
+from pipeline.feeds.registry import open_feed
 from pipeline.models import weights
+from pipeline.onnx_io.contract import FP32, Form
+from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
 from stages.artifacts import artifact_for

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from pipeline.data.sources import open_data
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.models import weights
 from pipeline.system.devices import CPU
 from stages.explain import explain, int8_layers, narrow_floats, steps, suspects

@@ -13,11 +13,11 @@ from pipeline.bundle import splits
 from pipeline.bundle.store import Bundle
 from pipeline.convert import parity, to_onnx
 from pipeline.convert.byte_input import take_bytes
-from pipeline.convert.contract import FORMS, FP32, Form
 from pipeline.data.sources import open_data
-from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights
+from pipeline.onnx_io.contract import FORMS, FP32, Form
+from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
 from stages.export import export
 from stages.exporter import Exporter

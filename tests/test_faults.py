@@ -17,16 +17,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import events, files, result_files, tuning
+from pipeline import events, files
 from pipeline.bundle import workspace
 from pipeline.bundle.architecture import Architecture
 from pipeline.bundle.manifest import FOREIGN_ONNX, MANIFEST, MadeFrom, Manifest
 from pipeline.bundle.store import Bundle
-from pipeline.convert.contract import FP32
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, PipeError
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
+from pipeline.onnx_io.contract import FP32
+from pipeline.results import result_files, tuning
 from pipeline.system.worker import Worker
 from stages import bench
 from stages.export import export

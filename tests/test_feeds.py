@@ -8,8 +8,9 @@ from PIL import Image
 
 from pipeline.data.dataset import Dataset
 from pipeline.errors import BadInput
-from pipeline.feeds import dali, open_feed, routing
+from pipeline.feeds import dali, decoder_fallback
 from pipeline.feeds.buffers import Buffers
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import find_images
 from pipeline.system.devices import CUDA
@@ -145,7 +146,7 @@ def test_an_unreadable_file_is_named_and_costs_no_other(feed, fault, photos, tmp
 @needs_dali
 def test_it_is_said_when_pillow_has_to_stand_in_for_dali(photos, monkeypatch, notes):
     def spoil(*given, distrust):
-        return routing.bytes_for_dali(*given, distrust=True) if distrust else b"not an image"
+        return decoder_fallback.bytes_for_dali(*given, distrust=True) if distrust else b"not an image"
 
     monkeypatch.setattr(dali, "bytes_for_dali", spoil)
     feed = open_feed("dali", photos, GREY_LEVELS, 4)

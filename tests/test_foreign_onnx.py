@@ -7,12 +7,12 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from pipeline import tensorrt_library
-from pipeline.convert.contract import FP32
-from pipeline.engines.ort_session import open_session
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import BadInput, Unavailable
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.measure.accuracy import log_softmax
+from pipeline.onnx_io.contract import FP32
+from pipeline.onnx_io.ort_session import open_session
 from stages.build import build
 from stages.export import Exporter, export
 from stages.job import Inputs, Job

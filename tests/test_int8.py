@@ -12,14 +12,14 @@ from PIL import Image
 from pipeline.convert.parity import relative_error
 from pipeline.convert.to_onnx import to_onnx
 from pipeline.data.sources import open_data
-from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
 from pipeline.int8.prune import pruned
-from pipeline.int8.quantiser import Quantiser
+from pipeline.int8.quantizer import Quantiser
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.search import Search
 from pipeline.measure.budget import Judge
+from pipeline.onnx_io.ort_session import open_session
 from tests.helpers import needs_openvino, pipe
 
 PLAIN = Int8Recipe(equalise="none", rounding="nearest", correct_bias=False)

@@ -16,7 +16,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
-from pipeline.feeds import open_feed
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import allow_large_images, find_images, read_image
 from stages.load import LoadOptions, load

@@ -17,11 +17,12 @@ from google.protobuf import text_format
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import result_files, tensorrt_library
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.feeds.pillow import fit
 from pipeline.images.preprocessing import CHANNEL_ORDERS, INTERPOLATIONS, RESIZE_MODES, Preprocess
 from pipeline.images.reading import read_image, walk_images
+from pipeline.results import result_files
 from pipeline.system import environment
 from stages import Classifier, pack_model
 from stages.exporter import Artifact
@@ -269,7 +270,7 @@ def test_tritons_configs_parse_and_fit_one_another_and_the_model(digits, parse_c
 def test_the_ensemble_takes_encoded_images_to_the_answers_of_predict(digits, tmp_path):
     from nvidia.dali import Pipeline
 
-    from pipeline.engines.ort_session import open_session
+    from pipeline.onnx_io.ort_session import open_session
 
     root = pack_model(digits.path, target="triton", device="cpu", precision="fp32").path
     paths = digit_files(tmp_path)

@@ -9,10 +9,10 @@ import torchvision
 from PIL import Image
 from torch import distributions
 
-from pipeline import tensorrt_library
 from pipeline.bundle import splits, workspace
 from pipeline.bundle.architecture import AUTOENCODER
 from pipeline.bundle.store import Bundle
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import BadInput, Stopped
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import weights

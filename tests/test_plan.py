@@ -6,9 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import tensorrt_library
-from pipeline.engines import Setting, objection, ort, ort_session, pytorch
-from pipeline.results import Row
+from pipeline.engines import ort, pytorch
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import objection
+from pipeline.engines.tensorrt import library as tensorrt_library
+from pipeline.onnx_io import ort_session
+from pipeline.results.records import Row
 from pipeline.system import devices, environment, installation
 from stages import run
 from stages.bench import plan

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from pipeline import result_files, tuning
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
+from pipeline.results import result_files, tuning
 from pipeline.system.devices import CPU
 from stages import predict
 from stages.exporter import Exporter

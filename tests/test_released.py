@@ -13,11 +13,11 @@ import typer
 
 import pipeline
 import stages
-from pipeline import result_files
 from pipeline.bundle import splits
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
-from pipeline.tuning import Tuning
+from pipeline.results import result_files
+from pipeline.results.tuning import Tuning
 from stages.cli.app import app_for
 from tests.helpers import check_schema
 

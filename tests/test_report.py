@@ -8,10 +8,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pipeline.data.dataset import content_digest
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.files import write_json
-from pipeline.result_files import Stored
-from pipeline.results import Row
+from pipeline.results.records import Row
+from pipeline.results.result_files import Stored
 from pipeline.system.devices import CUDA
 from stages import report
 from stages.report import charts

@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from pipeline.data.sources import open_data
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.errors import Unavailable
-from pipeline.feeds import Batch, open_feed, tensors
+from pipeline.feeds import tensors
+from pipeline.feeds.base import Batch
 from pipeline.feeds.dataloader import TorchLoader
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import IMAGENET, PreprocessChanges
 from pipeline.models.zoo import cifar_resnet
 from pipeline.profiling.records import Detail

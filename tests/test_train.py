@@ -12,7 +12,7 @@ from pipeline.bundle.manifest import BEST, LAST, WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput, CheckFailed
-from pipeline.feeds import resident
+from pipeline.feeds import device_cache
 from pipeline.models.zoo import cifar_resnet
 from pipeline.training.loop import Trainer
 from stages.bench import evaluate
@@ -150,7 +150,7 @@ def test_unreadable_images_are_named_together(colours, tmp_path):
         (tmp_path / "colours" / name).write_text("no image")
     dataset, preprocess = open_data(colours.data).first_of(), cifar_resnet.PREPROCESS
     with pytest.raises(BadInput, match=r"b\.png: .*a\.png"):
-        resident.Resident(dataset, preprocess, 8, torch.device("cpu"), 2)
+        device_cache.Resident(dataset, preprocess, 8, torch.device("cpu"), 2)
 
 
 def test_a_warm_up_that_fills_the_run_gets_a_warning(colours, notes):
@@ -159,7 +159,7 @@ def test_a_warm_up_that_fills_the_run_gets_a_warning(colours, notes):
 
 
 def test_a_set_too_big_for_memory_is_streamed(colours, monkeypatch):
-    monkeypatch.setattr(resident, "room", lambda *_: 1000)
+    monkeypatch.setattr(device_cache, "room", lambda *_: 1000)
     assert train(choosing(colours, epochs=1)).manifest.training["settings"]["feed"] in ("dali", "pillow")
     with pytest.raises(BadInput, match="memory feed would need"):
         train(replace(colours, feed="memory"))

@@ -4,11 +4,11 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from pipeline import tuning
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.errors import CheckFailed, PipeError
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
+from pipeline.results import tuning
 from pipeline.system import cgroups, environment
 from pipeline.system.devices import CPU
 from stages import tune

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pipeline import formatting
 from pipeline.measure.accuracy import NO_LABEL, Scorer
+from pipeline.results import cells
 from tests.helpers import check_schema, pipe, ruin_range
 from tests.made_up import result, row, spoiled, truth
 
@@ -25,7 +25,7 @@ def test_the_fastest_row_that_is_not_lost_is_named():
     )
     low, high = made.rows[-1].speedup["interval"]
     assert low < 5 < high
-    assert [place.endswith("=") for place in formatting.places(made.rows)] == [
+    assert [place.endswith("=") for place in cells.places(made.rows)] == [
         False,
         True,
         True,

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.convert.contract import BATCH_AXIS, INPUT
-from pipeline.convert.graphs import Chain, rename
 from pipeline.images.preprocessing import Preprocess
+from pipeline.onnx_io.contract import BATCH_AXIS, INPUT
+from pipeline.onnx_io.graphs import Chain, rename
 
 
 def take_bytes(model: onnx.ModelProto, preprocess: Preprocess) -> None:

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from pipeline import events
-from pipeline.convert import any_batch, tidy
-from pipeline.convert.contract import BATCH_AXIS, INPUT, OUTPUT
-from pipeline.convert.graphs import Chain, attribute, rename
+from pipeline.convert import dynamic_batch, simplify
 from pipeline.data.labels import Labels
-from pipeline.engines.ort_session import open_session
 from pipeline.errors import BadInput, near_matches, summarise
 from pipeline.images.preprocessing import FLOAT32, Floats, Preprocess, PreprocessChanges
 from pipeline.models.capture import probing
+from pipeline.onnx_io.contract import BATCH_AXIS, INPUT, OUTPUT
+from pipeline.onnx_io.graphs import Chain, attribute, rename
+from pipeline.onnx_io.ort_session import open_session
 
 _TYPES: dict[int, Any] = {
     TensorProto.FLOAT: np.float32,
@@ -109,20 +109,20 @@ def adopt(path: Path, changes: PreprocessChanges, output: str | None = None) -> 
             )
         return False
 
-    model = next(filter(is_true, any_batch.attempts(with_contract, taken.batch)), None)
+    model = next(filter(is_true, dynamic_batch.attempts(with_contract, taken.batch)), None)
     if model is None:
         raise BadInput(
             f"The answer of {path} for an image changes with its batch, or from run to run. "
             "Export it in eval mode."
         )
-    if any_batch.is_looped(model):
+    if dynamic_batch.is_looped(model):
         events.warn(
             f"The batch size is built into {path}, so it runs an image at a time. "
             "For speed, export it with a dynamic batch."
         )
     classes = max(scores.shape[1], 2)
     return Adopted(
-        tidy.with_plain_padding(model), preprocess, classes, _labels_in(notes, classes), bool(described)
+        simplify.with_plain_padding(model), preprocess, classes, _labels_in(notes, classes), bool(described)
     )
 
 
@@ -261,7 +261,7 @@ def _with_contract(
     original: onnx.ModelProto, taken: _Input, preprocess: Preprocess, output: str, scores: NDArray[Any]
 ) -> onnx.ModelProto:
     """Its batch size is still as it was."""
-    model = tidy.at_current_opset(original)
+    model = simplify.at_current_opset(original)
     graph, renamed = model.graph, {INPUT: f"{INPUT}/original", OUTPUT: f"{OUTPUT}/original"}
     rename(graph, renamed)
     source, output = renamed.get(taken.name, taken.name), renamed.get(output, output)
@@ -273,7 +273,7 @@ def _with_contract(
         head.then("Transpose", perm=[0, 2, 3, 1])
     elif taken.layout == "NHW":
         head.then("Reshape", np.array([-1, *preprocess.size]))
-    if taken.element != TensorProto.FLOAT and not tidy.is_only_cast(graph, source):
+    if taken.element != TensorProto.FLOAT and not simplify.is_only_cast(graph, source):
         if taken.element == TensorProto.UINT8:
             head.then("Add", np.array(0.5, np.float32))  # a cast rounds down
         head.then("Cast", to=taken.element)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline.convert.contract import INPUT, Form
-from pipeline.engines.ort_session import open_session
 from pipeline.errors import CheckFailed, summarise
 from pipeline.images.preprocessing import Floats, Pixels
+from pipeline.onnx_io.contract import INPUT, Form
+from pipeline.onnx_io.ort_session import open_session
 
 IMAGES = 16
 # The most that the logits may be off, as a share of their spread. Unrelated logits are off by 1.4.

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, defs, helper, numpy_helper
 
-from pipeline.convert.graphs import modules_of, names_read_by
 from pipeline.errors import BadInput, Unavailable, near_matches
+from pipeline.onnx_io.graphs import modules_of, names_read_by
 
 _NORMALISATIONS = (
     *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"),

@@ -4,9 +4,9 @@ import onnx
 import torch
 from torch import nn
 
-from pipeline.convert.contract import BATCH_AXIS, INPUT, OPSET, OUTPUT
 from pipeline.errors import PipeError, summarise
 from pipeline.images.preprocessing import Preprocess
+from pipeline.onnx_io.contract import BATCH_AXIS, INPUT, OPSET, OUTPUT
 
 
 def to_onnx(model: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.bundle.store import Bundle
-from pipeline.feeds import Images
+from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import FLOAT32, Floats
 from pipeline.profiling.records import Detail, Profile
 from pipeline.system import environment

@@ -15,7 +15,7 @@ import numpy as np
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import Runner, Setting, allows_tf32
 from pipeline.errors import PipeError
-from pipeline.feeds import CudaImages, Images
+from pipeline.feeds.base import CudaImages, Images
 from pipeline.images.preprocessing import FLOAT32, Floats
 from pipeline.system.cuda import driver, memory
 from pipeline.system.cuda.driver import Event, Stream

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import Engine, Runner, Setting, padded
 from pipeline.errors import PipeError, Unavailable
-from pipeline.feeds import Images
+from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
 from pipeline.profiling.records import Detail, Operator, Profile
 from pipeline.system import environment

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.bundle.store import Bundle
-from pipeline.convert.contract import INPUT, OUTPUT
-from pipeline.engines import ort_providers, ort_session
 from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
-from pipeline.feeds import Images
+from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
+from pipeline.onnx_io import ort_providers, ort_session
+from pipeline.onnx_io.contract import INPUT, OUTPUT
 from pipeline.profiling.records import Detail, Profile
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, DML, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus

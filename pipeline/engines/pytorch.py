@@ -8,7 +8,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.errors import Unavailable, is_out_of_memory, summarise
-from pipeline.feeds import Images
+from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
 from pipeline.measure.clock import Span, time_calls
 from pipeline.profiling.records import Detail, Profile

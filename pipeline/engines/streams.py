@@ -12,9 +12,11 @@ import numpy as np
 from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
-from pipeline.engines import ENGINES, Runner, Setting
+from pipeline.engines.base import Runner, Setting
 from pipeline.engines.on_cuda import CudaRunner
-from pipeline.feeds import Batch, Feed, Images, open_feed
+from pipeline.engines.registry import ENGINES
+from pipeline.feeds.base import Batch, Feed, Images
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats
 from pipeline.measure import clock
 from pipeline.measure.clock import Span

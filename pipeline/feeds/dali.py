@@ -12,7 +12,7 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput, Unavailable, is_out_of_memory, summarise
 from pipeline.feeds.base import Batch, CudaImages, Feed, Group, Images, is_fitted
 from pipeline.feeds.dali_graph import decoded, normalised
-from pipeline.feeds.routing import bytes_for_dali, uncompressed
+from pipeline.feeds.decoder_fallback import bytes_for_dali, uncompressed
 from pipeline.images.augmentation import Draws
 from pipeline.images.preprocessing import FLOAT32, Pixels, Preprocess
 from pipeline.system import environment

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from onnx import NodeProto
 
-from pipeline.convert.graphs import attribute
 from pipeline.int8.graph import Graph, Layer
+from pipeline.onnx_io.graphs import attribute
 
 # Each treats a channel alone, and commutes with a positive factor.
 _TRANSPARENT = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity")

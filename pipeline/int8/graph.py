@@ -10,8 +10,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from pipeline.convert.graphs import attribute, names_read_by, scopes_of, shapes_in
 from pipeline.images.preprocessing import Floats
+from pipeline.onnx_io.graphs import attribute, names_read_by, scopes_of, shapes_in
 
 
 @dataclass(frozen=True, eq=False)

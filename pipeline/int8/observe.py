@@ -8,11 +8,11 @@ import numpy as np
 from onnx import TensorProto, helper
 from scipy.linalg import blas
 
-from pipeline.convert.graphs import attribute
-from pipeline.engines.ort_session import open_session
 from pipeline.errors import PipeError
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.graph import Graph, Layer
+from pipeline.onnx_io.graphs import attribute
+from pipeline.onnx_io.ort_session import open_session
 
 BATCH = 8
 _PATCHES_PER_IMAGE = 64

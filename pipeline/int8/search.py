@@ -9,7 +9,7 @@ import onnx
 from pipeline import events
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.graph import Layer
-from pipeline.int8.quantiser import Quantiser
+from pipeline.int8.quantizer import Quantiser
 from pipeline.int8.recipe import EQUALISATIONS, RANGES, ROUNDINGS, Int8Recipe
 from pipeline.measure.budget import Judge, Judgement
 

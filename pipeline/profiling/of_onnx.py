@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from pipeline.convert.graphs import scopes_of
+from pipeline.onnx_io.graphs import scopes_of
 from pipeline.profiling.records import Detail, Operator, Profile
 
 _LAYERS = re.compile(r"Conv|Gemm|MatMul|FullyConnected")

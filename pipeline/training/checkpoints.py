@@ -10,7 +10,7 @@ import torch
 from pipeline.errors import BadInput, summarise
 from pipeline.files import known_fields
 from pipeline.training.history import Epoch, Position, Tally
-from pipeline.training.optimiser import NamedState
+from pipeline.training.optimizers import NamedState
 
 FORMAT = 1
 

@@ -20,7 +20,7 @@ from pipeline.feeds.tensors import TensorFeed
 from pipeline.models import blocks, layout, state_dicts
 from pipeline.models.zoo.patchvae import PatchVae
 from pipeline.system.distributed.process_group import Team
-from pipeline.training import optimiser, sampling, schedule
+from pipeline.training import optimizers, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, Position, Tally
 from pipeline.training.objectives import Classifying, Rebuilding, Validation
@@ -72,7 +72,7 @@ class Trainer:
         self.position = Position()
         self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
         _hasten_statistics(model, self.steps_per_epoch)
-        self._optimiser = optimiser.make(model, settings)
+        self._optimiser = optimizers.make(model, settings)
         dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
         self._autocast = torch.autocast(self._device.type, dtype, enabled=settings.precision != "fp32")
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.precision == "fp16")
@@ -84,12 +84,12 @@ class Trainer:
         state = self.model.state_dict()
         if not all(self._team.gather(all(tensor.isfinite().all() for tensor in state.values()))):
             raise Diverged
-        moments = optimiser.state_of(self._optimiser, self.model)
+        moments = optimizers.state_of(self._optimiser, self.model)
         return Checkpoint(state, moments, self.position, self._scaler.state_dict())
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state_dicts.load(self.model, checkpoint.model)
-        optimiser.restore(self._optimiser, self.model, checkpoint.optimizer)
+        optimizers.restore(self._optimiser, self.model, checkpoint.optimizer)
         if checkpoint.scaler:
             self._scaler.load_state_dict(checkpoint.scaler)
         self.position = checkpoint.position

@@ -14,10 +14,11 @@ from PIL import Image
 
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
-from pipeline.engines import Setting, objection
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import objection
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, refuse, require_range
-from pipeline.feeds import Batch
+from pipeline.feeds.base import Batch
 from pipeline.feeds.pillow import fit
 from pipeline.images import reading as pictures
 from pipeline.images.preprocessing import UINT8, Floats, Pixels

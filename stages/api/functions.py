@@ -8,10 +8,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
-from pipeline import result_files
 from pipeline.errors import PipeError
 from pipeline.images import augmentation
-from pipeline.results import Result
+from pipeline.results import result_files
+from pipeline.results.records import Result
 from pipeline.training.settings import TrainSettings
 from stages import bench, build, compare, export, load, pack, report, train, tune
 from stages.api import public

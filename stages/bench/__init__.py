@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline import events, result_files, ship, verdict
+from pipeline import events
 from pipeline.bundle.manifest import now
 from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
-from pipeline.engines import DEFAULT_BATCH_SIZE, objection
+from pipeline.engines.base import DEFAULT_BATCH_SIZE
+from pipeline.engines.registry import objection
 from pipeline.errors import BadInput, CheckFailed, PipeError, gravest
-from pipeline.feeds import FEEDS, default_feed
+from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.measure.accuracy import NO_LABEL
-from pipeline.results import Result, Row
+from pipeline.results import recommendation, result_files, verdict
+from pipeline.results.records import Result, Row
+from pipeline.results.tuning import THROUGHPUT, Tuning
 from pipeline.system import environment
 from pipeline.system.distributed.dist_info import from_torchrun
-from pipeline.tuning import THROUGHPUT, Tuning
 from stages import int8, tune
 from stages.artifacts import artifact_for
 from stages.bench import plan, scored
@@ -135,7 +137,7 @@ def compare_rows(
             selection.strict,
         )
         verdict.judge(result)
-        result.ship = ship.recommend(result)
+        result.ship = recommendation.recommend(result)
         scored.warn_of_chance(result, bundle.manifest.architecture.classes)
 
     is_kept = ranks.seat.leads and any(row.status != "skipped" for row in rows)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pipeline import events
-from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, PRECISIONS, Setting, objection
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, PRECISIONS, Setting
+from pipeline.engines.registry import ENGINES, objection
 from pipeline.errors import Unavailable
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.system import environment

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pipeline import events
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.errors import BadInput, PipeError
 from pipeline.system import environment
 from pipeline.system.devices import Device, only_visible

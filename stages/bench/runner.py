@@ -13,10 +13,10 @@ from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.sources import FAKE
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.engines.streams import Streams
-from pipeline.feeds import Batch
-from pipeline.measure import clock, yardstick
+from pipeline.feeds.base import Batch
+from pipeline.measure import clock, reference_workload
 from pipeline.measure.accuracy import Scorer
 from pipeline.measure.clock import Span
 from pipeline.measure.memory import peak_memory_mb
@@ -99,7 +99,9 @@ class RowRunner:
 
     def time_engine(self, span: Span = _ENGINE_ROUND) -> list[float]:
         """A round of the engine alone, on the batch that the last turn left in place."""
-        self._rounds["machine_pace"].append(yardstick.pace())  # first, while no thread of the engine spins
+        self._rounds["machine_pace"].append(
+            reference_workload.pace()
+        )  # first, while no thread of the engine spins
         if min(self._durations, default=0) < _SLOW_CALL_SECONDS:
             self._streams.time(Span(1))
         durations = self._streams.time(span)

@@ -12,10 +12,10 @@ from typing import Any, cast
 import psutil
 
 from pipeline import events
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.errors import BadInput, OutOfMemory, PipeError, Unavailable
 from pipeline.measure.accuracy import Scorer
-from pipeline.results import Row
+from pipeline.results.records import Row
 from pipeline.system import environment
 from pipeline.system.devices import Device, nvidia_gpus
 from pipeline.system.worker import Worker

@@ -11,7 +11,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput
-from pipeline.results import Result, Row
+from pipeline.results.records import Result, Row
 
 _MOST_CHANGED = 24  # for each row
 

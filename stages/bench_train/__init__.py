@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pipeline.data.dataset import Data
-from pipeline.feeds import FEEDS
+from pipeline.feeds.registry import FEEDS
 from stages.bench_train.findings import PRELOADED, TrainingSpeed, Trials
 from stages.train import TrainOptions, launch
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.errors import BadInput, require_choice, require_range
-from pipeline.feeds import FEEDS
+from pipeline.feeds.registry import FEEDS
 from pipeline.measure import rounds
 from stages.options import Timing
 

@@ -13,7 +13,7 @@ import typer
 from pipeline import events, files
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.errors import BadInput, require_choice
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.int8.recipe import Int8Recipe

@@ -6,9 +6,9 @@ from typing import Any
 from pipeline import formatting
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import WHOLE
-from pipeline.results import Row
+from pipeline.results.records import Row
+from pipeline.results.tuning import Tuning
 from pipeline.system.devices import nvidia_gpus
-from pipeline.tuning import Tuning
 from stages.bench import Outcome
 from stages.cli import tables
 from stages.cli.terminal import Terminal, plain, short

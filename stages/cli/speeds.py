@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import results
 from pipeline.bundle.manifest import now
 from pipeline.files import write_json
 from pipeline.formatting import figure, times
+from pipeline.results import records
 from pipeline.system import environment
 from stages.bench_feed import PASSES, FeedSpeed
 from stages.bench_train import TrainingSpeed
@@ -93,7 +93,7 @@ def profile(terminal: Terminal, found: Profiled, top: int, save: Path | None) ->
 def _begin(terminal: Terminal, fields: dict[str, Any], save: Path | None) -> None:
     terminal.fields |= {"created": now(), "environment": environment.describe()} | fields
     if save:
-        write_json(save, results.document(terminal.command, **terminal.fields))
+        write_json(save, records.document(terminal.command, **terminal.fields))
     terminal.say()
     terminal.say(_heading(fields["workload"]), "bold")
 

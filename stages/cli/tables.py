@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from rich import box
 from rich.table import Table
 
-from pipeline.formatting import figure, p_value, percent, places, size, times, top1_change
-from pipeline.results import Row
+from pipeline.formatting import figure, percent, size, times
+from pipeline.results.cells import p_value, places, top1_change
+from pipeline.results.records import Row
 from stages.cli.terminal import plain
 
 _GAP = 2

@@ -11,10 +11,11 @@ from rich import progress
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from pipeline import events, results
+from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.files import to_json
 from pipeline.formatting import printable
+from pipeline.results import records
 
 CLOSED_PIPE = 141
 _PIPED_WIDTH = 200
@@ -124,7 +125,7 @@ class Terminal:
         if error:
             self._err.sentence(plain(f"Error: {error}", "red") if is_fault else plain(error, "yellow"))
         if self.as_json:
-            document = results.document(self.command) | self.fields | ({"error": error} if error else {})
+            document = records.document(self.command) | self.fields | ({"error": error} if error else {})
             self._stdout.write(to_json(document))
         self._stdout.flush()
 

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from pipeline import events, formatting, result_files
+from pipeline import events, formatting
 from pipeline.bundle.targets import targets_for
-from pipeline.convert.contract import FORMS, FP32, Form
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
-from pipeline.engines import ENGINES, Setting, objection
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES, objection
 from pipeline.errors import BadInput
-from pipeline.feeds import FEEDS, default_feed
-from pipeline.results import Row
+from pipeline.feeds.registry import FEEDS, default_feed
+from pipeline.onnx_io.contract import FORMS, FP32, Form
+from pipeline.results import result_files
+from pipeline.results.records import Row
 from pipeline.system.devices import CPU
 from stages.bench import scored
 from stages.explain import steps, suspects

@@ -7,16 +7,17 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle.store import Bundle
-from pipeline.convert.contract import FP32, INPUT, Form
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.engines import ENGINES, Setting
-from pipeline.engines.ort_session import open_session
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, PipeError
-from pipeline.feeds import open_feed
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats, Preprocess
 from pipeline.measure.accuracy import NO_LABEL, log_softmax, require_finite
 from pipeline.measure.paired import ALPHA, Pairs
+from pipeline.onnx_io.contract import FP32, INPUT, Form
+from pipeline.onnx_io.ort_session import open_session
 from pipeline.system.worker import Worker
 from stages.artifacts import artifact_for
 from stages.explain.findings import Step

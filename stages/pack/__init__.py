@@ -3,10 +3,11 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pipeline import files, results
+from pipeline import files
 from pipeline.bundle import workspace
 from pipeline.errors import CheckFailed
 from pipeline.formatting import printable
+from pipeline.results import records
 from stages.exporter import Exporter, budget_error
 from stages.job import Job
 from stages.pack import card, folder, standalone, triton
@@ -47,7 +48,7 @@ def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
         "precision": setting.precision,
         "input_type": setting.input_type,
     }
-    index = results.document("pack", target=options.target, **runs_as, batch_size=setting.batch_size)
+    index = records.document("pack", target=options.target, **runs_as, batch_size=setting.batch_size)
     index |= {"sha256": choice.onnx.sha256, "preprocess": asdict(bundle.preprocess)}
     if options.target == TRITON:
         names, ready = (

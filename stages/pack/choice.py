@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from pipeline import events, result_files, ship
+from pipeline import events
 from pipeline.bundle.store import Bundle
-from pipeline.convert.contract import Form
-from pipeline.engines import DEFAULT_BATCH_SIZE, ENGINES, Setting, objection
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, Setting
+from pipeline.engines.registry import ENGINES, objection
 from pipeline.errors import BadInput
-from pipeline.results import Result, Row
+from pipeline.onnx_io.contract import Form
+from pipeline.results import recommendation, result_files
+from pipeline.results.records import Result, Row
+from pipeline.results.tuning import THROUGHPUT
 from pipeline.system.devices import Device
-from pipeline.tuning import THROUGHPUT
 from stages.exporter import Artifact, Exporter
 from stages.pack.options import DEVICES_OF, ENGINES_OF, TRITON, PackOptions
 
@@ -96,12 +98,12 @@ def _to_ship(bundle: Bundle, results: list[Result], options: PackOptions, wanted
         fit = [
             row
             for row in timed
-            if ship.may_ship(result, row)
+            if recommendation.may_ship(result, row)
             and (row.precision == "fp32" or row.top1 is not None)
             and not _has_lost(results, row)
         ]
         if fit:
-            row = ship.best_for(objective, result, fit)
+            row = recommendation.best_for(objective, result, fit)
             events.note(
                 f"Taking {row.id}, the best for {objective} of the measured rows that this target runs."
             )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from pipeline.errors import BadInput, require_choice
-from pipeline.tuning import OBJECTIVES
+from pipeline.results.tuning import OBJECTIVES
 from stages.options import Destination, RunOptions
 
 STANDALONE, TRITON = "standalone", "triton"

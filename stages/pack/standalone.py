@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from pipeline.engines import Setting, openvino, ort_providers
-from pipeline.engines.base import allows_tf32
+from pipeline.engines import openvino
+from pipeline.engines.base import Setting, allows_tf32
+from pipeline.onnx_io import ort_providers
 from stages.pack.choice import Choice
 from stages.pack.folder import Contents
 

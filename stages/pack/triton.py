@@ -3,14 +3,14 @@
 import re
 from typing import NamedTuple
 
-from pipeline import events, tensorrt_library
+from pipeline import events
 from pipeline.bundle.store import Bundle
-from pipeline.convert.contract import INPUT, OUTPUT
-from pipeline.engines import Setting
-from pipeline.engines.base import allows_tf32
+from pipeline.engines.base import Setting, allows_tf32
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import Unavailable
 from pipeline.feeds import dali_graph
 from pipeline.images.preprocessing import UINT8
+from pipeline.onnx_io.contract import INPUT, OUTPUT
 from pipeline.system import environment
 from stages.build import plan
 from stages.exporter import Artifact, Exporter

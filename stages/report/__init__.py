@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline import events, files
 from pipeline.bundle.manifest import MadeFrom
 from pipeline.errors import BadInput, require_choice
-from pipeline.result_files import REPORT, Stored
+from pipeline.results.result_files import REPORT, Stored
 from stages.report import tables
 
 HTML, MARKDOWN, CSV = FORMATS = ("html", "md", "csv")

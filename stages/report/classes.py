@@ -15,7 +15,7 @@ from pipeline.data.dataset import content_digest
 from pipeline.data.sources import open_data
 from pipeline.errors import PipeError
 from pipeline.images.reading import read_image
-from pipeline.results import Result, Row
+from pipeline.results.records import Result, Row
 
 _MOST_CLASSES = 20
 _MOST_IN_A_MATRIX = 12

@@ -7,13 +7,14 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from pipeline import formatting, result_files
+from pipeline import formatting
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import WHOLE
 from pipeline.images.preprocessing import FLOAT32
-from pipeline.result_files import Stored
-from pipeline.results import Result, Row
+from pipeline.results import result_files
+from pipeline.results.records import Result, Row
+from pipeline.results.result_files import Stored
 from stages.report import charts, classes, tables
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import formatting, ship
-from pipeline.results import Result, Row
+from pipeline import formatting
+from pipeline.results import cells, recommendation
+from pipeline.results.records import Result, Row
 from pipeline.system import environment
 
 
@@ -29,7 +30,7 @@ class Entry:
 def entries(results: list[Result]) -> list[Entry]:
     found: list[Entry] = []
     for run, result in enumerate(results, start=1):
-        for row, place in zip(result.rows, formatting.places(result.rows), strict=True):
+        for row, place in zip(result.rows, cells.places(result.rows), strict=True):
             found.append(Entry(len(found) + 1, run if len(results) > 1 else None, result, row, place))
     return found
 
@@ -41,10 +42,10 @@ def verdicts(results: list[Result]) -> list[str]:
         return own
     lines = [f"Run {run}: {sentence}" for run, sentence in enumerate(own, start=1)]
     alike = {(result.data["fingerprint"], str(environment.machine(result.environment))) for result in results}
-    fit = [e for e in entries(results) if e.row.images_per_s and ship.may_ship(e.result, e.row)]
+    fit = [e for e in entries(results) if e.row.images_per_s and recommendation.may_ship(e.result, e.row)]
     if len(alike) > 1 or not fit:
         return lines
-    kind = ship.throughput_of([each.row for each in fit])
+    kind = recommendation.throughput_of([each.row for each in fit])
     best = max(fit, key=lambda each: getattr(each.row, kind))
     return [
         f"Of all the runs, {best.name} has the most throughput: "
@@ -64,8 +65,8 @@ def _untimed(result: Result) -> str:
 
 COLUMNS: dict[str, Callable[[Entry], str | None]] = {
     "top-1": lambda each: formatting.percent(each.row.top1),
-    "change, points": lambda each: formatting.top1_change(each.row),
-    "McNemar p": lambda each: formatting.p_value(each.row),
+    "change, points": lambda each: cells.top1_change(each.row),
+    "McNemar p": lambda each: cells.p_value(each.row),
     "labels changed": lambda each: (
         f"{each.row.comparison['labels_changed']:,}" if each.row.comparison else None
     ),

@@ -7,8 +7,9 @@ from pipeline.bundle.splits import TrainingRoles
 from pipeline.bundle.targets import renumber
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
-from pipeline.feeds import default_feed, open_feed, resident
-from pipeline.feeds.shrink import shrink
+from pipeline.feeds import device_cache
+from pipeline.feeds.registry import default_feed, open_feed
+from pipeline.feeds.resize_cache import shrink
 from pipeline.feeds.tensors import Streamed, TensorFeed
 from pipeline.images.augmentation import RESIZED_CROP
 from pipeline.system import environment
@@ -23,9 +24,9 @@ MEMORY = "memory"
 def choose(
     asked: str | None, images: TrainingRoles, manifest: Manifest, settings: TrainSettings, team: Team
 ) -> str:
-    needed = resident.bytes_to_hold(images.training, manifest.preprocess, settings.augment)
-    needed += resident.bytes_to_hold(images.judging, manifest.preprocess) // team.seat.ranks
-    fits = all(team.gather(needed <= resident.room(team.device, team.seat.local_ranks)))
+    needed = device_cache.bytes_to_hold(images.training, manifest.preprocess, settings.augment)
+    needed += device_cache.bytes_to_hold(images.judging, manifest.preprocess) // team.seat.ranks
+    fits = all(team.gather(needed <= device_cache.room(team.device, team.seat.local_ranks)))
     if asked == MEMORY and not fits:
         raise BadInput(f"The memory feed would need {needed / 1e9:.1f} GB. Use --feed {default_feed()}.")
     # Crops from the files themselves are sharper than crops from a copy near the model's size.
@@ -48,7 +49,7 @@ def open_both(
 
     def feed(dataset: Dataset, kinds: tuple[str, ...] = ()) -> TensorFeed:
         if name == MEMORY:
-            return resident.Resident(dataset, preprocess, batch_size, team.device, threads, kinds)
+            return device_cache.Resident(dataset, preprocess, batch_size, team.device, threads, kinds)
         reduced = shrink(dataset, preprocess, threads, seat.local_rank / seat.local_ranks)
         device = Device(team.device.type, team.device.index or 0)
         return Streamed(open_feed(name, reduced, preprocess, batch_size, device, threads), team.device)

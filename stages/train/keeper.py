@@ -16,16 +16,16 @@ from pipeline.bundle.manifest import BEST, LAST, TENSORBOARD, MadeFrom, Manifest
 from pipeline.bundle.splits import TrainingRoles
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
-from pipeline.feeds import open_feed
+from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
 from pipeline.models.zoo.patchvae import PatchVae
 from pipeline.system.distributed.process_group import Team
-from pipeline.training import checkpoints, drawings
-from pipeline.training.board import Board
+from pipeline.training import checkpoints, visualize
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 from pipeline.training.settings import TrainSettings
+from pipeline.training.tensorboard import Board
 from stages.train.start import Start
 
 CONFIG = "train.toml"
@@ -65,7 +65,7 @@ class Keeper:
         bundle, _ = self._opened
         shown = open_feed("pillow", self._images.judging.sample(_DRAWN), bundle.preprocess, _DRAWN)
         images = torch.from_numpy(np.asarray(next(shown.batches()).whole())).to(device)
-        for name, picture in drawings.draw(model, images, bundle.preprocess).items():
+        for name, picture in visualize.draw(model, images, bundle.preprocess).items():
             with bundle.writing(f"results/{name}.png", MadeFrom()) as (draft, _):
                 picture.save(draft)
 

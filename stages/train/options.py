@@ -11,7 +11,7 @@ from pipeline import events
 from pipeline.data.dataset import Data
 from pipeline.data.sources import DIGITS, open_data
 from pipeline.errors import BadInput, flag_of, refuse, require_choice, require_range
-from pipeline.feeds import FEEDS
+from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.system.devices import Device
 from pipeline.training.settings import TrainSettings

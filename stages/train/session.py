@@ -13,7 +13,7 @@ from pipeline.data.dataset import Data
 from pipeline.errors import CheckFailed, Stopped
 from pipeline.models.zoo.patchvae import PatchVae
 from pipeline.system.distributed.process_group import Team
-from pipeline.training import interrupts, probe, runtime
+from pipeline.training import interrupts, linear_probe, runtime
 from pipeline.training.loop import Diverged, Labelled, Manner, Trainer
 from pipeline.training.settings import TrainSettings
 from stages.train import plan, words
@@ -46,7 +46,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
         team.gather(None)  # ranks may finish decoding far apart, and NCCL waits only ten minutes
         trainer = Trainer(made.model, training, settings, team, Manner(compiled=bool(options.compile)))
         if begun.new_head:
-            probe.fit_head(made.model, begun.new_head, training, settings, team)
+            linear_probe.fit_head(made.model, begun.new_head, training, settings, team)
         if begun.checkpoint:
             trainer.restore(begun.checkpoint)
         if options.resumed_bundle:

@@ -5,17 +5,19 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from pipeline import events, tuning
-from pipeline.convert.contract import Form
+from pipeline import events
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
-from pipeline.engines import ENGINES, PRECISIONS, Setting
+from pipeline.engines.base import PRECISIONS, Setting
+from pipeline.engines.registry import ENGINES
 from pipeline.errors import BadInput, CheckFailed, PipeError, Unavailable
-from pipeline.feeds import FEEDS
+from pipeline.feeds.registry import FEEDS
 from pipeline.measure import clock
+from pipeline.onnx_io.contract import Form
+from pipeline.results import tuning
+from pipeline.results.tuning import THROUGHPUT, Tuning
 from pipeline.system import environment
 from pipeline.system.worker import Worker
-from pipeline.tuning import THROUGHPUT, Tuning
 from stages import int8
 from stages.artifacts import artifact_for
 from stages.exporter import Artifact, Exporter

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.engines.streams import Streams
-from pipeline.feeds import Batch
+from pipeline.feeds.base import Batch
 from pipeline.images.preprocessing import Floats
 from pipeline.measure.clock import Span, time_calls
 from stages.tune.space import Choice

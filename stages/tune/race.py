@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from pipeline import events
-from pipeline.engines import objection
+from pipeline.engines.registry import objection
 from pipeline.errors import BadInput, PipeError
 from pipeline.system.worker import Worker
 from stages.tune.space import Choice

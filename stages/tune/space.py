@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from pipeline import engines
-from pipeline.engines import ENGINES, Setting, objection
+from pipeline.engines import registry
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES, objection
 from pipeline.errors import Unavailable
-from pipeline.feeds import FEEDS, default_feed
+from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES, UINT8, Preprocess
-from pipeline.results import Row
+from pipeline.results.records import Row
 from pipeline.system import environment
 from stages.options import AUTO, RunOptions, device_for
 
@@ -49,7 +50,7 @@ class Space:
         found, refusal = [], None
         for setting in self._runtimes():
             try:
-                engines.require(setting)
+                registry.require(setting)
                 found.append(Choice(self._shaped(setting), self._feeds(setting)[0]))
             except Unavailable as error:
                 if self.named.engines and len(self.named.precisions) == 1:

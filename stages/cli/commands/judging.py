@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pipeline.files import matching
-from pipeline.result_files import open_result
+from pipeline.results.result_files import open_result
 from stages import compare, explain, report
 from stages.cli import findings, flags
 from stages.cli.flags import BundleFlags, DataFlags, MakeFlags, RunFlags, require_writable

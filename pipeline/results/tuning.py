@@ -8,7 +8,8 @@ from typing import Any
 from pipeline import events, files
 from pipeline.bundle.manifest import FORMAT, MadeFrom, now
 from pipeline.bundle.store import Bundle
-from pipeline.engines import ENGINES, Setting
+from pipeline.engines.base import Setting
+from pipeline.engines.registry import ENGINES
 from pipeline.system import environment
 from pipeline.system.devices import Device
 

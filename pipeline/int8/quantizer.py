@@ -7,10 +7,9 @@ import numpy as np
 import onnx
 
 from pipeline import events
-from pipeline.convert.graphs import modules_of
 from pipeline.errors import BadInput, Unavailable, near_matches
 from pipeline.images.preprocessing import Floats
-from pipeline.int8 import equalise, ranges
+from pipeline.int8 import equalize, ranges
 from pipeline.int8.assemble import Parameters, assemble
 from pipeline.int8.channels import Strand, strands
 from pipeline.int8.graph import Layer
@@ -20,6 +19,7 @@ from pipeline.int8.prune import pruned
 from pipeline.int8.ranges import Grid
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.rounding import round_weights
+from pipeline.onnx_io.graphs import modules_of
 
 _LARGEST_BIAS = 2**30  # in the steps of a 32-bit sum, which must have room for the products too
 
@@ -102,7 +102,7 @@ class Quantiser:
         for strand in self._strands if recipe.equalise != "none" else ():
             activations = [self._seen.activations[name] for name in strand.tensors if name in rounded]
             if activations and (strand.is_closed or recipe.equalise == "everywhere"):
-                found.append((strand, equalise.divisors(activations)))
+                found.append((strand, equalize.divisors(activations)))
         return found
 
     def _grid(self, tensor: str, divisors: dict[str, Floats], recipe: Int8Recipe, target: str) -> Grid:

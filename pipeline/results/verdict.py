@@ -9,7 +9,7 @@ from pipeline import events
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.paired import MOST_IMAGES, Pairs, ruined_classes
-from pipeline.results import Result, Row
+from pipeline.results.records import Result, Row
 
 _NOISY = 0.1
 _FEWEST_BATCHES = {"p99": 100, "p90": 10}

@@ -3,10 +3,11 @@
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from pipeline import formatting, verdict
+from pipeline import formatting
 from pipeline.measure.budget import DEFAULT_BUDGET
-from pipeline.results import Result, Row
-from pipeline.tuning import LATENCY, THROUGHPUT
+from pipeline.results import verdict
+from pipeline.results.records import Result, Row
+from pipeline.results.tuning import LATENCY, THROUGHPUT
 
 _ENGINE, _FED = "images_per_s", "fed_images_per_s"
 _CHANGES_PER_LOSS = 10  # most labels that change were wrong before too, but hardly more than nine in ten

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from pipeline.convert import tidy
-from pipeline.convert.contract import INPUT, OUTPUT
-from pipeline.convert.graphs import Chain, attribute, rename
+from pipeline.convert import simplify
+from pipeline.onnx_io.contract import INPUT, OUTPUT
+from pipeline.onnx_io.graphs import Chain, attribute, rename
 
 _LOOP = "each_image"
 
@@ -17,9 +17,9 @@ _LOOP = "each_image"
 def attempts(model: onnx.ModelProto, fixed: int | None) -> Iterator[onnx.ModelProto]:
     """Graphs that may take any batch, the best first. The caller checks each against the original."""
     with suppress(Exception):  # ONNX Runtime's exceptions share no base class
-        yield tidy.folded(model)
+        yield simplify.folded(model)
     with suppress(Exception):
-        yield tidy.folded(_with_free_shapes(model, fixed or 1))
+        yield simplify.folded(_with_free_shapes(model, fixed or 1))
     with suppress(Exception):
         yield _looped(model, fixed or 1)
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.convert.contract import BATCH_AXIS
-from pipeline.engines import ort_providers
-from pipeline.engines.ort_providers import NAMES
 from pipeline.errors import OutOfMemory, Unavailable, is_out_of_memory, summarise
+from pipeline.onnx_io import ort_providers
+from pipeline.onnx_io.contract import BATCH_AXIS
+from pipeline.onnx_io.ort_providers import NAMES
 from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 

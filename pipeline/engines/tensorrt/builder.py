@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline import events, files, tensorrt_library
+from pipeline import events, files
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 
 DEFAULT_OPTIMIZATION_LEVEL = 3

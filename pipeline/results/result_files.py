@@ -11,7 +11,7 @@ from pipeline.bundle import workspace
 from pipeline.bundle.manifest import MadeFrom, is_result
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, summarise
-from pipeline.results import FORMAT, Result, Row
+from pipeline.results.records import FORMAT, Result, Row
 
 REPORT = "results/report.html"
 _FIGURES = ("images", "top1", "top5", "loss", "agreement", "images_per_s", "fed_images_per_s")

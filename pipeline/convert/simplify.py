@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 from onnx import helper, inliner, version_converter
 
-from pipeline.convert.contract import OPSET
-from pipeline.convert.graphs import attribute, names_read_by, shapes_in
-from pipeline.engines import ort_session
+from pipeline.onnx_io import ort_session
+from pipeline.onnx_io.contract import OPSET
+from pipeline.onnx_io.graphs import attribute, names_read_by, shapes_in
 
 _MOVES = ("Transpose", "Identity", "Reshape", "Unsqueeze")
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.engines import Setting
+from pipeline.engines.base import Setting
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.budget import DEFAULT_BUDGET

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pipeline import tensorrt_library
 from pipeline.bundle.store import Bundle
-from pipeline.convert.contract import INPUT, OUTPUT
 from pipeline.engines.base import Engine, Runner, Setting
 from pipeline.engines.on_cuda import CudaRunner
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 from pipeline.images.preprocessing import UINT8
+from pipeline.onnx_io.contract import INPUT, OUTPUT
 from pipeline.profiling.records import Detail, Operator, Profile
 from pipeline.system.cuda import driver
 from pipeline.system.devices import CUDA, Device

@@ -1,0 +1,1 @@
+"""TensorRT: finding the library, building an engine, and running it."""

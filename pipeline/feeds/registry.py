@@ -1,0 +1,41 @@
+"""Feeds by name."""
+
+from pipeline.data.dataset import Dataset
+from pipeline.errors import require_choice
+from pipeline.feeds.base import Feed
+from pipeline.feeds.dali import DaliFeed
+from pipeline.feeds.memory import MemoryFeed
+from pipeline.feeds.pillow import PillowFeed
+from pipeline.feeds.simd import SimdFeed
+from pipeline.images.preprocessing import FLOAT32, Preprocess
+from pipeline.system import environment
+from pipeline.system.devices import CPU, Device
+
+FEEDS: dict[str, type[Feed]] = {
+    "dali": DaliFeed,
+    "simd": SimdFeed,
+    "pillow": PillowFeed,
+    "memory": MemoryFeed,
+}
+
+
+def default_feed() -> str:
+    return "dali" if environment.version("dali") else "pillow"
+
+
+def open_feed(
+    name: str,
+    dataset: Dataset,
+    preprocess: Preprocess,
+    batch_size: int,
+    device: Device = CPU,
+    workers: int | None = None,
+    input_type: str = FLOAT32,
+) -> Feed:
+    """A feed for an engine on `device`. With no `workers`, it has one for each CPU."""
+    require_choice("feed", name, FEEDS)
+    workers = environment.usable_cpus() if workers is None else max(workers, 1)
+    FEEDS[name].require()
+    feed = FEEDS[name](dataset, preprocess, batch_size, device, workers)
+    feed.input_type = input_type
+    return feed

@@ -1,0 +1,1 @@
+"""What was measured: rows, verdicts, the recommendation and tunings."""
