@@ -20,9 +20,9 @@ from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import Unavailable
 from pipeline.feeds.registry import FEEDS
 from pipeline.system.devices import CPU, Device
-from stages.artifacts import artifact_for
-from stages.exporter import Exporter
-from stages.job import Job
+from stages.common.artifacts import artifact_for
+from stages.common.context import Job
+from stages.common.exporter import Exporter
 
 RACES = ("torch", "training", "ort", "trt", "fed")
 _ROUNDS = 7

@@ -15,7 +15,7 @@ from pipeline.engines.base import Setting
 from pipeline.feeds.registry import open_feed
 from pipeline.measure.clock import Span
 from stages.bench.runner import RowRunner, Workload
-from stages.options import Timing
+from stages.common.options import Timing
 
 _TURN_SECONDS = 0.25
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         tune_settings,
         write_report,
     )
-    from stages.exporter import Artifact
+    from stages.common.exporter import Artifact
     from stages.pack import Pack
     from stages.predict import Guess, Prediction
 

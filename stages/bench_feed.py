@@ -23,7 +23,7 @@ from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 from pipeline.system.worker import Worker
 from pipeline.training.settings import TrainSettings
-from stages.options import DEFAULT_TIMEOUT, DataOptions, device_for
+from stages.common.options import DEFAULT_TIMEOUT, DataOptions, device_for
 
 if TYPE_CHECKING:
     from pipeline.feeds.tensors import TensorFeed

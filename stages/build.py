@@ -16,9 +16,9 @@ from pipeline.onnx_io.contract import Form
 from pipeline.system import environment
 from pipeline.system.devices import CUDA, Device, nvidia_gpus, only_visible
 from pipeline.system.worker import Worker
+from stages.common.context import Job
+from stages.common.exporter import Artifact, Exporter
 from stages.export import require_files_for
-from stages.exporter import Artifact, Exporter
-from stages.job import Job
 
 
 def build(

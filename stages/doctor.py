@@ -26,10 +26,10 @@ from pipeline.onnx_io.contract import FP32
 from pipeline.system import installation
 from pipeline.system.devices import CPU, CUDA, DEVICES, Device, require_gpu
 from pipeline.system.worker import Worker
-from stages.artifacts import artifact_for
 from stages.build import plan
-from stages.exporter import Exporter
-from stages.job import Job
+from stages.common.artifacts import artifact_for
+from stages.common.context import Job
+from stages.common.exporter import Exporter
 
 _BATCH = 4
 _COLOUR = (200, 120, 40)

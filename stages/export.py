@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from pipeline.errors import BadInput
 from pipeline.onnx_io import contract
-from stages.exporter import Artifact, Exporter
-from stages.job import Job
+from stages.common.context import Job
+from stages.common.exporter import Artifact, Exporter
 
 
 def export(job: Job, precisions: Sequence[str] = (), input_types: Sequence[str] = ()) -> list[Artifact]:

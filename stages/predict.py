@@ -24,10 +24,10 @@ from pipeline.results import result_files, tuning
 from pipeline.results.records import Row
 from pipeline.results.tuning import THROUGHPUT, Tuning
 from stages import tune
-from stages.artifacts import artifact_for
-from stages.exporter import Exporter
+from stages.common.artifacts import artifact_for
+from stages.common.exporter import Exporter
+from stages.common.options import RunOptions, TuneOptions
 from stages.load import LoadOptions, load
-from stages.options import RunOptions, TuneOptions
 
 DEFAULT_MODEL = "timm/resnet50.a1_in1k"
 _LISTED_AT_ONCE = 8192

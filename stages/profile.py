@@ -25,8 +25,8 @@ from pipeline.measure.clock import Span
 from pipeline.profiling.records import Detail, Operator, Profile
 from pipeline.system.devices import Device
 from pipeline.system.worker import Worker
-from stages.artifacts import artifact_for
-from stages.exporter import Exporter
+from stages.common.artifacts import artifact_for
+from stages.common.exporter import Exporter
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:

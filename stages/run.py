@@ -16,9 +16,9 @@ from pipeline.system.devices import CUDA, Device
 from stages import report, tune
 from stages.bench import Outcome, compare_rows
 from stages.build import plan
-from stages.exporter import Artifact, Exporter, budget_error
-from stages.job import Job
-from stages.options import AUTO, DataOptions, RunOptions, Selection, Timing, TuneOptions
+from stages.common.context import Job
+from stages.common.exporter import Artifact, Exporter, budget_error
+from stages.common.options import AUTO, DataOptions, RunOptions, Selection, Timing, TuneOptions
 from stages.train import TrainOptions
 
 T = TypeVar("T")

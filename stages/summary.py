@@ -65,8 +65,8 @@ def _of_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
     from pipeline.int8.graph import Graph
     from pipeline.models.layers import Layer
     from pipeline.onnx_io.contract import FP32
-    from stages.exporter import Exporter
-    from stages.job import Job
+    from stages.common.context import Job
+    from stages.common.exporter import Exporter
 
     if options != SummaryOptions():
         raise BadInput(

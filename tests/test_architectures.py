@@ -10,10 +10,10 @@ from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.zoo import registry
 from stages.build import build
+from stages.common.context import Job
+from stages.common.options import Destination
 from stages.export import export
-from stages.job import Job
 from stages.load import LoadOptions, load
-from stages.options import Destination
 from stages.train import train
 from tests.helpers import choosing, colour_folders, needs_tensorrt
 

@@ -18,8 +18,8 @@ from pipeline.system.devices import CPU, DML
 from pipeline.system.worker import Worker
 from stages.bench import bench, evaluate, runner, schedule
 from stages.bench.runner import Workload
-from stages.job import Inputs, Job
-from stages.options import DataOptions, MakeOptions, RunOptions, Timing
+from stages.common.context import Inputs, Job
+from stages.common.options import DataOptions, MakeOptions, RunOptions, Timing
 from tests.helpers import check_schema
 
 ORT = RunOptions(("ort",), ("cpu",), ("fp32",))

@@ -11,9 +11,9 @@ from pipeline.models.zoo import registry
 from pipeline.system import environment
 from pipeline.system.worker import Worker
 from stages.build import build
-from stages.job import Inputs, Job
+from stages.common.context import Inputs, Job
+from stages.common.options import Destination, MakeOptions
 from stages.load import LoadOptions, load
-from stages.options import Destination, MakeOptions
 from tests.helpers import colour_folders, needs_tensorrt
 
 

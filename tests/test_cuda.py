@@ -27,7 +27,7 @@ from pipeline.system.devices import CPU, CUDA, Device, only_visible
 from pipeline.system.worker import Worker
 from stages.bench import runner, schedule
 from stages.cli import tables
-from stages.options import Timing
+from stages.common.options import Timing
 from tests import cuda_double, cuda_engines, tensorrt_double
 from tests.helpers import ROOT, check_schema, needs_dali, needs_gpu, pipe
 
@@ -264,8 +264,8 @@ from pipeline.cuda import driver
 from pipeline.system.devices import CUDA
 from pipeline.engines import Setting
 from stages import predict
-from stages.exporter import Exporter
-from stages.job import Job
+from stages.common.exporter import Exporter
+from stages.common.context import Job
 from tests import cuda_double, tensorrt_double
 from tests.helpers import photo
 double, bundle = cuda_double.Driver(), Bundle(pathlib.Path({str(digits.path)!r}))

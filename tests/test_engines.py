@@ -16,9 +16,9 @@ from pipeline.onnx_io.contract import FP32, Form
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
-from stages.artifacts import artifact_for
-from stages.exporter import Exporter
-from stages.job import Job
+from stages.common.artifacts import artifact_for
+from stages.common.context import Job
+from stages.common.exporter import Exporter
 from tests import cuda_double, cuda_engines
 from tests.helpers import needs_no_gpu, needs_openvino, pipe
 

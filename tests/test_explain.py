@@ -13,10 +13,10 @@ from pipeline.data.sources import open_data
 from pipeline.engines.base import Setting
 from pipeline.models import weights
 from pipeline.system.devices import CPU
-from stages.explain import explain, int8_layers, narrow_floats, steps, suspects
-from stages.exporter import Exporter
-from stages.job import Inputs, Job
-from stages.options import DataOptions
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Exporter
+from stages.common.options import DataOptions
+from stages.explain import explain, half_precision, int8_layers, steps, suspects
 from tests.helpers import pipe, ruin_range
 
 DIGITS = open_data("digits").split("test")
@@ -75,7 +75,7 @@ def test_an_overflow_of_fp16_is_found_and_its_flag_mends_it(digits, tmp_path):
     assert arguments[-1] == "layer2.0.bn1,layer2.0.conv2"
     (made,) = pipe(*arguments, "--json", cwd=tmp_path).json["artifacts"]
     assert made["details"]["check"]["relative_error"] < 0.01
-    logits = narrow_floats.logits(
+    logits = half_precision.logits(
         digits, "fp16", arguments[-1].split(","), steps.batches(digits.preprocess, DIGITS)
     )
     assert np.mean(logits.argmax(axis=1) == DIGITS.targets) > 0.97

@@ -19,10 +19,10 @@ from pipeline.models import weights
 from pipeline.onnx_io.contract import FORMS, FP32, Form
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Exporter
+from stages.common.options import DataOptions, MakeOptions
 from stages.export import export
-from stages.exporter import Exporter
-from stages.job import Inputs, Job
-from stages.options import DataOptions, MakeOptions
 from tests.helpers import colour_folders
 
 

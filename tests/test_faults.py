@@ -30,11 +30,12 @@ from pipeline.onnx_io.contract import FP32
 from pipeline.results import result_files, tuning
 from pipeline.system.worker import Worker
 from stages import bench
+from stages.bench import stage as bench_stage
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Exporter
+from stages.common.options import DataOptions, Destination, MakeOptions, RunOptions, Selection, Timing
 from stages.export import export
-from stages.exporter import Exporter
-from stages.job import Inputs, Job
 from stages.load import LoadOptions, load
-from stages.options import DataOptions, Destination, MakeOptions, RunOptions, Selection, Timing
 from stages.train import train
 from tests import made_up
 from tests.helpers import choosing, colour_folders, outcome, pipe, started
@@ -252,10 +253,10 @@ def test_a_hung_process_times_out_and_a_busy_one_does_not():
 
 def test_a_hung_row_fails_alone(small, tmp_path, monkeypatch):
     export(Job(small), ["fp32", "fp16"])
-    hung, real = tmp_path / "hung.onnx", bench.artifact_for
+    hung, real = tmp_path / "hung.onnx", bench_stage.artifact_for
     os.mkfifo(hung)  # opening it waits for ever
     monkeypatch.setattr(
-        bench,
+        bench_stage,
         "artifact_for",
         lambda *given: replace(real(*given), path=hung) if given[1].precision == "fp16" else real(*given),
     )

@@ -11,8 +11,8 @@ from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.zoo import registry
-from stages.job import Job
-from stages.options import Destination
+from stages.common.context import Job
+from stages.common.options import Destination
 from stages.train import train
 from tests.helpers import choosing, photo, pipe
 

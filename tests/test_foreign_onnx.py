@@ -14,10 +14,11 @@ from pipeline.measure.accuracy import log_softmax
 from pipeline.onnx_io.contract import FP32
 from pipeline.onnx_io.ort_session import open_session
 from stages.build import build
-from stages.export import Exporter, export
-from stages.job import Inputs, Job
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Exporter
+from stages.common.options import MakeOptions
+from stages.export import export
 from stages.load import LoadOptions, load
-from stages.options import MakeOptions
 from tests.helpers import colour_folders, pipe
 from tests.onnx_models import SIDE, classifier
 

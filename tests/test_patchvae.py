@@ -18,10 +18,10 @@ from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import weights
 from pipeline.models.zoo.patchvae import Design, PatchVae
 from stages.build import build
+from stages.common.context import Job
+from stages.common.options import Destination
 from stages.export import export
-from stages.job import Job
-from stages.options import Destination
-from stages.train import TrainOptions, train, words
+from stages.train import TrainOptions, progress, train
 from tests.helpers import choosing, colour_folders, outcome, pipe
 
 SMALL = {"width": 4, "decoder_width": 4, "parts": 4, "hidden_size": 2}
@@ -127,7 +127,7 @@ def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_pa
 
 def test_it_resumes_to_the_very_same_weights(pretraining, monkeypatch):
     options = choosing(pretraining, epochs=2)
-    whole, report = train(replace(options, destination=Destination(Path("whole")))), words.report_step
+    whole, report = train(replace(options, destination=Destination(Path("whole")))), progress.report_step
 
     def interrupt(trainer, *rest):
         if (trainer.position.epochs_done, trainer.position.tally.steps) == (1, 2):
@@ -135,7 +135,7 @@ def test_it_resumes_to_the_very_same_weights(pretraining, monkeypatch):
         report(trainer, *rest)
 
     with monkeypatch.context() as during:
-        during.setattr(words, "report_step", interrupt)
+        during.setattr(progress, "report_step", interrupt)
         with pytest.raises(Stopped):
             train(options)
     assert outcome(train(TrainOptions(arch=AUTOENCODER, resume=True)).path) == outcome(whole.path)

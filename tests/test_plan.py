@@ -15,7 +15,7 @@ from pipeline.results.records import Row
 from pipeline.system import devices, environment, installation
 from stages import run
 from stages.bench import plan
-from stages.options import RunOptions
+from stages.common.options import RunOptions
 
 
 @pytest.fixture

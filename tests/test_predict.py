@@ -12,8 +12,8 @@ from pipeline.engines.base import Setting
 from pipeline.results import result_files, tuning
 from pipeline.system.devices import CPU
 from stages import predict
-from stages.exporter import Exporter
-from stages.job import Job
+from stages.common.context import Job
+from stages.common.exporter import Exporter
 from tests.helpers import pipe
 
 

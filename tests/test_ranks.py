@@ -16,8 +16,8 @@ from pipeline.bundle.manifest import WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from stages.bench import evaluate
-from stages.job import Inputs, Job
-from stages.options import DataOptions, RunOptions
+from stages.common.context import Inputs, Job
+from stages.common.options import DataOptions, RunOptions
 from stages.train import train
 from tests.helpers import ROOT, Finished, choosing, interrupt, outcome, pipe
 

@@ -13,8 +13,8 @@ from pipeline.bundle.manifest import LAST, WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, Stopped
 from pipeline.images.preprocessing import PreprocessChanges
-from stages.job import Job
-from stages.options import Destination
+from stages.common.context import Job
+from stages.common.options import Destination
 from stages.train import TrainOptions, session, train
 from tests.helpers import FEEDS, choosing, interrupt, needs_gpu, outcome, photo, pipe
 

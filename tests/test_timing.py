@@ -26,12 +26,12 @@ from pipeline.system.devices import CPU, CUDA
 from pipeline.system.distributed.dist_info import Seat
 from pipeline.system.distributed.process_group import Team
 from stages import profile
-from stages.artifacts import artifact_for
 from stages.bench_train import Trials, steps
-from stages.exporter import Exporter
-from stages.job import Job
+from stages.common.artifacts import artifact_for
+from stages.common.context import Job
+from stages.common.exporter import Exporter
+from stages.common.options import Destination, Timing
 from stages.load import LoadOptions, load
-from stages.options import Destination, Timing
 from tests.helpers import colour_folders, needs_gpu, needs_openvino, pipe
 
 DELAY = 0.1

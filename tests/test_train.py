@@ -16,8 +16,8 @@ from pipeline.feeds import device_cache
 from pipeline.models.zoo import cifar_resnet
 from pipeline.training.loop import Trainer
 from stages.bench import evaluate
-from stages.job import Inputs, Job
-from stages.options import DataOptions, Destination, RunOptions
+from stages.common.context import Inputs, Job
+from stages.common.options import DataOptions, Destination, RunOptions
 from stages.train import TrainOptions, train
 from tests.helpers import FEEDS, choosing, colour_folders, needs_gpu, pipe
 

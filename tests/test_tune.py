@@ -12,9 +12,9 @@ from pipeline.results import tuning
 from pipeline.system import cgroups, environment
 from pipeline.system.devices import CPU
 from stages import tune
-from stages.exporter import Exporter
-from stages.job import Inputs, Job
-from stages.options import MakeOptions, RunOptions, TuneOptions
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Exporter
+from stages.common.options import MakeOptions, RunOptions, TuneOptions
 from stages.tune.race import Race
 from stages.tune.space import Choice, Space
 from tests.helpers import pipe

@@ -25,11 +25,11 @@ from pipeline.images.preprocessing import UINT8, Floats, Pixels
 from pipeline.measure.accuracy import require_finite
 from pipeline.system.devices import CPU
 from stages import predict
-from stages.api import public
+from stages.api.boundary import public
 from stages.api.keywords import Keywords, Place, Running
-from stages.artifacts import artifact_for
-from stages.exporter import Exporter
-from stages.job import Job
+from stages.common.artifacts import artifact_for
+from stages.common.context import Job
+from stages.common.exporter import Exporter
 from stages.predict import Prediction
 
 T = TypeVar("T")

@@ -14,11 +14,19 @@ from pipeline.results import result_files
 from pipeline.results.records import Result
 from pipeline.training.settings import TrainSettings
 from stages import bench, build, compare, export, load, pack, report, train, tune
-from stages.api import public
+from stages.api.boundary import public
 from stages.api.keywords import Building, Exporting, Keywords, Loading, Packing, Place, Running, Training
-from stages.exporter import Artifact, Exporter, budget_error
-from stages.job import Inputs, Job
-from stages.options import DEFAULT_TIMEOUT, Destination, Selection, Timing, TuneOptions, device_for, one
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Artifact, Exporter, budget_error
+from stages.common.options import (
+    DEFAULT_TIMEOUT,
+    Destination,
+    Selection,
+    Timing,
+    TuneOptions,
+    device_for,
+    one,
+)
 from stages.pack import Pack
 
 if TYPE_CHECKING:

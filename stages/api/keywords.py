@@ -8,8 +8,8 @@ from typing import Any, TypedDict
 from pipeline.errors import near_matches
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.int8.recipe import Int8Recipe
+from stages.common.options import DataOptions, Destination, MakeOptions, RunOptions
 from stages.load import LoadOptions
-from stages.options import DataOptions, Destination, MakeOptions, RunOptions
 
 Place = str | os.PathLike[str]
 _ORDERED = ("labels", "size", "mean", "std")

@@ -11,7 +11,7 @@ from pipeline.errors import Unavailable
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, DEVICES, Device
-from stages.options import AUTO, RunOptions, device_for
+from stages.common.options import AUTO, RunOptions, device_for
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from pipeline.measure.clock import Span
 from pipeline.measure.memory import peak_memory_mb
 from pipeline.system.cuda.monitor import Monitor
 from pipeline.system.distributed.dist_info import Seat
-from stages.options import DEFAULT_TIMEOUT, Timing
+from stages.common.options import DEFAULT_TIMEOUT, Timing
 
 _WARM_UP = Span(calls=2, seconds=0.25)
 _ENGINE_ROUND = Span(calls=1, seconds=0.06)

@@ -21,7 +21,7 @@ from pipeline.system.devices import Device, nvidia_gpus
 from pipeline.system.worker import Worker
 from stages.bench.ranks import Ranks
 from stages.bench.runner import RowRunner, Workload
-from stages.options import DEFAULT_ROUNDS, Timing
+from stages.common.options import DEFAULT_ROUNDS, Timing
 
 _PAUSE_SECONDS = 0.02  # for the last row's threads to stop spinning
 _MOST_IN_A_GROUP = 12

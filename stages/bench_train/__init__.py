@@ -1,27 +1,6 @@
 """`pipe bench-train`: how fast a model trains, and whether the data or the model holds it back."""
 
-from functools import partial
-from typing import TYPE_CHECKING
-
-from pipeline.data.dataset import Data
-from pipeline.feeds.registry import FEEDS
-from stages.bench_train.findings import PRELOADED, TrainingSpeed, Trials
-from stages.train import TrainOptions, launch
-
-if TYPE_CHECKING:
-    from pipeline.system.distributed.process_group import Team
+from stages.bench_train.findings import TrainingSpeed, Trials
+from stages.bench_train.stage import bench_train
 
 __all__ = ["TrainingSpeed", "Trials", "bench_train"]
-
-
-def bench_train(options: TrainOptions, trials: Trials) -> TrainingSpeed | None:
-    """Under torchrun, only rank 0 gets the result."""
-    for feed in set(trials.feeds) - {PRELOADED}:
-        FEEDS[feed].require()
-    return launch.anywhere(partial(_measure, trials), options)
-
-
-def _measure(trials: Trials, options: TrainOptions, data: Data, team: "Team") -> TrainingSpeed:
-    from stages.bench_train import steps  # only now, so that a process which only watches never imports torch
-
-    return steps.measure(trials, options, data, team)

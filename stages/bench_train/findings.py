@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.feeds.registry import FEEDS
 from pipeline.measure import rounds
-from stages.options import Timing
+from stages.common.options import Timing
 
 PRELOADED = "preloaded"
 NHWC, NCHW = LAYOUTS = ("nhwc", "nchw")

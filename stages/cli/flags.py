@@ -18,7 +18,7 @@ from pipeline.errors import BadInput, require_choice
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.int8.recipe import Int8Recipe
 from stages.cli.terminal import Terminal
-from stages.options import (
+from stages.common.options import (
     DEFAULT_TIMEOUT,
     DataOptions,
     Destination,

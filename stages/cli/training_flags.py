@@ -9,7 +9,7 @@ from pipeline.images import augmentation
 from pipeline.training.settings import ALL, TrainSettings
 from stages.cli import flags
 from stages.cli.flags import option, switch
-from stages.options import one
+from stages.common.options import one
 from stages.train import TrainOptions
 
 _AUGMENT_NAMES = {

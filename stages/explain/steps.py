@@ -19,9 +19,9 @@ from pipeline.measure.paired import ALPHA, Pairs
 from pipeline.onnx_io.contract import FP32, INPUT, Form
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.system.worker import Worker
-from stages.artifacts import artifact_for
+from stages.common.artifacts import artifact_for
+from stages.common.exporter import Exporter
 from stages.explain.findings import Step
-from stages.exporter import Exporter
 
 UNROUNDED = ("fp32", "tf32")
 """TF32 rounds only inside a GPU's products, so its cost shows in the engine's step."""
@@ -71,9 +71,9 @@ def walk(
             return logits_of(made.path, inputs, simulate_int8=True)
         if bundle.manifest.architecture.is_graph:
             raise PipeError("This model has no modules to round one by one, so the next step holds both.")
-        from stages.explain import narrow_floats
+        from stages.explain import half_precision
 
-        return narrow_floats.logits(bundle, setting.precision, kept_in_fp32(exporter, setting), inputs)
+        return half_precision.logits(bundle, setting.precision, kept_in_fp32(exporter, setting), inputs)
 
     events.begin("Running the reference")
     engine = bundle.manifest.reference_engine

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.images.preprocessing import PreprocessChanges
-from stages.options import Destination
+from stages.common.options import Destination
 
 
 @dataclass(frozen=True)

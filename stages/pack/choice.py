@@ -12,7 +12,7 @@ from pipeline.results import recommendation, result_files
 from pipeline.results.records import Result, Row
 from pipeline.results.tuning import THROUGHPUT
 from pipeline.system.devices import Device
-from stages.exporter import Artifact, Exporter
+from stages.common.exporter import Artifact, Exporter
 from stages.pack.options import DEVICES_OF, ENGINES_OF, TRITON, PackOptions
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pipeline.errors import BadInput, require_choice
 from pipeline.results.tuning import OBJECTIVES
-from stages.options import Destination, RunOptions
+from stages.common.options import Destination, RunOptions
 
 STANDALONE, TRITON = "standalone", "triton"
 ENGINES_OF = {STANDALONE: ("ort", "openvino"), TRITON: ("trt", "ort")}

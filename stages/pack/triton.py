@@ -13,7 +13,7 @@ from pipeline.images.preprocessing import UINT8
 from pipeline.onnx_io.contract import INPUT, OUTPUT
 from pipeline.system import environment
 from stages.build import plan
-from stages.exporter import Artifact, Exporter
+from stages.common.exporter import Artifact, Exporter
 from stages.pack import templates
 from stages.pack.choice import Choice
 from stages.pack.folder import Contents

@@ -1,59 +1,6 @@
 """`pipe train`: trains a model, and leaves a bundle with the weights of its best epoch."""
 
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from pipeline import events
-from pipeline.bundle import workspace
-from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import Data
-from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.system.distributed.dist_info import Seat, from_torchrun
-from stages.train import launch, resume
 from stages.train.options import TrainOptions
-
-if TYPE_CHECKING:
-    from pipeline.system.distributed.process_group import Team
+from stages.train.stage import train
 
 __all__ = ["TrainOptions", "train"]
-
-
-def train(options: TrainOptions) -> Bundle | None:
-    """Under torchrun, only rank 0 gets the bundle."""
-    if seat := from_torchrun():
-        if seat.leads:
-            return _under_torchrun(options, seat)
-        with events.silenced():
-            return _under_torchrun(options, seat)
-    options = _resolve(options)
-    ranks = options.nproc or 1
-    TorchEngine.require(options.device_of(ranks - 1))
-    data = options.open_data()
-    return Bundle(
-        launch.alone(_session, options, data) if ranks == 1 else launch.together(_session, options, ranks)
-    )
-
-
-def _session(options: TrainOptions, data: Data, team: "Team") -> Path:
-    from stages.train import session  # only now, so that a process which only watches never imports torch
-
-    return session.run(options, data, team)
-
-
-def _under_torchrun(options: TrainOptions, seat: Seat) -> Bundle | None:
-    launch.require_same_ranks(options, seat)
-    device = torch_device(options.device_of(seat.local_rank))
-    from pipeline.system.distributed.process_group import joined
-
-    with joined(seat, device) as team:
-        options = team.lead(partial(_resolve, options))  # only rank 0 need see the bundle's disk
-        path = _session(options, options.open_data(), team)
-    return Bundle(path) if seat.leads else None
-
-
-def _resolve(options: TrainOptions) -> TrainOptions:
-    options = resume.resolve(options)
-    if options.destination.out and not options.resumed_bundle:  # so that a slip is answered at once
-        workspace.place_for("", options.destination.out, options.destination.overwrite)
-    return options

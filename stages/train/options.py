@@ -15,7 +15,7 @@ from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.system.devices import Device
 from pipeline.training.settings import TrainSettings
-from stages.options import MAX_THREADS, Destination, device_for
+from stages.common.options import MAX_THREADS, Destination, device_for
 
 if TYPE_CHECKING:
     from torch import nn

@@ -21,7 +21,7 @@ from pipeline.models.zoo import registry
 from pipeline.system.distributed.process_group import Team
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import ALL, TrainSettings
-from stages.train import defaults, feeding, start
+from stages.train import defaults, feeding, model_init
 from stages.train.options import TrainOptions
 
 
@@ -29,7 +29,7 @@ from stages.train.options import TrainOptions
 class Plan:
     options: TrainOptions
     """With the model that was chosen, if none was named."""
-    begun: start.Start
+    begun: model_init.Start
     manifest: Manifest
     images: TrainingRoles
     settings: TrainSettings
@@ -54,7 +54,7 @@ def make(options: TrainOptions, data: Data, team: Team) -> Plan:
     if not options.resume_from:
         options = defaults.with_model(options, images.training)
     torch.manual_seed(options.chosen.get("seed", 0))
-    begun = start.choose(options, images.training, labels, team)
+    begun = model_init.choose(options, images.training, labels, team)
     model, manifest = begun.model, replace(begun.manifest, data=data.source)
     architecture, preprocess = manifest.architecture, manifest.preprocess
     registry.require_fit(model, architecture, preprocess)

@@ -15,7 +15,7 @@ from pipeline.errors import BadInput, flag_of
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.system import environment
 from pipeline.training.settings import TrainSettings
-from stages.options import Destination
+from stages.common.options import Destination
 from stages.train.options import TrainOptions, slurm_name
 
 # A run may be lengthened, or rescued from diverging. Any other change would make it a different run.

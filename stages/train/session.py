@@ -16,8 +16,8 @@ from pipeline.system.distributed.process_group import Team
 from pipeline.training import interrupts, linear_probe, runtime
 from pipeline.training.loop import Diverged, Labelled, Manner, Trainer
 from pipeline.training.settings import TrainSettings
-from stages.train import plan, words
-from stages.train.keeper import Keeper
+from stages.train import plan, progress
+from stages.train.checkpoint_writer import Keeper
 from stages.train.options import TrainOptions, slurm_name
 
 _SECONDS_BETWEEN_SAVES = 600  # within an epoch: the most that a kill can cost
@@ -40,7 +40,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
         path = team.lead(lambda: _claim(options, manifest, stack))
         keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, asked, team, begun)))
         team.lead(lambda: _warn_of_overlap(images))
-        words.introduce(path, manifest, settings, images, made.feed, team, begun.checkpoint)
+        progress.introduce(path, manifest, settings, images, made.feed, team, begun.checkpoint)
         stack.enter_context(runtime.prepared(made.threads, deterministic=settings.deterministic))
         training, judging = made.open_feeds(team)
         team.gather(None)  # ranks may finish decoding far apart, and NCCL waits only ten minutes
@@ -55,13 +55,13 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
             is_whole = _train(trainer, judging, settings, team, keeper, options.log_every)
         except Diverged:
             saved_in = path if keeper.has_saved else None
-            raise CheckFailed(words.divergence(trainer.position, settings, saved_in)) from None
+            raise CheckFailed(progress.divergence(trainer.position, settings, saved_in)) from None
         if not is_whole:
             raise Stopped(
-                f"Stopped and saved {words.place(trainer.position)}. Continue with "
+                f"Stopped and saved {progress.place(trainer.position)}. Continue with "
                 f"`pipe train {formatting.command(path)} --resume`."
             )
-    words.conclude(trainer.position, settings)
+    progress.conclude(trainer.position, settings)
     return path
 
 
@@ -79,7 +79,7 @@ def _train(
             tally = trainer.position.tally
             saved_at = tally.seconds
             for must_stop in trainer.rest_of_epoch(stop, log_every):
-                words.report_step(trainer, settings, log_every)
+                progress.report_step(trainer, settings, log_every)
                 if must_stop or tally.seconds - saved_at > _SECONDS_BETWEEN_SAVES:
                     keeper.save(trainer.checkpoint())
                     saved_at = tally.seconds
@@ -93,7 +93,7 @@ def _train(
                 return False
             if isinstance(trainer.model, PatchVae) and trainer.position.is_at_best:
                 keeper.draw(trainer.model, team.device)
-            words.report_epoch(trainer.position, settings)
+            progress.report_epoch(trainer.position, settings)
         return not any(team.gather(stop.is_set()))
 
 

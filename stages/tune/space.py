@@ -12,7 +12,7 @@ from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES, UINT8, Preprocess
 from pipeline.results.records import Row
 from pipeline.system import environment
-from stages.options import AUTO, RunOptions, device_for
+from stages.common.options import AUTO, RunOptions, device_for
 
 # A batch of this many pixels hides the cost of a call, and on a CPU still fits in the caches.
 _PIXELS_IN_A_BATCH = {"cpu": 4 * 224 * 224, "gpu": 64 * 224 * 224}

@@ -15,9 +15,9 @@ from stages.cli.flags import (
     switch,
 )
 from stages.cli.terminal import Terminal
-from stages.exporter import Artifact, budget_error
-from stages.job import Inputs, Job
-from stages.options import DataOptions, Destination, device_for, one
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Artifact, budget_error
+from stages.common.options import DataOptions, Destination, device_for, one
 from stages.pack.options import STANDALONE
 
 

@@ -11,9 +11,9 @@ from stages import compare, explain, report
 from stages.cli import findings, flags
 from stages.cli.flags import BundleFlags, DataFlags, MakeFlags, RunFlags, require_writable
 from stages.cli.terminal import Terminal, short
-from stages.exporter import Exporter
-from stages.job import Inputs, Job
-from stages.options import one
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Exporter
+from stages.common.options import one
 
 
 def explain_command(

@@ -18,8 +18,8 @@ from stages.cli.flags import (
     require_writable,
 )
 from stages.cli.terminal import Terminal, short
-from stages.exporter import Artifact, Exporter
-from stages.job import Inputs, Job
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Artifact, Exporter
 
 
 def tune_command(

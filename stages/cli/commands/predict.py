@@ -15,9 +15,9 @@ from stages.cli.flags import (
     require_writable,
 )
 from stages.cli.terminal import Terminal
-from stages.exporter import Exporter
-from stages.job import Inputs, Job
-from stages.options import one
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Exporter
+from stages.common.options import one
 
 
 def predict_command(

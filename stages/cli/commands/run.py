@@ -22,8 +22,8 @@ from stages.cli.flags import (
 )
 from stages.cli.terminal import Terminal
 from stages.cli.training_flags import TrainingFlags
-from stages.job import Inputs, Job
-from stages.options import DEFAULT_TIMEOUT, Selection
+from stages.common.context import Inputs, Job
+from stages.common.options import DEFAULT_TIMEOUT, Selection
 
 
 def run_command(

@@ -12,9 +12,9 @@ from stages.cli import flags, speeds
 from stages.cli.flags import BundleFlags, MakeFlags, PreprocessFlags, RunFlags, TimingFlags, option, switch
 from stages.cli.terminal import Terminal
 from stages.cli.training_flags import Augment, FeedingFlags, Nproc, StepFlags, TrainingFlags, augmentations
-from stages.exporter import Exporter
-from stages.job import Inputs, Job
-from stages.options import DataOptions, one
+from stages.common.context import Inputs, Job
+from stages.common.exporter import Exporter
+from stages.common.options import DataOptions, one
 from stages.train import TrainOptions
 
 

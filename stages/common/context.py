@@ -10,7 +10,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Data, Dataset
 from pipeline.data.sources import FAKE, NAMES, open_data
 from pipeline.errors import BadInput
-from stages.options import DataOptions, MakeOptions
+from stages.common.options import DataOptions, MakeOptions
 
 
 class Inputs:

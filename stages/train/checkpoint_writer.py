@@ -26,7 +26,7 @@ from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Position
 from pipeline.training.settings import TrainSettings
 from pipeline.training.tensorboard import Board
-from stages.train.start import Start
+from stages.train.model_init import Start
 
 CONFIG = "train.toml"
 _DRAWN = 12

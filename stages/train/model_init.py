@@ -25,7 +25,7 @@ from pipeline.models.zoo.pretrained import Pretrained
 from pipeline.system.distributed.process_group import Team
 from pipeline.training import checkpoints, imagenet_example
 from pipeline.training.checkpoints import Checkpoint
-from stages.train import defaults, live
+from stages.train import defaults, user_module
 from stages.train.options import TrainOptions
 
 
@@ -76,9 +76,14 @@ def _live(
             )
     else:
         size = options.preprocess.size or (defaults.usual_size(images) if defaults.is_small(images) else None)
-        manifest, resumed = live.manifest_of(module, labels, replace(options.preprocess, size=size)), None
+        manifest, resumed = (
+            user_module.manifest_of(module, labels, replace(options.preprocess, size=size)),
+            None,
+        )
     model = copy.deepcopy(module).to("cpu")
-    return Start(model, manifest, checkpoint=resumed, serialise=partial(live.serialise, module, manifest))
+    return Start(
+        model, manifest, checkpoint=resumed, serialise=partial(user_module.serialise, module, manifest)
+    )
 
 
 def _autoencoder(options: TrainOptions) -> Start:

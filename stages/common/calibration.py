@@ -8,7 +8,7 @@ from pipeline.bundle.splits import CALIBRATION, PRECISION_JUDGING
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput, Unavailable
-from stages.job import Job
+from stages.common.context import Job
 
 _ROLES = (CALIBRATION, PRECISION_JUDGING)
 

@@ -19,8 +19,8 @@ from pipeline.int8.recipe import Int8Recipe
 from pipeline.measure.budget import DEFAULT_BUDGET, Judge
 from pipeline.onnx_io.contract import FORMS, INPUT, Form
 from pipeline.onnx_io.ort_session import open_session
-from stages.calibration import Calibration
-from stages.options import MakeOptions
+from stages.common.calibration import Calibration
+from stages.common.options import MakeOptions
 
 if TYPE_CHECKING:
     import onnx

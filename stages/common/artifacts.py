@@ -13,7 +13,7 @@ from pipeline.images.preprocessing import Preprocess
 from pipeline.onnx_io.contract import Form
 from pipeline.system.devices import nvidia_gpus
 from stages.build import plan
-from stages.exporter import Artifact, Exporter, budget_error
+from stages.common.exporter import Artifact, Exporter, budget_error
 
 _BATCHES_HELD = 4
 

@@ -22,9 +22,9 @@ from pipeline.onnx_io import contract
 from pipeline.onnx_io.contract import FORMS, FP16, FP32, Form
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
-from stages import int8
-from stages.calibration import Calibration
-from stages.job import Job
+from stages.common import int8
+from stages.common.calibration import Calibration
+from stages.common.context import Job
 
 if TYPE_CHECKING:
     from torch import nn

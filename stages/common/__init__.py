@@ -1,0 +1,1 @@
+"""What the stages share: options, the context and the artifact store."""
