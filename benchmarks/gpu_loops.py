@@ -14,12 +14,12 @@ import numpy as np
 
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.engines.streams import Streams
 from pipeline.errors import PipeError
 from pipeline.feeds.registry import default_feed, open_feed
 from pipeline.images.augmentation import MIRROR, RESIZED_CROP
-from pipeline.measure.clock import Span, rate
+from pipeline.measure.clock import Duration, rate
 from pipeline.system import environment
 from pipeline.system.devices import Device
 
@@ -52,17 +52,17 @@ def _batch(bundle: Path, photos: Path, size: int) -> Any:
 
 
 class BareTorch(_Bare):
-    def __init__(self, bundle: Path, photos: Path, setting: Setting, artifact: Path) -> None:
+    def __init__(self, bundle: Path, photos: Path, config: RunConfig, artifact: Path) -> None:
         import safetensors.torch
         import torch
         import torchvision
 
         torch.backends.cudnn.benchmark = True
-        device, dtype = setting.device.kind, torch.float16 if setting.precision == "fp16" else torch.float32
+        device, dtype = config.device.kind, torch.float16 if config.precision == "fp16" else torch.float32
         model = torchvision.models.resnet50().eval()
         model.load_state_dict(safetensors.torch.load_file(artifact))
         model = model.to(device, dtype, memory_format=torch.channels_last)
-        images = torch.from_numpy(_batch(bundle, photos, setting.batch_size)).to(device)
+        images = torch.from_numpy(_batch(bundle, photos, config.batch_size)).to(device)
         self._run = self._forward = torch.inference_mode()(
             lambda: model(images.to(dtype, memory_format=torch.channels_last)).float()
         )
@@ -75,11 +75,11 @@ class BareTorch(_Bare):
 
 
 class BareOrt(_Bare):
-    def __init__(self, bundle: Path, photos: Path, setting: Setting, artifact: Path) -> None:
+    def __init__(self, bundle: Path, photos: Path, config: RunConfig, artifact: Path) -> None:
         import onnxruntime as ort
 
-        device, options = setting.device.kind, ort.SessionOptions()
-        options.add_free_dimension_override_by_name("batch", setting.batch_size)
+        device, options = config.device.kind, ort.SessionOptions()
+        options.add_free_dimension_override_by_name("batch", config.batch_size)
         on_cuda = [("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]
         if device == "cuda":
             ort.preload_dlls()
@@ -88,9 +88,9 @@ class BareOrt(_Bare):
         )
         if not session.get_providers()[0].lower().startswith(device):
             raise PipeError("The bare session fell back to the CPU.")
-        self._images = ort.OrtValue.ortvalue_from_numpy(_batch(bundle, photos, setting.batch_size), device)
+        self._images = ort.OrtValue.ortvalue_from_numpy(_batch(bundle, photos, config.batch_size), device)
         self._logits = ort.OrtValue.ortvalue_from_shape_and_type(
-            [setting.batch_size, 1000], np.float32, device
+            [config.batch_size, 1000], np.float32, device
         )
         binding = session.io_binding()
         binding.bind_ortvalue_input("images", self._images)
@@ -104,8 +104,8 @@ class BareOrt(_Bare):
 
 
 class Trtexec:
-    def __init__(self, bundle: Path, photos: Path, setting: Setting, artifact: Path, program: str) -> None:
-        images, raw = _batch(bundle, photos, setting.batch_size), bundle / "images.raw"
+    def __init__(self, bundle: Path, photos: Path, config: RunConfig, artifact: Path, program: str) -> None:
+        images, raw = _batch(bundle, photos, config.batch_size), bundle / "images.raw"
         images.tofile(raw)
         self._command = [
             *(program, f"--loadEngine={artifact}", f"--shapes=images:{'x'.join(map(str, images.shape))}"),
@@ -135,9 +135,9 @@ class _Rate:
 class Fed(_Rate):
     """DALI into an engine, or either alone."""
 
-    def __init__(self, bundle: Path, photos: Path, setting: Setting, artifact: Path, way: str) -> None:
-        self._streams, self._way = Streams(setting, Bundle(bundle), artifact), way
-        self._size, images = setting.batch_size, open_data(str(photos)).first_of()
+    def __init__(self, bundle: Path, photos: Path, config: RunConfig, artifact: Path, way: str) -> None:
+        self._streams, self._way = Streams(config, Bundle(bundle), artifact), way
+        self._size, images = config.batch_size, open_data(str(photos)).first_of()
         batches = self._streams.feed("dali", images).batches(np.arange(self._size * 50_000) % len(images))
         if way == "engine":
             self._streams.put(next(batches).whole())
@@ -148,7 +148,7 @@ class Fed(_Rate):
 
     def turn(self) -> float:
         if self._way == "engine":
-            return rate(self._size, self._streams.time(Span(2, _RATE_SECONDS)))
+            return rate(self._size, self._streams.time(Duration(2, _RATE_SECONDS)))
         return super().turn()
 
 
@@ -164,8 +164,8 @@ class PlainTraining(_Rate):
 
         torch.backends.cudnn.benchmark = True
         steps = transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip(), transforms.ToTensor()
-        normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-        images = datasets.ImageFolder(photos, transforms.Compose([*steps, normalise]))
+        normalize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        images = datasets.ImageFolder(photos, transforms.Compose([*steps, normalize]))
         endless = torch.utils.data.RandomSampler(images, num_samples=batch_size * 10_000)
         loader = torch.utils.data.DataLoader(
             images,
@@ -193,12 +193,12 @@ class PipeTraining(_Rate):
 
     def _train(self, photos: Path, device: Device, side: int, batch_size: int) -> Iterator[int]:
         from pipeline.engines.pytorch import torch_device
-        from pipeline.feeds.tensors import Streamed
+        from pipeline.feeds.tensors import StreamingLoader
         from pipeline.models.zoo import registry
-        from pipeline.system.distributed.dist_info import Seat
-        from pipeline.system.distributed.process_group import Team
+        from pipeline.system.distributed.dist_info import DistInfo
+        from pipeline.system.distributed.process_group import ProcessGroup
         from pipeline.training import runtime
-        from pipeline.training.history import Position
+        from pipeline.training.history import TrainState
         from pipeline.training.loop import Labelled, Trainer
         from pipeline.training.settings import TrainSettings
         from stages.train import defaults
@@ -216,14 +216,17 @@ class PipeTraining(_Rate):
         settings = TrainSettings(
             batch_size=batch_size, lr=0.01, augment=(RESIZED_CROP, MIRROR), precision=precision
         )
-        feed = Streamed(open_feed(default_feed(), images, preprocess, batch_size, device), place)
+        feed = StreamingLoader(open_feed(default_feed(), images, preprocess, batch_size, device), place)
         with runtime.prepared(environment.default_threads()):
             trainer = Trainer(
-                model, Labelled(feed, images.targets, preprocess.size), settings, Team(Seat(), place)
+                model,
+                Labelled(feed, images.targets, preprocess.size),
+                settings,
+                ProcessGroup(DistInfo(), place),
             )
             while True:
                 counted = 0.0
                 for _ in trainer.rest_of_epoch(Event()):
                     yield int(trainer.position.tally.images - counted)
                     counted = trainer.position.tally.images
-                trainer.position = Position()
+                trainer.position = TrainState()

@@ -14,7 +14,7 @@ from pipeline.bundle import workspace
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import require
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import Unavailable
@@ -55,22 +55,20 @@ class Races:
 
     def _fed(self) -> None:
         FEEDS["dali"].require()
-        setting = self._setting(next(filter(self._can_run, ("trt", "ort")), "torch"))
+        config = self._config(next(filter(self._can_run, ("trt", "ort")), "torch"))
         given = (
             self._bundle.path,
             self._photos,
-            setting,
-            artifact_for(Exporter(Job(self._bundle)), setting).path,
+            config,
+            artifact_for(Exporter(Job(self._bundle)), config).path,
         )
         ways = ("together", "feed", "engine")
         rates = race_loops({way: (gpu_loops.Fed, *given, way) for way in ways}, _ROUNDS)
         slower = list(map(min, rates["feed"], rates["engine"]))
-        self._board.ratio(
-            f"{setting}, files to labels: the slower part", rates["together"], slower, least=0.9
-        )
+        self._board.ratio(f"{config}, files to labels: the slower part", rates["together"], slower, least=0.9)
 
     def _training(self) -> None:
-        require(self._setting("torch"))
+        require(self._config("torch"))
         given = self._photos, self._device, self._side, 4 * self._batch
         rates = race_loops(
             {"pipe": (gpu_loops.PipeTraining, *given), "plain": (gpu_loops.PlainTraining, *given)}, 4
@@ -78,25 +76,25 @@ class Races:
         self._board.ratio("training, images/s: a plain fp32 loop", rates["pipe"], rates["plain"], least=2.5)
 
     def _against(self, peer: str, engine: str, loop: type, *more: object) -> None:
-        setting = self._setting(engine)
-        require(setting)
+        config = self._config(engine)
+        require(config)
         given = (
             self._bundle.path,
             self._photos,
-            setting,
-            artifact_for(Exporter(Job(self._bundle)), setting).path,
+            config,
+            artifact_for(Exporter(Job(self._bundle)), config).path,
         )
         times = race_loops(
             {"pipe": (BenchRow, *given), "peer": (loop, *given, *more)}, 3 if more else _ROUNDS
         )
-        self._board.ratio(f"{setting}, ms: {peer}", times["pipe"], times["peer"], 0.97, 1.03)
+        self._board.ratio(f"{config}, ms: {peer}", times["pipe"], times["peer"], 0.97, 1.03)
 
-    def _setting(self, engine: str) -> Setting:
-        return Setting(engine, self._device, self._precision, self._batch)
+    def _config(self, engine: str) -> RunConfig:
+        return RunConfig(engine, self._device, self._precision, self._batch)
 
     def _can_run(self, engine: str) -> bool:
         try:
-            require(self._setting(engine))
+            require(self._config(engine))
         except Unavailable:
             return False
         return True
@@ -130,5 +128,5 @@ def _seeded_resnet50(path: Path, side: int) -> Bundle:
         if isinstance(module, torch.nn.BatchNorm2d):
             module.weight.data.clamp_(min=0.1)  # but not so that an exporter could drop the block
     bundle = Bundle.create(path, Manifest(architecture, None, replace(preprocess, size=(side, side))))
-    weights.store(bundle, weights.serialise(model.state_dict()))
+    weights.store(bundle, weights.serialize(model.state_dict()))
     return bundle

@@ -22,9 +22,9 @@ import peers
 from turns import PIPE, Scoreboard, cost_of, race_loops, race_streams
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.images.reading import find_images
-from pipeline.measure.budget import Judge
+from pipeline.measure.budget import AccuracyEstimator
 from pipeline.results import tuning
 from pipeline.results.records import Row
 from pipeline.system import environment
@@ -75,7 +75,7 @@ class Races:
                 pipe("tune", self.bundle, "--objective", objective, "--device", "cpu", "--split", "train")
         for each in tuning.stored(Bundle(self.bundle)):
             self.tunings[each.objective] = each
-            print(f"  tuned for {each.objective}: {Row.of(each.setting, each.feed).id}")
+            print(f"  tuned for {each.objective}: {Row.of(each.config, each.feed).id}")
 
     def throughput(self) -> None:
         ours = [
@@ -96,7 +96,7 @@ class Races:
 
     def latency(self) -> None:
         tuned = self.tunings[tuning.LATENCY]
-        ours = loops.BenchRow, self.bundle, self.photos, tuned.setting, self.bundle / tuned.file
+        ours = loops.BenchRow, self.bundle, self.photos, tuned.config, self.bundle / tuned.file
         theirs = {n: (loops.Peer, n, self.model, self.work, self.photos) for n in ("openvino", "ort", "timm")}
         times = race_loops({"pipe": ours, **theirs}, 4 * self.rounds)
         fastest = min(theirs, key=lambda name: statistics.median(times[name]))
@@ -104,7 +104,7 @@ class Races:
 
     def overhead(self) -> None:
         for engine, size in (("ort", 1), ("ort", 8), ("openvino", 1), ("openvino", 8)):
-            ours = loops.BenchRow, self.bundle, self.photos, Setting(engine, CPU, "int8", size), self.int8
+            ours = loops.BenchRow, self.bundle, self.photos, RunConfig(engine, CPU, "int8", size), self.int8
             bare = loops.Bare, engine, self.int8, size, self.model, self.photos
             times = race_loops({"pipe": ours, "bare": bare}, 3 * self.rounds)
             self.board.ratio(
@@ -115,7 +115,7 @@ class Races:
         files = [self.work / peers.FP32, self.int8, self.work / peers.NNCF]
         with Worker(loops.Chores) as chores:
             exact, *rounded = chores.call("logits", files, self.model, self.data / "val")
-        ours, theirs = map(Judge(exact), rounded)
+        ours, theirs = map(AccuracyEstimator(exact), rounded)
         changed = [round((1 - each.agreement) * each.images) for each in (ours, theirs)]
         self.board.ratio("labels that int8 changes: NNCF", changed[:1], changed[1:], most=0.75)
         self.board.ratio("divergence from fp32: NNCF", [ours.divergence], [theirs.divergence], most=1)
@@ -157,8 +157,8 @@ class Races:
 
     def limit(self) -> None:
         work, tuned = pipe("summary", self.bundle)["multiply_adds"], self.tunings[tuning.THROUGHPUT]
-        setting, fp32 = tuned.setting, Setting("ort", CPU, "fp32", 4)
-        for each, file in ((fp32, "onnx/fp32.onnx"), (setting, tuned.file)):
+        config, fp32 = tuned.config, RunConfig("ort", CPU, "fp32", 4)
+        for each, file in ((fp32, "onnx/fp32.onnx"), (config, tuned.file)):
             row = loops.BenchRow, self.bundle, self.photos, each, self.bundle / file
             ours, most = map(
                 np.array, race_loops({"row": row, "product": [loops.Product]}, 2 * self.rounds).values()

@@ -11,9 +11,9 @@ import peers
 
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.feeds.registry import open_feed
-from pipeline.measure.clock import Span
+from pipeline.measure.clock import Duration
 from stages.bench.runner import RowRunner, Workload
 from stages.common.options import Timing
 
@@ -23,13 +23,13 @@ _TURN_SECONDS = 0.25
 class BenchRow:
     """The process that `pipe bench` runs for a row, here taking its turns with a peer's."""
 
-    def __init__(self, bundle: Path, folder: Path, setting: Setting, artifact: Path) -> None:
-        images = open_data(str(folder)).first_of().sample(setting.batch_size)
-        self._row = RowRunner(Workload(bundle, images, None, None), setting, "pillow", artifact)
+    def __init__(self, bundle: Path, folder: Path, config: RunConfig, artifact: Path) -> None:
+        images = open_data(str(folder)).first_of().sample(config.batch_size)
+        self._row = RowRunner(Workload(bundle, images, None, None), config, "pillow", artifact)
         self._row.warm_up(Timing())
 
     def turn(self) -> float:
-        return 1000 * statistics.median(self._row.time_engine(Span(2, _TURN_SECONDS)))
+        return 1000 * statistics.median(self._row.time_engine(Duration(2, _TURN_SECONDS)))
 
 
 class _Loop:

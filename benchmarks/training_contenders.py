@@ -12,16 +12,16 @@ from torch.nn import functional
 
 from pipeline.data.sources import open_data
 from pipeline.feeds.dataloader import TorchLoader
-from pipeline.feeds.device_cache import Resident
+from pipeline.feeds.device_cache import DeviceCachedLoader
 from pipeline.feeds.registry import open_feed
-from pipeline.feeds.tensors import Streamed
+from pipeline.feeds.tensors import StreamingLoader
 from pipeline.images.augmentation import MIRROR, PAD_CROP
 from pipeline.models.zoo.cifar_resnet import PREPROCESS, CifarResNet
 from pipeline.system import environment
-from pipeline.system.distributed.dist_info import Seat
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.dist_info import DistInfo
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import runtime, sampling
-from pipeline.training.history import Position
+from pipeline.training.history import TrainState
 from pipeline.training.loop import Labelled, Trainer
 from pipeline.training.settings import TrainSettings
 from stages.train import defaults
@@ -66,7 +66,7 @@ def pipe_batches(data: str, feed: str) -> Iterator[object]:
     with runtime.prepared(environment.default_threads()):
         training = _labelled(data, feed)
         for epoch in itertools.count(1):
-            share = sampling.epoch_share(training.targets, training.size, SETTINGS, Seat(), epoch)
+            share = sampling.epoch_share(training.targets, training.size, SETTINGS, DistInfo(), epoch)
             yield from training.feed.tensors(*share)
 
 
@@ -75,16 +75,18 @@ def pipe_steps(data: str, precision: str | None = None) -> Iterator[object]:
     usual = defaults.precision(model, SETTINGS.batch_size * 32 * 32, CPU)
     settings = replace(SETTINGS, precision=precision or usual)
     with runtime.prepared(environment.default_threads()):
-        trainer = Trainer(model, _labelled(data, "memory"), settings, Team(Seat(), CPU))
+        trainer = Trainer(model, _labelled(data, "memory"), settings, ProcessGroup(DistInfo(), CPU))
         while True:
             yield from trainer.rest_of_epoch(Event())
-            trainer.position = Position()
+            trainer.position = TrainState()
 
 
 def _labelled(data: str, feed: str) -> Labelled:
     images, size, workers = open_data(data).split("train"), SETTINGS.batch_size, environment.usable_cpus()
     assert images.targets is not None
     if feed == "memory":
-        held = Resident(images, PREPROCESS, size, CPU, workers, SETTINGS.augment)
+        held = DeviceCachedLoader(images, PREPROCESS, size, CPU, workers, SETTINGS.augment)
         return Labelled(held, images.targets, PREPROCESS.size)
-    return Labelled(Streamed(open_feed(feed, images, PREPROCESS, size), CPU), images.targets, PREPROCESS.size)
+    return Labelled(
+        StreamingLoader(open_feed(feed, images, PREPROCESS, size), CPU), images.targets, PREPROCESS.size
+    )

@@ -76,7 +76,7 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def refuse(when: str, **given: object) -> None:
+def reject_flags(when: str, **given: object) -> None:
     for name, value in given.items():
         if value is not None and value is not False:
             raise BadInput(f"{flag_of(name)} applies {when}. Leave it out.")
@@ -102,7 +102,7 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def explained(error: Exception) -> PipeError | None:
+def to_pipe_error(error: Exception) -> PipeError | None:
     """In words that a user can act on, unless it is a bug."""
     if isinstance(error, PipeError):
         return error
@@ -113,11 +113,11 @@ def explained(error: Exception) -> PipeError | None:
     return OutOfMemory() if is_out_of_memory(error) else None
 
 
-def gravest(errors: Iterable[PipeError | None]) -> PipeError | None:
+def most_severe(errors: Iterable[PipeError | None]) -> PipeError | None:
     return max(filter(None, errors), key=lambda error: error.exit_status, default=None)
 
 
-def summarise(error: BaseException) -> str:
+def summarize(error: BaseException) -> str:
     """One line for any exception: ours whole, a library's by its type and first line."""
     if isinstance(error, PipeError):
         return str(error)

@@ -88,12 +88,12 @@ class _Heart:
     last = 0.0
 
 
-def on_pulse(listener: Callable[[], None]) -> None:
+def on_heartbeat(listener: Callable[[], None]) -> None:
     """For the whole process, since pulses come from any thread."""
     _Heart.listener = listener
 
 
-def pulse() -> None:
+def heartbeat() -> None:
     """Long work that has nothing to report says that it is alive. It costs next to nothing."""
     if _Heart.listener and time.monotonic() - _Heart.last > _SECONDS_BETWEEN_PULSES:
         _Heart.last = time.monotonic()

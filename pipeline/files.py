@@ -27,33 +27,33 @@ def sha256(path: Path) -> str:
 
 
 @contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
+def temporary_beside(path: Path) -> Iterator[Path]:
     """A hidden name beside `path` to write to. It is removed unless it was published."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
+    temporary = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
-        yield draft
+        yield temporary
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def remove_drafts_of(path: Path) -> None:
+def remove_temporaries_of(path: Path) -> None:
     """Those that a kill left. Only for the one process that may write `path` just now."""
-    for draft in path.parent.glob(f".draft-{'?' * 8}-{glob.escape(path.name)}"):
-        draft.unlink(missing_ok=True)
+    for temporary in path.parent.glob(f".draft-{'?' * 8}-{glob.escape(path.name)}"):
+        temporary.unlink(missing_ok=True)
 
 
-def publish(draft: Path, path: Path) -> None:
+def atomic_rename(temporary: Path, path: Path) -> None:
     """Put `draft` in the place of `path` in one step, once its bytes are on the disk."""
-    with draft.open("r+b") as file:
+    with temporary.open("r+b") as file:
         os.fsync(file.fileno())
     # Windows replaces no file that is open, as one is for a moment when it is read or scanned.
     for _ in range(_TRIES_ON_WINDOWS if sys.platform == "win32" else 0):
         with suppress(PermissionError):
-            draft.replace(path)
+            temporary.replace(path)
             return
         time.sleep(0.1)
-    draft.replace(path)
+    temporary.replace(path)
 
 
 def read_bytes(path: Path, most_mb: int) -> bytes:
@@ -91,8 +91,8 @@ def matching(paths: Iterable[Path]) -> list[Path]:
 def takes_files(folder: Path) -> bool:
     """By trying: os.access knows nothing of Windows' permissions."""
     try:
-        with draft_of(folder / "trial") as draft:
-            draft.touch()
+        with temporary_beside(folder / "trial") as temporary:
+            temporary.touch()
     except OSError as error:
         return is_disk_full(error)
     return True
@@ -110,9 +110,9 @@ def to_json(document: Any) -> str:
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
-    with draft_of(path) as draft:
-        draft.write_bytes(content)
-        publish(draft, path)
+    with temporary_beside(path) as temporary:
+        temporary.write_bytes(content)
+        atomic_rename(temporary, path)
 
 
 def write_json(path: Path, document: Any) -> None:

@@ -13,12 +13,12 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
 from pipeline.engines.base import MAX_BATCH_SIZE
 from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.errors import BadInput, PipeError, Unavailable, gravest, require_choice, require_range
+from pipeline.errors import BadInput, PipeError, Unavailable, most_severe, require_choice, require_range
 from pipeline.feeds.registry import FEEDS, open_feed
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import IMAGENET, Preprocess, PreprocessChanges
 from pipeline.measure import clock, rounds
-from pipeline.measure.clock import Span
+from pipeline.measure.clock import Duration
 from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 from pipeline.system.worker import Worker
@@ -121,7 +121,7 @@ def bench_feed(data: DataOptions, trials: FeedTrials) -> FeedSpeed:
         "device": str(device),
         "workers": work.workers,
     }
-    return FeedSpeed(workload, rows, gravest(errors))
+    return FeedSpeed(workload, rows, most_severe(errors))
 
 
 def _places(feed: str, device: Device) -> tuple[str, ...]:
@@ -171,7 +171,7 @@ class _Passes:
         from pipeline.feeds import device_cache
         from pipeline.feeds.dataloader import TorchLoader
         from pipeline.feeds.resize_cache import shrink
-        from pipeline.feeds.tensors import Streamed
+        from pipeline.feeds.tensors import StreamingLoader
         from pipeline.training import runtime
 
         device, self._work, self._stack = torch_device(work.device), work, ExitStack()
@@ -189,12 +189,12 @@ class _Passes:
             if name == DATALOADER:
                 return TorchLoader(*given, device, work.workers, kinds)
             if name == "memory":
-                return device_cache.Resident(*given, device, max(work.workers, 1), kinds)
+                return device_cache.DeviceCachedLoader(*given, device, max(work.workers, 1), kinds)
             reduced, place = (
                 shrink(images, work.preprocess, max(work.workers, 1)),
                 work.device if decode == "gpu" else CPU,
             )
-            return Streamed(open_feed(name, reduced, *given[1:], place, work.workers), device)
+            return StreamingLoader(open_feed(name, reduced, *given[1:], place, work.workers), device)
 
         started = time.perf_counter()
         self._feeds = {
@@ -205,7 +205,9 @@ class _Passes:
         return time.perf_counter() - started
 
     def images_per_s(self, name: str) -> float:
-        return clock.rate(len(self._work.images[name]), clock.time_calls(lambda: self._run(name), Span(1)))
+        return clock.rate(
+            len(self._work.images[name]), clock.time_calls(lambda: self._run(name), Duration(1))
+        )
 
     def _run(self, name: str, count: int | None = None) -> None:
         random, images = np.random.default_rng(0), len(self._work.images[name])
@@ -216,5 +218,5 @@ class _Passes:
             else None
         )
         for _ in self._feeds[name].tensors(order, draws):
-            events.pulse()
+            events.heartbeat()
         self._wait()

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import events, files
-from pipeline.bundle.manifest import MadeFrom
+from pipeline.bundle.manifest import Provenance
 from pipeline.engines.base import DEFAULT_BATCH_SIZE, allows_tf32
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.engines.tensorrt.builder import BuildSettings, PlanBuilder
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import FLOAT32
-from pipeline.onnx_io.contract import Form
+from pipeline.onnx_io.contract import OnnxVariant
 from pipeline.system import environment
 from pipeline.system.devices import CUDA, Device, nvidia_gpus, only_visible
 from pipeline.system.worker import Worker
@@ -47,26 +47,26 @@ def plan(
     exporter: Exporter, precision: str, batch_size: int, device: Device, input_type: str = FLOAT32
 ) -> Artifact:
     """The plan for this machine that is tuned for `batch_size`, built first unless it is current."""
-    target, form = tensorrt_library.target(device), Form.of(precision, "tensorrt", input_type)
-    name = f"engines/{Form(precision, 'any', input_type)}-b{batch_size}-{target}.plan"
+    target, form = tensorrt_library.target(device), OnnxVariant.of(precision, "tensorrt", input_type)
+    name = f"engines/{OnnxVariant(precision, 'any', input_type)}-b{batch_size}-{target}.plan"
 
     def make() -> Artifact:
         source, on_gpu = exporter.onnx(form), bool(nvidia_gpus())
         settings = _settings(exporter, name, precision, batch_size)
         bound = tensorrt_library.binding(device) | asdict(settings)
 
-        def write(draft: Path) -> dict[str, Any]:
+        def write(temporary: Path) -> dict[str, Any]:
             events.begin(activity := f"Building the {precision} TensorRT engine")
             timings, env = (
                 files.cache_folder("tensorrt", f"{target}.cache"),
                 only_visible(device) if on_gpu else None,
             )
             with Worker(PlanBuilder, on_gpu, timings, env=env) as builder:
-                tensors = builder.call("build", source.path, draft, settings, activity)
+                tensors = builder.call("build", source.path, temporary, settings, activity)
             judged = {key: value for key, value in source.details.items() if key == "int8"}
             return bound | {"tensors": tensors} | judged
 
-        made_from = MadeFrom(
+        made_from = Provenance(
             {form.file: source.sha256}, bound, environment.versions(tensorrt_library.require())
         )
         return exporter.provide(name, precision, target, made_from, write)

@@ -8,7 +8,7 @@ from pipeline import events
 from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
-from pipeline.measure.paired import ALPHA, Pairs
+from pipeline.measure.paired import ALPHA, PairedCounts
 from pipeline.results import verdict
 from pipeline.results.records import Result, Row
 from pipeline.system import environment
@@ -141,16 +141,18 @@ def _counterpart(row: Row, new: Result) -> Row | None:
     return refed[0] if len(refed) == 1 and row.feed == "dali" and not has_dali else None
 
 
-def _pairs(base: Result, row: Row, new: Result, other: Row) -> Pairs:
+def _pairs(base: Result, row: Row, new: Result, other: Row) -> PairedCounts:
     images, before, after = base.data["images"], base.marks(row), new.marks(other)
     right, net = round((row.top1 or 0) * images), round(((row.top1 or 0) - (other.top1 or 0)) * images)
     # A result without each image's label gives only the totals, which then count as all that changed.
-    gained = Pairs.of(before, after).gained if before is not None and after is not None else 0
+    gained = PairedCounts.of(before, after).gained if before is not None and after is not None else 0
     gained = max(gained, -net)
-    return Pairs(images, right - gained - net, gained + net, gained)
+    return PairedCounts(images, right - gained - net, gained + net, gained)
 
 
-def _compare_accuracy(change: Change, pairs: Pairs, before: float, after: float, limits: Limits) -> None:
+def _compare_accuracy(
+    change: Change, pairs: PairedCounts, before: float, after: float, limits: Limits
+) -> None:
     change.top1 = {
         "base": before,
         "new": after,

@@ -13,12 +13,12 @@ from PIL import Image
 from pipeline import events
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import WHOLE, Dataset
+from pipeline.data.dataset import ALL_SPLIT, Dataset
 from pipeline.data.sources import FAKE, open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require
 from pipeline.engines.tensorrt import library as tensorrt_library
-from pipeline.errors import PipeError, Unavailable, summarise
+from pipeline.errors import PipeError, Unavailable, summarize
 from pipeline.feeds.base import CudaImages
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats, Preprocess
@@ -62,7 +62,7 @@ def doctor() -> list[Check]:
                 checks.append(Check(name, where, "failed", str(error)))
             except Exception as error:  # a broken install is just what is being looked for
                 advice = "Install pipe again in a fresh virtual environment."
-                checks.append(Check(name, where, "failed", f"{summarise(error)}. {advice}"))
+                checks.append(Check(name, where, "failed", f"{summarize(error)}. {advice}"))
     return checks
 
 
@@ -70,7 +70,7 @@ def _trials(folder: Path) -> Iterator[tuple[str, Device | None, Callable[[], str
     model = _TinyModel(folder / "bundle")
     for name, engine in ENGINES.items():
         for device in (device for device in DEVICES if device.kind in engine.precisions):
-            yield name, device, partial(model.try_engine, Setting(name, device, "fp32", _BATCH))
+            yield name, device, partial(model.try_engine, RunConfig(name, device, "fp32", _BATCH))
     yield "trt build", None, model.try_build
     photo = folder / "photo.jpg"
     Image.new("RGB", (96, 64), _COLOUR).save(photo, quality=95)
@@ -83,14 +83,14 @@ class _TinyModel:
         self._path = path
         self._exporter: Exporter | None = None
 
-    def try_engine(self, setting: Setting) -> str:
-        require(setting)
+    def try_engine(self, config: RunConfig) -> str:
+        require(config)
         from pipeline.convert.parity import LIMITS, relative_error
 
         exporter = self._prepared()
         with Worker(_Probe) as probe:
             logits = probe.call(
-                "infer", setting, self._path, artifact_for(exporter, setting).path, self._images
+                "infer", config, self._path, artifact_for(exporter, config).path, self._images
             )
         if not (error := relative_error(logits, self._expected)) <= LIMITS["fp32"]:
             raise PipeError(f"Its logits are off by {error:.1%}. Update the driver and the package.")
@@ -111,7 +111,7 @@ class _TinyModel:
             architecture, preprocess = registry.describe("cifar_resnet8", classes=10)
             model = registry.build(architecture).eval()
             bundle = Bundle.create(self._path, Manifest(architecture, None, preprocess))
-            weights.store(bundle, weights.serialise(model.state_dict()))
+            weights.store(bundle, weights.serialize(model.state_dict()))
             images = open_data(FAKE).first_of().sample(_BATCH)
             self._images = np.asarray(next(open_feed("pillow", images, preprocess, _BATCH).batches()).images)
             self._expected = model(torch.from_numpy(self._images)).detach().numpy()
@@ -130,12 +130,12 @@ def _try_feed(feed: str, device: Device, photo: Path) -> str:
 
 
 class _Probe:
-    def infer(self, setting: Setting, bundle: Path, artifact: Path, images: Floats) -> Floats:
-        return ENGINES[setting.engine].open(setting, Bundle(bundle), artifact).infer(images)
+    def infer(self, config: RunConfig, bundle: Path, artifact: Path, images: Floats) -> Floats:
+        return ENGINES[config.engine].open(config, Bundle(bundle), artifact).infer(images)
 
     def decode(self, feed: str, device: Device, photo: Path) -> Floats:
         in_grey_levels = Preprocess((32, 32), mean=(0, 0, 0), std=(1, 1, 1), pixel_range=255)
-        opened = open_feed(feed, Dataset("doctor", WHOLE, [str(photo)]), in_grey_levels, 1, device)
+        opened = open_feed(feed, Dataset("doctor", ALL_SPLIT, [str(photo)]), in_grey_levels, 1, device)
         images = next(opened.batches()).whole()
         if opened.decoder_failures:
             raise PipeError("It cannot decode a plain JPEG. Update the driver, and install it again.")

@@ -10,10 +10,10 @@ import numpy as np
 from pipeline import events, files
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import WHOLE, Dataset
+from pipeline.data.dataset import ALL_SPLIT, Dataset
 from pipeline.data.sources import DIGITS
-from pipeline.engines.base import Setting
-from pipeline.engines.registry import ENGINES, objection
+from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import ENGINES, unsupported_reason
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS
@@ -58,10 +58,10 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Way:
+class PredictConfig:
     """How the images are run."""
 
-    setting: Setting
+    config: RunConfig
     feed: str
     tuned: bool = False
 
@@ -98,7 +98,7 @@ def choose_bundle(path: Path | None) -> Bundle:
     return load(DEFAULT_MODEL, LoadOptions())
 
 
-def choose_way(exporter: Exporter, named: Setting | None, images: Listing) -> Way:
+def choose_way(exporter: Exporter, named: RunConfig | None, images: Listing) -> PredictConfig:
     """What was named; or else the tuning, if there is enough work to pay for its start-up."""
     feeds = exporter.job.inputs.options.feeds
     if named is None and not feeds:
@@ -107,17 +107,17 @@ def choose_way(exporter: Exporter, named: Setting | None, images: Listing) -> Wa
             return images.count is None or images.count >= found.startup_s * found.fed_images_per_s
 
         if found := next(usable_tunings(exporter, suits=pays), None):
-            events.note(f"Using the tuned setting, {found.setting}. For fp32, add --precision fp32.")
-            return Way(found.setting, found.feed, tuned=True)
-    setting = named or RunOptions().setting()
-    if reason := objection(setting):
+            events.note(f"Using the tuned setting, {found.config}. For fp32, add --precision fp32.")
+            return PredictConfig(found.config, found.feed, tuned=True)
+    config = named or RunOptions().config()
+    if reason := unsupported_reason(config):
         raise BadInput(reason)
-    if ENGINES[setting.engine].reads != "plan":  # a plan for so few images would have to be built anew
-        setting = replace(
-            setting, batch_size=min(setting.batch_size, images.at_least), brief=images.at_least <= _FEW
+    if ENGINES[config.engine].reads != "plan":  # a plan for so few images would have to be built anew
+        config = replace(
+            config, batch_size=min(config.batch_size, images.at_least), brief=images.at_least <= _FEW
         )
     # Pillow unless told otherwise: it starts at once, and gives the pixels that the model's authors used.
-    return Way(setting, feeds[0] if feeds else "pillow")
+    return PredictConfig(config, feeds[0] if feeds else "pillow")
 
 
 def usable_tunings(
@@ -133,7 +133,7 @@ def usable_tunings(
 
 def _was_lost(bundle: Bundle, found: Tuning) -> bool:
     """The scored images have the last word over the judging ones."""
-    name = Row.of(found.setting, found.feed).id
+    name = Row.of(found.config, found.feed).id
     rows = (each.result.row(name) for each in result_files.all_in(bundle))
     row = next((row for row in rows if row and row.verdict and result_files.is_current(bundle, row)), None)
     if row and row.verdict == "lost":
@@ -144,13 +144,13 @@ def _was_lost(bundle: Bundle, found: Tuning) -> bool:
     return False
 
 
-def predict(exporter: Exporter, images: Listing, way: Way, top: int = 5) -> Iterator[Prediction]:
+def predict(exporter: Exporter, images: Listing, way: PredictConfig, top: int = 5) -> Iterator[Prediction]:
     """One prediction for each image, in order, as each batch is done."""
-    bundle, setting, workers = exporter.bundle, way.setting, exporter.job.inputs.options.workers
+    bundle, config, workers = exporter.bundle, way.config, exporter.job.inputs.options.workers
     FEEDS[way.feed].require()
-    streams = Streams(setting, bundle, artifact_for(exporter, setting).path)
+    streams = Streams(config, bundle, artifact_for(exporter, config).path)
     for part in images.parts():
-        feed = streams.feed(way.feed, Dataset("images", WHOLE, part), workers)
+        feed = streams.feed(way.feed, Dataset("images", ALL_SPLIT, part), workers)
         for batch, outputs in streams.infer(feed.batches()):
             for index, logits in zip(batch.indices, outputs, strict=True):
                 error = batch.unreadable.get(index)

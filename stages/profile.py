@@ -15,13 +15,13 @@ import numpy as np
 from pipeline import events, files
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.workspace import ARTIFACTS
-from pipeline.data.dataset import Data, Dataset
-from pipeline.engines.base import Setting
-from pipeline.engines.registry import ENGINES, objection
+from pipeline.data.dataset import Dataset, DatasetSplits
+from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import ENGINES, unsupported_reason
 from pipeline.errors import BadInput, Unavailable, require_range
 from pipeline.feeds.registry import default_feed, open_feed
 from pipeline.measure import clock
-from pipeline.measure.clock import Span
+from pipeline.measure.clock import Duration
 from pipeline.profiling.records import Detail, Operator, Profile
 from pipeline.system.devices import Device
 from pipeline.system.worker import Worker
@@ -30,7 +30,7 @@ from stages.common.exporter import Exporter
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:
-    from pipeline.system.distributed.process_group import Team
+    from pipeline.system.distributed.process_group import ProcessGroup
 
 DEFAULT_TRACE = ARTIFACTS / "profile.trace.json"
 Mark = Callable[[str], AbstractContextManager[object]]
@@ -69,29 +69,27 @@ class Profiled:
     python_stats: str | None = None
 
 
-def profile_inference(exporter: Exporter, setting: Setting, options: ProfileOptions) -> Profiled:
-    if reason := objection(setting) or (
-        setting.streams > 1 and "A profile follows one stream. Leave out --streams."
+def profile_inference(exporter: Exporter, config: RunConfig, options: ProfileOptions) -> Profiled:
+    if reason := unsupported_reason(config) or (
+        config.streams > 1 and "A profile follows one stream. Leave out --streams."
     ):
         raise BadInput(reason)
-    _require_cuda_for(options, setting.device)
-    if ENGINES[setting.engine].reads != "weights" and options.detail.stacks:
-        events.note(f"{setting.engine} runs no Python, so it has no stacks.")
-    if setting.engine in ("trt", "openvino"):
-        events.note(f"{setting.engine} tells each layer's mean time, but no memory or shapes.")
-    if setting.engine == "ort" and setting.device.kind != "cpu" and not options.nsight:
-        events.warn(
-            f"On {setting.device}, ONNX Runtime times how long each node takes to launch, not to run."
-        )
+    _require_cuda_for(options, config.device)
+    if ENGINES[config.engine].reads != "weights" and options.detail.stacks:
+        events.note(f"{config.engine} runs no Python, so it has no stacks.")
+    if config.engine in ("trt", "openvino"):
+        events.note(f"{config.engine} tells each layer's mean time, but no memory or shapes.")
+    if config.engine == "ort" and config.device.kind != "cpu" and not options.nsight:
+        events.warn(f"On {config.device}, ONNX Runtime times how long each node takes to launch, not to run.")
     # A graph is one launch, in which no profiler can tell the layers apart.
-    setting, job = replace(setting, profiled=not options.nsight, cuda_graphs=False), exporter.job
-    images = (job.timed_on).sample(setting.batch_size)
+    config, job = replace(config, profiled=not options.nsight, cuda_graphs=False), exporter.job
+    images = (job.timed_on).sample(config.batch_size)
     artifact, feed = (
-        artifact_for(exporter, setting).path,
+        artifact_for(exporter, config).path,
         next(iter(job.inputs.options.feeds), default_feed()),
     )
-    events.begin(f"Profiling {setting}")
-    with Worker(_Inference, setting, exporter.bundle.path, artifact, feed, images) as worker:
+    events.begin(f"Profiling {config}")
+    with Worker(_Inference, config, exporter.bundle.path, artifact, feed, images) as worker:
         found: Profiled = worker.call("profile", options)
     return found
 
@@ -102,24 +100,24 @@ def profile_training(training: TrainOptions, options: ProfileOptions) -> Profile
 
 
 class _Inference:
-    def __init__(self, setting: Setting, path: Path, artifact: Path, feed: str, images: Dataset) -> None:
-        self._setting, self._bundle = setting, Bundle(path)
-        self._runner = ENGINES[setting.engine].open(setting, self._bundle, artifact)
+    def __init__(self, config: RunConfig, path: Path, artifact: Path, feed: str, images: Dataset) -> None:
+        self._config, self._bundle = config, Bundle(path)
+        self._runner = ENGINES[config.engine].open(config, self._bundle, artifact)
         self._feed = open_feed(
             feed,
             images,
             self._bundle.preprocess,
-            setting.batch_size,
-            setting.device,
+            config.batch_size,
+            config.device,
             None,
-            setting.input_type,
+            config.input_type,
         )
 
     def profile(self, options: ProfileOptions) -> Profiled:
-        setting, runner = self._setting, self._runner
+        config, runner = self._config, self._runner
 
         def from_files(runs: int) -> int:
-            for batch in self._feed.batches(np.arange(runs * setting.batch_size) % len(self._feed.dataset)):
+            for batch in self._feed.batches(np.arange(runs * config.batch_size) % len(self._feed.dataset)):
                 runner.infer(batch.whole())
             return runs
 
@@ -134,19 +132,21 @@ class _Inference:
             "architecture": self._bundle.manifest.architecture.name,
             "size": self._bundle.preprocess.size,
         }
-        workload |= {name: getattr(setting, name) for name in ("engine", "precision", "batch_size")} | {
-            "device": str(setting.device)
+        workload |= {name: getattr(config, name) for name in ("engine", "precision", "batch_size")} | {
+            "device": str(config.device)
         }
         return _profiled(workload, in_place, lambda: runner.profile(options.detail), from_files, options)
 
 
-def _training(options: ProfileOptions, training: TrainOptions, data: Data, team: "Team") -> Profiled:
+def _training(
+    options: ProfileOptions, training: TrainOptions, data: DatasetSplits, team: "ProcessGroup"
+) -> Profiled:
     from pipeline.profiling import of_torch
     from pipeline.training import runtime
-    from pipeline.training.loop import Manner
+    from pipeline.training.loop import StepOptions
     from stages.bench_train import steps
 
-    manner = Manner(phase=_mark_for(options) if options.nsight else of_torch.phase)
+    manner = StepOptions(phase=_mark_for(options) if options.nsight else of_torch.phase)
     stepper = steps.Stepper(training, data, team, training.feed, manner)
     if not training.compile:
         of_torch.with_named_layers(stepper.plan.model, *[_mark_for(options)] * options.nsight)
@@ -172,7 +172,7 @@ def _profiled(
     take(options.warmup)
     counts: list[int] = []
     with _watched_from_outside() if options.nsight else nullcontext():
-        (seconds,) = clock.time_calls(lambda: counts.append(take(options.detail.runs)), Span(1))
+        (seconds,) = clock.time_calls(lambda: counts.append(take(options.detail.runs)), Duration(1))
     found = Profiled(workload, 1000 * seconds / counts[0])
     if not options.nsight:
         operators, trace = record()

@@ -9,7 +9,7 @@ from pipeline import events
 from pipeline.data.sources import DIGITS, open_data
 from pipeline.engines.base import DEFAULT_BATCH_SIZE
 from pipeline.engines.tensorrt import library as tensorrt_library
-from pipeline.errors import BadInput, PipeError, Unavailable, gravest
+from pipeline.errors import BadInput, PipeError, Unavailable, most_severe
 from pipeline.results.result_files import Stored
 from pipeline.results.tuning import Tuning
 from pipeline.system.devices import CUDA, Device
@@ -18,7 +18,7 @@ from stages.bench import Outcome, compare_rows
 from stages.build import plan
 from stages.common.context import Job
 from stages.common.exporter import Artifact, Exporter, budget_error
-from stages.common.options import AUTO, DataOptions, RunOptions, Selection, Timing, TuneOptions
+from stages.common.options import AUTO, DataOptions, RowFilter, RunOptions, Timing, TuneOptions
 from stages.train import TrainOptions
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Run:
     report: Path | None
 
 
-def run(job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, selection: Selection) -> Run:
+def run(job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, selection: RowFilter) -> Run:
     """Export, build, tune, benchmark and report. A step that fails is reported, and the rest goes on."""
     exporter, errors = Exporter(job, calibrates_on_data=True), []
 
@@ -67,7 +67,7 @@ def run(job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, sele
         errors += [error] if tuning.max_latency_ms else []
     outcome = compare_rows("run", exporter, options, timing, tunings, selection)
     page = report.write([Stored(outcome.result, outcome.saved_as, job.bundle)]) if outcome.saved_as else None
-    outcome = replace(outcome, error=gravest([outcome.error, *errors]))
+    outcome = replace(outcome, error=most_severe([outcome.error, *errors]))
     return Run(artifacts, next(iter(tunings), None), outcome, page)
 
 

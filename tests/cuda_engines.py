@@ -9,20 +9,20 @@ import torch
 from pipeline.engines import pytorch
 from pipeline.engines.registry import ENGINES
 from pipeline.onnx_io import ort_session
-from pipeline.onnx_io.contract import Form
+from pipeline.onnx_io.contract import OnnxVariant
 from pipeline.onnx_io.ort_session import open_session as on_cpu
 from pipeline.system.cuda import memory
 from pipeline.system.devices import CPU, TF32_OVERRIDE
 from tests import tensorrt_double
 
 
-def open_runner(monkeypatch, cuda, setting, bundle, **how):
-    {"trt": tensorrt_double.install, "ort": _ort, "torch": _torch}[setting.engine](monkeypatch, cuda, **how)
-    return ENGINES[setting.engine].open(setting, bundle, file_for(setting, bundle))
+def open_runner(monkeypatch, cuda, config, bundle, **how):
+    {"trt": tensorrt_double.install, "ort": _ort, "torch": _torch}[config.engine](monkeypatch, cuda, **how)
+    return ENGINES[config.engine].open(config, bundle, file_for(config, bundle))
 
 
-def file_for(setting, bundle):
-    return bundle.path / Form.of(setting.precision, "tensorrt").file
+def file_for(config, bundle):
+    return bundle.path / OnnxVariant.of(config.precision, "tensorrt").file
 
 
 def _ort(monkeypatch, cuda, *, is_capturable=True):

@@ -149,8 +149,8 @@ def ruin_range(bundle, layer, factor):
     scale.CopyFrom(
         onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(scale) * np.float32(factor), scale.name)
     )
-    with bundle.writing(name, record.made_from) as (draft, details):
-        onnx.save(model, draft)
+    with bundle.writing(name, record.made_from) as (temporary, details):
+        onnx.save(model, temporary)
         details.update(record.details)
 
 

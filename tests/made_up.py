@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.measure import clock
 from pipeline.results import recommendation, verdict
 from pipeline.results.records import Result, Row
@@ -25,7 +25,7 @@ def spoiled(labels, share, seed=1):
 
 def row(name, labels, rate, batch_size=32, noise=0.02, seed=0, pace=1.0):
     engine, precision = name.split()
-    made = Row.of(Setting(engine, CPU, precision, batch_size), "pillow")
+    made = Row.of(RunConfig(engine, CPU, precision, batch_size), "pillow")
     rates = pace * rate * np.exp(np.random.default_rng([seed, int(rate)]).normal(0, noise, 10))
     durations = np.repeat(batch_size / rates, 10)
     made.options, made.hardware = {"streams": 1, "input_type": "float32"}, "CPU"

@@ -175,7 +175,7 @@ def test_a_live_module_is_left_as_it_is_and_its_guessed_preprocessing_is_a_warni
     assert "--std" in warning
     assert "--mean" not in warning
     classifier, pixels = Classifier.open(bundle, engine="torch"), np.asarray(photo(16, 16))
-    expected = model.eval()(torch.from_numpy(Bundle(bundle).preprocess.normalise(pixels[None])))
+    expected = model.eval()(torch.from_numpy(Bundle(bundle).preprocess.normalize(pixels[None])))
     np.testing.assert_allclose(classifier.logits(pixels), expected.detach(), atol=1e-5)
     assert classifier.labels == ("a", "b", "c")
 

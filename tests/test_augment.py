@@ -12,9 +12,9 @@ from torchvision.transforms.v2 import functional
 
 from pipeline.data.dataset import Dataset
 from pipeline.feeds import resize_cache
-from pipeline.feeds.device_cache import Resident
+from pipeline.feeds.device_cache import DeviceCachedLoader
 from pipeline.feeds.registry import open_feed
-from pipeline.feeds.tensors import Streamed
+from pipeline.feeds.tensors import StreamingLoader
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import Preprocess
 from pipeline.system.devices import Device
@@ -27,9 +27,11 @@ DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 def in_grey_levels(feed, dataset, kinds, order, device="cpu"):
     draws = augmentation.draw(kinds, len(order), PREPROCESS.size, np.random.default_rng(0))
     if feed == "memory":
-        opened = Resident(dataset, PREPROCESS, 7, torch.device(device), 2, kinds)
+        opened = DeviceCachedLoader(dataset, PREPROCESS, 7, torch.device(device), 2, kinds)
     else:
-        opened = Streamed(open_feed(feed, dataset, PREPROCESS, 7, Device(device)), torch.device(device))
+        opened = StreamingLoader(
+            open_feed(feed, dataset, PREPROCESS, 7, Device(device)), torch.device(device)
+        )
     batches = list(opened.tensors(order, draws))
     assert all(batch.is_contiguous(memory_format=torch.channels_last) for batch in batches)
     mean, std = (torch.from_numpy(each)[:, None, None] for each in PREPROCESS.in_grey_levels())

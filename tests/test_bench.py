@@ -10,7 +10,7 @@ from PIL import Image
 from pipeline.bundle import splits
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.errors import BadInput, OutOfMemory
 from pipeline.measure.accuracy import Scorer
 from pipeline.results.records import Row
@@ -19,7 +19,7 @@ from pipeline.system.worker import Worker
 from stages.bench import bench, evaluate, runner, schedule
 from stages.bench.runner import Workload
 from stages.common.context import Inputs, Job
-from stages.common.options import DataOptions, MakeOptions, RunOptions, Timing
+from stages.common.options import BuildOptions, DataOptions, RunOptions, Timing
 from tests.helpers import check_schema
 
 ORT = RunOptions(("ort",), ("cpu",), ("fp32",))
@@ -27,7 +27,7 @@ QUICK = Timing(warmup=1, iterations=7)
 
 
 def job(bundle, calibration=None, **data):
-    return Job(bundle, Inputs(DataOptions(**data), MakeOptions(calibration)))
+    return Job(bundle, Inputs(DataOptions(**data), BuildOptions(calibration)))
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch
     monkeypatch.setattr(runner, "_SHORTEST_PART_SECONDS", 1e-9)
     images = open_data("digits").split("test")
     workload = runner.Workload(digits.path, images, images.targets, None)
-    row = runner.RowRunner(workload, Setting("ort", CPU, "fp32"), "pillow", digits.path / "onnx/fp32.onnx")
+    row = runner.RowRunner(workload, RunConfig("ort", CPU, "fp32"), "pillow", digits.path / "onnx/fp32.onnx")
     row.warm_up(QUICK)
     for number in range(QUICK.turns):
         row.take_turn(number, QUICK)
@@ -83,9 +83,9 @@ def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch
 
 def test_a_crash_costs_one_row(digits, monkeypatch):
     class CrashesOnTorch(Worker):
-        def __init__(self, factory, workload, setting, *rest, **how):
-            super().__init__(factory, workload, setting, *rest, **how)
-            self.doomed = setting.engine == "torch"
+        def __init__(self, factory, workload, config, *rest, **how):
+            super().__init__(factory, workload, config, *rest, **how)
+            self.doomed = config.engine == "torch"
 
         def call(self, method, *args):
             if self.doomed and method == "take_turn" and args[0] == 2:
@@ -113,7 +113,7 @@ def test_without_data_there_is_speed_and_no_accuracy(digits, notes):
 def test_no_row_is_scored_on_calibration_images(digits, digit_folders):
     both = replace(ORT, precisions=("fp32", "int8"))
     result = evaluate(job(digits, str(digit_folders), data=str(digit_folders)), both).result
-    assert len(splits.recorded(digits, splits.CALIBRATION, splits.PRECISION_JUDGING)) == 10
+    assert len(splits.recorded(digits, splits.CALIBRATION, splits.PRECISION_VALIDATION)) == 10
     assert [row.images for row in result.rows] == [40, 40]
     assert min(row.top1 for row in result.rows) > 0.9
 
@@ -139,8 +139,8 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
     alive = []
 
     class FillsTheGpu(contextlib.AbstractContextManager):
-        def __init__(self, _factory, _workload, setting, *_, **__):
-            if alive or setting.precision == "int8":
+        def __init__(self, _factory, _workload, config, *_, **__):
+            if alive or config.precision == "int8":
                 raise OutOfMemory
             alive.append(self)
 
@@ -152,8 +152,8 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
             alive.clear()
 
     monkeypatch.setattr(schedule, "Worker", FillsTheGpu)
-    settings = [Setting("ort", DML, precision) for precision in ("fp32", "int8", "fp16")]
-    entries = [schedule.Entry(setting, Row.of(setting, "pillow")) for setting in settings]
+    settings = [RunConfig("ort", DML, precision) for precision in ("fp32", "int8", "fp16")]
+    entries = [schedule.Entry(config, Row.of(config, "pillow")) for config in settings]
     schedule.measure(entries, Workload(None, None, None, None), QUICK)
     assert [(entry.row.status, entry.row.images) for entry in entries] == [
         ("ok", 1),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from pipeline.measure.accuracy import log_softmax
-from pipeline.measure.budget import Judge
+from pipeline.measure.budget import AccuracyEstimator
 
 
 def model(images, seed=0):
@@ -27,7 +27,9 @@ def test_the_estimate_is_the_true_share_however_sure_the_model_sounds(noise, sca
     logits = disturbed(reference, noise)
     truth = np.exp(log_softmax(reference))[np.arange(30_000), logits.argmax(1)].sum()
     truth /= np.exp(log_softmax(reference)).max(axis=1).sum()
-    assert Judge(reference * scale, targets)(logits * scale).kept == pytest.approx(truth, abs=0.002)
+    assert AccuracyEstimator(reference * scale, targets)(logits * scale).kept == pytest.approx(
+        truth, abs=0.002
+    )
 
 
 def test_it_is_far_steadier_than_counting_right_answers():
@@ -35,14 +37,14 @@ def test_it_is_far_steadier_than_counting_right_answers():
     for seed in range(60):
         reference, targets = model(300, seed)
         logits = disturbed(reference, 0.3, seed + 100)
-        estimates.append(Judge(reference)(logits).kept)
+        estimates.append(AccuracyEstimator(reference)(logits).kept)
         counts.append(counted(logits, reference, targets))
     assert np.std(estimates) < np.std(counts) / 4
 
 
 def test_standings():
     reference, _ = model(500)
-    judge = Judge(reference)
+    judge = AccuracyEstimator(reference)
     assert judge(reference).to_json(1.0) == pytest.approx(
         {
             "images": 500,
@@ -66,5 +68,5 @@ def test_labels_overrule_a_loss_that_the_probabilities_hide():
     logits[1:40:2] = 0, 0.01
     targets = np.zeros(200, np.int64)
     targets[100:] = 1  # so that it is right no more often than its near ties suggest
-    assert Judge(reference)(logits).standing(0.99) == "met"
-    assert Judge(reference, targets)(logits).standing(0.99) == "missed"
+    assert AccuracyEstimator(reference)(logits).standing(0.99) == "met"
+    assert AccuracyEstimator(reference, targets)(logits).standing(0.99) == "missed"

@@ -12,7 +12,7 @@ from pipeline.system import environment
 from pipeline.system.worker import Worker
 from stages.build import build
 from stages.common.context import Inputs, Job
-from stages.common.options import Destination, MakeOptions
+from stages.common.options import BuildOptions, Destination
 from stages.load import LoadOptions, load
 from tests.helpers import colour_folders, needs_tensorrt
 
@@ -70,7 +70,7 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
         str(tmp_path / "model.pt"), LoadOptions(arch, None, data, size, Destination(tmp_path / "out"), args)
     )
     engines = build(
-        Job(bundle, Inputs(make=MakeOptions(search_time=0, optimization_level=0))),
+        Job(bundle, Inputs(make=BuildOptions(search_time=0, optimization_level=0))),
         ["fp32", "tf32", "fp16", "int8"],
         [4],
     )
@@ -91,7 +91,7 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
 @needs_tensorrt
 def test_build_settings_are_kept_and_a_plan_from_elsewhere_is_rebuilt(digits, monkeypatch):
     def built(**make):
-        (engine,) = build(Job(digits, Inputs(make=MakeOptions(**make))), ["fp32"])
+        (engine,) = build(Job(digits, Inputs(make=BuildOptions(**make))), ["fp32"])
         return engine.reused, engine.details["workspace_mib"], engine.details["optimization_level"]
 
     heard = []

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.bundle import workspace
 from pipeline.bundle.architecture import Architecture
-from pipeline.bundle.manifest import WEIGHTS, MadeFrom, Manifest, now
+from pipeline.bundle.manifest import WEIGHTS, Manifest, Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
@@ -17,12 +17,12 @@ MANIFEST = Manifest(
     Labels(("chat", "œuf"), ("n1", "n2")),
     Preprocess((8, 9), (0.1, 0.2, 0.3), (1, 1, 1)),
 )
-RECIPE = MadeFrom({"weights": "abc"}, {"sizes": (1, 2)}, {"torch": "2"})
+RECIPE = Provenance({"weights": "abc"}, {"sizes": (1, 2)}, {"torch": "2"})
 
 
 def write(bundle, name, text="content"):
-    with bundle.writing(name, RECIPE) as (draft, _):
-        draft.write_text(text)
+    with bundle.writing(name, RECIPE) as (temporary, _):
+        temporary.write_text(text)
 
 
 @pytest.fixture
@@ -54,8 +54,8 @@ def test_a_file_does_not_count_just_because_it_exists(bundle):
 
 def test_a_failed_write_leaves_the_old_file_and_no_draft(bundle):
     def fail_halfway():
-        with bundle.writing("onnx/a", RECIPE) as (draft, _):
-            draft.write_text("half")
+        with bundle.writing("onnx/a", RECIPE) as (temporary, _):
+            temporary.write_text("half")
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

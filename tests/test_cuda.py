@@ -13,7 +13,7 @@ import pytest
 
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
@@ -31,7 +31,7 @@ from stages.common.options import Timing
 from tests import cuda_double, cuda_engines, tensorrt_double
 from tests.helpers import ROOT, check_schema, needs_dali, needs_gpu, pipe
 
-TRT = Setting("trt", CUDA, "fp32", 4)
+TRT = RunConfig("trt", CUDA, "fp32", 4)
 IMAGES = np.random.default_rng(0).normal(size=(4, 3, 8, 8)).astype(np.float32)
 
 
@@ -42,7 +42,7 @@ def cuda(monkeypatch):
 
 @pytest.fixture
 def open_on(cuda, digits, monkeypatch):
-    return lambda setting=TRT, **how: cuda_engines.open_runner(monkeypatch, cuda, setting, digits, **how)
+    return lambda config=TRT, **how: cuda_engines.open_runner(monkeypatch, cuda, config, digits, **how)
 
 
 class Names:
@@ -90,14 +90,14 @@ def test_the_double_refuses_what_tensorrt_refuses(cuda, digits, monkeypatch):
     assert context.execute_async_v3(stream.handle)
     logits = cuda.view(result.address, (4, 10), np.float32, "device")
     assert np.isnan(logits).all()
-    stream.synchronise()
+    stream.synchronize()
     assert np.isfinite(logits).all()
     stream.copy(source.address, IMAGES.ctypes.data, IMAGES.nbytes)
     with pytest.raises(AssertionError, match="not device or pinned"):
-        stream.synchronise()
+        stream.synchronize()
 
 
-@pytest.mark.parametrize(("kind", "wait"), [(driver.Stream, "wait_for"), (driver.Event, "synchronise")])
+@pytest.mark.parametrize(("kind", "wait"), [(driver.Stream, "wait_for"), (driver.Event, "synchronize")])
 def test_the_double_shows_a_missing_wait(open_on, monkeypatch, kind, wait):
     engine = open_on()
     monkeypatch.setattr(kind, wait, lambda *_: None)
@@ -127,8 +127,8 @@ def test_the_next_batch_is_copied_while_this_one_computes(open_on, cuda):
 
 @pytest.mark.parametrize(("engine", "how"), [("trt", {}), ("trt", {"rtx": True}), ("ort", {})])
 def test_a_graph_that_cannot_be_captured_is_said_so(open_on, engine, how):
-    setting = Setting(engine, CUDA, "fp32", 4)
-    captured, plain = open_on(setting, **how), open_on(setting, is_capturable=False, **how)
+    config = RunConfig(engine, CUDA, "fp32", 4)
+    captured, plain = open_on(config, **how), open_on(config, is_capturable=False, **how)
     assert (captured.options["cuda_graphs"], plain.options["cuda_graphs"]) == (True, False)
     assert "no CUDA graph" in plain.options["note"]
     np.testing.assert_array_equal(captured.infer(IMAGES), plain.infer(IMAGES))
@@ -138,7 +138,7 @@ def test_a_graph_that_cannot_be_captured_is_said_so(open_on, engine, how):
 def test_rtx_is_told_to_compile_first_and_to_capture_its_own_graph(cuda, digits, monkeypatch, graphs):
     world = tensorrt_double.install(monkeypatch, cuda, rtx=True)
     engine = ENGINES["trt"].open(
-        Setting("trt", CUDA, "fp32", cuda_graphs=graphs), digits, digits.path / FP32.file
+        RunConfig("trt", CUDA, "fp32", cuda_graphs=graphs), digits, digits.path / FP32.file
     )
     (config,) = world.configs
     assert config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"

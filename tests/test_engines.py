@@ -6,13 +6,13 @@ import torch
 
 from pipeline.convert.parity import relative_error
 from pipeline.data.sources import open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require
 from pipeline.engines.streams import Streams
 from pipeline.errors import Unavailable
 from pipeline.feeds.registry import open_feed
 from pipeline.models import weights
-from pipeline.onnx_io.contract import FP32, Form
+from pipeline.onnx_io.contract import FP32, OnnxVariant
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
@@ -44,12 +44,12 @@ def opened(request, digits, monkeypatch):
     """A setting, its runner, and the CUDA double if it runs on that."""
     name, kind, precision = request.param
     if kind in (LAZY, EAGER):
-        setting, cuda = (
-            Setting(name, CUDA, precision),
+        config, cuda = (
+            RunConfig(name, CUDA, precision),
             cuda_double.install(monkeypatch, eager_copies=kind == EAGER),
         )
-        return setting, cuda_engines.open_runner(monkeypatch, cuda, setting, digits), cuda
-    setting = Setting(name, Device(kind), precision)
+        return config, cuda_engines.open_runner(monkeypatch, cuda, config, digits), cuda
+    config = RunConfig(name, Device(kind), precision)
     monkeypatch.setenv(TF32_OVERRIDE, "")  # so that what ONNX Runtime's runner sets is undone
     monkeypatch.delenv(TF32_OVERRIDE)
     if kind == "webgpu":
@@ -57,25 +57,25 @@ def opened(request, digits, monkeypatch):
     if name == "torch":  # it emulates bf16 on any CPU
         monkeypatch.setattr(environment, "has_bf16", lambda: True)
     try:
-        require(setting)
+        require(config)
     except Unavailable as error:
         pytest.skip(str(error))
     return (
-        setting,
-        ENGINES[name].open(setting, digits, artifact_for(Exporter(Job(digits)), setting).path),
+        config,
+        ENGINES[name].open(config, digits, artifact_for(Exporter(Job(digits)), config).path),
         None,
     )
 
 
 def test_contract(opened, digits):
-    setting, engine, cuda = opened
+    config, engine, cuda = opened
     dataset = open_data("digits").split("test")
     images = next(open_feed("pillow", dataset, digits.preprocess, 64).batches()).images
     expected = weights.restore(digits)(torch.from_numpy(images)).detach().numpy()
 
     def is_right(logits, part):
         fits = logits.dtype == np.float32 and logits.shape == expected[part].shape
-        return fits and relative_error(logits, expected[part]) < TOLERANCE[setting.precision]
+        return fits and relative_error(logits, expected[part]) < TOLERANCE[config.precision]
 
     # Any batch size in any order, and earlier answers stay as they were.
     parts = [slice(0, 32), slice(32, 33), slice(33, 40), slice(32, 64)]
@@ -97,10 +97,10 @@ def test_contract(opened, digits):
         assert all(map(is_right, [collect() for collect in tickets[::-1]], parts[::-1]))
 
     if environment.version("dali") and not cuda:
-        feed = open_feed("dali", dataset, digits.preprocess, 32, setting.device)
+        feed = open_feed("dali", dataset, digits.preprocess, 32, config.device)
         tickets = [engine.submit(batch.images) for batch in feed.batches(np.arange(40))]
         assert all(map(is_right, [collect() for collect in tickets], [slice(32), slice(32, 40)]))
-    if setting.device.kind == "cuda" and not cuda:
+    if config.device.kind == "cuda" and not cuda:
         assert engine.options["cuda_graphs"], engine.options
 
 
@@ -109,32 +109,32 @@ def test_contract(opened, digits):
 def test_streams_give_one_streams_answers_in_order(digits, engine, streams, threads, input_type):
     dataset, exporter = open_data("digits").split("test"), Exporter(Job(digits))
 
-    def logits(setting):
-        opened = Streams(setting, digits, artifact_for(exporter, setting).path)
-        feed = open_feed("pillow", dataset, digits.preprocess, 4, input_type=setting.input_type)
+    def logits(config):
+        opened = Streams(config, digits, artifact_for(exporter, config).path)
+        feed = open_feed("pillow", dataset, digits.preprocess, 4, input_type=config.input_type)
         abandoned = opened.infer(feed.batches())
         next(abandoned)
         abandoned.close()
         return np.concatenate([found for _, found in opened.infer(feed.batches())])
 
-    expected = logits(Setting("ort", CPU, "fp32", 4))
+    expected = logits(RunConfig("ort", CPU, "fp32", 4))
     np.testing.assert_allclose(
-        logits(Setting(engine, CPU, "fp32", 4, threads, streams, input_type)), expected, atol=1e-4
+        logits(RunConfig(engine, CPU, "fp32", 4, threads, streams, input_type)), expected, atol=1e-4
     )
 
 
 def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):
     monkeypatch.setattr(environment, "has_bf16", lambda: False)
     with pytest.raises(Unavailable, match="no bf16"):
-        require(Setting("torch", CPU, "bf16"))
+        require(RunConfig("torch", CPU, "bf16"))
 
 
 def test_webgpu_says_what_ran_and_what_fell_to_the_cpu(digits, webgpu):
     def options(form):
-        return ENGINES["ort"].open(Setting("ort", WEBGPU, "fp32"), digits, digits.path / form.file).options
+        return ENGINES["ort"].open(RunConfig("ort", WEBGPU, "fp32"), digits, digits.path / form.file).options
 
     assert (options(FP32)["provider"], options(FP32)["cpu_nodes"]) == ("WebGpuExecutionProvider", {})
-    partly = options(Form("int8", "cpu"))
+    partly = options(OnnxVariant("int8", "cpu"))
     assert partly["cpu_nodes"]["QuantizeLinear"] > 5
     assert "fell to the CPU" in partly["note"]
 

@@ -16,23 +16,23 @@ from pipeline.convert.byte_input import take_bytes
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights
-from pipeline.onnx_io.contract import FORMS, FP32, Form
+from pipeline.onnx_io.contract import FORMS, FP32, OnnxVariant
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
 from stages.common.context import Inputs, Job
 from stages.common.exporter import Exporter
-from stages.common.options import DataOptions, MakeOptions
+from stages.common.options import BuildOptions, DataOptions
 from stages.export import export
 from tests.helpers import colour_folders
 
 
 def remade(bundle, precisions=(), **make):
-    artifacts = export(Job(bundle, Inputs(make=MakeOptions(**make))), precisions)
+    artifacts = export(Job(bundle, Inputs(make=BuildOptions(**make))), precisions)
     return [artifact.path.stem for artifact in artifacts if not artifact.reused]
 
 
 def quantised(bundle, target):
-    graph = onnx.load(bundle.path / Form("int8", target).file).graph
+    graph = onnx.load(bundle.path / OnnxVariant("int8", target).file).graph
     return graph, {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
 
 
@@ -55,7 +55,7 @@ def test_a_uint8_file_takes_the_pictures_themselves(digits, order):
     model = onnx.load(digits.path / FP32.file)
     take_bytes(model, preprocess)
     pictures = np.random.default_rng(0).integers(0, 256, (5, 8, 8, 3), np.uint8)
-    (expected,) = open_session(digits.path / FP32.file).run(None, {"images": preprocess.normalise(pictures)})
+    (expected,) = open_session(digits.path / FP32.file).run(None, {"images": preprocess.normalize(pictures)})
     (logits,) = open_session(model.SerializeToString()).run(None, {"images": pictures})
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 
@@ -114,14 +114,14 @@ def test_new_weights_or_preprocessing_make_every_file_stale(digits, monkeypatch)
     digits.update(preprocess=original)
     model = weights.restore(digits)
     model.linear.bias.data += 1
-    weights.store(digits, weights.serialise(model.state_dict()))
+    weights.store(digits, weights.serialize(model.state_dict()))
     with pytest.raises(Remaking):
         remade(digits, ["int8"])
 
 
 def test_scoring_other_data_keeps_the_int8_file(digits, tmp_path):
     job = Job(digits, Inputs(DataOptions(str(colour_folders(tmp_path / "other", 5)))))
-    assert Exporter(job).onnx(Form("int8", "cpu")).reused
+    assert Exporter(job).onnx(OnnxVariant("int8", "cpu")).reused
 
 
 def test_a_wrong_file_is_not_kept(digits, monkeypatch):
@@ -156,10 +156,10 @@ def test_int8_is_never_calibrated_on_nothing(digits, notes):
 
 
 def test_int8_is_remade_from_the_very_images_or_not_at_all(digits, tmp_path):
-    form, folder = Form("int8", "cpu"), digit_files(tmp_path / "calibration")
+    form, folder = OnnxVariant("int8", "cpu"), digit_files(tmp_path / "calibration")
     remade(digits, ["int8"], calibration=str(folder))
     before = digits.hashes(splits.CALIBRATION, form.file)
-    other_data = Inputs(DataOptions("digits"), MakeOptions())
+    other_data = Inputs(DataOptions("digits"), BuildOptions())
 
     Image.new("RGB", (8, 8)).save(folder / "added.png")
     (digits.path / form.file).unlink()

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from pipeline import events, files
 from pipeline.bundle import workspace
 from pipeline.bundle.architecture import Architecture
-from pipeline.bundle.manifest import FOREIGN_ONNX, MANIFEST, MadeFrom, Manifest
+from pipeline.bundle.manifest import FOREIGN_ONNX, MANIFEST, Manifest, Provenance
 from pipeline.bundle.store import Bundle
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, PipeError
@@ -33,7 +33,7 @@ from stages import bench
 from stages.bench import stage as bench_stage
 from stages.common.context import Inputs, Job
 from stages.common.exporter import Exporter
-from stages.common.options import DataOptions, Destination, MakeOptions, RunOptions, Selection, Timing
+from stages.common.options import BuildOptions, DataOptions, Destination, RowFilter, RunOptions, Timing
 from stages.export import export
 from stages.load import LoadOptions, load
 from stages.train import train
@@ -54,7 +54,7 @@ def small(tmp_path, monkeypatch):
 
 def stages(out):
     bundle = load("m.onnx", LoadOptions(labels="data", data="data", destination=Destination(out)))
-    made = export(Job(bundle, Inputs(make=MakeOptions(search_time=0))))
+    made = export(Job(bundle, Inputs(make=BuildOptions(search_time=0))))
     targets, labels = made_up.truth(20)
     result_files.save(bundle, made_up.result(targets, made_up.row("ort fp32", labels, 100)))
     return {each.path.name: each.sha256 for each in made}
@@ -70,7 +70,7 @@ def at_each_write(monkeypatch, action):
 def assert_sound(path):
     bundle = Bundle(path)
     assert all(map(bundle.is_intact, bundle.manifest.files))
-    assert not [draft for draft in path.rglob(".draft-*") if "results" not in draft.parts]
+    assert not [temporary for temporary in path.rglob(".draft-*") if "results" not in temporary.parts]
 
 
 def test_after_a_kill_at_any_write_the_same_commands_finish_the_job(small, tmp_path, monkeypatch):
@@ -178,7 +178,7 @@ def test_after_new_weights_no_tuning_is_current(digits):
     (found,) = tuning.stored(digits)
     assert tuning.is_current(digits, found)
     weights.store(
-        digits, weights.serialise({key: t + 1 for key, t in weights.restore(digits).state_dict().items()})
+        digits, weights.serialize({key: t + 1 for key, t in weights.restore(digits).state_dict().items()})
     )
     assert not tuning.is_current(digits, found)
 
@@ -239,7 +239,7 @@ class Slow:
         for _ in range(int(seconds * 10)):
             time.sleep(0.1)
             if is_alive:
-                events.pulse()
+                events.heartbeat()
         return "done"
 
 
@@ -261,7 +261,7 @@ def test_a_hung_row_fails_alone(small, tmp_path, monkeypatch):
         lambda *given: replace(real(*given), path=hung) if given[1].precision == "fp16" else real(*given),
     )
     job = Job(small, Inputs(DataOptions(feeds=("pillow",))))
-    done = bench.evaluate(job, replace(ORT, precisions=("fp16", "fp32")), Selection(timeout=6))
+    done = bench.evaluate(job, replace(ORT, precisions=("fp16", "fp32")), RowFilter(timeout=6))
     assert [row.status for row in done.result.rows] == ["failed", "ok"]
     assert "longer --timeout" in done.result.rows[0].reason
 
@@ -290,10 +290,10 @@ def test_any_bundle_opens_as_it_was_saved(names, mean, anything, content):
         names[0],
         names[1],
     )
-    recipe = MadeFrom({"a": "b"}, anything)
+    recipe = Provenance({"a": "b"}, anything)
     with tempfile.TemporaryDirectory() as folder:
-        with Bundle.create(Path(folder, "a"), manifest).writing("onnx/x", recipe) as (draft, details):
-            draft.write_bytes(content)
+        with Bundle.create(Path(folder, "a"), manifest).writing("onnx/x", recipe) as (temporary, details):
+            temporary.write_bytes(content)
             details |= anything
         moved = Bundle(Path(shutil.move(Path(folder, "a"), Path(folder, "b"))))
         assert replace(moved.manifest, files={}) == manifest

@@ -166,7 +166,7 @@ def test_bytes_are_the_same_pictures_before_normalising(feed, photos, fitted):
     batches = open_feed(feed, dataset, preprocess, 4, input_type="uint8").batches()
     pictures = np.concatenate([batch.whole() for batch in batches])
     assert (pictures.dtype, pictures.shape) == (np.uint8, (len(dataset), 48, 48, 3))
-    np.testing.assert_allclose(preprocess.normalise(pictures), read_all(feed, dataset, preprocess), atol=1e-3)
+    np.testing.assert_allclose(preprocess.normalize(pictures), read_all(feed, dataset, preprocess), atol=1e-3)
 
 
 @needs_simd

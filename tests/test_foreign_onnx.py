@@ -16,7 +16,7 @@ from pipeline.onnx_io.ort_session import open_session
 from stages.build import build
 from stages.common.context import Inputs, Job
 from stages.common.exporter import Exporter
-from stages.common.options import MakeOptions
+from stages.common.options import BuildOptions
 from stages.export import export
 from stages.load import LoadOptions, load
 from tests.helpers import colour_folders, pipe
@@ -68,7 +68,7 @@ def assert_same_probabilities(bundle, kind):
     )
     Path("m.data").unlink(missing_ok=True)
     (logits,) = open_session(Exporter(Job(bundle)).onnx(FP32).path).run(
-        ["logits"], {"images": bundle.preprocess.normalise(pictures)}
+        ["logits"], {"images": bundle.preprocess.normalize(pictures)}
     )
     expected = theirs if kind.get("end") else np.exp(log_softmax(theirs))
     np.testing.assert_allclose(np.exp(log_softmax(logits))[:, -expected.shape[1] :], expected, atol=1e-5)
@@ -83,7 +83,7 @@ def test_it_gives_its_own_probabilities_and_is_narrowed_like_any_other(name, tmp
     )
     assert_same_probabilities(bundle, kind)
     assert not [note for note in notes if "an image at a time" in note]
-    job = Job(bundle, Inputs(make=MakeOptions(str(colour_folders(tmp_path / "data", 10)), search_time=0)))
+    job = Job(bundle, Inputs(make=BuildOptions(str(colour_folders(tmp_path / "data", 10)), search_time=0)))
     made = export(job)
     assert [each.precision for each in made] == ["fp32", "fp16", "int8", "int8"]
     assert all(each.details["check"]["relative_error"] < 0.2 for each in made)
@@ -93,7 +93,7 @@ def test_it_gives_its_own_probabilities_and_is_narrowed_like_any_other(name, tmp
 
 def logits_of(bundle):
     session = open_session(Exporter(Job(bundle)).onnx(FP32).path)
-    return session.run(None, {"images": bundle.preprocess.normalise(PICTURES)})[0]
+    return session.run(None, {"images": bundle.preprocess.normalize(PICTURES)})[0]
 
 
 ROUNDED = [(kind, np.array(1 / 255, np.float32), {}) for kind in ("QuantizeLinear", "DequantizeLinear")]
@@ -284,7 +284,7 @@ def test_the_model_zoos_mnist_gives_its_published_outputs(real_data, tmp_path):
     bundle = load(str(folder / "model.onnx"), LoadOptions(preprocess=PreprocessChanges(pixel_range=255)))
     pictures = np.stack([Image.open(f"{number}.png").convert("RGB") for number in range(3)])
     (logits,) = open_session(Exporter(Job(bundle)).onnx(FP32).path).run(
-        None, {"images": bundle.preprocess.normalise(pictures)}
+        None, {"images": bundle.preprocess.normalize(pictures)}
     )
     np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-2)
     found = pipe("predict", "0.png", "1.png", "2.png", "--json", cwd=tmp_path).json["predictions"]

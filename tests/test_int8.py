@@ -15,10 +15,10 @@ from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
 from pipeline.int8.prune import pruned
-from pipeline.int8.quantizer import Quantiser
+from pipeline.int8.quantizer import Quantizer
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.search import Search
-from pipeline.measure.budget import Judge
+from pipeline.measure.budget import AccuracyEstimator
 from pipeline.onnx_io.ort_session import open_session
 from tests.helpers import needs_openvino, pipe
 
@@ -70,7 +70,7 @@ def lopsided(activation, spread):
 
 def error_of(model, recipe, target="cpu"):
     calibration, images = pictures(256, (8, 4, 4)), pictures(64, (8, 4, 4), seed=1)
-    made = Quantiser(model, lambda: [calibration]).quantise(recipe, target)
+    made = Quantizer(model, lambda: [calibration]).quantize(recipe, target)
     return relative_error(run(made, images, simulate=True), run(model, images))
 
 
@@ -113,10 +113,10 @@ def test_a_range_can_ignore_one_wild_value(ranges):
     images = pictures(2000, (8, 16, 16))
     images[0, 0, 0, 0] = 60
     model = chain((8, 16, 16), ("Conv", [np.ones((2, 8, 1, 1))], {}), ("Flatten", [], {}))
-    quantiser = Quantiser(model, lambda: [images])
+    quantizer = Quantizer(model, lambda: [images])
 
     def step(recipe):
-        tensors = quantiser.quantise(recipe, "cpu").graph.initializer
+        tensors = quantizer.quantize(recipe, "cpu").graph.initializer
         return next(numpy_helper.to_array(each) for each in tensors if each.name == "images/scale")
 
     assert step(Int8Recipe(ranges)) < 0.9 * step(Int8Recipe("minmax"))
@@ -147,7 +147,7 @@ def test_the_brightest_input_saturates_no_sum(runtime, channels, groups, kernel,
     )
     images = np.float32(random.random((16, channels, 6, 6)))
     images[0] = 1
-    made = Quantiser(model, lambda: [images]).quantise(Int8Recipe(rounding=rounding), "cpu")
+    made = Quantizer(model, lambda: [images]).quantize(Int8Recipe(rounding=rounding), "cpu")
     (integers,) = (numpy_helper.to_array(t).astype(int) for t in made.graph.initializer if len(t.dims) == 4)
     if groups < channels:
         as_stored = integers.transpose(0, 2, 3, 1).reshape(32, -1)
@@ -170,28 +170,28 @@ def network(request):
         for _ in range(30):  # gives batch normalisation its statistics
             module(torch.from_numpy(images))
     model = to_onnx(module, Preprocess((32, 32), (0, 0, 0), (1, 1, 1)))
-    return model, Quantiser(model, lambda: [images]), images
+    return model, Quantizer(model, lambda: [images]), images
 
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])
 def test_equalising_alone_changes_no_output(network, target):
-    model, quantiser, images = network
-    every_layer = tuple(layer.name for layer in quantiser.graph.layers)
-    made = quantiser.quantise(Int8Recipe(equalise="everywhere", keep_float=every_layer), target)
+    model, quantizer, images = network
+    every_layer = tuple(layer.name for layer in quantizer.graph.layers)
+    made = quantizer.quantize(Int8Recipe(equalise="everywhere", keep_float=every_layer), target)
     onnx.checker.check_model(made, full_check=True)
     assert relative_error(run(made, images), run(model, images)) < 1e-4
-    made = quantiser.quantise(Int8Recipe(equalise="everywhere"), target)
+    made = quantizer.quantize(Int8Recipe(equalise="everywhere"), target)
     assert 1e-4 < relative_error(run(made, images, target != "cpu"), run(model, images)) < 0.2
 
 
 def test_layers_go_by_their_module_names(network):
-    _, quantiser, _ = network
-    block = ".".join(quantiser.graph.layers[2].name.split(".")[:2])
-    inside = [layer.name for layer in quantiser.named([block])]
+    _, quantizer, _ = network
+    block = ".".join(quantizer.graph.layers[2].name.split(".")[:2])
+    inside = [layer.name for layer in quantizer.named([block])]
     assert (block in ("blocks.0", "blocks.1", "stages.0"), len(inside) > 1) == (True, True)
     assert all(name.startswith(f"{block}.") for name in inside)
     with pytest.raises(BadInput, match=f"Did you mean {inside[0]}"):
-        quantiser.named([inside[0] + "x"])
+        quantizer.named([inside[0] + "x"])
 
 
 def searched(ruined, seconds=60):
@@ -203,10 +203,10 @@ def searched(ruined, seconds=60):
         steps += [("Add", [offset], {}), ("Gemm", [weight, -offset @ weight], {})]
     model, images = chain((16,), *steps), np.float32(3 * random.normal(size=(600, 16)))
     search = Search(
-        Quantiser(model, lambda: [images[:200]]),
+        Quantizer(model, lambda: [images[:200]]),
         "cpu",
         lambda made, count: run(made, images[200:][:count]),
-        Judge(run(model, images[200:])),
+        AccuracyEstimator(run(model, images[200:])),
         0.99,
     )
     return search.find(Int8Recipe(), seconds), search

@@ -73,7 +73,7 @@ def test_torchvision_models_give_torchvisions_answers(name, monkeypatch):
     theirs = published.transforms()(picture)[None]
 
     bundle = load(f"torchvision/{name}", LoadOptions())
-    ours = bundle.preprocess.normalise(fit(picture, bundle.preprocess)[None])
+    ours = bundle.preprocess.normalize(fit(picture, bundle.preprocess)[None])
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert torch.equal(
         weights.restore(bundle)(theirs), torchvision.models.get_model(name, weights=published).eval()(theirs)

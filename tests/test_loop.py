@@ -13,10 +13,10 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from pipeline.models import layout
-from pipeline.system.distributed.dist_info import Seat
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.dist_info import DistInfo
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import sampling, schedule
-from pipeline.training.history import Epoch, Position
+from pipeline.training.history import Epoch, TrainState
 from pipeline.training.loop import Labelled, Trainer
 from pipeline.training.settings import TrainSettings
 
@@ -44,7 +44,7 @@ class TwoHeads(nn.Module):
 
 def one_epoch(model, settings):
     training = Labelled(Rows(settings.batch_size), TARGETS, (4, 4))
-    trainer = Trainer(copy.deepcopy(model), training, settings, Team(Seat(), torch.device("cpu")))
+    trainer = Trainer(copy.deepcopy(model), training, settings, ProcessGroup(DistInfo(), torch.device("cpu")))
     list(trainer.rest_of_epoch(Event()))
     return trainer
 
@@ -65,7 +65,7 @@ def test_an_epoch_is_that_of_a_plain_loop(optimizer, accumulate):
         ),
     }[optimizer]
     sums = np.zeros(3)
-    for batch in sampling.epoch_share(TARGETS, (4, 4), FLAT, Seat(), 1)[0].reshape(4, 12):
+    for batch in sampling.epoch_share(TARGETS, (4, 4), FLAT, DistInfo(), 1)[0].reshape(4, 12):
         outputs, targets = model(IMAGES[batch]), torch.from_numpy(TARGETS[batch])
         main, auxiliary = (
             nn.functional.cross_entropy(each, targets, label_smoothing=0.1) for each in outputs
@@ -119,9 +119,9 @@ def test_the_ranks_share_out_the_batches_of_one(ranks, first_step, balance):
         TrainSettings(batch_size=12, augment=("pad-crop",), balance=balance),
         np.arange(50) % 7,
     )
-    whole, draws = sampling.epoch_share(targets, (32, 32), settings, Seat(), 3)
+    whole, draws = sampling.epoch_share(targets, (32, 32), settings, DistInfo(), 3)
     for rank in range(ranks):
-        share, drawn = sampling.epoch_share(targets, (32, 32), settings, Seat(rank, ranks), 3, first_step)
+        share, drawn = sampling.epoch_share(targets, (32, 32), settings, DistInfo(rank, ranks), 3, first_step)
         assert share.tolist() == whole[12 * first_step + rank :: ranks].tolist()
         assert drawn["pad-crop"].tolist() == draws["pad-crop"][12 * first_step + rank :: ranks].tolist()
     assert len(whole) == 48
@@ -132,7 +132,7 @@ def test_each_image_is_mirrored_in_every_other_epoch():
     flips = np.zeros((2, 48), int)
     for epoch in (1, 2):
         order, draws = sampling.epoch_share(
-            TARGETS, (4, 4), replace(FLAT, augment=("mirror",)), Seat(), epoch
+            TARGETS, (4, 4), replace(FLAT, augment=("mirror",)), DistInfo(), epoch
         )
         flips[epoch - 1, order] = draws["mirror"]
     assert set(flips.sum(0)) == {1}
@@ -141,7 +141,7 @@ def test_each_image_is_mirrored_in_every_other_epoch():
 
 def test_the_last_epochs_settle_with_mirrors_alone():
     settings = replace(FLAT, epochs=5, settle_epochs=2, augment=("pad-crop", "mirror", "cutout"))
-    draws = [sampling.epoch_share(TARGETS, (32, 32), settings, Seat(), epoch)[1] for epoch in (3, 4)]
+    draws = [sampling.epoch_share(TARGETS, (32, 32), settings, DistInfo(), epoch)[1] for epoch in (3, 4)]
     assert [[kind for kind in each if each[kind].any()] for each in draws] == [
         ["pad-crop", "cutout", "mirror"],
         ["mirror"],
@@ -150,7 +150,9 @@ def test_the_last_epochs_settle_with_mirrors_alone():
 
 def test_balancing_draws_classes_equally_and_spreads_the_repeats():
     targets = np.repeat([0, 2, 3], [100, 15, 5])
-    order, _ = sampling.epoch_share(targets, (8, 8), TrainSettings(batch_size=12, balance=True), Seat(), 1)
+    order, _ = sampling.epoch_share(
+        targets, (8, 8), TrainSettings(batch_size=12, balance=True), DistInfo(), 1
+    )
     assert np.bincount(targets[order]).tolist() == [40, 0, 40, 40]
     times = np.bincount(order)
     assert (times[:100].max(), set(times[100:115]), set(times[115:])) == (1, {2, 3}, {8})
@@ -161,7 +163,7 @@ def test_the_best_epoch_is_by_balanced_top1_and_a_tie_is_no_gain():
     history = [
         Epoch(n, 0, 0, 0, None, 0, top1, None, mean, 0, 0, 0) for n, (top1, mean) in enumerate(scores, 1)
     ]
-    position = Position(4, history=history)
+    position = TrainState(4, history=history)
     assert position.best.epoch == 4
     assert [position.has_stalled(TrainSettings(patience=patience)) for patience in (0, 2, 3)] == [
         False,

@@ -49,7 +49,9 @@ def test_an_image_whose_outputs_are_not_finite_is_wrong():
     assert (scorer.top_labels().tolist(), scorer.accuracy().top1) == ([-1, 1], 0.5)
 
 
-@pytest.mark.parametrize(("span", "calls"), [(clock.Span(3), 3), (clock.Span(1, 2.0), 8), (clock.Span(0), 0)])
+@pytest.mark.parametrize(
+    ("span", "calls"), [(clock.Duration(3), 3), (clock.Duration(1, 2.0), 8), (clock.Duration(0), 0)]
+)
 def test_the_loop_goes_on_until_both_calls_and_seconds_are_spent(monkeypatch, span, calls):
     ticks = []
     monkeypatch.setattr(clock.time, "perf_counter", lambda: sum(ticks))

@@ -134,7 +134,7 @@ def test_calibration_images_that_are_scored_too_get_a_warning(tmp_path, notes):
     (calibration / "red/copy.png").write_bytes((tmp_path / "val/red/0.png").read_bytes())
     found = splits.for_int8(bundle_of(tmp_path, 3), open_data(str(calibration)), scored)
     assert "1 image(s) of" in notes[0]
-    assert set(scored.digests).isdisjoint([*found.calibration.digests, *found.judging.digests])
+    assert set(scored.digests).isdisjoint([*found.calibration.digests, *found.validation.digests])
 
 
 def test_litter_links_nesting_and_spellings(tmp_path):

@@ -39,7 +39,7 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def publish(server, tmp_path, monkeypatch):
+def atomic_rename(server, tmp_path, monkeypatch):
     """Serve a small stand-in for a set, made in tmp_path/made, under checksums that fit it."""
 
     def serve(name):
@@ -68,9 +68,9 @@ def cifar(folder, meta="batches.meta", batches=("data_batch_1", "test_batch"), p
 
 
 @pytest.fixture
-def archive(publish, tmp_path):
+def archive(atomic_rename, tmp_path):
     cifar(tmp_path / "made/cifar-10-batches-py")
-    return publish("cifar10")
+    return atomic_rename("cifar10")
 
 
 def test_a_set_is_downloaded_once_with_progress(server, archive):
@@ -117,32 +117,32 @@ def test_an_archive_reads_as_its_folder_does(archive, tmp_path):
         open_data(str(archive))
 
 
-def test_cifar100(publish, tmp_path):
+def test_cifar100(atomic_rename, tmp_path):
     cifar(tmp_path / "made/cifar-100-python", "meta", ("train", "test"), "fine_")
-    publish("cifar100")
+    atomic_rename("cifar100")
     assert open_data("cifar100").split("train").targets.tolist() == [0, 1, 1, 0]
 
 
-def test_tiny_imagenet_takes_its_names_from_words_txt(publish, tmp_path):
+def test_tiny_imagenet_takes_its_names_from_words_txt(atomic_rename, tmp_path):
     root = tmp_path / "made/tiny-imagenet-200"
     for path in ("train/n00000001/images/a.JPEG", "train/n00000002/images/b.JPEG", "val/images/val_0.JPEG"):
         (root / path).parent.mkdir(parents=True)
         photo(8, 8).save(root / path)
     (root / "val/val_annotations.txt").write_text("val_0.JPEG\tn00000002\t0\t0\t7\t7\n")
     (root / "words.txt").write_text("n00000000\tentity\nn00000001\tcat, true cat\nn00000002\tdog\n")
-    publish("tiny-imagenet")
+    atomic_rename("tiny-imagenet")
     data = open_data("tiny-imagenet")
     assert data.labels(data.split("val").classes).names == ("cat, true cat", "dog")
     assert data.split("val").targets.tolist() == [1]
 
 
-def test_flowers_count_from_one(publish, tmp_path):
+def test_flowers_count_from_one(atomic_rename, tmp_path):
     (tmp_path / "made/jpg").mkdir(parents=True)
     for number in range(1, 5):
         photo(8, 8).save(tmp_path / f"made/jpg/image_{number:05}.jpg")
     savemat(tmp_path / "made/imagelabels.mat", {"labels": [[77, 1, 102, 1]]})
     savemat(tmp_path / "made/setid.mat", {"trnid": [[3, 1]], "valid": [[2]], "tstid": [[4]]})
-    publish("flowers102")
+    atomic_rename("flowers102")
     train = open_data("flowers102").split("train")
     assert [train.classes[target] for target in train.targets] == ["passion flower", "blackberry lily"]
     (tmp_path / "made/jpg/image_00004.jpg").unlink()

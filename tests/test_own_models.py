@@ -87,7 +87,7 @@ def test_a_class_is_captured_and_then_needs_no_code(net, tmp_path):
     reference, exported = pipe("eval", "--data", data, *running, "--json", cwd=tmp_path).json["rows"]
     bundle = Bundle(tmp_path / "artifacts/Net")
     pictures = np.stack([np.asarray(Image.open(path)) for path in find_images(data)])
-    expected = net(torch.from_numpy(bundle.preprocess.normalise(pictures))).argmax(1).tolist()
+    expected = net(torch.from_numpy(bundle.preprocess.normalize(pictures))).argmax(1).tolist()
     assert reference["top_labels"] == exported["top_labels"] == expected
     assert [layer.name for layer in summary(str(bundle.path), SummaryOptions()).layers] == ["model.0", "fc"]
 
@@ -302,7 +302,7 @@ def assert_as_transformers(bundle, name):
     theirs = transformers.AutoImageProcessor.from_pretrained(name)(picture, return_tensors="pt")[
         "pixel_values"
     ]
-    ours = bundle.preprocess.normalise(fit(picture, bundle.preprocess)[None])
+    ours = bundle.preprocess.normalize(fit(picture, bundle.preprocess)[None])
     assert np.abs(ours - theirs.numpy()).mean() < 0.005  # its resize is torchvision's, which rounds otherwise
     expected = transformers.AutoModelForImageClassification.from_pretrained(name)(theirs).logits
     torch.testing.assert_close(weights.restore(bundle)(theirs), expected, atol=1e-4, rtol=1e-4)

@@ -119,7 +119,7 @@ def test_the_script_prepares_the_very_pixels_of_the_feed(script, preprocess, wid
     pixels = fit(picture, preprocess)
     np.testing.assert_array_equal(script["prepare"](picture, asdict(preprocess), "uint8"), pixels)
     np.testing.assert_array_equal(
-        script["prepare"](picture, asdict(preprocess)), preprocess.normalise(pixels[None])[0]
+        script["prepare"](picture, asdict(preprocess)), preprocess.normalize(pixels[None])[0]
     )
 
 
@@ -184,7 +184,7 @@ def test_results_of_other_weights_are_neither_followed_nor_shown(digits):
 
     rewrite_result(digits, make_int8_fastest("kept"))
     state = weights.restore(digits).state_dict()
-    weights.store(digits, weights.serialise(state | {"linear.bias": state["linear.bias"] + 0.01}))
+    weights.store(digits, weights.serialize(state | {"linear.bias": state["linear.bias"] + 0.01}))
     made = pack_model(digits.path)
     assert (made.precision, made.measured) == ("fp32", [])
     assert "has not been scored" in (made.path / "README.md").read_text()

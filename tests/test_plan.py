@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.engines import ort, pytorch
-from pipeline.engines.base import Setting
-from pipeline.engines.registry import objection
+from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import unsupported_reason
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.onnx_io import ort_session
 from pipeline.results.records import Row
@@ -38,8 +38,8 @@ def rows_on(monkeypatch):
             during.setattr(sys, "platform", "win32" if "windows" in machine else "linux")
             found = plan.candidates(RunOptions(**named), everything=everything, with_int8=True)
         return ", ".join(
-            f"{c.setting.engine} {c.setting.device} {c.setting.precision}"
-            + ("?" if objection(c.setting) else "!" * c.demanded)
+            f"{c.config.engine} {c.config.device} {c.config.precision}"
+            + ("?" if unsupported_reason(c.config) else "!" * c.demanded)
             for c in found
         )
 
@@ -105,7 +105,7 @@ def test_all_lists_what_cannot_run_but_does_not_demand_it(rows_on):
 
 @given(
     st.builds(
-        Setting,
+        RunConfig,
         st.sampled_from(["ort", "torch-compile"]),
         st.just(devices.Device("cuda", 1)),
         st.just("int8"),
@@ -118,8 +118,8 @@ def test_all_lists_what_cannot_run_but_does_not_demand_it(rows_on):
         st.just(False),
     )
 )
-def test_a_row_gives_back_its_setting(setting):
-    assert Row.of(setting, "simd").setting == setting
+def test_a_row_gives_back_its_setting(config):
+    assert Row.of(config, "simd").config == config
 
 
 def test_run_builds_no_engine_for_a_device_that_was_not_named(monkeypatch):

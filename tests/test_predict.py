@@ -8,7 +8,7 @@ from PIL import Image
 
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.results import result_files, tuning
 from pipeline.system.devices import CPU
 from stages import predict
@@ -56,7 +56,7 @@ def test_a_folder_is_listed_as_it_is_needed(digits, folder, monkeypatch):
     monkeypatch.setattr(predict, "_LISTED_AT_ONCE", 7)
     later = folder / "later"
     later.mkdir()
-    way = predict.Way(Setting("ort", CPU, "fp32", 3, streams=2), "pillow")
+    way = predict.PredictConfig(RunConfig("ort", CPU, "fp32", 3, streams=2), "pillow")
     found = predict.predict(Exporter(Job(digits)), predict.Listing([folder]), way)
     first = next(found)
     Image.open(first.image).save(later / f"new-{first.image[-5]}.png")
@@ -81,6 +81,6 @@ def test_a_tuning_that_was_scored_as_lost_is_not_used(digits, folder, notes):
 def test_the_tuning_is_used_where_it_pays(digits, folder, startup, named, expected):
     (found,) = tuning.stored(digits)
     tuning.store(digits, replace(found, startup_s=startup, fed_images_per_s=100))
-    setting = Setting("ort", CPU, "fp32") if named else None
-    way = predict.choose_way(Exporter(Job(digits)), setting, predict.Listing([folder]))
-    assert (way.tuned, way.setting == found.setting) == (expected, expected)
+    config = RunConfig("ort", CPU, "fp32") if named else None
+    way = predict.choose_way(Exporter(Job(digits)), config, predict.Listing([folder]))
+    assert (way.tuned, way.config == found.config) == (expected, expected)

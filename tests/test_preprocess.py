@@ -32,7 +32,7 @@ def test_gives_the_pixels_of_timms_transform(width, height, size, fraction, inte
         size, interpolation=interpolation, mean=BASE.mean, std=BASE.std, crop_pct=fraction, crop_mode=modes[1]
     )
     picture = photo(width, height)
-    np.testing.assert_allclose(ours.normalise(fit(picture, ours)[None])[0], theirs(picture), atol=1e-5)
+    np.testing.assert_allclose(ours.normalize(fit(picture, ours)[None])[0], theirs(picture), atol=1e-5)
 
 
 def test_pad_keeps_the_whole_frame_between_bands_of_the_mean():
@@ -51,13 +51,13 @@ def test_a_sliver_is_cropped_from_its_middle():
 
 def test_bgr_and_grey_levels():
     caffe = Preprocess((1, 1), mean=(1, 2, 3), std=(1, 1, 2), channel_order="bgr", pixel_range=255)
-    assert caffe.normalise(np.array([[[[13, 22, 31]]]], np.uint8)).ravel().tolist() == [30, 20, 5]
+    assert caffe.normalize(np.array([[[[13, 22, 31]]]], np.uint8)).ravel().tolist() == [30, 20, 5]
 
 
 def test_a_mean_that_is_not_given_keeps_its_meaning():
     changed = PreprocessChanges(pixel_range=255, channel_order="bgr").apply(BASE)
     pictures = np.asarray(photo(32, 32))[None]
-    np.testing.assert_allclose(changed.normalise(pictures)[:, ::-1], BASE.normalise(pictures), atol=1e-5)
+    np.testing.assert_allclose(changed.normalize(pictures)[:, ::-1], BASE.normalize(pictures), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pipeline.data.dataset import content_digest
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.files import write_json
 from pipeline.results.records import Row
 from pipeline.results.result_files import Stored
@@ -24,7 +24,7 @@ AWKWARD = "=1+1 <img src=//x.invalid/a> [link](//x.invalid) | [bold]\x1b[31m " +
 def stored(classes, folder):
     """With a lost row, a failed one, and awkward text wherever there is room for text."""
     targets, labels = truth(3000, classes)
-    failed = Row.of(Setting("trt", CUDA, "fp16"), "dali")
+    failed = Row.of(RunConfig("trt", CUDA, "fp16"), "dali")
     failed.status, failed.reason = "failed", AWKWARD
     worse = spoiled(labels, 0.1)
     rows = row("torch fp32", labels, 100), row("ort fp32", labels, 200), row("ort int8", worse, 500), failed

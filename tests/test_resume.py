@@ -85,14 +85,14 @@ def test_dropout_and_adams_moments_resume_too(colours, device):
 
 
 def test_a_kill_between_any_two_writes_loses_nothing(colours, tmp_path, monkeypatch):
-    options, publish, copies = choosing(colours, epochs=2, batch_size=16), files.publish, []
+    options, atomic_rename, copies = choosing(colours, epochs=2, batch_size=16), files.atomic_rename, []
 
-    def publish_and_copy(draft, path):
-        publish(draft, path)
+    def publish_and_copy(temporary, path):
+        atomic_rename(temporary, path)
         copies.append(shutil.copytree(tmp_path / "out", tmp_path / f"killed-{len(copies)}"))
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "publish", publish_and_copy)
+        patch.setattr(files, "atomic_rename", publish_and_copy)
         patch.setattr(session, "_SECONDS_BETWEEN_SAVES", 0)
         expected = outcome(train(replace(options, destination=Destination(tmp_path / "out"))).path)
     assert len(copies) > 20

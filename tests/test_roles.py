@@ -22,9 +22,9 @@ def bundle(tmp_path):
 
 
 def test_one_folder_is_carved_and_stays_so_when_it_moves_and_grows(bundle, tmp_path, notes):
-    training, judging, carved = splits.for_training(open_data(str(colour_folders(tmp_path / "a", 20))))
+    training, validation, carved = splits.for_training(open_data(str(colour_folders(tmp_path / "a", 20))))
     splits.record(bundle, splits.TRAINING, training, carved=carved)
-    splits.record(bundle, splits.JUDGING, judging, carved=carved)
+    splits.record(bundle, splits.VALIDATION, validation, carved=carved)
     assert "42 images train, 6 pick the best epoch and 12 are kept" in notes[0]
 
     moved = shutil.move(tmp_path / "a", tmp_path / "b")
@@ -32,9 +32,9 @@ def test_one_folder_is_carved_and_stays_so_when_it_moves_and_grows(bundle, tmp_p
     data = open_data(str(moved))
     scored = splits.for_scoring(bundle, data)
     assert len(scored) == 13
-    assert set(scored.digests).isdisjoint(training.digests + judging.digests)
+    assert set(scored.digests).isdisjoint(training.digests + validation.digests)
     calibration, judges, _ = splits.for_int8(bundle, data, scored)
-    assert sorted(calibration.digests + judges.digests) == sorted(training.digests + judging.digests)
+    assert sorted(calibration.digests + judges.digests) == sorted(training.digests + validation.digests)
 
 
 def test_a_copy_of_a_scored_image_does_not_calibrate(bundle, tmp_path):
@@ -73,5 +73,5 @@ def test_a_model_with_no_labels_takes_the_datas_only_if_the_counts_match(bundle,
 def test_carving_leaves_every_class_an_image_to_train_on(tmp_path):
     colour_folders(tmp_path, 20)
     colour_folders(tmp_path, 1, seed=1, classes={f"rare{n}": (99, 99, 99) for n in range(20)})
-    training, judging, _ = splits.for_training(open_data(str(tmp_path)))
-    assert (len(set(training.targets)), len(training), len(judging)) == (23, 62, 6)
+    training, validation, _ = splits.for_training(open_data(str(tmp_path)))
+    assert (len(set(training.targets)), len(training), len(validation)) == (23, 62, 6)

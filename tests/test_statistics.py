@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from pipeline.measure import rounds
-from pipeline.measure.paired import Pairs, ruined_classes
+from pipeline.measure.paired import PairedCounts, ruined_classes
 
 DRAWS = 2000
 
@@ -16,7 +16,7 @@ def draws(images, both, lost, gained):
     counts = np.random.default_rng(0).multinomial(
         images, [both, lost, gained, 1 - both - lost - gained], DRAWS
     )
-    return [Pairs(images, *each[:3]) for each in counts.tolist()]
+    return [PairedCounts(images, *each[:3]) for each in counts.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -32,8 +32,10 @@ def draws(images, both, lost, gained):
     ],
 )
 def test_the_interval_covers_the_true_difference(images, lost, gained):
-    interval = functools.cache(Pairs.interval)
-    found = [interval(Pairs(images, 0, each.lost, each.gained)) for each in draws(images, 0.7, lost, gained)]
+    interval = functools.cache(PairedCounts.interval)
+    found = [
+        interval(PairedCounts(images, 0, each.lost, each.gained)) for each in draws(images, 0.7, lost, gained)
+    ]
     covered = np.mean([low <= gained - lost <= high for low, high in found])
     assert covered >= 0.94
     assert covered <= 0.965 or images * lost < 5  # where events are few, no interval can be exact
@@ -42,12 +44,12 @@ def test_the_interval_covers_the_true_difference(images, lost, gained):
 
 def test_the_interval_with_no_disagreement_is_wilsons():
     edge = stats.binomtest(0, 355).proportion_ci(method="wilson").high
-    assert Pairs(355, 300, 0, 0).interval() == pytest.approx((-edge, edge))
+    assert PairedCounts(355, 300, 0, 0).interval() == pytest.approx((-edge, edge))
 
 
 @pytest.mark.parametrize(("lost", "gained"), [(0, 1), (5, 0), (7, 7), (12, 3), (130, 95), (3, 900)])
 def test_mcnemar_agrees_with_scipy(lost, gained):
-    assert Pairs(2000, 500, lost, gained).mcnemar() == pytest.approx(
+    assert PairedCounts(2000, 500, lost, gained).mcnemar() == pytest.approx(
         stats.binomtest(lost, lost + gained).pvalue
     )
 
@@ -63,24 +65,29 @@ def test_on_the_budget_itself_each_wrong_verdict_has_its_five_percent(images, ga
 
 
 def test_verdicts_at_the_edges():
-    assert (Pairs(355, 351, 0, 0).verdict(0.99), Pairs(355, 351, 0, 0).mcnemar()) == ("kept", 1)
-    assert [Pairs(n, n, 0, 0).verdict(0.99) for n in (298, 299)] == ["undecided", "kept"]  # 0.99 ** 299 < 5%
-    assert Pairs(100, 50, 40, 0).verdict(0.99) == "lost"
-    assert [Pairs(100, 0, 0, 0).verdict(0.99), Pairs(100, 90, 0, 0).verdict(1)] == ["undecided"] * 2
-    assert Pairs(100, 0, 90, 0).verdict(0) == "kept"
+    assert (PairedCounts(355, 351, 0, 0).verdict(0.99), PairedCounts(355, 351, 0, 0).mcnemar()) == ("kept", 1)
+    assert [PairedCounts(n, n, 0, 0).verdict(0.99) for n in (298, 299)] == [
+        "undecided",
+        "kept",
+    ]  # 0.99 ** 299 < 5%
+    assert PairedCounts(100, 50, 40, 0).verdict(0.99) == "lost"
+    assert [PairedCounts(100, 0, 0, 0).verdict(0.99), PairedCounts(100, 90, 0, 0).verdict(1)] == [
+        "undecided"
+    ] * 2
+    assert PairedCounts(100, 0, 90, 0).verdict(0) == "kept"
 
 
 def test_the_images_that_would_decide():
-    assert 299 / 0.8 <= Pairs(100, 80, 0, 0).images_to_decide(0.99) <= 1.15 * 299 / 0.8
-    needed = Pairs(650, 520, 9, 7).images_to_decide(0.99)
+    assert 299 / 0.8 <= PairedCounts(100, 80, 0, 0).images_to_decide(0.99) <= 1.15 * 299 / 0.8
+    needed = PairedCounts(650, 520, 9, 7).images_to_decide(0.99)
     assert [
-        Pairs(*(round(share * needed / 650 * n) for n in (650, 520, 9, 7))).verdict(0.99)
+        PairedCounts(*(round(share * needed / 650 * n) for n in (650, 520, 9, 7))).verdict(0.99)
         for share in (0.5, 1.2)
     ] == [
         "undecided",
         "kept",
     ]
-    assert Pairs(1000, 990, 10, 0).images_to_decide(0.99) is None
+    assert PairedCounts(1000, 990, 10, 0).images_to_decide(0.99) is None
 
 
 @pytest.mark.parametrize(("classes", "each"), [(10, 1000), (100, 100), (1000, 50)])

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pipeline.data.sources import open_data
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.errors import Unavailable
 from pipeline.feeds import tensors
 from pipeline.feeds.base import Batch
@@ -23,8 +23,8 @@ from pipeline.models.zoo import cifar_resnet
 from pipeline.profiling.records import Detail
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA
-from pipeline.system.distributed.dist_info import Seat
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.dist_info import DistInfo
+from pipeline.system.distributed.process_group import ProcessGroup
 from stages import profile
 from stages.bench_train import Trials, steps
 from stages.common.artifacts import artifact_for
@@ -40,7 +40,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 def measured(options, trials, device="cpu"):
     return steps.measure(
-        trials, replace(options, device=device), options.open_data(), Team(Seat(), torch.device(device))
+        trials,
+        replace(options, device=device),
+        options.open_data(),
+        ProcessGroup(DistInfo(), torch.device(device)),
     )
 
 
@@ -152,7 +155,9 @@ def test_the_dataloader_does_the_same_work_as_the_feeds(tmp_path):
     images, order = open_data(str(colour_folders(tmp_path, 2))).first_of(), np.array([4, 0, 5])
     preprocess = replace(IMAGENET, size=(14, 14))
     theirs = TorchLoader(images, preprocess, 2, torch.device("cpu"), 0).tensors(order)
-    ours = tensors.Streamed(open_feed("pillow", images, preprocess, 2), torch.device("cpu")).tensors(order)
+    ours = tensors.StreamingLoader(open_feed("pillow", images, preprocess, 2), torch.device("cpu")).tensors(
+        order
+    )
     torch.testing.assert_close(torch.cat(list(theirs)), torch.cat(list(ours)))
 
 
@@ -179,23 +184,23 @@ def planted(tmp_path_factory):
 @pytest.mark.parametrize(
     "setting",
     [
-        Setting("torch", CPU, "fp32", 8),
-        Setting("ort", CPU, "fp32", 8),
-        pytest.param(Setting("openvino", CPU, "fp32", 8), marks=needs_openvino),
-        pytest.param(Setting("torch", CUDA, "fp32", 256), marks=[pytest.mark.gpu, needs_gpu]),
+        RunConfig("torch", CPU, "fp32", 8),
+        RunConfig("ort", CPU, "fp32", 8),
+        pytest.param(RunConfig("openvino", CPU, "fp32", 8), marks=needs_openvino),
+        pytest.param(RunConfig("torch", CUDA, "fp32", 256), marks=[pytest.mark.gpu, needs_gpu]),
     ],
     ids=str,
 )
-def test_a_planted_slow_layer_comes_first(planted, tmp_path, setting):
-    setting, images = replace(setting, profiled=True, cuda_graphs=False), open_data("fake").first_of()
+def test_a_planted_slow_layer_comes_first(planted, tmp_path, config):
+    config, images = replace(config, profiled=True, cuda_graphs=False), open_data("fake").first_of()
     runner = profile._Inference(
-        setting, planted.bundle.path, artifact_for(planted, setting).path, "pillow", images
+        config, planted.bundle.path, artifact_for(planted, config).path, "pillow", images
     )
     found = runner.profile(profile.ProfileOptions(Detail(3, shapes=True), 1, tmp_path / "trace.json"))
     slowest = found.operators[0]
     assert (slowest.layer, "conv" in slowest.kind.lower(), slowest.calls) == ("slow", True, 1)
-    if setting.engine != "openvino":
-        assert slowest.memory_mb == pytest.approx(setting.batch_size * 16 * 32 * 32 * 4 / 1e6, rel=0.05)
+    if config.engine != "openvino":
+        assert slowest.memory_mb == pytest.approx(config.batch_size * 16 * 32 * 32 * 4 / 1e6, rel=0.05)
         assert "16x32x15x15" in slowest.shapes
     assert any(
         "conv" in json.dumps(event).lower()
@@ -214,7 +219,9 @@ def test_profile_from_the_command_line(digits, tmp_path):
 def test_a_training_step_is_put_down_to_its_layers_both_ways(colours, tmp_path, monkeypatch):
     plant(monkeypatch, nn.Linear, "forward")
     options = profile.ProfileOptions(Detail(2, stacks=True), 1, tmp_path / "trace.json")
-    found = profile._training(options, colours, colours.open_data(), Team(Seat(), torch.device("cpu")))
+    found = profile._training(
+        options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu"))
+    )
     rows = {(each.layer, each.kind): each for each in found.operators}
     assert next(iter(rows)) == ("linear", "Python")
     assert rows["layer3.0.conv1", "ConvolutionBackward0"].calls == rows["layer3.0.conv1", "conv2d"].calls == 1
@@ -230,7 +237,9 @@ def test_nsight_gets_ranges_between_a_start_and_a_stop(colours, monkeypatch):
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: None)
     for name in ("start", "stop"):
         monkeypatch.setattr(torch.cuda.profiler, name, lambda name=name: marks.append(name))
-    found = profile._training(options, colours, colours.open_data(), Team(Seat(), torch.device("cpu")))
+    found = profile._training(
+        options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu"))
+    )
     watched = marks[marks.index("start") :]
     assert [mark for mark in watched if not mark.startswith("layer")] == [
         "start",

@@ -150,7 +150,7 @@ def test_unreadable_images_are_named_together(colours, tmp_path):
         (tmp_path / "colours" / name).write_text("no image")
     dataset, preprocess = open_data(colours.data).first_of(), cifar_resnet.PREPROCESS
     with pytest.raises(BadInput, match=r"b\.png: .*a\.png"):
-        device_cache.Resident(dataset, preprocess, 8, torch.device("cpu"), 2)
+        device_cache.DeviceCachedLoader(dataset, preprocess, 8, torch.device("cpu"), 2)
 
 
 def test_a_warm_up_that_fills_the_run_gets_a_warning(colours, notes):

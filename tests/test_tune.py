@@ -4,7 +4,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.errors import CheckFailed, PipeError
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
@@ -14,7 +14,7 @@ from pipeline.system.devices import CPU
 from stages import tune
 from stages.common.context import Inputs, Job
 from stages.common.exporter import Exporter
-from stages.common.options import MakeOptions, RunOptions, TuneOptions
+from stages.common.options import BuildOptions, RunOptions, TuneOptions
 from stages.tune.race import Race
 from stages.tune.space import Choice, Space
 from tests.helpers import pipe
@@ -23,7 +23,7 @@ ORT = RunOptions(("ort",), ("cpu",))
 
 
 def choice(batch_size):
-    return Choice(Setting("ort", CPU, "fp32", batch_size), "pillow")
+    return Choice(RunConfig("ort", CPU, "fp32", batch_size), "pillow")
 
 
 class Pretender:
@@ -32,7 +32,7 @@ class Pretender:
     speed = 1.0
 
     def __init__(self, entered):
-        self.size = entered.setting.batch_size
+        self.size = entered.config.batch_size
         if self.size == 666:
             raise PipeError("It crashed.")
 
@@ -46,11 +46,11 @@ class Pretender:
 
 def winner(sizes, max_latency=None, refused=(), deadline=math.inf):
     def refuse(trial):
-        return "It loses accuracy." if trial.choice.setting.batch_size in refused else None
+        return "It loses accuracy." if trial.choice.config.batch_size in refused else None
 
     with Race(Pretender, refuse, True, max_latency, 0, deadline) as race:
         race.run(list(map(choice, sizes)))
-    return race.leader.choice.setting.batch_size, race
+    return race.leader.choice.config.batch_size, race
 
 
 def test_the_fastest_that_is_allowed_wins():
@@ -78,9 +78,7 @@ def test_the_search_keeps_to_what_is_named(monkeypatch):
         space = Space(named, ("pillow",), photos, ("int8",), for_throughput, starts_small=False)
         (start,) = space.starts()
         return {
-            (c.setting.batch_size, c.setting.threads, c.setting.streams)
-            for a in space.axes()
-            for c in a(start)
+            (c.config.batch_size, c.config.threads, c.config.streams) for a in space.axes() for c in a(start)
         }
 
     assert around(ORT) >= {(4, None, 8), (4, None, 4), (4, None, 1), (4, 16, 16), (1, None, 8), (16, None, 8)}
@@ -122,11 +120,11 @@ def test_a_latency_that_nothing_reaches_fails_and_keeps_the_old_tuning(digits):
 @pytest.mark.parametrize("change", ["weights", "preprocess", "machine", "library", "budget", "damage"])
 def test_a_stale_tuning_is_not_used(digits, monkeypatch, change):
     (found,) = tune.current(Exporter(Job(digits)))
-    inputs = Inputs(make=MakeOptions(keep_accuracy=0.999 if change == "budget" else None))
+    inputs = Inputs(make=BuildOptions(keep_accuracy=0.999 if change == "budget" else None))
     if change == "weights":
         model = weights.restore(digits)
         model.linear.bias.data += 1
-        weights.store(digits, weights.serialise(model.state_dict()))
+        weights.store(digits, weights.serialize(model.state_dict()))
     elif change == "preprocess":
         digits.update(preprocess=replace(digits.preprocess, channel_order="bgr"))
     elif change == "machine":

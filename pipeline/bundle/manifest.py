@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pipeline import files
 from pipeline.bundle.architecture import Architecture
 from pipeline.data.labels import MAX_CLASSES, Labels
-from pipeline.errors import BadInput, summarise
+from pipeline.errors import BadInput, summarize
 from pipeline.images.preprocessing import Preprocess
 
 FORMAT = 1
@@ -30,7 +30,7 @@ def now() -> str:
 
 
 @dataclass(frozen=True)
-class MadeFrom:
+class Provenance:
     """All that a file depends on. The file is reused only while every part is the same."""
 
     inputs: dict[str, str] = field(default_factory=dict)
@@ -43,13 +43,13 @@ class MadeFrom:
 class Record:
     sha256: str
     bytes: int
-    made_from: MadeFrom
+    made_from: Provenance
     details: dict[str, Any]
     """What was learnt while making the file, such as its distance from PyTorch."""
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Record":
-        made_from = _typed(MadeFrom(**files.known_fields(MadeFrom, document["made_from"])))
+        made_from = _typed(Provenance(**files.known_fields(Provenance, document["made_from"])))
         return _typed(cls(document["sha256"], document["bytes"], made_from, document["details"]))
 
 
@@ -125,6 +125,6 @@ def read_manifest(folder: Path) -> Manifest:
         if document["format"] <= FORMAT:
             return Manifest.from_json(document)
     except (BadInput, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = summarise(error).rstrip(".")
+        cause = summarize(error).rstrip(".")
         raise BadInput(f"{path} is damaged ({cause}). Restore it or remake the bundle.") from error
     raise BadInput(f"{folder} has format {document['format']}, from a newer pipe. Upgrade pipe.")

@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import events
-from pipeline.bundle.manifest import MadeFrom
+from pipeline.bundle.manifest import Provenance
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import Data, Dataset, ranks_within_class
+from pipeline.data.dataset import Dataset, DatasetSplits, ranks_within_class
 from pipeline.data.readers import fake
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput
 
-TRAINING, JUDGING, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))
+TRAINING, VALIDATION, CALIBRATION = (f"roles/{role}.txt" for role in ("training", "judging", "calibration"))
 INHERITED = "roles/inherited.txt"
 """What trained the bundle that this one was fine-tuned from."""
-PRECISION_JUDGING = "roles/precision-judging.txt"
+PRECISION_VALIDATION = "roles/precision-judging.txt"
 """What chooses between int8 recipes, and between tunings."""
 CALIBRATION_IMAGES, INT8_JUDGES = 256, 512
 _CALIBRATING_SHARE = 0.6  # of a pool that is too small for both
@@ -31,29 +31,29 @@ _CANDIDATES = 8 * CALIBRATION_IMAGES
 _SCORED_SHARE, _JUDGED_SHARE = 0.2, 0.1
 
 
-class TrainingRoles(NamedTuple):
+class TrainingSplits(NamedTuple):
     training: Dataset
-    judging: Dataset
+    validation: Dataset
     carved: bool
 
 
-class Int8Roles(NamedTuple):
+class CalibrationSplits(NamedTuple):
     calibration: Dataset
-    judging: Dataset
+    validation: Dataset
     carved: bool
     """Whether they were taken from the images that would otherwise be scored."""
 
 
 def record(bundle: Bundle, role: str, images: Dataset, *, carved: bool = False) -> None:
     settings = {"source": images.source, "split": images.split, "images": len(images), "carved": carved}
-    made_from = MadeFrom(settings=settings | {"fingerprint": images.fingerprint})
+    made_from = Provenance(settings=settings | {"fingerprint": images.fingerprint})
     write(bundle, role, images.digests, made_from)
 
 
-def write(bundle: Bundle, role: str, digests: list[str], made_from: MadeFrom) -> None:
+def write(bundle: Bundle, role: str, digests: list[str], made_from: Provenance) -> None:
     if not bundle.is_current(role, made_from):
-        with bundle.writing(role, made_from) as (draft, _):
-            draft.write_bytes("".join(f"{digest}\n" for digest in digests).encode())
+        with bundle.writing(role, made_from) as (temporary, _):
+            temporary.write_bytes("".join(f"{digest}\n" for digest in digests).encode())
 
 
 def recorded(bundle: Bundle, *roles: str) -> set[str]:
@@ -62,7 +62,7 @@ def recorded(bundle: Bundle, *roles: str) -> set[str]:
     return {digest for role in present for digest in bundle.verified(role).read_text().split()}
 
 
-def for_training(data: Data, *, needs_labels: bool = True) -> TrainingRoles:
+def for_training(data: DatasetSplits, *, needs_labels: bool = True) -> TrainingSplits:
     if data.source == FAKE:
         events.note("These images are generated and their labels mean nothing, so only the speed counts.")
         data = fake.with_labels()
@@ -77,7 +77,7 @@ def for_training(data: Data, *, needs_labels: bool = True) -> TrainingRoles:
         raise BadInput(f"{data.source} has no labels to train on. Put its images in a folder for each class.")
     others = [name for name in ("val", "test") if name in data.readers and name != images.split]
     if others and (others[0] == "val" or data.judged_on_test):
-        return TrainingRoles(images, data.split(others[0]), carved=False)
+        return TrainingSplits(images, data.split(others[0]), carved=False)
 
     judged = _share_of_each_class(images, _JUDGED_SHARE, np.zeros(len(images), np.bool_))
     keeps_some = is_scorable and not others
@@ -90,7 +90,7 @@ def for_training(data: Data, *, needs_labels: bool = True) -> TrainingRoles:
         f"images train, {judged.sum():,} pick the best epoch"
         + (f" and {scored.sum():,} are kept for scoring." if keeps_some else ".")
     )
-    return TrainingRoles(
+    return TrainingSplits(
         images.take(np.flatnonzero(training)), images.take(np.flatnonzero(judged)), carved=True
     )
 
@@ -108,17 +108,17 @@ def _share_of_each_class(images: Dataset, share: float, taken: NDArray[np.bool_]
     return picked
 
 
-def for_scoring(bundle: Bundle, data: Data, split: str | None = None) -> Dataset:
+def for_scoring(bundle: Bundle, data: DatasetSplits, split: str | None = None) -> Dataset:
     """The held-out split, or what training left over of a folder that had to serve every role."""
     images = data.split(split) if split else data.first_of("test", "val")
     training = bundle.manifest.files.get(TRAINING)
     if training and training.made_from.settings["carved"] and len(data.readers) == 1 and not split:
-        left_over = images.without(recorded(bundle, TRAINING, JUDGING)) or images
+        left_over = images.without(recorded(bundle, TRAINING, VALIDATION)) or images
         return left_over.without(recorded(bundle, INHERITED)) or left_over
     return images
 
 
-def for_int8(bundle: Bundle, data: Data, scored: Dataset | None) -> Int8Roles:
+def for_int8(bundle: Bundle, data: DatasetSplits, scored: Dataset | None) -> CalibrationSplits:
     """Images that calibrate int8, and others that judge it. None is scored, unless no others exist."""
     if data.source == FAKE:
         raise BadInput(
@@ -142,17 +142,19 @@ def for_int8(bundle: Bundle, data: Data, scored: Dataset | None) -> Int8Roles:
     if pool.split == "train" and "val" in data.readers:
         unseen = data.split("val").sample(_CANDIDATES).without(taken | set(pool.digests))
     else:
-        unseen = pool.without(set(pool.digests) - recorded(bundle, JUDGING))
+        unseen = pool.without(set(pool.digests) - recorded(bundle, VALIDATION))
     others = pool.without(set(unseen.digests))
     if len(unseen) >= _FEWEST_UNSEEN_JUDGES and others:
-        calibration, judging = others.sample(CALIBRATION_IMAGES), unseen
+        calibration, validation = others.sample(CALIBRATION_IMAGES), unseen
     else:
         calibration = pool.sample(min(CALIBRATION_IMAGES, math.ceil(_CALIBRATING_SHARE * len(pool))))
-        judging = pool.without(set(calibration.digests)) or calibration
-    return Int8Roles(calibration, judging.take(judging.stratified_order()[:INT8_JUDGES]), carved)
+        validation = pool.without(set(calibration.digests)) or calibration
+    return CalibrationSplits(
+        calibration, validation.take(validation.stratified_order()[:INT8_JUDGES]), carved
+    )
 
 
-def find_again(bundle: Bundle, role: str, data: Data) -> Dataset | None:
+def find_again(bundle: Bundle, role: str, data: DatasetSplits) -> Dataset | None:
     """The very images that had this role, if `data` still has them all."""
     wanted = bundle.verified(role).read_text().split()
     split = data.first_of(bundle.manifest.files[role].made_from.settings["split"])

@@ -13,8 +13,8 @@ from pipeline import events, files
 from pipeline.bundle.manifest import (
     MANIFEST,
     TENSORBOARD,
-    MadeFrom,
     Manifest,
+    Provenance,
     Record,
     is_result,
     read_manifest,
@@ -77,7 +77,7 @@ class Bundle:
         record, path = self.manifest.files.get(name), self.path / name
         return record is not None and path.is_file() and files.sha256(path) == record.sha256
 
-    def is_current(self, name: str, made_from: MadeFrom) -> bool:
+    def is_current(self, name: str, made_from: Provenance) -> bool:
         record = self.manifest.files.get(name)
         same = record is not None and _as_stored(record.made_from) == _as_stored(made_from)
         return same and self.is_intact(name)
@@ -96,18 +96,21 @@ class Bundle:
             yield
 
     @contextmanager
-    def writing(self, name: str, made_from: MadeFrom) -> Iterator[tuple[Path, dict[str, Any]]]:
+    def writing(self, name: str, made_from: Provenance) -> Iterator[tuple[Path, dict[str, Any]]]:
         """Give a draft path and its record's details to fill. The file counts if the block ends well."""
         details: dict[str, Any] = {}
         path = _inside(self.path, name)
-        with nullcontext() if is_result(name) else self._sole_writer(name), files.draft_of(path) as draft:
-            files.remove_drafts_of(path)
-            yield draft, details
-            record = Record(files.sha256(draft), draft.stat().st_size, made_from, details)
+        with (
+            nullcontext() if is_result(name) else self._sole_writer(name),
+            files.temporary_beside(path) as temporary,
+        ):
+            files.remove_temporaries_of(path)
+            yield temporary, details
+            record = Record(files.sha256(temporary), temporary.stat().st_size, made_from, details)
             with self._locked() as latest:
                 if made_from.inputs or is_result(name):
                     self._unreplaced(latest)
-                files.publish(draft, path)
+                files.atomic_rename(temporary, path)
                 self._save(replace(latest, files=latest.files | {name: record}))
 
     def update(self, **fields: Any) -> None:
@@ -140,7 +143,7 @@ class Bundle:
             yield read_manifest(self.path)
 
     def _save(self, manifest: Manifest) -> None:
-        files.remove_drafts_of(self.path / MANIFEST)
+        files.remove_temporaries_of(self.path / MANIFEST)
         files.write_json(self.path / MANIFEST, manifest.to_json())
         self.manifest = manifest
 
@@ -150,5 +153,5 @@ class Bundle:
         )
 
 
-def _as_stored(made_from: MadeFrom) -> str:
+def _as_stored(made_from: Provenance) -> str:
     return json.dumps(asdict(made_from), sort_keys=True)

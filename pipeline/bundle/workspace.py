@@ -15,7 +15,7 @@ from pipeline import events, files
 from pipeline.bundle.manifest import BEST, LAST, MANIFEST, WEIGHTS, Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
-from pipeline.images.reading import is_litter
+from pipeline.images.reading import is_hidden
 
 ARTIFACTS = Path("artifacts")
 _CLAIM = ".training.lock"
@@ -90,12 +90,12 @@ def writable(bundle: Bundle) -> Bundle:
         for name in bundle.manifest.files
         if (bundle.path / name).is_file() and not (path / name).exists()
     ):
-        with files.draft_of(path / name) as draft:
+        with files.temporary_beside(path / name) as temporary:
             try:
-                draft.symlink_to(bundle.path / name)
+                temporary.symlink_to(bundle.path / name)
             except OSError:  # Windows lets few users make links
-                shutil.copyfile(bundle.path / name, draft)
-            draft.replace(path / name)
+                shutil.copyfile(bundle.path / name, temporary)
+            temporary.replace(path / name)
     if not is_bundle(path):
         files.write_json(path / MANIFEST, bundle.manifest.to_json())
     events.note(f"{bundle.path} is read-only, so whatever is made goes to {path}.")
@@ -109,7 +109,7 @@ def place_for(
 
     def may_take(path: Path) -> bool:
         if not is_bundle(path):
-            return not path.exists() or (path.is_dir() and all(is_litter(p.name) for p in path.iterdir()))
+            return not path.exists() or (path.is_dir() and all(is_hidden(p.name) for p in path.iterdir()))
         with suppress(BadInput):
             return overwrite or is_same(Bundle(path))
         return False

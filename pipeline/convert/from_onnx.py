@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from pipeline import events
 from pipeline.convert import dynamic_batch, simplify
 from pipeline.data.labels import Labels
-from pipeline.errors import BadInput, near_matches, summarise
+from pipeline.errors import BadInput, near_matches, summarize
 from pipeline.images.preprocessing import FLOAT32, Floats, Preprocess, PreprocessChanges
 from pipeline.models.capture import probing
 from pipeline.onnx_io.contract import BATCH_AXIS, INPUT, OUTPUT
@@ -133,14 +133,14 @@ def _read(path: Path) -> onnx.ModelProto:
             raise ValueError("it has no graph")
     except Exception as error:  # protobuf's and onnx's exceptions share no base class
         raise BadInput(
-            f"{path} is damaged, is cut short, or is not ONNX ({summarise(error)}). Fetch it again."
+            f"{path} is damaged, is cut short, or is not ONNX ({summarize(error)}). Fetch it again."
         ) from error
     try:
         onnx.load_external_data_for_model(model, str(path.parent))  # which refuses a path outside that folder
         model.SerializeToString()
     except Exception as error:
         raise BadInput(
-            f"Cannot read the weights of {path} ({summarise(error)}). Keep their files beside it; in all "
+            f"Cannot read the weights of {path} ({summarize(error)}). Keep their files beside it; in all "
             "they must be under 2 GB."
         ) from error
     weights = {each.name for each in model.graph.initializer}  # old files list these as inputs too
@@ -192,7 +192,7 @@ def _scores(
         )
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise BadInput(
-            f"ONNX Runtime cannot run {path} ({summarise(error)}). Check --size, or export it again."
+            f"ONNX Runtime cannot run {path} ({summarize(error)}). Check --size, or export it again."
         ) from error
     arrays = {
         name: _as_rows(each, count)

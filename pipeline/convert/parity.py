@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline.errors import CheckFailed, summarise
+from pipeline.errors import CheckFailed, summarize
 from pipeline.images.preprocessing import Floats, Pixels
-from pipeline.onnx_io.contract import INPUT, Form
+from pipeline.onnx_io.contract import INPUT, OnnxVariant
 from pipeline.onnx_io.ort_session import open_session
 
 IMAGES = 16
@@ -29,7 +29,7 @@ def relative_error(logits: Floats, reference: Floats) -> float:
 
 
 def check(
-    path: Path, form: Form, images: Floats | Pixels, reference: Floats, *, may_be_far: bool = False
+    path: Path, form: OnnxVariant, images: Floats | Pixels, reference: Floats, *, may_be_far: bool = False
 ) -> dict[str, Any]:
     """Run the file on all the images at once and on each alone, and say how far it is from `reference`."""
 
@@ -42,7 +42,7 @@ def check(
         (together,) = session.run(None, {INPUT: images})
         alone = np.concatenate([session.run(None, {INPUT: image[None]})[0] for image in images])
     except Exception as error:  # ONNX Runtime's exceptions share no base class
-        raise fail(f"it does not run ({summarise(error)})") from error
+        raise fail(f"it does not run ({summarize(error)})") from error
     if not together.shape == alone.shape == reference.shape:
         raise fail(f"its output has the shape {together.shape}, and the reference's {reference.shape}")
     if not np.isfinite([together, alone]).all():

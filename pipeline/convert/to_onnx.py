@@ -4,7 +4,7 @@ import onnx
 import torch
 from torch import nn
 
-from pipeline.errors import PipeError, summarise
+from pipeline.errors import PipeError, summarize
 from pipeline.images.preprocessing import Preprocess
 from pipeline.onnx_io.contract import BATCH_AXIS, INPUT, OPSET, OUTPUT
 
@@ -22,7 +22,7 @@ def to_onnx(model: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
-        cause = summarise(error.__cause__ or error)
+        cause = summarize(error.__cause__ or error)
         raise PipeError(f"PyTorch cannot export this model ({cause}). --debug shows where.") from error
     assert program is not None
     exported: onnx.ModelProto = program.model_proto

@@ -19,7 +19,7 @@ from pipeline.images.reading import unreadable
 T = TypeVar("T")
 Indices = NDArray[np.int64]
 
-WHOLE = "all"
+ALL_SPLIT = "all"
 """The name of the one split of a folder that has no train, val or test folder."""
 _DIGEST_BYTES = 8
 _FILES_AT_ONCE = 256  # each that waits for a thread takes 2 kB
@@ -89,11 +89,11 @@ class Dataset:
         return _digest("\n".join(self.digests + names).encode(errors="surrogateescape"))
 
     def describe(self) -> str:
-        return self.source if self.split == WHOLE else f"{self.source} ({self.split})"
+        return self.source if self.split == ALL_SPLIT else f"{self.source} ({self.split})"
 
 
 @dataclass(frozen=True, eq=False)
-class Data:
+class DatasetSplits:
     source: str
     """A name or an absolute path that opens this data again."""
     readers: Mapping[str, Callable[[], Dataset]]
@@ -124,7 +124,7 @@ class Data:
             return Labels(classes)
         return Labels(tuple(names[synset] for synset in classes), classes)
 
-    def changed(self, change: Callable[[Dataset], Dataset]) -> "Data":
+    def changed(self, change: Callable[[Dataset], Dataset]) -> "DatasetSplits":
         """With this done to each split, when that is first wanted."""
 
         def read(name: str) -> Dataset:

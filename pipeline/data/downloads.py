@@ -12,7 +12,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from pipeline import events, files
-from pipeline.errors import BadInput, is_disk_full, summarise
+from pipeline.errors import BadInput, is_disk_full, summarize
 
 _TIMEOUT_SECONDS = 30
 _CHUNK_BYTES = 10**6
@@ -113,8 +113,8 @@ def _fetch(name: str, download: Download, path: Path) -> None:
         )
 
     events.note(f"Downloading {_url(download)} to {path.parent}.")
-    with files.draft_of(path) as draft:
-        with draft.open("wb") as file:
+    with files.temporary_beside(path) as temporary:
+        with temporary.open("wb") as file:
             try:
                 with urllib.request.urlopen(_url(download), timeout=_TIMEOUT_SECONDS) as response:
                     chunks = iter(lambda: response.read(_CHUNK_BYTES), b"")
@@ -123,20 +123,20 @@ def _fetch(name: str, download: Download, path: Path) -> None:
             except (OSError, ValueError, http.client.HTTPException) as error:
                 if is_disk_full(error):
                     raise
-                raise fail(summarise(error)) from error
-        if _md5(draft) != download.md5:
+                raise fail(summarize(error)) from error
+        if _md5(temporary) != download.md5:
             raise fail("its checksum is not the published one")
-        files.publish(draft, path)
+        files.atomic_rename(temporary, path)
 
 
 def _unpack(archive: Path, content: str) -> None:
     """The folder appears in one step, so that one that exists is whole."""
     events.begin(f"Unpacking {archive.name}")
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=archive.parent) as draft:
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=archive.parent) as temporary:
         if archive.suffix == ".zip":
             with zipfile.ZipFile(archive) as zipped:
-                zipped.extractall(draft)
+                zipped.extractall(temporary)
         else:
             with tarfile.open(archive) as tarred:
-                tarred.extractall(draft, filter="data")
-        shutil.move(Path(draft, content), archive.parent / content)
+                tarred.extractall(temporary, filter="data")
+        shutil.move(Path(temporary, content), archive.parent / content)

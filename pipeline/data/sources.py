@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline import events
 from pipeline.data import downloads, screening
-from pipeline.data.dataset import Data
+from pipeline.data.dataset import DatasetSplits
 from pipeline.data.readers import cifar, digits, fake, flowers, folders, lists, tiny_imagenet
 from pipeline.errors import BadInput, near_matches
 
@@ -16,12 +16,12 @@ NAMES = (*_BUILT_IN, *downloads.SETS)
 _LAYOUTS = (cifar.read, tiny_imagenet.read, flowers.read, lists.read, folders.read)
 
 
-def open_data(source: str, *, skip_bad: bool = False) -> Data:
+def open_data(source: str, *, skip_bad: bool = False) -> DatasetSplits:
     """Open a set by name, or a path by its layout."""
     return _open(source).changed(screening.readable) if skip_bad else _open(source)
 
 
-def _open(source: str) -> Data:
+def _open(source: str) -> DatasetSplits:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib raises on an unknown user)
     if source in _BUILT_IN:
         if path.is_dir():
@@ -48,7 +48,7 @@ def _open(source: str) -> Data:
     return _read_folder(path.resolve())
 
 
-def _read_folder(root: Path) -> Data:
+def _read_folder(root: Path) -> DatasetSplits:
     for read in _LAYOUTS:
         if data := read(folders.unwrapped(root) if read in (lists.read, folders.read) else root):
             return data

@@ -22,7 +22,7 @@ PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 
 
 @dataclass(frozen=True)
-class Setting:
+class RunConfig:
     engine: str
     device: Device
     precision: str
@@ -93,7 +93,7 @@ class Runner(ABC):
     def profile(self, detail: Detail) -> Profile:
         """Run the batch in place some more times, operator by operator. It may be asked once."""
 
-    def twin(self) -> "Runner":
+    def clone(self) -> "Runner":
         """Another stream of the same model, which another thread may run at the same time."""
         raise NotImplementedError
 
@@ -130,4 +130,4 @@ class Engine(ABC):
 
     @staticmethod
     @abstractmethod
-    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner: ...
+    def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner: ...

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Runner, Setting, allows_tf32
+from pipeline.engines.base import RunConfig, Runner, allows_tf32
 from pipeline.errors import PipeError
 from pipeline.feeds.base import CudaImages, Images
 from pipeline.images.preprocessing import FLOAT32, Floats
@@ -37,13 +37,13 @@ class _Lane:
 class CudaRunner(Runner):
     depth = 2
 
-    def __init__(self, setting: Setting, bundle: Bundle, allocator: memory.Allocator | None = None) -> None:
+    def __init__(self, config: RunConfig, bundle: Bundle, allocator: memory.Allocator | None = None) -> None:
         gc.collect()  # freeing an earlier runner's memory in the middle of a capture would spoil it
-        driver.make_current(setting.device)
-        allocator = allocator or memory.allocator_for(setting.device)
-        self.input_type = setting.input_type
-        self.input_shape = bundle.preprocess.batch_shape(setting.batch_size, setting.input_type)
-        self.output_shape = setting.batch_size, bundle.manifest.architecture.classes
+        driver.make_current(config.device)
+        allocator = allocator or memory.allocator_for(config.device)
+        self.input_type = config.input_type
+        self.input_shape = bundle.preprocess.batch_shape(config.batch_size, config.input_type)
+        self.output_shape = config.batch_size, bundle.manifest.architecture.classes
         self.stream, self._uploads = Stream(), Stream()
         self._lanes = deque(_Lane(self, allocator) for _ in range(self.depth))
         self.input = allocator.allocate(self._lanes[0].images.nbytes)
@@ -51,7 +51,7 @@ class CudaRunner(Runner):
         self.stream.clear(self.input.address, self.input.size)
         self.options = {
             "allocator": allocator.name,
-            "tf32": allows_tf32(setting.precision),
+            "tf32": allows_tf32(config.precision),
             "cuda_graphs": False,
         }
 
@@ -61,11 +61,11 @@ class CudaRunner(Runner):
 
     def put(self, images: Images) -> None:
         self._load(images)
-        self.stream.synchronise()
+        self.stream.synchronize()
 
     def run(self) -> None:
         self.enqueue()
-        self.stream.synchronise()
+        self.stream.synchronize()
 
     def logits(self) -> Floats:
         return self._unload()()
@@ -115,7 +115,7 @@ class CudaRunner(Runner):
 
         @functools.cache
         def collect() -> Floats:
-            lane.finished.synchronise()
+            lane.finished.synchronize()
             lane.borrowed = None
             return np.array(logits)
 

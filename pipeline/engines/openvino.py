@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Engine, Runner, Setting, padded
+from pipeline.engines.base import Engine, RunConfig, Runner, padded
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
@@ -41,31 +41,31 @@ class OpenVinoEngine(Engine):
             raise Unavailable(f"OpenVINO does not run on {device}. Use --device cpu.")
 
     @staticmethod
-    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
-        return _Request(setting, bundle, artifact)
+    def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
+        return _Request(config, bundle, artifact)
 
 
 class _Request(Runner):
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
         import openvino
 
-        self._setting, self._tensor, self._artifact = setting, openvino.Tensor, artifact
-        config = arithmetic(setting.precision) | {
-            "NUM_STREAMS": setting.streams,
-            "INFERENCE_NUM_THREADS": setting.threads_per_stream * setting.streams,
+        self._config, self._tensor, self._artifact = config, openvino.Tensor, artifact
+        properties = arithmetic(config.precision) | {
+            "NUM_STREAMS": config.streams,
+            "INFERENCE_NUM_THREADS": config.threads_per_stream * config.streams,
             "ENABLE_CPU_PINNING": False,  # a pinned thread cannot step aside from the feed's
-            "PERF_COUNT": setting.profiled,
+            "PERF_COUNT": config.profiled,
         }
         core = openvino.Core()
         try:
             model = core.read_model(artifact)
             # Its kernels are fastest when made for one shape.
-            model.reshape(bundle.preprocess.batch_shape(setting.batch_size, setting.input_type))
-            self._model = core.compile_model(model, "CPU", config)
+            model.reshape(bundle.preprocess.batch_shape(config.batch_size, config.input_type))
+            self._model = core.compile_model(model, "CPU", properties)
         except RuntimeError as error:  # its first lines only name its source files
             cause = next((line for line in str(error).splitlines()[::-1] if line.strip()), "").strip(" .")
             raise PipeError(f"OpenVINO cannot run {artifact.name}: {cause}. Use --engine ort.") from error
-        if (got := self._model.get_property(_FLOATS).get_type_name()) != config[_FLOATS]:
+        if (got := self._model.get_property(_FLOATS).get_type_name()) != properties[_FLOATS]:
             raise Unavailable(f"OpenVINO would compute in {got} on this CPU. Use another --precision.")
         self._request = self._model.create_infer_request()
         self.options = {"threads": self._model.get_property("INFERENCE_NUM_THREADS")}
@@ -88,15 +88,15 @@ class _Request(Runner):
             ]
         )
 
-    def twin(self) -> Runner:
-        twin = copy.copy(self)
-        twin._request = self._model.create_infer_request()
-        return twin
+    def clone(self) -> Runner:
+        clone = copy.copy(self)
+        clone._request = self._model.create_infer_request()
+        return clone
 
     def put(self, images: Images) -> None:
         self._count = images.shape[0]
-        whole = padded(images, self._setting.batch_size)
-        self._images = np.require(whole, self._setting.input_type, ["C", "W"])  # the tensor only borrows it
+        whole = padded(images, self._config.batch_size)
+        self._images = np.require(whole, self._config.input_type, ["C", "W"])  # the tensor only borrows it
         self._request.set_input_tensor(self._tensor(self._images, shared_memory=True))
 
     def run(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
+from pipeline.engines.base import Engine, RunConfig, Runner, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
@@ -49,21 +49,21 @@ class OrtEngine(Engine):
         ort_providers.require(device)
 
     @staticmethod
-    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
-        return (_OnCuda if setting.device.kind == "cuda" else _Bound)(setting, bundle, artifact)
+    def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
+        return (_OnCuda if config.device.kind == "cuda" else _Bound)(config, bundle, artifact)
 
 
-def _open(setting: Setting, artifact: Path, **provider_options: object) -> Any:
-    on_cpu = setting.device == CPU
+def _open(config: RunConfig, artifact: Path, **provider_options: object) -> Any:
+    on_cpu = config.device == CPU
     return ort_session.open_session(
         artifact,
-        setting.device,
-        threads=setting.threads_per_stream,
+        config.device,
+        threads=config.threads_per_stream,
         # A GPU plans its kernels anew for each shape, and a known one needs no arithmetic on the CPU.
-        fixed_batch=None if on_cpu else setting.batch_size,
+        fixed_batch=None if on_cpu else config.batch_size,
         provider_options=provider_options,
-        brief=setting.brief and on_cpu and setting.precision == "fp32",
-        profiled=setting.profiled,
+        brief=config.brief and on_cpu and config.precision == "fp32",
+        profiled=config.profiled,
     )
 
 
@@ -79,49 +79,49 @@ def _profile(runner: Runner, session: Any, artifact: Path, detail: Detail) -> Pr
         trace.unlink()
 
 
-def _describe(runner: Runner, session: Any, setting: Setting) -> None:
+def _describe(runner: Runner, session: Any, config: RunConfig) -> None:
     runner.options |= {
         "provider": session.get_providers()[0],
-        "threads": setting.threads_per_stream * setting.streams,
+        "threads": config.threads_per_stream * config.streams,
     }
-    if setting.device != CPU:
-        fallen = runner.options["cpu_nodes"] = ort_session.nodes_on_cpu(session, setting.device)
+    if config.device != CPU:
+        fallen = runner.options["cpu_nodes"] = ort_session.nodes_on_cpu(session, config.device)
         if fallen:
             listed = ", ".join(f"{count} {kind}" for kind, count in fallen.items())
-            runner.remark(f"In {setting}, some nodes fell to the CPU: {listed}.")
+            runner.remark(f"In {config}, some nodes fell to the CPU: {listed}.")
 
 
 class _Bound(Runner):
     """With buffers that ONNX Runtime makes itself."""
 
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
         from onnxruntime import OrtValue
 
-        self._setting, self._artifact, self._values, self.options = setting, artifact, OrtValue, {}
-        self._classes, device = bundle.manifest.architecture.classes, setting.device
-        self._open = functools.partial(_open, setting, artifact)
+        self._config, self._artifact, self._values, self.options = config, artifact, OrtValue, {}
+        self._classes, device = bundle.manifest.architecture.classes, config.device
+        self._open = functools.partial(_open, config, artifact)
         self._bind(self._open())
-        _describe(self, self._session, setting)
+        _describe(self, self._session, config)
         self._place = (device.kind, device.index) if self._can_allocate_on(device) else _HOST
         if device != CPU and self._place == _HOST:
             self.remark(f"On {device}, latency includes the copies to and from the adapter.")
         if device == WEBGPU:
             self.options["adapter"] = ort_providers.webgpu_adapter_name()
             self.remark("On webgpu, latency includes reading the logits back, the only way to wait for them.")
-        if device == CPU and setting.precision == "fp16":
+        if device == CPU and config.precision == "fp16":
             self.remark("ONNX Runtime computes in fp32 wherever the CPU has no fp16 kernel.")
 
-    def twin(self) -> Runner:
-        twin = copy.copy(self)
+    def clone(self) -> Runner:
+        clone = copy.copy(self)
         # A session with no threads of its own serves any number of callers from one copy of the weights.
-        twin._bind(self._session if self._setting.threads_per_stream == 1 else self._open())
-        return twin
+        clone._bind(self._session if self._config.threads_per_stream == 1 else self._open())
+        return clone
 
     def put(self, images: Images) -> None:
         self._count = images.shape[0]
-        size = self._count if self._setting.device == CPU else self._setting.batch_size
+        size = self._count if self._config.device == CPU else self._config.batch_size
         # A binding reads raw memory, so any other layout would give wrong answers in silence.
-        dense = np.ascontiguousarray(padded(images, size), self._setting.input_type)
+        dense = np.ascontiguousarray(padded(images, size), self._config.input_type)
         self._input = self._values.ortvalue_from_numpy(dense, *self._place)
         self._binding.bind_ortvalue_input(INPUT, self._input)
         if size not in self._outputs:
@@ -132,7 +132,7 @@ class _Bound(Runner):
     def run(self) -> None:
         self._session.run_with_iobinding(self._binding)
         self._binding.synchronize_outputs()
-        if self._setting.device == WEBGPU:  # there that call returns while the GPU is still at work
+        if self._config.device == WEBGPU:  # there that call returns while the GPU is still at work
             self._binding.copy_outputs_to_cpu()
 
     def logits(self) -> Floats:
@@ -155,25 +155,25 @@ class _Bound(Runner):
 
 
 class _OnCuda(CudaRunner):
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
+    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
         import onnxruntime
 
-        super().__init__(setting, bundle)
+        super().__init__(config, bundle)
         self._artifact = artifact
-        if not allows_tf32(setting.precision):  # or a convolution with no other kernel takes it all the same
+        if not allows_tf32(config.precision):  # or a convolution with no other kernel takes it all the same
             os.environ.setdefault(TF32_OVERRIDE, "0")
-        options = {"user_compute_stream": self.stream.handle, "use_tf32": int(allows_tf32(setting.precision))}
+        options = {"user_compute_stream": self.stream.handle, "use_tf32": int(allows_tf32(config.precision))}
         try:
-            self._session = _open(setting, artifact, enable_cuda_graph=int(setting.cuda_graphs), **options)
-            if setting.cuda_graphs:
+            self._session = _open(config, artifact, enable_cuda_graph=int(config.cuda_graphs), **options)
+            if config.cuda_graphs:
                 self.note_graphs()
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             if "graph capture" not in str(error).lower():
                 raise
-            self._session = _open(setting, artifact, enable_cuda_graph=0, **options)
+            self._session = _open(config, artifact, enable_cuda_graph=0, **options)
             self.note_graphs(refusal="the model has control flow or nodes on the CPU")
-        _describe(self, self._session, setting)
-        self._binding, place = self._session.io_binding(), ("cuda", setting.device.index)
+        _describe(self, self._session, config)
+        self._binding, place = self._session.io_binding(), ("cuda", config.device.index)
         input_type = np.dtype(self.input_type).type
         self._bind_input = functools.partial(
             self._binding.bind_input, INPUT, *place, input_type, self.input_shape, self.input.address
@@ -186,7 +186,7 @@ class _OnCuda(CudaRunner):
         self._binding.bind_output(OUTPUT, *place, np.float32, self.output_shape, self.output.address)
         # This call captures the graph. It comes before any feed, whose allocations would spoil that.
         self._session.run_with_iobinding(self._binding)
-        self.stream.synchronise()
+        self.stream.synchronize()
         self._no_waiting = onnxruntime.RunOptions()
         self._no_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
@@ -195,6 +195,6 @@ class _OnCuda(CudaRunner):
 
     def enqueue(self) -> None:
         if self._may_be_copied:
-            self.stream.synchronise()
+            self.stream.synchronize()
             self._bind_input()
         self._session.run_with_iobinding(self._binding, self._no_waiting)

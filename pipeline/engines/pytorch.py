@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Engine, Runner, Setting, allows_tf32, padded
+from pipeline.engines.base import Engine, RunConfig, Runner, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
-from pipeline.errors import Unavailable, is_out_of_memory, summarise
+from pipeline.errors import Unavailable, is_out_of_memory, summarize
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
-from pipeline.measure.clock import Span, time_calls
+from pipeline.measure.clock import Duration, time_calls
 from pipeline.profiling.records import Detail, Profile
 from pipeline.system import installation
 from pipeline.system.cuda import driver
@@ -48,8 +48,8 @@ class TorchEngine(Engine):
                 raise Unavailable(fault)
 
     @staticmethod
-    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
-        return runner_for(setting, bundle, forward_of(setting, bundle))
+    def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
+        return runner_for(config, bundle, forward_of(config, bundle))
 
 
 def torch_device(device: Device) -> "torch.device":
@@ -69,23 +69,23 @@ def torch_device(device: Device) -> "torch.device":
     return torch.device("cuda", device.index)
 
 
-def forward_of(setting: Setting, bundle: Bundle) -> Forward:
+def forward_of(config: RunConfig, bundle: Bundle) -> Forward:
     """From float32 NCHW to float32 logits, as for the other engines: so its casts are on the clock."""
     import torch
 
     from pipeline.models import layout, weights
 
-    device = torch_device(setting.device)
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(setting.precision, torch.float32)
-    torch.set_num_threads(setting.threads_per_stream)
+    device = torch_device(config.device)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(config.precision, torch.float32)
+    torch.set_num_threads(config.threads_per_stream)
     if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allows_tf32(
-            setting.precision
+            config.precision
         )
     model = weights.restore(bundle).to(dtype)
     layout.to_channels_last(model, device)
     run: Forward = model
-    if setting.profiled and setting.engine == "torch":  # hooks would break a compiled graph up
+    if config.profiled and config.engine == "torch":  # hooks would break a compiled graph up
         from pipeline.profiling import of_torch
 
         run = of_torch.with_named_layers(model)
@@ -96,11 +96,11 @@ def forward_of(setting: Setting, bundle: Bundle) -> Forward:
     return forward
 
 
-def runner_for(setting: Setting, bundle: Bundle, forward: Forward, *, one_shape: bool = False) -> Runner:
+def runner_for(config: RunConfig, bundle: Bundle, forward: Forward, *, one_shape: bool = False) -> Runner:
     import torch
 
-    on_cuda = setting.device.kind == "cuda"
-    runner = _OnCuda(setting, bundle, forward) if on_cuda else _OnCpu(forward, setting.batch_size * one_shape)
+    on_cuda = config.device.kind == "cuda"
+    runner = _OnCuda(config, bundle, forward) if on_cuda else _OnCpu(forward, config.batch_size * one_shape)
     runner.options |= {"channels_last": True, "threads": torch.get_num_threads()}
     return runner
 
@@ -109,7 +109,7 @@ def _profile(runner: Runner, detail: Detail) -> Profile:
     from pipeline.profiling import of_torch
 
     def work() -> int:
-        return len(time_calls(runner.run, Span(detail.runs)))
+        return len(time_calls(runner.run, Duration(detail.runs)))
 
     return of_torch.record(work, detail, on_gpu=isinstance(runner, CudaRunner))
 
@@ -136,10 +136,10 @@ class _OnCpu(Runner):
 
 
 class _OnCuda(CudaRunner):
-    def __init__(self, setting: Setting, bundle: Bundle, forward: Forward) -> None:
+    def __init__(self, config: RunConfig, bundle: Bundle, forward: Forward) -> None:
         import torch
 
-        super().__init__(setting, bundle, FromTorch(setting.device))  # which also waits for the weights
+        super().__init__(config, bundle, FromTorch(config.device))  # which also waits for the weights
         self._torch, self._forward = torch, forward
         self._images = self.input.owner.view(torch.float32).view(self.input_shape)
         self._logits = self.output.owner.view(torch.float32).view(self.output_shape)
@@ -147,7 +147,7 @@ class _OnCuda(CudaRunner):
         self._step: Callable[[], Any] = self._eagerly
         for _ in range(_WARM_UP_RUNS):
             self.run()
-        if setting.cuda_graphs:
+        if config.cuda_graphs:
             self._capture()
 
     def enqueue(self) -> None:
@@ -174,7 +174,7 @@ class _OnCuda(CudaRunner):
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            self.note_graphs(refusal=f"the model cannot be captured ({summarise(error)})")
+            self.note_graphs(refusal=f"the model cannot be captured ({summarize(error)})")
         else:
             self._step = graph.replay
             self.note_graphs()

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from pipeline.engines.base import Engine, Setting
+from pipeline.engines.base import Engine, RunConfig
 from pipeline.engines.openvino import OpenVinoEngine
 from pipeline.engines.ort import OrtEngine
 from pipeline.engines.pytorch import TorchEngine
@@ -24,41 +24,41 @@ ENGINES: dict[str, type[Engine]] = {
 _AMPERE = 8.0
 
 
-def require(setting: Setting) -> None:
+def require(config: RunConfig) -> None:
     """Raise Unavailable where a look at the machine shows that this setting cannot run."""
-    ENGINES[setting.engine].require(setting.device)
-    if setting.precision == "bf16" and setting.device.kind == "cpu" and not environment.has_bf16():
+    ENGINES[config.engine].require(config.device)
+    if config.precision == "bf16" and config.device.kind == "cpu" and not environment.has_bf16():
         cause = "This CPU has no" if sys.platform == "linux" else "Only on Linux can pipe tell that a CPU has"
         raise Unavailable(f"{cause} bf16 instructions. Use --precision fp32 or int8.")
-    if setting.precision in ("bf16", "tf32") and setting.device.kind == "cuda":
-        gpu = nvidia_gpus()[setting.device.index]
+    if config.precision in ("bf16", "tf32") and config.device.kind == "cuda":
+        gpu = nvidia_gpus()[config.device.index]
         if float(gpu.compute_capability) < _AMPERE:
-            raise Unavailable(f"{gpu.name} has no {setting.precision} instructions. Use --precision fp16.")
-        if setting.precision == "tf32" and os.environ.get(TF32_OVERRIDE) == "0":
+            raise Unavailable(f"{gpu.name} has no {config.precision} instructions. Use --precision fp16.")
+        if config.precision == "tf32" and os.environ.get(TF32_OVERRIDE) == "0":
             raise Unavailable(f"{TF32_OVERRIDE}=0 turns TF32 off. Unset it, or use --precision fp32.")
 
 
-def objection(setting: Setting) -> str | None:
+def unsupported_reason(config: RunConfig) -> str | None:
     """Why this setting makes no sense on any machine, if it does not."""
-    engine = ENGINES[setting.engine]
-    if reason := _wrong_precision(setting):
+    engine = ENGINES[config.engine]
+    if reason := _wrong_precision(config):
         return reason
-    if setting.streams > 1 and setting.device.kind not in engine.has_streams:
-        return f"{setting.engine} runs one stream on {setting.device.kind}. Leave out --streams."
-    if setting.threads and setting.streams > setting.threads:
-        return f"{setting.streams} streams need as many threads. Raise --threads, or lower --streams."
-    if setting.input_type != FLOAT32 and engine.reads == "weights":
-        return f"{setting.engine} takes only {FLOAT32} input. Leave out --input-type, or use --engine ort."
+    if config.streams > 1 and config.device.kind not in engine.has_streams:
+        return f"{config.engine} runs one stream on {config.device.kind}. Leave out --streams."
+    if config.threads and config.streams > config.threads:
+        return f"{config.streams} streams need as many threads. Raise --threads, or lower --streams."
+    if config.input_type != FLOAT32 and engine.reads == "weights":
+        return f"{config.engine} takes only {FLOAT32} input. Leave out --input-type, or use --engine ort."
     return None
 
 
-def _wrong_precision(setting: Setting) -> str | None:
-    kind, offered = setting.device.kind, ENGINES[setting.engine].precisions
-    if setting.precision in offered.get(kind, ()):
+def _wrong_precision(config: RunConfig) -> str | None:
+    kind, offered = config.device.kind, ENGINES[config.engine].precisions
+    if config.precision in offered.get(kind, ()):
         return None
     if kind in offered:
-        cause = f"{setting.engine} runs only {' and '.join(offered[kind])} on {kind}."
+        cause = f"{config.engine} runs only {' and '.join(offered[kind])} on {kind}."
     else:
-        cause = f"{setting.engine} runs only on {' and '.join(offered)}."
-    able = [name for name, engine in ENGINES.items() if setting.precision in engine.precisions.get(kind, ())]
-    return cause + (f" For {setting.precision} on {kind}, use --engine {' or '.join(able)}." if able else "")
+        cause = f"{config.engine} runs only on {' and '.join(offered)}."
+    able = [name for name, engine in ENGINES.items() if config.precision in engine.precisions.get(kind, ())]
+    return cause + (f" For {config.precision} on {kind}, use --engine {' or '.join(able)}." if able else "")

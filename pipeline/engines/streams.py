@@ -12,44 +12,44 @@ import numpy as np
 from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
-from pipeline.engines.base import Runner, Setting
+from pipeline.engines.base import RunConfig, Runner
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.engines.registry import ENGINES
 from pipeline.feeds.base import Batch, Feed, Images
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats
 from pipeline.measure import clock
-from pipeline.measure.clock import Span
+from pipeline.measure.clock import Duration
 
 _WAITING_PER_STREAM = 3
-_COPIES = Span(calls=20)
+_COPIES = Duration(calls=20)
 
 
 class Streams:
     """With one stream, all runs on the caller's thread, to which a GPU's context is bound."""
 
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
-        self._setting, self._preprocess = setting, bundle.preprocess
-        first = ENGINES[setting.engine].open(setting, bundle, artifact)
-        self.options = first.options | {"streams": setting.streams, "input_type": setting.input_type}
-        self._runners = [first, *(first.twin() for _ in range(setting.streams - 1))]
-        self._pool = ThreadPoolExecutor(setting.streams) if setting.streams > 1 else None
+    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
+        self._config, self._preprocess = config, bundle.preprocess
+        first = ENGINES[config.engine].open(config, bundle, artifact)
+        self.options = first.options | {"streams": config.streams, "input_type": config.input_type}
+        self._runners = [first, *(first.clone() for _ in range(config.streams - 1))]
+        self._pool = ThreadPoolExecutor(config.streams) if config.streams > 1 else None
         self._idle: SimpleQueue[Runner] = SimpleQueue()
         for runner in self._runners:
             self._idle.put(runner)
 
     def feed(self, name: str, images: Dataset, workers: int | None = None) -> Feed:
         """One that gives batches of the size and type that these streams take, on their device."""
-        setting = self._setting
+        config = self._config
         return open_feed(
-            name, images, self._preprocess, setting.batch_size, setting.device, workers, setting.input_type
+            name, images, self._preprocess, config.batch_size, config.device, workers, config.input_type
         )
 
     def put(self, images: Images) -> None:
         for runner in self._runners:
             runner.put(images)
 
-    def time(self, span: Span) -> list[float]:
+    def time(self, span: Duration) -> list[float]:
         """The seconds of each run of the batch that was put, on all streams at once."""
         if isinstance(first := self._runners[0], CudaRunner):
             return clock.time_on_stream(first.enqueue, first.stream, span)
@@ -77,7 +77,7 @@ class Streams:
 
         try:
             for batch in batches:
-                events.pulse()
+                events.heartbeat()
                 pending.append((batch, self._submit(batch.images)))
                 if len(pending) >= depth:
                     yield oldest()

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Runner, Setting
+from pipeline.engines.base import RunConfig, Runner
 from pipeline.engines.pytorch import TorchEngine, forward_of, runner_for
-from pipeline.errors import OutOfMemory, PipeError, Unavailable, is_out_of_memory, summarise
+from pipeline.errors import OutOfMemory, PipeError, Unavailable, is_out_of_memory, summarize
 from pipeline.system.devices import Device
 
 _COMPILERS = {"win32": "cl", "darwin": "clang++"}
@@ -30,20 +30,20 @@ class CompiledTorchEngine(TorchEngine):
             raise Unavailable("torch.compile needs Triton on a GPU. Install it, or use --engine torch.")
 
     @staticmethod
-    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
+    def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
         import torch
-        from torch._inductor import config
+        from torch._inductor import config as inductor_config
 
         # Freezing folds each batch normalisation into its convolution, and lays the weights out once.
-        config.freezing = True
-        config.cpp.enable_kernel_profile = setting.profiled
-        forward = torch.compile(forward_of(setting, bundle), dynamic=False)
+        inductor_config.freezing = True
+        inductor_config.cpp.enable_kernel_profile = config.profiled
+        forward = torch.compile(forward_of(config, bundle), dynamic=False)
         try:  # it compiles here, so that no clock sees it
-            runner = runner_for(setting, bundle, forward, one_shape=True)
-            runner.infer(np.zeros((setting.batch_size, *bundle.preprocess.shape), np.float32))
+            runner = runner_for(config, bundle, forward, one_shape=True)
+            runner.infer(np.zeros((config.batch_size, *bundle.preprocess.shape), np.float32))
         except torch._dynamo.exc.TorchDynamoException as error:
             if is_out_of_memory(error):
                 raise OutOfMemory from error
-            raise PipeError(f"torch.compile failed ({summarise(error)}). Use --engine torch.") from error
+            raise PipeError(f"torch.compile failed ({summarize(error)}). Use --engine torch.") from error
         runner.options["frozen"] = True
         return runner

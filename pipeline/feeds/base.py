@@ -11,7 +11,7 @@ import numpy as np
 from pipeline import events
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
-from pipeline.images.augmentation import Draws, select
+from pipeline.images.augmentation import AugmentParams, select
 from pipeline.images.preprocessing import FLOAT32, Floats, Pixels, Preprocess
 from pipeline.system.devices import Device
 
@@ -55,7 +55,7 @@ class Group(NamedTuple):
     """What one batch is to hold."""
 
     indices: Indices
-    draws: Draws
+    draws: AugmentParams
 
 
 def is_fitted(dataset: Dataset, preprocess: Preprocess) -> bool:
@@ -99,7 +99,7 @@ class Feed(ABC):
     def decodes_on(self) -> str:
         return "cpu"
 
-    def batches(self, order: Indices | None = None, draws: Draws | None = None) -> Iterator[Batch]:
+    def batches(self, order: Indices | None = None, draws: AugmentParams | None = None) -> Iterator[Batch]:
         """One pass over `order`, or over every image. The last batch may be short; none is padded.
 
         `draws` augments the images, and has a row for each place in the order.

@@ -9,11 +9,11 @@ from PIL import Image
 
 from pipeline import events
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.errors import BadInput, Unavailable, is_out_of_memory, summarise
+from pipeline.errors import BadInput, Unavailable, is_out_of_memory, summarize
 from pipeline.feeds.base import Batch, CudaImages, Feed, Group, Images, is_fitted
-from pipeline.feeds.dali_graph import decoded, normalised
+from pipeline.feeds.dali_graph import decoded, normalized
 from pipeline.feeds.decoder_fallback import bytes_for_dali, uncompressed
-from pipeline.images.augmentation import Draws
+from pipeline.images.augmentation import AugmentParams
 from pipeline.images.preprocessing import FLOAT32, Pixels, Preprocess
 from pipeline.system import environment
 from pipeline.system.devices import Device
@@ -72,7 +72,7 @@ class DaliFeed(Feed):
                     raise
                 # One file with a sound header and a broken body ruins the pipeline. Pillow can name it.
                 self.decoder_failures += 1
-                events.warn(f"DALI failed on a batch, so Pillow decodes it instead ({summarise(error)}).")
+                events.warn(f"DALI failed on a batch, so Pillow decodes it instead ({summarize(error)}).")
                 pipeline, distrust_until = self._build(draws), done + _BATCHES_AHEAD + 1
                 inside.clear()
                 continue
@@ -80,12 +80,12 @@ class DaliFeed(Feed):
             done += 1
         self._idle_pipelines[tuple(draws)] = pipeline
 
-    def _build(self, draws: Draws) -> Any:
+    def _build(self, draws: AugmentParams) -> Any:
         pipeline = self.define(draws, self.device.index if self._on_gpu else None)
         pipeline.build()
         return pipeline
 
-    def define(self, draws: Draws, gpu: int | None) -> Any:
+    def define(self, draws: AugmentParams, gpu: int | None) -> Any:
         """The graph. With no `gpu`, one for a GPU can be serialised, but not built."""
         from nvidia.dali import Pipeline, fn, types
 
@@ -106,7 +106,7 @@ class DaliFeed(Feed):
                 source, self.preprocess, drawn, encoded=encoded, fitted=fitted, on_gpu=self._on_gpu
             )
             if self.input_type == FLOAT32:
-                images = normalised(images, self.preprocess, drawn, "HWC" if self._is_hwc else "CHW")
+                images = normalized(images, self.preprocess, drawn, "HWC" if self._is_hwc else "CHW")
             pipeline.set_outputs(images)
         return pipeline
 

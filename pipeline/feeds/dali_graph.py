@@ -16,7 +16,7 @@ _FILTERS = {
 }
 
 
-def serialised(
+def serialized(
     source: str, preprocess: Preprocess, batch_size: int, input_type: str, *, on_gpu: bool
 ) -> bytes:
     """For a server: from encoded files, in the input of this name, to the model's input. It needs no GPU."""
@@ -25,7 +25,7 @@ def serialised(
     with _without_origins(), (pipeline := Pipeline(batch_size=batch_size, num_threads=1, device_id=None)):
         files = fn.external_source(name=source, dtype=types.UINT8, ndim=1)
         images = decoded(files, preprocess, {}, encoded=True, fitted=False, on_gpu=on_gpu)
-        pipeline.set_outputs(normalised(images, preprocess, {}, "CHW") if input_type == FLOAT32 else images)
+        pipeline.set_outputs(normalized(images, preprocess, {}, "CHW") if input_type == FLOAT32 else images)
     return bytes(pipeline.serialize())
 
 
@@ -77,7 +77,7 @@ def decoded(
     return pictures
 
 
-def normalised(pictures: Any, preprocess: Preprocess, drawn: dict[str, Any], layout: str) -> Any:
+def normalized(pictures: Any, preprocess: Preprocess, drawn: dict[str, Any], layout: str) -> Any:
     from nvidia.dali import fn, types
 
     if preprocess.channel_order == "bgr":

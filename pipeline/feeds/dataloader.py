@@ -13,7 +13,7 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
 from pipeline.feeds.base import is_fitted
 from pipeline.images import augmentation
-from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
+from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, AugmentParams
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import read_image
 
@@ -40,7 +40,7 @@ class TorchLoader:
             persistent_workers=workers > 0,
         )
 
-    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+    def tensors(self, order: Indices, draws: AugmentParams | None = None) -> Iterator[Tensor]:
         self._order[:] = order.tolist()
         try:
             yield from (batch.to(self._device, non_blocking=True) for batch in self._loader)

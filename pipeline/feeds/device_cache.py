@@ -16,7 +16,7 @@ from pipeline.errors import BadInput
 from pipeline.feeds.base import in_threads, is_fitted
 from pipeline.feeds.pillow import fit
 from pipeline.images import augmentation
-from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
+from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, AugmentParams
 from pipeline.images.preprocessing import Pixels, Preprocess
 from pipeline.images.reading import read_image
 
@@ -35,7 +35,7 @@ def room(device: torch.device, ranks_here: int = 1) -> int:
     return min(host, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else host
 
 
-class Resident:
+class DeviceCachedLoader:
     def __init__(
         self,
         dataset: Dataset,
@@ -58,7 +58,7 @@ class Resident:
             for values in preprocess.in_grey_levels()
         )
 
-    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+    def tensors(self, order: Indices, draws: AugmentParams | None = None) -> Iterator[Tensor]:
         # The whole pass goes over at once, so that no batch waits for a copy to the device.
         indices = torch.from_numpy(order).to(self._device)
         drawn = {kind: torch.from_numpy(rows).to(self._device) for kind, rows in (draws or {}).items()}

@@ -22,7 +22,7 @@ class MemoryFeed(Feed):
             failed = {int(index): unreadable[index] for index in indices if index in unreadable}
             picked = pictures[indices]
             yield Batch(
-                picked if self.input_type == UINT8 else self.preprocess.normalise(picked), indices, failed
+                picked if self.input_type == UINT8 else self.preprocess.normalize(picked), indices, failed
             )
 
     @functools.cached_property
@@ -36,7 +36,7 @@ class MemoryFeed(Feed):
         source = PillowFeed(self.dataset, self.preprocess, self.batch_size, self.device, self.workers)
         source.input_type = UINT8
         for batch in source.batches():
-            events.pulse()
+            events.heartbeat()
             held[batch.indices] = np.asarray(batch.images)
             unreadable.update(batch.unreadable)
         return held, unreadable

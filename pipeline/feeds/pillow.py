@@ -14,7 +14,7 @@ from pipeline.errors import BadInput
 from pipeline.feeds.base import Batch, Feed, Group, is_fitted
 from pipeline.feeds.buffers import Buffers
 from pipeline.images import augmentation
-from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, Draws
+from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, AugmentParams
 from pipeline.images.preprocessing import UINT8, Floats, Pixels, Preprocess
 from pipeline.images.reading import read_image
 
@@ -44,7 +44,7 @@ def source_window(picture: Image.Image, preprocess: Preprocess) -> tuple[float, 
     return left, top, min(left + width * across, picture.width), min(top + height * down, picture.height)
 
 
-def augmented(picture: Image.Image, preprocess: Preprocess, drawn: Draws) -> Pixels:
+def augmented(picture: Image.Image, preprocess: Preprocess, drawn: AugmentParams) -> Pixels:
     """`fit`, under one image's row of the draws."""
     height, width = preprocess.size
     if RESIZED_CROP in drawn:
@@ -101,7 +101,7 @@ class PillowFeed(Feed):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _fill(self, images: NDArray[Any], indices: Indices, draws: Draws) -> dict[int, str]:
+    def _fill(self, images: NDArray[Any], indices: Indices, draws: AugmentParams) -> dict[int, str]:
         """Returns why each image that was left blank could not be read."""
         pictures = (
             images if self.input_type == UINT8 else np.empty((len(indices), *images.shape[2:], 3), np.uint8)
@@ -118,8 +118,8 @@ class PillowFeed(Feed):
                 except BadInput as error:
                     pictures[place], unreadable[index] = 0, str(error)
         if pictures is not images:
-            self.preprocess.normalise(pictures, out=images)
+            self.preprocess.normalize(pictures, out=images)
         return unreadable
 
-    def _fit(self, picture: Image.Image, drawn: Draws) -> Pixels:
+    def _fit(self, picture: Image.Image, drawn: AugmentParams) -> Pixels:
         return augmented(picture, self.preprocess, drawn)

@@ -37,10 +37,10 @@ def shrink(dataset: Dataset, preprocess: Preprocess, workers: int, start: float 
         if not copy.exists():
             picture = read_image(paths[index], side)
             width, height = (round(length * side / min(picture.size)) for length in picture.size)
-            with files.draft_of(copy) as draft:
+            with files.temporary_beside(copy) as temporary:
                 reduced = picture.resize((width, height), Image.Resampling.LANCZOS)
-                reduced.save(draft, quality=95, subsampling=0)
-                files.publish(draft, copy)
+                reduced.save(temporary, quality=95, subsampling=0)
+                files.atomic_rename(temporary, copy)
 
     events.note(f"The photos are large, so training reads reduced copies. They are kept in {folder}.")
     order = np.roll(np.arange(len(paths)), -int(start * len(paths)))

@@ -8,7 +8,7 @@ from PIL import Image
 
 from pipeline.errors import Unavailable
 from pipeline.feeds.pillow import PillowFeed, source_window
-from pipeline.images.augmentation import Draws
+from pipeline.images.augmentation import AugmentParams
 from pipeline.images.preprocessing import Pixels
 
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
@@ -22,7 +22,7 @@ class SimdFeed(PillowFeed):
         if not importlib.util.find_spec("cykooz_resizer"):
             raise Unavailable("The simd feed needs `pip install cykooz.resizer`. Or use --feed pillow.")
 
-    def _fit(self, picture: Image.Image, drawn: Draws) -> Pixels:
+    def _fit(self, picture: Image.Image, drawn: AugmentParams) -> Pixels:
         import cykooz_resizer as simd
 
         preprocess = self.preprocess

@@ -9,11 +9,11 @@ from torch.utils.dlpack import from_dlpack
 
 from pipeline.data.dataset import Indices
 from pipeline.feeds.base import CudaImages, Feed
-from pipeline.images.augmentation import Draws, select
+from pipeline.images.augmentation import AugmentParams, select
 
 
 class TensorFeed(Protocol):
-    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+    def tensors(self, order: Indices, draws: AugmentParams | None = None) -> Iterator[Tensor]:
         """One pass over `order`, in batches. `draws` has a row for each place in it."""
 
 
@@ -24,7 +24,7 @@ class Preloaded:
         self._feed, self._batch_size = feed, batch_size
         self._batch: Tensor | None = None
 
-    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+    def tensors(self, order: Indices, draws: AugmentParams | None = None) -> Iterator[Tensor]:
         if self._batch is None:
             first = slice(self._batch_size)
             (self._batch,) = self._feed.tensors(order[first], select(draws or {}, first))
@@ -32,14 +32,14 @@ class Preloaded:
             yield self._batch[: len(order) - start]
 
 
-class Streamed:
+class StreamingLoader:
     """A feed that prepares each batch when it is wanted."""
 
     def __init__(self, feed: Feed, device: torch.device) -> None:
         self._feed, self._device = feed, device
         feed.channels_last = device.type == "cpu"
 
-    def tensors(self, order: Indices, draws: Draws | None = None) -> Iterator[Tensor]:
+    def tensors(self, order: Indices, draws: AugmentParams | None = None) -> Iterator[Tensor]:
         layout = torch.channels_last
         for batch in self._feed.batches(order, draws):
             images = batch.whole()

@@ -12,7 +12,7 @@ KINDS = (RESIZED_CROP, PAD_CROP, CUTOUT, MIRROR)
 """In the order in which they apply."""
 NONE = "none"
 
-Draws = dict[str, NDArray[Any]]
+AugmentParams = dict[str, NDArray[Any]]
 """For each kind, a row for each image.
 
 resized-crop  the share of the area, the aspect ratio, and the place down and across, from 0 to 1
@@ -29,8 +29,10 @@ def padding(size: tuple[int, int]) -> tuple[int, int]:
     return size[0] // 8, size[1] // 8
 
 
-def draw(kinds: tuple[str, ...], count: int, size: tuple[int, int], random: np.random.Generator) -> Draws:
-    draws: Draws = {}
+def draw(
+    kinds: tuple[str, ...], count: int, size: tuple[int, int], random: np.random.Generator
+) -> AugmentParams:
+    draws: AugmentParams = {}
     sides = np.array(size)
     if RESIZED_CROP in kinds:
         aspects = np.exp(random.uniform(-math.log(_WIDEST), math.log(_WIDEST), count)) * size[1] / size[0]
@@ -48,7 +50,7 @@ def draw(kinds: tuple[str, ...], count: int, size: tuple[int, int], random: np.r
     return draws
 
 
-def select(draws: Draws, places: Any) -> Draws:
+def select(draws: AugmentParams, places: Any) -> AugmentParams:
     return {kind: rows[places] for kind, rows in draws.items()}
 
 

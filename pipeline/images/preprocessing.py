@@ -119,7 +119,7 @@ class Preprocess:
         scale = 255 / self.pixel_range
         return np.array(self.mean, np.float32) * scale, np.array(self.std, np.float32) * scale
 
-    def normalise(self, pictures: Pixels, out: Floats | None = None) -> Floats:
+    def normalize(self, pictures: Pixels, out: Floats | None = None) -> Floats:
         """RGB pictures (NHWC) to the model's input (NCHW)."""
         ordered = pictures[..., ::-1] if self.channel_order == "bgr" else pictures
         mean, std = self.in_grey_levels()

@@ -42,13 +42,13 @@ def allow_large_images() -> None:
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this
 
 
-def is_litter(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     """Whether a file or folder was left by an operating system or an editor."""
     return name.startswith(".") or name == "__MACOSX"
 
 
 def is_image_name(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) and not is_litter(name)
+    return name.lower().endswith(SUFFIXES) and not is_hidden(name)
 
 
 def find_images(folder: Path) -> list[str]:
@@ -75,7 +75,7 @@ def walk_images(folder: Path) -> Iterator[str]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_litter(name))
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
         yield from (f"{parent}{os.sep}{name}" for name in sorted(names) if is_image_name(name))
 
 

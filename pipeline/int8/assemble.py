@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from pipeline.images.preprocessing import Floats
-from pipeline.int8.channels import Strand
+from pipeline.int8.channels import ChannelGroup
 from pipeline.int8.graph import Graph, Layer
-from pipeline.int8.ranges import Grid
+from pipeline.int8.ranges import QuantParams
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Parameters:
 def assemble(
     graph: Graph,
     parameters: dict[Layer, Parameters],
-    grids: dict[str, Grid],
-    equalised: list[tuple[Strand, Floats]],
+    grids: dict[str, QuantParams],
+    equalised: list[tuple[ChannelGroup, Floats]],
     *,
     integer_biases: bool,
 ) -> onnx.ModelProto:
@@ -42,7 +42,9 @@ def assemble(
 
 
 class _Writer:
-    def __init__(self, graph: Graph, grids: dict[str, Grid], equalised: list[tuple[Strand, Floats]]) -> None:
+    def __init__(
+        self, graph: Graph, grids: dict[str, QuantParams], equalised: list[tuple[ChannelGroup, Floats]]
+    ) -> None:
         self._graph, self._grids = graph, grids
         self.nodes: list[NodeProto] = []
         self.constants: dict[str, NDArray[Any]] = {}

@@ -12,7 +12,7 @@ _TRANSPARENT = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePoo
 
 
 @dataclass
-class Strand:
+class ChannelGroup:
     """Tensors joined by ReLUs, pools and sums, with the nodes that write into them and read from them."""
 
     tensors: list[str] = field(default_factory=list)
@@ -29,7 +29,7 @@ class Strand:
         return not (self.entries or self.exits)
 
 
-def strands(graph: Graph) -> list[Strand]:
+def channel_groups(graph: Graph) -> list[ChannelGroup]:
     """All but those that hold the graph's input or output."""
     members = {name: [name] for name in graph.shapes if graph.channels(name)}
     joining = {node.output[0] for node in graph.nodes if _joins(graph, node)}
@@ -43,7 +43,7 @@ def strands(graph: Graph) -> list[Strand]:
     for tensors in {id(each): each for each in members.values()}.values():
         if graph.input in tensors or graph.output in tensors:
             continue
-        strand = Strand(tensors)
+        strand = ChannelGroup(tensors)
         for name in tensors:
             if name not in joining:
                 _add_writer(graph, strand, name)
@@ -57,7 +57,7 @@ def strands(graph: Graph) -> list[Strand]:
     return found
 
 
-def _add_writer(graph: Graph, strand: Strand, name: str) -> None:
+def _add_writer(graph: Graph, strand: ChannelGroup, name: str) -> None:
     node, axis, last = graph.makers[name], graph.channel_axis(name), len(graph.shapes[name]) - 1
     layer = graph.layer_of(node)
     if layer and node.op_type != "MatMul" and axis == 1:

@@ -7,7 +7,7 @@ from pipeline.int8.graph import Graph, Layer
 _FUSED = ("Relu", "Clip")
 
 
-def byte_tensors(graph: Graph, layers: Collection[Layer], target: str) -> dict[str, str]:
+def quantized_tensors(graph: Graph, layers: Collection[Layer], target: str) -> dict[str, str]:
     """Each tensor that is rounded when `layers` are int8, and the tensor whose grid it takes."""
     wanted = [layer.input for layer in layers]
     for layer in (layer for layer in layers if layer.node.op_type == "Conv"):

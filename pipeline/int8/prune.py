@@ -5,7 +5,7 @@ import onnx
 from numpy.typing import NDArray
 
 from pipeline.int8.assemble import Parameters, assemble
-from pipeline.int8.channels import Strand, strands
+from pipeline.int8.channels import ChannelGroup, channel_groups
 from pipeline.int8.graph import Graph, Layer
 
 _DEAD = 1e-6  # of a mean channel's energy: a tenth of the noise of rounding, in amplitude
@@ -16,7 +16,9 @@ def pruned(model: onnx.ModelProto) -> Graph:
     """It goes by the weights alone, since a channel that is quiet on some images may not be on others."""
     graph = Graph(model)
     parameters = {layer: Parameters(layer.weight, layer.bias) for layer in graph.layers}
-    cuts = [(strand, kept) for strand in strands(graph) if (kept := _living(graph, strand)) is not None]
+    cuts = [
+        (strand, kept) for strand in channel_groups(graph) if (kept := _living(graph, strand)) is not None
+    ]
     for strand, kept in cuts:
         for layer in strand.readers:
             parameters[layer] = Parameters(parameters[layer].weight[:, kept], parameters[layer].bias)
@@ -25,7 +27,7 @@ def pruned(model: onnx.ModelProto) -> Graph:
     return Graph(assemble(graph, parameters, {}, [], integer_biases=False)) if cuts else graph
 
 
-def _living(graph: Graph, strand: Strand) -> NDArray[np.intp] | None:
+def _living(graph: Graph, strand: ChannelGroup) -> NDArray[np.intp] | None:
     """The channels to keep, or None for all."""
     writers = [each for each in strand.writers if isinstance(each, Layer)]
     layers = [*writers, *strand.readers]

@@ -11,12 +11,12 @@ from pipeline.errors import BadInput, Unavailable, near_matches
 from pipeline.images.preprocessing import Floats
 from pipeline.int8 import equalize, ranges
 from pipeline.int8.assemble import Parameters, assemble
-from pipeline.int8.channels import Strand, strands
+from pipeline.int8.channels import ChannelGroup, channel_groups
 from pipeline.int8.graph import Layer
 from pipeline.int8.observe import Observations, observe
-from pipeline.int8.placement import byte_tensors
+from pipeline.int8.placement import quantized_tensors
 from pipeline.int8.prune import pruned
-from pipeline.int8.ranges import Grid
+from pipeline.int8.ranges import QuantParams
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.rounding import round_weights
 from pipeline.onnx_io.graphs import modules_of
@@ -24,13 +24,13 @@ from pipeline.onnx_io.graphs import modules_of
 _LARGEST_BIAS = 2**30  # in the steps of a 32-bit sum, which must have room for the products too
 
 
-class Quantiser:
+class Quantizer:
     def __init__(self, model: onnx.ModelProto, batches: Callable[[], Iterable[Floats]]) -> None:
         """`batches` gives the calibration images. It is called once, when they are first needed."""
         self.graph, self._batches = pruned(model), batches
         if not self.graph.layers:
             raise Unavailable("This graph has no fp32 layer that can be put in int8. Use --precision fp32.")
-        self._strands = strands(self.graph)
+        self._strands = channel_groups(self.graph)
         self._rounded: dict[Layer, tuple[object, Parameters]] = {}
 
     def named(self, names: Iterable[str]) -> list[Layer]:
@@ -58,13 +58,13 @@ class Quantiser:
         in_float = sum(layer.multiply_adds for layer in set(self.named(recipe.keep_float)))
         return in_float / max(sum(layer.multiply_adds for layer in self.graph.layers), 1)
 
-    def quantise(self, recipe: Int8Recipe, target: str, only: Layer | None = None) -> onnx.ModelProto:
+    def quantize(self, recipe: Int8Recipe, target: str, only: Layer | None = None) -> onnx.ModelProto:
         """With `only`, every other layer stays in float."""
         graph, in_float = self.graph, self.named(recipe.keep_float)
         layers = [only] if only else [layer for layer in graph.layers if layer not in in_float]
         equalised = self._equalised(recipe, target)
         divisors = {name: values for strand, values in equalised for name in strand.tensors}
-        owners = byte_tensors(graph, layers, target)
+        owners = quantized_tensors(graph, layers, target)
         chosen = {name: self._grid(name, divisors, recipe, target) for name in dict.fromkeys(owners.values())}
         grids = {name: chosen[owner] for name, owner in owners.items()}
         reads = {layer: values for strand, values in equalised for layer in strand.readers}
@@ -92,12 +92,12 @@ class Quantiser:
 
     @cached_property
     def _seen(self) -> Observations:
-        placed = (byte_tensors(self.graph, self.graph.layers, target) for target in ("cpu", "tensorrt"))
+        placed = (quantized_tensors(self.graph, self.graph.layers, target) for target in ("cpu", "tensorrt"))
         tensors = [layer.input for layer in self.graph.layers] + [name for each in placed for name in each]
         return observe(self.graph, dict.fromkeys(tensors), self._batches())
 
-    def _equalised(self, recipe: Int8Recipe, target: str) -> list[tuple[Strand, Floats]]:
-        rounded = byte_tensors(self.graph, self.graph.layers, target)
+    def _equalised(self, recipe: Int8Recipe, target: str) -> list[tuple[ChannelGroup, Floats]]:
+        rounded = quantized_tensors(self.graph, self.graph.layers, target)
         found = []
         for strand in self._strands if recipe.equalise != "none" else ():
             activations = [self._seen.activations[name] for name in strand.tensors if name in rounded]
@@ -105,7 +105,7 @@ class Quantiser:
                 found.append((strand, equalize.divisors(activations)))
         return found
 
-    def _grid(self, tensor: str, divisors: dict[str, Floats], recipe: Int8Recipe, target: str) -> Grid:
+    def _grid(self, tensor: str, divisors: dict[str, Floats], recipe: Int8Recipe, target: str) -> QuantParams:
         activation = self._seen.activations[tensor]
         by = divisors.get(tensor, np.ones(activation.highs.shape[1], np.float32))
         readers = next((strand.readers for strand in self._strands if tensor in strand.tensors), [])
@@ -117,7 +117,13 @@ class Quantiser:
         )
 
     def _round(
-        self, layer: Layer, exact: Parameters, into: Floats, grid: Grid, recipe: Int8Recipe, target: str
+        self,
+        layer: Layer,
+        exact: Parameters,
+        into: Floats,
+        grid: QuantParams,
+        recipe: Int8Recipe,
+        target: str,
     ) -> Parameters:
         moments, taps = self._seen.moments[layer], layer.weight[0, 0].size
         by = np.repeat(into, taps).reshape(moments.mean.shape)

@@ -16,13 +16,13 @@ _NARROWEST = 1e-8
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     scale: float
     zero_point: int
     signed: bool
 
     @classmethod
-    def spanning(cls, low: float, high: float, *, signed: bool) -> "Grid":
+    def spanning(cls, low: float, high: float, *, signed: bool) -> "QuantParams":
         low, high = min(low, 0), max(high, 0)
         if signed:
             return cls(max(-low, high, _NARROWEST) / 127, 0, signed)
@@ -38,14 +38,16 @@ class Grid:
         return np.asarray(np.clip(np.rint(values / self.scale) * self.scale, *self.ends))
 
 
-def choose(activation: Activation, method: str, weights: Floats, *, signed: bool, floor: float) -> Grid:
+def choose(
+    activation: Activation, method: str, weights: Floats, *, signed: bool, floor: float
+) -> QuantParams:
     """`weights` says how much an error in each channel matters. What reads it ignores all below `floor`."""
     lows, highs = np.maximum(activation.lows, np.float32(floor)), activation.highs
     low, high = float(lows.min()), float(highs.max())
     if method == "percentile":
         low, high = float(np.percentile(lows, 100 - _PERCENTILE)), float(np.percentile(highs, _PERCENTILE))
     if method != "mse":
-        return Grid.spanning(low, high, signed=signed)
+        return QuantParams.spanning(low, high, signed=signed)
 
     rounded = len(highs) * activation.places * float((activation.samples != 0).mean(axis=0) @ weights)
     copies = min(_CLIPPED_PER_EXTREME, activation.places)
@@ -63,4 +65,6 @@ def choose(activation: Activation, method: str, weights: Floats, *, signed: bool
     below, above = (
         (np.diag(errors).argmin(),) * 2 if signed else np.unravel_index(errors.argmin(), errors.shape)
     )
-    return Grid.spanning(low * float(_FRACTIONS[below]), high * float(_FRACTIONS[above]), signed=signed)
+    return QuantParams.spanning(
+        low * float(_FRACTIONS[below]), high * float(_FRACTIONS[above]), signed=signed
+    )

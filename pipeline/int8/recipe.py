@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import files
-from pipeline.errors import BadInput, near_matches, require_choice, summarise
+from pipeline.errors import BadInput, near_matches, require_choice, summarize
 
 RANGES = ("minmax", "mse", "percentile")
 EQUALISATIONS = ("folded", "everywhere", "none")
@@ -57,7 +57,7 @@ class Int8Recipe:
             return cls.from_json(json.loads(text))
         except (ValueError, RecursionError) as error:
             raise BadInput(
-                f"{path} is not JSON ({summarise(error)}). Mend it, or leave out --recipe."
+                f"{path} is not JSON ({summarize(error)}). Mend it, or leave out --recipe."
             ) from error
 
 

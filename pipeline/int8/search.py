@@ -9,9 +9,9 @@ import onnx
 from pipeline import events
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.graph import Layer
-from pipeline.int8.quantizer import Quantiser
+from pipeline.int8.quantizer import Quantizer
 from pipeline.int8.recipe import EQUALISATIONS, RANGES, ROUNDINGS, Int8Recipe
-from pipeline.measure.budget import Judge, Judgement
+from pipeline.measure.budget import AccuracyEstimate, AccuracyEstimator
 
 _MOST_IN_FLOAT = 0.5  # of the multiply-adds: past this, a file is int8 in name only
 _VARIATIONS = {
@@ -29,12 +29,14 @@ Run = Callable[[onnx.ModelProto, int | None], Floats]
 @dataclass(frozen=True)
 class Trial:
     recipe: Int8Recipe
-    judgement: Judgement
+    judgement: AccuracyEstimate
 
 
 class Search:
-    def __init__(self, quantiser: Quantiser, target: str, run: Run, judge: Judge, budget: float) -> None:
-        self._quantiser, self._target, self._run = quantiser, target, run
+    def __init__(
+        self, quantizer: Quantizer, target: str, run: Run, judge: AccuracyEstimator, budget: float
+    ) -> None:
+        self._quantizer, self._target, self._run = quantizer, target, run
         self._judge, self._budget = judge, budget
         self.trials: list[Trial] = []
         self.ran_out_of_time = False
@@ -67,28 +69,28 @@ class Search:
 
     def _by_sensitivity(self, recipe: Int8Recipe) -> list[Layer]:
         """By how far each moves the outputs when it alone is int8."""
-        in_float = self._quantiser.named(recipe.keep_float)
-        layers = [layer for layer in self._quantiser.graph.layers if layer not in in_float]
+        in_float = self._quantizer.named(recipe.keep_float)
+        layers = [layer for layer in self._quantizer.graph.layers if layer not in in_float]
         fitting = int(0.2 * self._seconds / max(len(layers), 1) / self._seconds_per_image)
         count = min(max(fitting, _PROBE_IMAGES[0]), _PROBE_IMAGES[1])
         harm = {}
         for layer in events.track(layers, "Finding the sensitive layers", len(layers)):
             if self._has_time(0.8):
-                model = self._quantiser.quantise(recipe, self._target, only=layer)
+                model = self._quantizer.quantize(recipe, self._target, only=layer)
                 harm[layer] = self._judge.divergence(self._run(model, count))
         return sorted(harm, key=harm.__getitem__, reverse=True)
 
     def _affordable(self, recipe: Int8Recipe, layers: list[Layer]) -> Iterator[str]:
         for layer in layers:
             longer = replace(recipe, keep_float=(*recipe.keep_float, layer.name))
-            if self._quantiser.share_in_float(longer) <= _MOST_IN_FLOAT:
+            if self._quantizer.share_in_float(longer) <= _MOST_IN_FLOAT:
                 recipe = longer
                 yield layer.name
 
     def _try(self, recipe: Int8Recipe) -> Trial:
         if self.trials:
             events.begin(f"Trying int8 recipe {len(self.trials) + 1}: {recipe}")
-        model, started = self._quantiser.quantise(recipe, self._target), time.monotonic()
+        model, started = self._quantizer.quantize(recipe, self._target), time.monotonic()
         self.trials.append(trial := Trial(recipe, self._judge(self._run(model, None))))
         self._seconds_per_image = max(time.monotonic() - started, 1e-3) / trial.judgement.images
         return trial

@@ -23,11 +23,11 @@ _ONE_SIDED_95 = 1.645
 _LEAST_CONFIDENCE = 0.75
 _LARGEST_DIVERGENCE = 1e9
 
-Standing = Literal["met", "unclear", "missed"]
+BudgetStatus = Literal["met", "unclear", "missed"]
 
 
 @dataclass(frozen=True)
-class Judgement:
+class AccuracyEstimate:
     images: int
     divergence: float
     """The mean Kullback-Leibler divergence from fp32's probabilities. It ranks candidates."""
@@ -37,14 +37,14 @@ class Judgement:
     kept_at_most: float
     """At 95% confidence, by that estimate or by the labels, whichever says less."""
 
-    def standing(self, budget: float) -> Standing:
+    def standing(self, budget: float) -> BudgetStatus:
         return "missed" if self.kept_at_most < budget else "met" if self.kept >= budget else "unclear"
 
     def to_json(self, budget: float) -> dict[str, Any]:
         return asdict(self) | {"keep_accuracy": budget, "standing": self.standing(budget)}
 
 
-class Judge:
+class AccuracyEstimator:
     def __init__(self, reference: Floats, targets: Indices | None = None) -> None:
         self._targets, self._labels = targets, reference.argmax(axis=1)
         if targets is None:
@@ -61,15 +61,15 @@ class Judge:
         expected = self._log_probabilities[: len(logits)]
         return float((np.exp(expected) * (expected - log_softmax(logits))).sum(axis=1).mean())
 
-    def __call__(self, logits: Floats) -> Judgement:
+    def __call__(self, logits: Floats) -> AccuracyEstimate:
         if not np.isfinite(logits).all():
-            return Judgement(len(logits), self.divergence(logits), 0.0, 0.0, 0.0)
+            return AccuracyEstimate(len(logits), self.divergence(logits), 0.0, 0.0, 0.0)
         labels = logits.argmax(axis=1)
         kept, at_most = _share(self._chances[np.arange(len(labels)), labels], self._chances.max(axis=1))
         if self._targets is not None and (was_right := self._labels == self._targets).any():
             at_most = min(at_most, _share(1.0 * (labels == self._targets), 1.0 * was_right)[1])
         agreement = float(np.mean(labels == self._labels))
-        return Judgement(len(labels), self.divergence(logits), agreement, min(kept, at_most), at_most)
+        return AccuracyEstimate(len(labels), self.divergence(logits), agreement, min(kept, at_most), at_most)
 
 
 def _share(after: NDArray[Any], before: NDArray[Any]) -> tuple[float, float]:

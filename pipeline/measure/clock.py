@@ -13,7 +13,7 @@ from pipeline.system.cuda.driver import Event, Stream
 
 
 @dataclass(frozen=True)
-class Span:
+class Duration:
     """How long to go on: until both the calls are made and the seconds have passed."""
 
     calls: int
@@ -24,11 +24,11 @@ class Span:
         for turn in count():
             if turn >= self.calls and time.perf_counter() >= deadline:
                 return
-            events.pulse()
+            events.heartbeat()
             yield turn
 
 
-def time_calls(work: Callable[[], object], span: Span) -> list[float]:
+def time_calls(work: Callable[[], object], span: Duration) -> list[float]:
     """The seconds that each call took. `work` must not return before its device has finished."""
     durations = []
     for _ in span.turns():
@@ -38,7 +38,7 @@ def time_calls(work: Callable[[], object], span: Span) -> list[float]:
     return durations
 
 
-def time_on_stream(enqueue: Callable[[], object], stream: Stream, span: Span) -> list[float]:
+def time_on_stream(enqueue: Callable[[], object], stream: Stream, span: Duration) -> list[float]:
     """The seconds that each call's work took on the GPU, by its own events.
 
     As in trtexec, the next call is queued while one runs, so that the GPU never waits for Python.

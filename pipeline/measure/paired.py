@@ -15,11 +15,11 @@ MOST_IMAGES = 10**6
 """Past this, no number of images is promised to decide."""
 
 Verdict = Literal["kept", "lost", "undecided"]
-Marks = NDArray[np.bool_]
+CorrectMask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PairedCounts:
     images: int
     both: int
     """Right in both."""
@@ -28,7 +28,7 @@ class Pairs:
     gained: int
 
     @classmethod
-    def of(cls, reference: Marks, other: Marks) -> "Pairs":
+    def of(cls, reference: CorrectMask, other: CorrectMask) -> "PairedCounts":
         counts = (reference & other, reference & ~other, ~reference & other)
         return cls(len(reference), *(int(each.sum()) for each in counts))
 
@@ -78,7 +78,7 @@ class Pairs:
         factor = 1.1
         while (images := self.images * factor) <= MOST_IMAGES:
             scaled = (round(count * factor) for count in (self.images, self.both, self.lost, self.gained))
-            if Pairs(*scaled).verdict(budget) != "undecided":
+            if PairedCounts(*scaled).verdict(budget) != "undecided":
                 step = 10 ** max(int(math.log10(images)) - 1, 0)
                 return int(math.ceil(images / step) * step)
             factor *= 1.1
@@ -100,7 +100,9 @@ class Pairs:
         return (now - ratio * before) / math.sqrt(max(ratio * (gained + lost), 1e-12))
 
 
-def ruined_classes(reference: Marks, other: Marks, targets: Indices, budget: float) -> dict[int, Pairs]:
+def ruined_classes(
+    reference: CorrectMask, other: CorrectMask, targets: Indices, budget: float
+) -> dict[int, PairedCounts]:
     """Those whose recall is under the budget, with a risk of 5% over all the classes together."""
     kinds = (np.ones_like(reference), reference & other, reference & ~other, ~reference & other)
     counts = np.array([np.bincount(targets[each], minlength=targets.max() + 1) for each in kinds]).T
@@ -108,7 +110,8 @@ def ruined_classes(reference: Marks, other: Marks, targets: Indices, budget: flo
     least = np.sort(0.5 ** counts[:, 2:].sum(axis=1))
     tests = next(k for k in range(1, len(least) + 1) if np.searchsorted(least, ALPHA / k, "right") <= k)
     worse = {
-        int(index): Pairs(*counts[index].tolist()) for index in np.flatnonzero(counts[:, 2] > counts[:, 3])
+        int(index): PairedCounts(*counts[index].tolist())
+        for index in np.flatnonzero(counts[:, 2] > counts[:, 3])
     }
     return {
         index: pairs

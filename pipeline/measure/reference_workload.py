@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from pipeline.measure import clock
-from pipeline.measure.clock import Span
+from pipeline.measure.clock import Duration
 from pipeline.system import environment
 
 _SHAPE = (64, 48, 48)  # products so small that no BLAS starts threads of its own, which would go on spinning
-_SPAN = Span(calls=3, seconds=0.015)
+_SPAN = Duration(calls=3, seconds=0.015)
 _MOST_THREADS = 4
 
 

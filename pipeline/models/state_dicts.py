@@ -21,7 +21,7 @@ def load(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     model.load_state_dict(marked)
 
 
-def misfits(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str:
+def mismatched_keys(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str:
     """In words, the keys of `state` that are not as expected. Empty if it fits."""
     faults = {
         "missing": expected.keys() - state.keys(),
@@ -52,7 +52,7 @@ def bare(key: str) -> str:
 
 def fits(state: State, expected: State) -> bool:
     wanted = {key: tensor for key, tensor in expected.items() if not key.endswith(COUNTERS)}
-    return not misfits(aligned(state, wanted), wanted)
+    return not mismatched_keys(aligned(state, wanted), wanted)
 
 
 def _some(keys: Iterable[str]) -> str:

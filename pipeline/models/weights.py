@@ -4,9 +4,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from pipeline.bundle.manifest import WEIGHTS, MadeFrom
+from pipeline.bundle.manifest import WEIGHTS, Provenance
 from pipeline.bundle.store import Bundle
-from pipeline.errors import BadInput, is_out_of_memory, summarise
+from pipeline.errors import BadInput, is_out_of_memory, summarize
 from pipeline.models import state_dicts
 from pipeline.models.capture.program import Program
 from pipeline.models.zoo import registry
@@ -14,15 +14,15 @@ from pipeline.models.zoo import registry
 _PROGRAM = "program"
 
 
-def serialise(state: dict[str, torch.Tensor], program: Program | None = None) -> bytes:
+def serialize(state: dict[str, torch.Tensor], program: Program | None = None) -> bytes:
     # Copies, because safetensors refuses tensors that share memory or are channels-last.
     plain = {key: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, t in state.items()}
     return safetensors.torch.save(plain, {_PROGRAM: program.to_text()} if program else None)
 
 
 def store(bundle: Bundle, weights: bytes) -> None:
-    with bundle.writing(WEIGHTS, MadeFrom()) as (draft, _):
-        draft.write_bytes(weights)
+    with bundle.writing(WEIGHTS, Provenance()) as (temporary, _):
+        temporary.write_bytes(weights)
 
 
 def restore(bundle: Bundle) -> nn.Module:
@@ -46,6 +46,6 @@ def restore(bundle: Bundle) -> nn.Module:
         if is_out_of_memory(error):
             raise
         raise BadInput(
-            f"{path} does not hold a {architecture.name} ({summarise(error)}). Load or train the model again."
+            f"{path} does not hold a {architecture.name} ({summarize(error)}). Load or train the model again."
         ) from error
     return model.eval()

@@ -13,7 +13,7 @@ PRECISIONS = ("fp32", "fp16", "int8")
 """Those that have files of their own."""
 
 
-class Form(NamedTuple):
+class OnnxVariant(NamedTuple):
     """One ONNX file. int8 has two, since the graph that a CPU fuses is not one that TensorRT parses."""
 
     precision: str
@@ -21,7 +21,7 @@ class Form(NamedTuple):
     input_type: str = FLOAT32
 
     @classmethod
-    def of(cls, precision: str, target: str, input_type: str = FLOAT32) -> "Form":
+    def of(cls, precision: str, target: str, input_type: str = FLOAT32) -> "OnnxVariant":
         """The file that runs at `precision`. For tf32 and bf16, an engine narrows fp32's itself."""
         stored = precision if precision in PRECISIONS else "fp32"
         return cls(stored, target if precision == "int8" else "any", input_type)
@@ -34,8 +34,8 @@ class Form(NamedTuple):
         return f"onnx/{self}.onnx"
 
 
-FP32, FP16 = Form("fp32", "any"), Form("fp16", "any")
-FORMS = (FP32, FP16, Form("int8", "cpu"), Form("int8", "tensorrt"))
+FP32, FP16 = OnnxVariant("fp32", "any"), OnnxVariant("fp16", "any")
+FORMS = (FP32, FP16, OnnxVariant("int8", "cpu"), OnnxVariant("int8", "tensorrt"))
 
 
 def metadata(manifest: Manifest) -> dict[str, str]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import OutOfMemory, Unavailable, is_out_of_memory, summarise
+from pipeline.errors import OutOfMemory, Unavailable, is_out_of_memory, summarize
 from pipeline.onnx_io import ort_providers
 from pipeline.onnx_io.contract import BATCH_AXIS
 from pipeline.onnx_io.ort_providers import NAMES
@@ -30,7 +30,7 @@ def start_failure(device: Device) -> str | None:
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         if is_out_of_memory(error):
             raise OutOfMemory from error
-        return summarise(error)
+        return summarize(error)
     return None if _got_provider(session, device) else complaint or _TOOK_THE_CPU
 
 

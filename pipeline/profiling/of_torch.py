@@ -84,7 +84,7 @@ def record(work: Callable[[], int], detail: Detail, *, on_gpu: bool) -> Profile:
 
 def _calls(events: list[Any], detail: Detail, *, on_gpu: bool) -> Iterator[Operator]:
     layers: dict[int, str] = {}  # of forward operators, by the number that their backward ones share
-    explained: Counter[int] = Counter()
+    to_pipe_error: Counter[int] = Counter()
     for event in sorted(events, key=lambda event: event.time_range.start):
         above = list(_ancestors(event))
         around = next((each for each in above if each.name.startswith((_LAYER, _PHASE))), None)
@@ -95,7 +95,7 @@ def _calls(events: list[Any], detail: Detail, *, on_gpu: bool) -> Iterator[Opera
             layers[event.sequence_nr] = place  # the last to have a number is the one that used it up
         is_outermost = _OPERATOR.match(event.name) and not any(_OPERATOR.match(each.name) for each in above)
         if is_outermost or event.name.startswith((_LAYER, _PHASE)):
-            explained[id(around)] += event.cpu_time_total
+            to_pipe_error[id(around)] += event.cpu_time_total
         if is_outermost:
             yield Operator(
                 layers.get(event.sequence_nr, place) if is_backward else place,
@@ -114,7 +114,7 @@ def _calls(events: list[Any], detail: Detail, *, on_gpu: bool) -> Iterator[Opera
             if event.name.startswith(_LAYER)
             else ("(data)", "waiting")
         )
-        yield Operator(name, kind, max(event.cpu_time_total - explained[id(event)], 0) / 1000)
+        yield Operator(name, kind, max(event.cpu_time_total - to_pipe_error[id(event)], 0) / 1000)
 
 
 def _ancestors(event: Any) -> Iterator[Any]:

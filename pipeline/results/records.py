@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.budget import DEFAULT_BUDGET
-from pipeline.measure.paired import Marks, Verdict
+from pipeline.measure.paired import CorrectMask, Verdict
 from pipeline.system.devices import Device
 
 FORMAT = 1
@@ -63,7 +63,7 @@ class Row:
         return f"{self.engine} {self.precision} on {self.device}"
 
     @property
-    def setting(self) -> Setting:
+    def config(self) -> RunConfig:
         """The one that `of` was given."""
         extras, device = (
             self.id.partition(f"-b{self.batch_size}-")[2].split("-")[1:],
@@ -72,17 +72,22 @@ class Row:
         counts = {each[0]: int(each[1:]) for each in extras if each[1:].isdecimal()}
         input_type = next((each for each in extras if each in INPUT_TYPES), FLOAT32)
         shape = self.batch_size, counts.get("t"), counts.get("s", 1), input_type
-        return Setting(self.engine, device, self.precision, *shape, "nographs" not in extras)
+        return RunConfig(self.engine, device, self.precision, *shape, "nographs" not in extras)
+
+    @property
+    def setting(self) -> RunConfig:
+        """The released name of `config`."""
+        return self.config
 
     @classmethod
-    def of(cls, setting: Setting, feed: str) -> "Row":
-        device = str(setting.device)
-        parts = [setting.engine, device, setting.precision, f"b{setting.batch_size}", feed]
-        parts += [f"t{setting.threads}"] if setting.threads else []
-        parts += [f"s{setting.streams}"] if setting.streams > 1 else []
-        parts += [setting.input_type] if setting.input_type != FLOAT32 else []
-        parts += ["nographs"] if setting.device.kind == "cuda" and not setting.cuda_graphs else []
-        return cls("-".join(parts), setting.engine, device, setting.precision, setting.batch_size, feed)
+    def of(cls, config: RunConfig, feed: str) -> "Row":
+        device = str(config.device)
+        parts = [config.engine, device, config.precision, f"b{config.batch_size}", feed]
+        parts += [f"t{config.threads}"] if config.threads else []
+        parts += [f"s{config.streams}"] if config.streams > 1 else []
+        parts += [config.input_type] if config.input_type != FLOAT32 else []
+        parts += ["nographs"] if config.device.kind == "cuda" and not config.cuda_graphs else []
+        return cls("-".join(parts), config.engine, device, config.precision, config.batch_size, feed)
 
 
 @dataclass
@@ -120,7 +125,7 @@ class Result:
         names = self.data.get("labels")
         return "not finite" if index == NO_LABEL else str(names[index] if names else index)
 
-    def marks(self, row: Row) -> Marks | None:
+    def marks(self, row: Row) -> CorrectMask | None:
         """For each image, whether the row got it right."""
         targets = self.data.get("targets")
         return np.equal(row.top_labels, targets) if targets and row.top_labels else None

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from pipeline import events, files
 from pipeline.bundle import workspace
-from pipeline.bundle.manifest import MadeFrom, is_result
+from pipeline.bundle.manifest import Provenance, is_result
 from pipeline.bundle.store import Bundle
-from pipeline.errors import BadInput, summarise
+from pipeline.errors import BadInput, summarize
 from pipeline.results.records import FORMAT, Result, Row
 
 REPORT = "results/report.html"
@@ -28,8 +28,8 @@ def save(bundle: Bundle, result: Result) -> Path | None:
     stamp = "".join(filter(str.isdigit, result.created))
     name = f"results/{stamp[:8]}-{stamp[8:14]}-{stamp[14:17]}-{result.command}.json"
     try:
-        with bundle.writing(name, MadeFrom()) as (draft, _):
-            draft.write_text(files.to_json(result.to_json()), encoding="utf-8")
+        with bundle.writing(name, Provenance()) as (temporary, _):
+            temporary.write_text(files.to_json(result.to_json()), encoding="utf-8")
     except (OSError, BadInput) as error:
         cause = getattr(error, "strerror", None) or str(error).partition(". ")[0]
         events.warn(f"The result is not saved in the bundle ({cause}). To keep it, add --save FILE.")
@@ -91,7 +91,7 @@ def _read(path: Path) -> Result:
         result.rows = [Row(**files.known_fields(Row, row)) for row in document["rows"]]
         _check(result)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise BadInput(f"{path} is not a whole result ({summarise(error)}). {advice}") from error
+        raise BadInput(f"{path} is not a whole result ({summarize(error)}). {advice}") from error
     return result
 
 

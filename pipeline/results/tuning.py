@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pipeline import events, files
-from pipeline.bundle.manifest import FORMAT, MadeFrom, now
+from pipeline.bundle.manifest import FORMAT, Provenance, now
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES
 from pipeline.system import environment
 from pipeline.system.devices import Device
@@ -20,7 +20,7 @@ _SETTING = ("engine", "device", "precision", "batch_size", "threads", "streams",
 @dataclass(frozen=True)
 class Tuning:
     objective: str
-    setting: Setting
+    config: RunConfig
     feed: str
     file: str
     """The file that it runs, by its name in the bundle."""
@@ -36,20 +36,20 @@ class Tuning:
 
     def to_json(self) -> dict[str, Any]:
         document = asdict(self)
-        setting = document.pop("setting") | {"device": str(self.setting.device)}
-        return {name: setting[name] for name in _SETTING} | document
+        config = document.pop("config") | {"device": str(self.config.device)}
+        return {name: config[name] for name in _SETTING} | document
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Tuning":
         fields: dict[str, Any] = document | {"device": Device.parse(document["device"])}
         return cls(
-            setting=Setting(**{name: fields[name] for name in _SETTING}), **files.known_fields(cls, fields)
+            config=RunConfig(**{name: fields[name] for name in _SETTING}), **files.known_fields(cls, fields)
         )
 
 
 def store(bundle: Bundle, tuning: Tuning) -> None:
-    with bundle.writing(_name(tuning.objective), _made_from(bundle, tuning)) as (draft, _):
-        draft.write_text(files.to_json({"format": FORMAT} | tuning.to_json()), encoding="utf-8")
+    with bundle.writing(_name(tuning.objective), _made_from(bundle, tuning)) as (temporary, _):
+        temporary.write_text(files.to_json({"format": FORMAT} | tuning.to_json()), encoding="utf-8")
 
 
 def stored(bundle: Bundle) -> list[Tuning]:
@@ -76,9 +76,9 @@ def _has_same_tools(bundle: Bundle, name: str) -> bool:
     return is_same and all(_has_same_tools(bundle, each) for each in record.made_from.inputs)
 
 
-def _made_from(bundle: Bundle, tuning: Tuning) -> MadeFrom:
-    tools = environment.versions(ENGINES[tuning.setting.engine].library)
-    return MadeFrom(
+def _made_from(bundle: Bundle, tuning: Tuning) -> Provenance:
+    tools = environment.versions(ENGINES[tuning.config.engine].library)
+    return Provenance(
         bundle.hashes(bundle.manifest.model_file, tuning.file),
         {"preprocess": asdict(bundle.preprocess)},
         tools,

@@ -8,7 +8,7 @@ import numpy as np
 from pipeline import events
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
-from pipeline.measure.paired import MOST_IMAGES, Pairs, ruined_classes
+from pipeline.measure.paired import MOST_IMAGES, PairedCounts, ruined_classes
 from pipeline.results.records import Result, Row
 
 _NOISY = 0.1
@@ -42,7 +42,7 @@ def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
     if before is None or after is None:
         row.verdict, row.verdict_reason = "undecided", "The images have no labels."
         return
-    pairs = Pairs.of(before, after)
+    pairs = PairedCounts.of(before, after)
     ruined = ruined_classes(before, after, np.array(result.data["targets"]), budget)
     classes = sorted((_class(result, *each) for each in ruined.items()), key=lambda each: each["recall"])
     overall = pairs.verdict(budget)
@@ -71,7 +71,7 @@ def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
         row.verdict_reason = f"It keeps {'at least' if overall == 'kept' else 'less than'} {share}."
 
 
-def _class(result: Result, index: int, pairs: Pairs) -> dict[str, Any]:
+def _class(result: Result, index: int, pairs: PairedCounts) -> dict[str, Any]:
     return {
         "index": index,
         "label": result.label(index),

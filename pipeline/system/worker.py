@@ -18,7 +18,7 @@ from typing import IO, Any, Self, cast
 import psutil
 
 from pipeline import events
-from pipeline.errors import PipeError, explained, summarise
+from pipeline.errors import PipeError, summarize, to_pipe_error
 from pipeline.images import reading
 
 # -P and the parent's own search path: a user's pipeline.py in the working folder must not be found.
@@ -147,7 +147,7 @@ def serve() -> None:
     os.dup2(2, 1)  # what libraries print goes to the log, not between the replies
     reading.allow_large_images()
     target: object = None
-    events.on_pulse(lambda: _send(replies, _Pulse()))
+    events.on_heartbeat(lambda: _send(replies, _Pulse()))
     with events.listening(lambda event: _send(replies, event)), suppress(EOFError):
         while True:
             action, args = pickle.load(sys.stdin.buffer)
@@ -157,6 +157,6 @@ def serve() -> None:
                 else:
                     reply = getattr(target, action)(*args)
             except Exception as error:
-                reply = explained(error) or PipeError(summarise(error))
+                reply = to_pipe_error(error) or PipeError(summarize(error))
                 reply.add_note(traceback.format_exc())
             _send(replies, reply)

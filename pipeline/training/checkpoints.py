@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from pipeline.errors import BadInput, summarise
+from pipeline.errors import BadInput, summarize
 from pipeline.files import known_fields
-from pipeline.training.history import Epoch, Position, Tally
+from pipeline.training.history import Epoch, RunningMetrics, TrainState
 from pipeline.training.optimizers import NamedState
 
 FORMAT = 1
@@ -19,7 +19,7 @@ FORMAT = 1
 class Checkpoint:
     model: dict[str, torch.Tensor]
     optimizer: NamedState
-    position: Position
+    position: TrainState
     scaler: dict[str, Any] = field(default_factory=dict)
 
 
@@ -45,7 +45,7 @@ def read(path: Path, run: str) -> Checkpoint:
             raise ValueError("it is from another run")
         stored = content["position"]
         history = [Epoch(**known_fields(Epoch, epoch)) for epoch in stored["history"]]
-        position = Position(stored["epochs_done"], Tally(**stored["tally"]), history)
+        position = TrainState(stored["epochs_done"], RunningMetrics(**stored["tally"]), history)
         return Checkpoint(content["model"], content["optimizer"], position, content["scaler"])
     except Exception as error:  # a damaged archive can raise nearly anything
-        raise BadInput(f"Cannot continue from {path} ({summarise(error)}).") from error
+        raise BadInput(f"Cannot continue from {path} ({summarize(error)}).") from error

@@ -22,7 +22,7 @@ class Epoch:
 
 
 @dataclass
-class Tally:
+class RunningMetrics:
     """Sums over the steps of an epoch so far, and over all ranks."""
 
     steps: int = 0
@@ -44,11 +44,11 @@ class Tally:
 
 
 @dataclass
-class Position:
+class TrainState:
     """How far a run has come."""
 
     epochs_done: int = 0
-    tally: Tally = field(default_factory=Tally)
+    tally: RunningMetrics = field(default_factory=RunningMetrics)
     history: list[Epoch] = field(default_factory=list)
 
     @property

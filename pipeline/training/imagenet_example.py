@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pipeline import events
-from pipeline.errors import BadInput, summarise
+from pipeline.errors import BadInput, summarize
 from pipeline.images.augmentation import MIRROR, RESIZED_CROP
 from pipeline.images.preprocessing import IMAGENET
 from pipeline.models import heads
@@ -15,7 +15,7 @@ from pipeline.models.checkpoints import checkpoint
 from pipeline.models.zoo import registry
 from pipeline.models.zoo.pretrained import Pretrained
 from pipeline.training.checkpoints import Checkpoint
-from pipeline.training.history import Position
+from pipeline.training.history import TrainState
 
 _FIXED = {
     "optimizer": "sgd",
@@ -54,7 +54,7 @@ def read(path: Path, arch: str | None, args: dict[str, Any], classes: int) -> Co
         }
     except (KeyError, TypeError, ValueError) as error:
         raise BadInput(
-            f"{path} does not hold the example's SGD state ({summarise(error)}). To start from its weights, "
+            f"{path} does not hold the example's SGD state ({summarize(error)}). To start from its weights, "
             f"use --pretrained {path}."
         ) from error
 
@@ -68,7 +68,7 @@ def read(path: Path, arch: str | None, args: dict[str, Any], classes: int) -> Co
         for key in heads.head_of(model, architecture):
             state[key] = state[key][:classes]
             moments[key] = {k: v[:classes] for k, v in moments.get(key, {}).items() if torch.is_tensor(v)}
-    resumed = Checkpoint(state, moments, Position(epochs_done))
+    resumed = Checkpoint(state, moments, TrainState(epochs_done))
     return Continued(Pretrained(model, architecture, IMAGENET, None), settings, resumed)
 
 

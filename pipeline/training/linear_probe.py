@@ -14,7 +14,7 @@ from torch.nn import functional
 from pipeline import events
 from pipeline.data.dataset import ranks_within_class
 from pipeline.images import augmentation
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import TrainSettings
 
@@ -23,7 +23,7 @@ _PENALTY = 10.0
 
 
 def fit_head(
-    model: nn.Module, head: Collection[str], training: Labelled, settings: TrainSettings, team: Team
+    model: nn.Module, head: Collection[str], training: Labelled, settings: TrainSettings, team: ProcessGroup
 ) -> None:
     """`head` names the new parameters. Each layer among them gets a logistic regression on its inputs."""
     random = np.random.default_rng([settings.seed, 0])
@@ -35,7 +35,7 @@ def fit_head(
     draws = augmentation.draw(settings.augment, len(chosen), training.size, random)
     if both_ways:
         draws[augmentation.MIRROR] = np.arange(2, dtype=np.int32).repeat(len(chosen) // 2)
-    mine = team.seat.share
+    mine = team.dist.share
 
     layers = {name: model.get_submodule(name) for name in sorted({key.rpartition(".")[0] for key in head})}
     inputs: dict[str, list[Tensor]] = {name: [] for name in layers}
@@ -53,7 +53,7 @@ def fit_head(
     for hook in hooks:
         hook.remove()
 
-    shares = team.gather((inputs, training.targets[chosen[mine]]))
+    shares = team.all_gather((inputs, training.targets[chosen[mine]]))
     targets = torch.from_numpy(np.concatenate([share[1] for share in shares]))
     # Each image stands for as many as the training loop will show of its kind.
     wanted = np.ones(targets.max() + 1) if settings.balance else np.bincount(training.targets)
@@ -73,10 +73,12 @@ def _is_plain(layer: nn.Module, features: int) -> bool:
     return isinstance(layer, nn.Linear | nn.Conv2d) and layer.weight[0].numel() == features
 
 
-def _regress(layer: nn.Module, features: Tensor, targets: Tensor, weights: Tensor, team: Team) -> None:
+def _regress(
+    layer: nn.Module, features: Tensor, targets: Tensor, weights: Tensor, team: ProcessGroup
+) -> None:
     assert isinstance(layer, nn.Linear | nn.Conv2d)
     problem = (tensor.to(team.device) for tensor in (features, targets, weights))
-    weight, bias = team.lead(
+    weight, bias = team.run_on_rank0(
         lambda: _logistic(*problem, classes=len(layer.weight), has_bias=layer.bias is not None)
     )
     with torch.no_grad():

@@ -19,10 +19,10 @@ from pipeline.errors import CheckFailed
 from pipeline.feeds.tensors import TensorFeed
 from pipeline.models import blocks, layout, state_dicts
 from pipeline.models.zoo.patchvae import PatchVae
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import optimizers, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
-from pipeline.training.history import Epoch, Position, Tally
+from pipeline.training.history import Epoch, RunningMetrics, TrainState
 from pipeline.training.objectives import Classifying, Rebuilding, Validation
 from pipeline.training.settings import TrainSettings
 
@@ -41,7 +41,7 @@ class Diverged(CheckFailed):
 
 
 @dataclass(frozen=True)
-class Manner:
+class StepOptions:
     """How the steps are taken. Real training changes only `compiled`; the rest is for measuring it."""
 
     compiled: bool = False
@@ -57,11 +57,11 @@ class Trainer:
         model: nn.Module,
         training: Labelled,
         settings: TrainSettings,
-        team: Team,
-        manner: Manner | None = None,
+        team: ProcessGroup,
+        manner: StepOptions | None = None,
     ) -> None:
         self._training, self._settings, self._team, self._device = training, settings, team, team.device
-        self._manner = manner = manner or Manner()
+        self._manner = manner = manner or StepOptions()
         if manner.channels_last:
             layout.to_channels_last(model, self._device)
         model.to(self._device)
@@ -69,10 +69,10 @@ class Trainer:
             Rebuilding() if isinstance(model, PatchVae) else Classifying(settings.label_smoothing)
         )
         self.model = model
-        self.position = Position()
+        self.position = TrainState()
         self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
         _hasten_statistics(model, self.steps_per_epoch)
-        self._optimiser = optimizers.make(model, settings)
+        self._optimizer = optimizers.make(model, settings)
         dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
         self._autocast = torch.autocast(self._device.type, dtype, enabled=settings.precision != "fp32")
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.precision == "fp16")
@@ -82,14 +82,14 @@ class Trainer:
 
     def checkpoint(self) -> Checkpoint:
         state = self.model.state_dict()
-        if not all(self._team.gather(all(tensor.isfinite().all() for tensor in state.values()))):
+        if not all(self._team.all_gather(all(tensor.isfinite().all() for tensor in state.values()))):
             raise Diverged
-        moments = optimizers.state_of(self._optimiser, self.model)
+        moments = optimizers.state_of(self._optimizer, self.model)
         return Checkpoint(state, moments, self.position, self._scaler.state_dict())
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state_dicts.load(self.model, checkpoint.model)
-        optimizers.restore(self._optimiser, self.model, checkpoint.optimizer)
+        optimizers.restore(self._optimizer, self.model, checkpoint.optimizer)
         if checkpoint.scaler:
             self._scaler.load_state_dict(checkpoint.scaler)
         self.position = checkpoint.position
@@ -97,14 +97,14 @@ class Trainer:
     def rest_of_epoch(self, stop: Event, read_every: int | None = None) -> Iterator[bool]:
         """Train, pausing between steps with the tally the same on every rank. A pause says if to stop."""
         settings, tally, training = self._settings, self.position.tally, self._training
-        epoch, seat = self.position.epochs_done + 1, self._team.seat
+        epoch, dist = self.position.epochs_done + 1, self._team.dist
         order, draws = sampling.epoch_share(
-            training.targets, training.size, settings, seat, epoch, tally.steps
+            training.targets, training.size, settings, dist, epoch, tally.steps
         )
         targets = torch.from_numpy(training.targets[order]).to(self._device)
         batches = zip(
             self._timed(training.feed.tensors(order, draws), tally),
-            targets.split(settings.batch_size // seat.ranks),
+            targets.split(settings.batch_size // dist.world_size),
             strict=False,
         )
         blocks.set_training(self.model, freeze_bn=settings.freeze_bn)
@@ -116,8 +116,8 @@ class Trainer:
             if step % pace and step % (read_every or pace) and step < self.steps_per_epoch:
                 continue
             sums[0].item()  # waits for the device, so that the time counts its work
-            sums[4], sums[5] = stop.is_set(), (time.perf_counter() - since) / seat.ranks
-            images, loss, top1, top5, stops, seconds = self._team.sum(sums)
+            sums[4], sums[5] = stop.is_set(), (time.perf_counter() - since) / dist.world_size
+            images, loss, top1, top5, stops, seconds = self._team.all_reduce(sums)
             if not math.isfinite(loss):
                 raise Diverged
             tally.steps, tally.seconds = step, tally.seconds + seconds
@@ -127,13 +127,13 @@ class Trainer:
             sums, since = sums.zero_(), time.perf_counter()
         next(batches, None)  # lets the feed end its pass, and keep its pipeline for the next
 
-    def validate(self, judging: Labelled, stop: Event) -> Validation | None:
+    def validate(self, validation: Labelled, stop: Event) -> Validation | None:
         """`judging.feed` holds this rank's share of the images. None if any rank was asked to stop."""
-        self._team.share_buffers(self.model)
+        self._team.broadcast_buffers(self.model)
         self.model.eval()
-        mine = np.arange(len(judging.targets))[self._team.seat.share]
-        scorer, done, is_finite = self.objective.tally(judging.targets), 0, True
-        for images in judging.feed.tensors(np.arange(len(mine))):
+        mine = np.arange(len(validation.targets))[self._team.dist.share]
+        scorer, done, is_finite = self.objective.tally(validation.targets), 0, True
+        for images in validation.feed.tensors(np.arange(len(mine))):
             events.emit(events.Progress(f"Validating epoch {self.position.epochs_done + 1}", done, len(mine)))
             with torch.no_grad():
                 logits = self.model(self._laid_out(images)).cpu().numpy()
@@ -142,7 +142,9 @@ class Trainer:
                 break
             scorer.add(mine[done : done + len(logits)], logits)
             done += len(logits)
-        scorers, finite, whole = zip(*self._team.gather((scorer, is_finite, done == len(mine))), strict=True)
+        scorers, finite, whole = zip(
+            *self._team.all_gather((scorer, is_finite, done == len(mine))), strict=True
+        )
         if not all(finite):
             raise Diverged
         return self.objective.conclude(list(scorers)) if all(whole) else None
@@ -163,7 +165,7 @@ class Trainer:
             data_ms=tally.data_ms,
             step_ms=tally.step_ms,
         )
-        self.position = Position(epoch.epoch, Tally(), [*self.position.history, epoch])
+        self.position = TrainState(epoch.epoch, RunningMetrics(), [*self.position.history, epoch])
 
     def _step(self, batches: Iterator[tuple[Tensor, Tensor]], rate: float, sums: Tensor) -> None:
         parts, phase, learns = self._settings.accumulate, self._manner.phase, not self._manner.forward_only
@@ -181,11 +183,11 @@ class Trainer:
                         self._scaler.scale(loss / parts).backward()
         if learns:
             with phase(UPDATE):
-                for group in self._optimiser.param_groups:
+                for group in self._optimizer.param_groups:
                     group["lr"] = rate
-                self._scaler.step(self._optimiser)
+                self._scaler.step(self._optimizer)
                 self._scaler.update()
-                self._optimiser.zero_grad()
+                self._optimizer.zero_grad()
 
     def _laid_out(self, images: Tensor) -> Tensor:
         return images if self._manner.channels_last else images.contiguous()
@@ -195,7 +197,7 @@ class Trainer:
 
     def _seed(self, epoch: int, step: int) -> None:
         """Dropout then depends on the step alone, and a checkpoint needs no generator's state."""
-        entropy = [self._settings.seed, epoch, step, self._team.seat.rank]
+        entropy = [self._settings.seed, epoch, step, self._team.dist.rank]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self._device.type == "cuda":
@@ -212,7 +214,7 @@ class Trainer:
         )
 
     @staticmethod
-    def _timed(batches: Iterator[Tensor], tally: Tally) -> Iterator[Tensor]:
+    def _timed(batches: Iterator[Tensor], tally: RunningMetrics) -> Iterator[Tensor]:
         asked = time.perf_counter()
         for images in batches:
             tally.data_seconds += time.perf_counter() - asked

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from pipeline.errors import BadInput, Unavailable, summarise
+from pipeline.errors import BadInput, Unavailable, summarize
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
@@ -31,7 +31,7 @@ def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
             raise BadInput(f"torch has no deterministic {operator}. Leave out --deterministic.") from error
         if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             raise Unavailable(
-                f"torch.compile failed ({summarise(error)}). It needs a C++ compiler, and Triton for a GPU. "
+                f"torch.compile failed ({summarize(error)}). It needs a C++ compiler, and Triton for a GPU. "
                 "Install them, or leave out --compile."
             ) from error
         raise

@@ -4,8 +4,8 @@ import numpy as np
 
 from pipeline.data.dataset import Indices
 from pipeline.images import augmentation
-from pipeline.images.augmentation import Draws
-from pipeline.system.distributed.dist_info import Seat
+from pipeline.images.augmentation import AugmentParams
+from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.training.settings import TrainSettings
 
 
@@ -18,10 +18,10 @@ def epoch_share(
     targets: Indices,
     size: tuple[int, int],
     settings: TrainSettings,
-    seat: Seat,
+    dist: DistInfo,
     epoch: int,
     first_step: int = 0,
-) -> tuple[Indices, Draws]:
+) -> tuple[Indices, AugmentParams]:
     """This rank's part of every batch from `first_step` on. Together the ranks see what one alone would."""
     random = np.random.default_rng([settings.seed, epoch])
     order = _balanced(targets, random) if settings.balance else random.permutation(len(targets))
@@ -36,7 +36,7 @@ def epoch_share(
             kind: draws[kind] * 0 for kind in (augmentation.PAD_CROP, augmentation.CUTOUT) if kind in draws
         }
     steps = np.array([first_step, steps_per_epoch(len(targets), settings)])
-    places = np.arange(*steps * settings.images_per_step)[seat.share]
+    places = np.arange(*steps * settings.images_per_step)[dist.share]
     return order[places], augmentation.select(draws, places)
 
 

@@ -9,7 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 from pipeline.training.history import Epoch
 
 
-class Board:
+class TensorBoardLogger:
     """Starts empty, so that epochs which a resumed run repeats are not shown twice."""
 
     def __init__(self, folder: Path) -> None:

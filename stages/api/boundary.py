@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pipeline import events
-from pipeline.errors import explained
+from pipeline.errors import to_pipe_error
 
 _LOG = logging.getLogger("pipe")
 
@@ -17,7 +17,7 @@ def public() -> Iterator[None]:
         with events.listening(_log):
             yield
     except Exception as error:
-        if (known := explained(error)) and known is not error:
+        if (known := to_pipe_error(error)) and known is not error:
             raise known from error
         raise
 

@@ -14,10 +14,10 @@ from PIL import Image
 
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Setting
-from pipeline.engines.registry import objection
+from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import unsupported_reason
 from pipeline.engines.streams import Streams
-from pipeline.errors import BadInput, refuse, require_range
+from pipeline.errors import BadInput, reject_flags, require_range
 from pipeline.feeds.base import Batch
 from pipeline.feeds.pillow import fit
 from pipeline.images import reading as pictures
@@ -43,15 +43,15 @@ _LOADING = threading.Lock()  # Pillow reads a file on first use, and not safely 
 class Classifier:
     """Any number of threads may share one. Each decodes its own images, and they take turns on the engine."""
 
-    def __init__(self, bundle: Bundle, setting: Setting, artifact: Path) -> None:
+    def __init__(self, bundle: Bundle, config: RunConfig, artifact: Path) -> None:
         """Use `Classifier.open`."""
-        self._bundle, self._setting = bundle, setting
+        self._bundle, self._config = bundle, config
         self.labels = tuple(map(bundle.label, range(bundle.manifest.architecture.classes)))
-        self.engine, self.device, self.precision = setting.engine, str(setting.device), setting.precision
-        self._turns = threading.Semaphore(setting.streams)
+        self.engine, self.device, self.precision = config.engine, str(config.device), config.precision
+        self._turns = threading.Semaphore(config.streams)
         # A GPU's context is bound to the thread that opened it.
-        self._owner = None if setting.device == CPU else ThreadPoolExecutor(1)
-        self._streams = self._in_turn(lambda: Streams(setting, bundle, artifact))
+        self._owner = None if config.device == CPU else ThreadPoolExecutor(1)
+        self._streams = self._in_turn(lambda: Streams(config, bundle, artifact))
 
     @classmethod
     def open(
@@ -73,18 +73,18 @@ class Classifier:
         with public():
             exporter = Exporter(Job(workspace.open_bundle(Path(bundle))))
             if tuned:
-                refuse("only without tuned=True", **named, **counts)
+                reject_flags("only without tuned=True", **named, **counts)
                 if not (found := next(predict.usable_tunings(exporter, objective), None)):
                     raise BadInput(
                         f"{bundle} has no tuning that holds on this machine. Run `pipe tune` here."
                     )
-                setting = found.setting
+                config = found.config
             else:
-                refuse("only with tuned=True", objective=objective)
-                setting = Keywords(Running, {**named, **counts}).running().setting()
-            if reason := objection(setting):
+                reject_flags("only with tuned=True", objective=objective)
+                config = Keywords(Running, {**named, **counts}).running().config()
+            if reason := unsupported_reason(config):
                 raise BadInput(reason)
-            return cls(exporter.bundle, setting, artifact_for(exporter, setting).path)
+            return cls(exporter.bundle, config, artifact_for(exporter, config).path)
 
     def predict(self, images: Picture | Iterable[Picture], top: int = 5) -> list[Prediction]:
         """One prediction for each image, in order. Raises BadInput if one cannot be read."""
@@ -102,7 +102,7 @@ class Classifier:
 
     def _batches(self, images: Picture | Iterable[Picture]) -> Iterable[tuple[list[str], Floats]]:
         prepared = starmap(self._prepare, enumerate(_several(images)))
-        while part := list(islice(prepared, self._setting.batch_size)):
+        while part := list(islice(prepared, self._config.batch_size)):
             yield [name for name, _ in part], self._infer(np.stack([pixels for _, pixels in part]))
 
     def _prepare(self, place: int, image: Any) -> tuple[str, Pixels]:
@@ -111,7 +111,7 @@ class Classifier:
         return name, fit(_read(image, name), self._bundle.preprocess)
 
     def _infer(self, fitted: Pixels) -> Floats:
-        images = fitted if self._setting.input_type == UINT8 else self._bundle.preprocess.normalise(fitted)
+        images = fitted if self._config.input_type == UINT8 else self._bundle.preprocess.normalize(fitted)
         with public():
             logits = self._in_turn(lambda: self._streams.logits([Batch(images, np.arange(len(images)))]))
         require_finite(logits)

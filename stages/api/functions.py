@@ -21,7 +21,7 @@ from stages.common.exporter import Artifact, Exporter, budget_error
 from stages.common.options import (
     DEFAULT_TIMEOUT,
     Destination,
-    Selection,
+    RowFilter,
     Timing,
     TuneOptions,
     device_for,
@@ -115,7 +115,7 @@ def benchmark(
 ) -> Result:
     """`pipe bench`."""
     given, timing = Keywords(Running, keywords), Timing(warmup, iterations, rounds)
-    named, selection = given.running(), Selection(all, tuned, objective, strict, timeout)
+    named, selection = given.running(), RowFilter(all, tuned, objective, strict, timeout)
     outcome = bench.bench(_job(model, given), named, timing, selection)
     return _unless(outcome.error, outcome.result)
 
@@ -132,7 +132,7 @@ def evaluate(
 ) -> Result:
     """`pipe eval`."""
     given = Keywords(Running, keywords)
-    named, selection = given.running(), Selection(all, tuned, objective, timeout=timeout)
+    named, selection = given.running(), RowFilter(all, tuned, objective, timeout=timeout)
     outcome = bench.evaluate(_job(model, given), named, selection)
     return _unless(outcome.error, outcome.result)
 

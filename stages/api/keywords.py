@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from pipeline.errors import near_matches
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.int8.recipe import Int8Recipe
-from stages.common.options import DataOptions, Destination, MakeOptions, RunOptions
+from stages.common.options import BuildOptions, DataOptions, Destination, RunOptions
 from stages.load import LoadOptions
 
 Place = str | os.PathLike[str]
@@ -162,8 +162,8 @@ class Keywords:
             **self.some("data", "split", "limit", "workers", "skip_bad"), feeds=self.each("feed")
         )
 
-    def making(self) -> MakeOptions:
-        return MakeOptions(
+    def making(self) -> BuildOptions:
+        return BuildOptions(
             **self.some("calibration", "force", "keep_accuracy", "search_time", "optimization_level"),
             keep_float=self.each("keep_float") if "keep_float" in self.given else None,
             recipe=Int8Recipe.read(recipe) if (recipe := self.path("recipe")) else None,

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pipeline import events
-from pipeline.engines.base import DEFAULT_BATCH_SIZE, PRECISIONS, Setting
-from pipeline.engines.registry import ENGINES, objection
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, PRECISIONS, RunConfig
+from pipeline.engines.registry import ENGINES, unsupported_reason
 from pipeline.errors import Unavailable
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.system import environment
@@ -16,19 +16,19 @@ from stages.common.options import AUTO, RunOptions, device_for
 
 @dataclass(frozen=True)
 class Candidate:
-    setting: Setting
+    config: RunConfig
     demanded: bool
     """Its engine, its device, bf16 or tf32 was asked for by name, so it is an error if it cannot run."""
 
 
 def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> list[Candidate]:
     """What was named, crossed with what matters on this machine for whatever was not."""
-    found: dict[Setting, Candidate] = {}
+    found: dict[RunConfig, Candidate] = {}
     for engine, device, demanded in _places(options, everything):
         precisions = options.precisions or [
             precision
             for precision in ENGINES[engine].precisions.get(device.kind, PRECISIONS[:1])
-            if (everything or _matters(Setting(engine, device, precision)))
+            if (everything or _matters(RunConfig(engine, device, precision)))
             and (with_int8 or precision != "int8")
         ]
         shapes = (
@@ -38,27 +38,29 @@ def candidates(options: RunOptions, *, everything: bool, with_int8: bool) -> lis
             options.input_types or [FLOAT32],
             (device.kind == "cuda" and options.cuda_graphs) or [True],
         )
-        for setting in itertools.starmap(Setting, itertools.product([engine], [device], precisions, *shapes)):
-            demanded_here = demanded or (setting.precision in ("bf16", "tf32") and bool(options.precisions))
-            found[setting] = Candidate(setting, demanded_here)
+        for config in itertools.starmap(
+            RunConfig, itertools.product([engine], [device], precisions, *shapes)
+        ):
+            demanded_here = demanded or (config.precision in ("bf16", "tf32") and bool(options.precisions))
+            found[config] = Candidate(config, demanded_here)
     # A senseless row is shown if its engine was named, or if there would be nothing else to show.
-    sensible = [each for each in found.values() if options.engines or not objection(each.setting)]
+    sensible = [each for each in found.values() if options.engines or not unsupported_reason(each.config)]
     if not sensible and not options.devices:  # such as int8 beside a GPU that has no TensorRT
         return candidates(replace(options, devices=(str(CPU),)), everything=everything, with_int8=with_int8)
     return sensible or list(found.values())
 
 
-def reference_for(settings: list[Setting], engine: str) -> Setting:
+def reference_for(settings: list[RunConfig], engine: str) -> RunConfig:
     """In fp32: on the GPU where the other rows use one and this engine can, and else on the CPU."""
-    gpu = next((setting.device for setting in settings if setting.device.kind == "cuda"), None)
+    gpu = next((config.device for config in settings if config.device.kind == "cuda"), None)
     device = gpu if gpu and ENGINES[engine].best_device() == CUDA else CPU
-    return Setting(engine, device, "fp32", settings[0].batch_size, settings[0].threads)
+    return RunConfig(engine, device, "fp32", settings[0].batch_size, settings[0].threads)
 
 
-def _matters(setting: Setting) -> bool:
-    kind = setting.device.kind
-    is_emulated = (kind, setting.precision) == ("cpu", "bf16") and not environment.has_bf16()
-    return not is_emulated and (kind, setting.precision) not in ENGINES[setting.engine].unusual
+def _matters(config: RunConfig) -> bool:
+    kind = config.device.kind
+    is_emulated = (kind, config.precision) == ("cpu", "bf16") and not environment.has_bf16()
+    return not is_emulated and (kind, config.precision) not in ENGINES[config.engine].unusual
 
 
 def _engines(options: RunOptions, everything: bool) -> list[str]:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pipeline import events
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.errors import BadInput, PipeError
 from pipeline.system import environment
 from pipeline.system.devices import Device, only_visible
-from pipeline.system.distributed.dist_info import Seat, from_torchrun
+from pipeline.system.distributed.dist_info import DistInfo, from_torchrun
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Ranks:
-    seat: Seat = field(default_factory=Seat)
+    dist: DistInfo = field(default_factory=DistInfo)
     gather: Callable[[Any], list[Any]] = lambda mine: [mine]
 
     def each(self, work: Callable[[], T]) -> list[T]:
@@ -38,10 +38,12 @@ class Ranks:
         for rank in (rank for rank, theirs in enumerate(everyones) if theirs != everyones[0]):
             raise BadInput(f"Rank {rank} has other {what} than rank 0. {remedy}")
 
-    def share_of(self, setting: Setting) -> Setting:
+    def share_of(self, config: RunConfig) -> RunConfig:
         """Ranks on one machine divide its cores."""
-        threads = max(environment.default_threads() // self.seat.local_ranks, setting.streams)
-        return replace(setting, threads=setting.threads or threads) if self.seat.local_ranks > 1 else setting
+        threads = max(environment.default_threads() // self.dist.local_world_size, config.streams)
+        return (
+            replace(config, threads=config.threads or threads) if self.dist.local_world_size > 1 else config
+        )
 
 
 ALONE = Ranks()
@@ -50,18 +52,18 @@ ALONE = Ranks()
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """Enter it before anything looks for a GPU: each rank then sees its own as the only one."""
-    seat = from_torchrun()
-    if seat is None or seat.ranks == 1:
+    dist = from_torchrun()
+    if dist is None or dist.world_size == 1:
         yield ALONE
         return
-    if seat.local_ranks > 1:
-        os.environ.update(only_visible(Device("cuda", seat.local_rank)))
+    if dist.local_world_size > 1:
+        os.environ.update(only_visible(Device("cuda", dist.local_rank)))
     import torch
 
     from pipeline.system.distributed import process_group
 
     with (
-        process_group.joined(seat, torch.device("cpu")) as group,
-        nullcontext() if seat.leads else events.silenced(),
+        process_group.init_distributed(dist, torch.device("cpu")) as group,
+        nullcontext() if dist.is_rank0 else events.silenced(),
     ):
-        yield Ranks(seat, group.gather)
+        yield Ranks(dist, group.all_gather)

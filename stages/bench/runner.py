@@ -13,19 +13,19 @@ from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.sources import FAKE
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.engines.streams import Streams
 from pipeline.feeds.base import Batch
 from pipeline.measure import clock, reference_workload
 from pipeline.measure.accuracy import Scorer
-from pipeline.measure.clock import Span
+from pipeline.measure.clock import Duration
 from pipeline.measure.memory import peak_memory_mb
 from pipeline.system.cuda.monitor import Monitor
-from pipeline.system.distributed.dist_info import Seat
+from pipeline.system.distributed.dist_info import DistInfo
 from stages.common.options import DEFAULT_TIMEOUT, Timing
 
-_WARM_UP = Span(calls=2, seconds=0.25)
-_ENGINE_ROUND = Span(calls=1, seconds=0.06)
+_WARM_UP = Duration(calls=2, seconds=0.25)
+_ENGINE_ROUND = Duration(calls=1, seconds=0.06)
 _MOST_SAMPLES = 200
 _FED_ROUND_SECONDS = 0.1
 _SHORTEST_PART_SECONDS = 2  # a feed takes a batch's time to start, which must stay a small share
@@ -44,10 +44,10 @@ class Workload:
 
 
 class RowRunner:
-    def __init__(self, workload: Workload, setting: Setting, feed: str, artifact: Path) -> None:
-        self._workload, self._setting = workload, setting
-        self._monitor = Monitor(setting.device) if setting.device.kind == "cuda" else None
-        self._streams = Streams(setting, Bundle(workload.bundle), artifact)
+    def __init__(self, workload: Workload, config: RunConfig, feed: str, artifact: Path) -> None:
+        self._workload, self._config = workload, config
+        self._monitor = Monitor(config.device) if config.device.kind == "cuda" else None
+        self._streams = Streams(config, Bundle(workload.bundle), artifact)
         self._feed = self._streams.feed(feed, workload.images, workload.workers)
         self._scorer = Scorer(len(workload.images), workload.targets)
         self._parts = [np.arange(len(workload.images))]
@@ -59,27 +59,27 @@ class RowRunner:
             "machine_pace": [],
         }
 
-    def score(self, seat: Seat) -> None:
+    def score(self, dist: DistInfo) -> None:
         """This seat's share: whole batches, so that each image has the neighbours that it would alone."""
         order = np.arange(len(self._workload.images))
-        mine = order[order // self._setting.batch_size % seat.ranks == seat.rank]
-        count = math.ceil(len(mine) / self._setting.batch_size)
-        self._label(events.track(self._feed.batches(mine), f"Scoring {self._setting}", count), scores=True)
+        mine = order[order // self._config.batch_size % dist.world_size == dist.rank]
+        count = math.ceil(len(mine) / self._config.batch_size)
+        self._label(events.track(self._feed.batches(mine), f"Scoring {self._config}", count), scores=True)
         if self._monitor:
             self._monitor.read_growth()
 
     def warm_up(self, timing: Timing) -> float:
         """Get ready for the rounds, and return the memory that this took."""
         span, batch_size = (
-            _WARM_UP if timing.warmup is None else Span(timing.warmup),
-            self._setting.batch_size,
+            _WARM_UP if timing.warmup is None else Duration(timing.warmup),
+            self._config.batch_size,
         )
         if short_batch := len(self._workload.images) % batch_size:  # a new shape can mean new kernels
             self._put(short_batch)
-            self._streams.time(Span(min(span.calls, 1)))
+            self._streams.time(Duration(min(span.calls, 1)))
         self._put(batch_size)
-        one_batch = min(self._streams.time(span), default=0) / self._setting.streams
-        one_batch += min(clock.time_calls(lambda: self._put(batch_size), Span(1)))
+        one_batch = min(self._streams.time(span), default=0) / self._config.streams
+        one_batch += min(clock.time_calls(lambda: self._put(batch_size), Duration(1)))
         # A long pass is scored a part in each round, so that drift touches every row's fed rate alike.
         count = np.clip(
             one_batch * len(self._feed) // _SHORTEST_PART_SECONDS, 1, min(timing.turns, len(self._feed))
@@ -93,17 +93,17 @@ class RowRunner:
     def take_turn(self, number: int, timing: Timing) -> list[float]:
         """One round: time the way from files to labels, and then the engine alone, whose times it returns."""
         self._time_fed(self._parts[number % len(self._parts)], scores=number < len(self._parts))
-        span = Span(calls) if (calls := timing.share_of_round(number)) else _ENGINE_ROUND
-        self._put(self._setting.batch_size)
+        span = Duration(calls) if (calls := timing.share_of_round(number)) else _ENGINE_ROUND
+        self._put(self._config.batch_size)
         return self.time_engine(span)
 
-    def time_engine(self, span: Span = _ENGINE_ROUND) -> list[float]:
+    def time_engine(self, span: Duration = _ENGINE_ROUND) -> list[float]:
         """A round of the engine alone, on the batch that the last turn left in place."""
         self._rounds["machine_pace"].append(
             reference_workload.pace()
         )  # first, while no thread of the engine spins
         if min(self._durations, default=0) < _SLOW_CALL_SECONDS:
-            self._streams.time(Span(1))
+            self._streams.time(Duration(1))
         durations = self._streams.time(span)
         if self._monitor:
             self._monitor.read_pace()
@@ -138,7 +138,7 @@ class RowRunner:
         return self._scorer, found
 
     def _rate(self, durations: list[float]) -> float:
-        return clock.rate(self._setting.batch_size, durations) * self._setting.streams
+        return clock.rate(self._config.batch_size, durations) * self._config.streams
 
     def _waited_for(self, part: Indices) -> Iterator[Batch]:
         started = time.perf_counter()
@@ -148,8 +148,8 @@ class RowRunner:
             started = time.perf_counter()
 
     def _time_fed(self, part: Indices, *, scores: bool) -> None:
-        passes = clock.time_calls(lambda: self._label(self._waited_for(part), scores=scores), Span(1))
-        rest = Span(0, _FED_ROUND_SECONDS - passes[0])
+        passes = clock.time_calls(lambda: self._label(self._waited_for(part), scores=scores), Duration(1))
+        rest = Duration(0, _FED_ROUND_SECONDS - passes[0])
         passes += clock.time_calls(lambda: self._label(self._waited_for(part), scores=False), rest)
         self._fed_images += len(part) * len(passes)
         self._fed_seconds += sum(passes)

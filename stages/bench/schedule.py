@@ -12,7 +12,7 @@ from typing import Any, cast
 import psutil
 
 from pipeline import events
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.errors import BadInput, OutOfMemory, PipeError, Unavailable
 from pipeline.measure.accuracy import Scorer
 from pipeline.results.records import Row
@@ -37,7 +37,7 @@ Findings = tuple[Scorer, dict[str, Any]]
 class Entry:
     """A row on its way through the benchmark."""
 
-    setting: Setting
+    config: RunConfig
     row: Row
     demanded: bool = False
     budget: str | None = None
@@ -70,8 +70,8 @@ def score(entries: list[Entry], workload: Workload, ranks: Ranks) -> None:
     """Fill in the rows' accuracy."""
 
     def my_share(entry: Entry) -> Findings:
-        with _start(replace(entry, setting=ranks.share_of(entry.setting)), workload, _FRUGAL) as worker:
-            worker.call("score", ranks.seat)
+        with _start(replace(entry, config=ranks.share_of(entry.config)), workload, _FRUGAL) as worker:
+            worker.call("score", ranks.dist)
             return cast(Findings, worker.call("findings"))
 
     for entry in (entry for entry in entries if entry.alive):
@@ -79,7 +79,7 @@ def score(entries: list[Entry], workload: Workload, ranks: Ranks) -> None:
             (scorer, fields), *others = ranks.each(partial(my_share, entry))
             for other, _ in others:
                 scorer.merge(other)
-            fields["options"] |= {"ranks": ranks.seat.ranks} if others else {}
+            fields["options"] |= {"ranks": ranks.dist.world_size} if others else {}
             _fill(entry, scorer, fields)
 
 
@@ -94,9 +94,9 @@ def measure(entries: list[Entry], workload: Workload, timing: Timing) -> None:
 
 
 def _start(entry: Entry, workload: Workload, env: dict[str, str] | None = None) -> Worker:
-    events.begin(f"Starting {entry.setting}", minor=True)
+    events.begin(f"Starting {entry.config}", minor=True)
     return Worker(
-        RowRunner, workload, entry.setting, entry.row.feed, entry.artifact, env=env, patience=workload.timeout
+        RowRunner, workload, entry.config, entry.row.feed, entry.artifact, env=env, patience=workload.timeout
     )
 
 
@@ -154,7 +154,7 @@ def _fill(entry: Entry, scorer: Scorer, fields: dict[str, Any]) -> None:
     accuracy, top_labels, row = scorer.accuracy(), scorer.top_labels(), entry.row
     vars(row).update(fields | (asdict(accuracy) if accuracy else {}))
     row.images, row.top_labels = len(top_labels), top_labels.tolist()
-    row.hardware = row.options.pop("adapter", None) or _hardware(entry.setting.device)
+    row.hardware = row.options.pop("adapter", None) or _hardware(entry.config.device)
     row.options |= {"budget": entry.budget} if entry.budget else {}
     if causes := (row.gpu or {}).get("throttled_by"):
         events.warn(f"The GPU's clocks were held down while {row.id} ran ({', '.join(causes)}).")

@@ -36,7 +36,7 @@ def remark_on(bundle: Bundle, images: Dataset) -> None:
         events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
         return
     trained_on = splits.recorded(bundle, splits.TRAINING, splits.INHERITED)
-    judged_on = splits.recorded(bundle, splits.JUDGING)
+    judged_on = splits.recorded(bundle, splits.VALIDATION)
     if seen := sum(digest in trained_on for digest in images.digests):
         events.warn(
             f"The model was trained on {seen:,} of the {len(images):,} scored images: it is flattered."

@@ -9,8 +9,8 @@ from pipeline.bundle.manifest import now
 from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
 from pipeline.engines.base import DEFAULT_BATCH_SIZE
-from pipeline.engines.registry import objection
-from pipeline.errors import BadInput, CheckFailed, PipeError, gravest
+from pipeline.engines.registry import unsupported_reason
+from pipeline.errors import BadInput, CheckFailed, PipeError, most_severe
 from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.results import recommendation, result_files, verdict
@@ -27,7 +27,7 @@ from stages.common import int8
 from stages.common.artifacts import artifact_for
 from stages.common.context import Job
 from stages.common.exporter import Exporter
-from stages.common.options import RunOptions, Selection, Timing, TuneOptions
+from stages.common.options import RowFilter, RunOptions, Timing, TuneOptions
 
 
 @dataclass(frozen=True)
@@ -38,30 +38,30 @@ class Outcome:
     """The gravest thing that went wrong. The other rows stand all the same."""
 
 
-def bench(job: Job, options: RunOptions, timing: Timing, selection: Selection | None = None) -> Outcome:
-    if (seat := from_torchrun()) and seat.ranks > 1:
+def bench(job: Job, options: RunOptions, timing: Timing, selection: RowFilter | None = None) -> Outcome:
+    if (dist := from_torchrun()) and dist.world_size > 1:
         raise BadInput("Ranks would disturb each other's timings. Start `pipe bench` without torchrun.")
-    return _select_and_compare("bench", job, options, timing, selection or Selection(), ALONE)
+    return _select_and_compare("bench", job, options, timing, selection or RowFilter(), ALONE)
 
 
 def evaluate(
-    job: Job, options: RunOptions, selection: Selection | None = None, ranks: Ranks = ALONE
+    job: Job, options: RunOptions, selection: RowFilter | None = None, ranks: Ranks = ALONE
 ) -> Outcome:
     """Every rank gets the whole result, and rank 0 saves it."""
     if job.held_out is None or job.held_out.targets is None:
         raise BadInput(
             "Accuracy needs labelled images. Add --data FOLDER, with a folder for each class in it."
         )
-    if ranks.seat.ranks > 1:
+    if ranks.dist.world_size > 1:
         if job.inputs.make.force:
             raise BadInput("Each rank would remake the files. Run `pipe export --force` first, on its own.")
         if any(":" in device for device in options.devices):
             raise BadInput("Under torchrun each rank takes the GPU of its own number. Use --device cuda.")
-    return _select_and_compare("eval", job, options, None, selection or Selection(), ranks)
+    return _select_and_compare("eval", job, options, None, selection or RowFilter(), ranks)
 
 
 def _select_and_compare(
-    command: str, job: Job, options: RunOptions, timing: Timing | None, selection: Selection, ranks: Ranks
+    command: str, job: Job, options: RunOptions, timing: Timing | None, selection: RowFilter, ranks: Ranks
 ) -> Outcome:
     exporter, asked = Exporter(job), TuneOptions(selection.objective)
     is_named = options != RunOptions() or bool(job.inputs.options.feeds)
@@ -82,7 +82,7 @@ def compare_rows(
     options: RunOptions | None,
     timing: Timing | None,
     tunings: Sequence[Tuning],
-    selection: Selection,
+    selection: RowFilter,
     ranks: Ranks = ALONE,
 ) -> Outcome:
     """With no `options`, only the tuned rows and the reference."""
@@ -98,17 +98,15 @@ def compare_rows(
         plain = bundle.manifest.reference_engine, "fp32"
         reference = next((entry for entry in alive if (entry.row.engine, entry.row.precision) == plain), None)
         if (timing or not options) and alive and reference is None:
-            setting = plan.reference_for([entry.setting for entry in alive], plain[0])
+            config = plan.reference_for([entry.config for entry in alive], plain[0])
             if not options and tunings[0].objective == THROUGHPUT:  # a batch for one core would slow it
-                setting = replace(
-                    setting, batch_size=max(setting.batch_size, DEFAULT_BATCH_SIZE), threads=None
-                )
-            reference = Entry(setting, Row.of(setting, alive[0].row.feed))
+                config = replace(config, batch_size=max(config.batch_size, DEFAULT_BATCH_SIZE), threads=None)
+            reference = Entry(config, Row.of(config, alive[0].row.feed))
             _provide(reference, exporter)
             entries.insert(0, reference)
 
-        is_judged = any(entry.row.tuned and entry.setting.precision != "fp32" for entry in alive)
-        if is_judged or any(entry.setting.precision == "int8" for entry in alive):
+        is_judged = any(entry.row.tuned and entry.config.precision != "fp32" for entry in alive)
+        if is_judged or any(entry.config.precision == "int8" for entry in alive):
             images = scored.without_calibration(images, exporter.calibration.digests())
         images = images.sample(job.inputs.options.limit)
         if alive:
@@ -141,10 +139,10 @@ def compare_rows(
         result.ship = recommendation.recommend(result)
         scored.warn_of_chance(result, bundle.manifest.architecture.classes)
 
-    is_kept = ranks.seat.leads and any(row.status != "skipped" for row in rows)
+    is_kept = ranks.dist.is_rank0 and any(row.status != "skipped" for row in rows)
     saved_as = result_files.save(bundle, result) if is_kept else None
     errors = [entry.error for entry in entries if entry.error] + _losses(result, options, is_eval=not timing)
-    return Outcome(result, saved_as, gravest(errors))
+    return Outcome(result, saved_as, most_severe(errors))
 
 
 def _require_same_work(ranks: Ranks, entries: list[Entry], images: Dataset) -> None:
@@ -190,16 +188,16 @@ def _plan(
     if not everything and options == RunOptions():
         events.note("These are the rows that matter most here. --all adds every other device and precision.")
     return [
-        Entry(candidate.setting, Row.of(candidate.setting, feed), candidate.demanded)
+        Entry(candidate.config, Row.of(candidate.config, feed), candidate.demanded)
         for candidate in plan.candidates(options, everything=everything, with_int8=with_int8)
         for feed in feeds
-        if exporter.can_give(candidate.setting.engine) or options.engines
+        if exporter.can_give(candidate.config.engine) or options.engines
     ]
 
 
 def _add_tuned(entries: list[Entry], tunings: Sequence[Tuning]) -> None:
     for found in tunings:
-        entry = Entry(found.setting, Row.of(found.setting, found.feed), demanded=True)
+        entry = Entry(found.config, Row.of(found.config, found.feed), demanded=True)
         if same := [each for each in entries if each.row.id == entry.row.id]:
             entry = same[0]
         else:
@@ -208,11 +206,11 @@ def _add_tuned(entries: list[Entry], tunings: Sequence[Tuning]) -> None:
 
 
 def _provide(entry: Entry, exporter: Exporter) -> None:
-    if reason := objection(entry.setting):
+    if reason := unsupported_reason(entry.config):
         entry.row.status, entry.row.reason = "skipped", reason
         return
     with entry.guard():
-        artifact = artifact_for(exporter, entry.setting)
+        artifact = artifact_for(exporter, entry.config)
         entry.artifact = artifact.path
         entry.budget = int8.standing(artifact.details) if "int8" in artifact.details else None
         entry.row.artifact = {"path": str(artifact.path), "sha256": artifact.sha256, "bytes": artifact.bytes}

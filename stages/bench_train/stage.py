@@ -3,13 +3,13 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pipeline.data.dataset import Data
+from pipeline.data.dataset import DatasetSplits
 from pipeline.feeds.registry import FEEDS
 from stages.bench_train.findings import PRELOADED, TrainingSpeed, Trials
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:
-    from pipeline.system.distributed.process_group import Team
+    from pipeline.system.distributed.process_group import ProcessGroup
 
 
 def bench_train(options: TrainOptions, trials: Trials) -> TrainingSpeed | None:
@@ -19,7 +19,9 @@ def bench_train(options: TrainOptions, trials: Trials) -> TrainingSpeed | None:
     return launch.anywhere(partial(_measure, trials), options)
 
 
-def _measure(trials: Trials, options: TrainOptions, data: Data, team: "Team") -> TrainingSpeed:
+def _measure(
+    trials: Trials, options: TrainOptions, data: DatasetSplits, team: "ProcessGroup"
+) -> TrainingSpeed:
     from stages.bench_train import steps  # only now, so that a process which only watches never imports torch
 
     return steps.measure(trials, options, data, team)

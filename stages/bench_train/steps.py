@@ -6,15 +6,15 @@ from dataclasses import replace
 from threading import Event
 
 from pipeline import events
-from pipeline.data.dataset import Data
+from pipeline.data.dataset import DatasetSplits
 from pipeline.data.sources import FAKE
 from pipeline.feeds.tensors import Preloaded
 from pipeline.measure import clock, rounds
-from pipeline.measure.clock import Span
-from pipeline.system.distributed.process_group import Team
+from pipeline.measure.clock import Duration
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import runtime
-from pipeline.training.history import Position
-from pipeline.training.loop import PHASES, Manner, Trainer
+from pipeline.training.history import TrainState
+from pipeline.training.loop import PHASES, StepOptions, Trainer
 from pipeline.training.phases import PhaseClock
 from stages.bench_train.findings import NHWC, PRELOADED, TrainingRow, TrainingSpeed, Trials, conclude
 from stages.train import TrainOptions, plan
@@ -28,15 +28,20 @@ class Stepper:
     """A run that never ends, and that keeps nothing."""
 
     def __init__(
-        self, options: TrainOptions, data: Data, team: Team, feed: str | None, manner: Manner
+        self,
+        options: TrainOptions,
+        data: DatasetSplits,
+        team: ProcessGroup,
+        feed: str | None,
+        manner: StepOptions,
     ) -> None:
         is_free = feed == PRELOADED or (feed is None and data.source == FAKE)
         self.plan = plan.make(replace(options, feed="pillow" if is_free else feed), data, team)
         self.feed, settings = PRELOADED if is_free else self.plan.feed, self.plan.settings
-        training, self.judging = self.plan.open_feeds(team)
+        training, self.validation = self.plan.open_feeds(team)
         if is_free:
             training = training._replace(
-                feed=Preloaded(training.feed, settings.batch_size // team.seat.ranks)
+                feed=Preloaded(training.feed, settings.batch_size // team.dist.world_size)
             )
         self.trainer = Trainer(
             self.plan.model, training, settings, team, replace(manner, compiled=bool(options.compile))
@@ -56,7 +61,7 @@ class Stepper:
 
     def _endlessly(self) -> Iterator[int]:
         while True:
-            self.trainer.position, done = Position(), 0
+            self.trainer.position, done = TrainState(), 0
             for _ in self.trainer.rest_of_epoch(Event()):
                 yield self.trainer.position.tally.steps - done
                 done = self.trainer.position.tally.steps
@@ -64,10 +69,16 @@ class Stepper:
 
 class _Row:
     def __init__(
-        self, trials: Trials, options: TrainOptions, data: Data, team: Team, feed: str | None, layout: str
+        self,
+        trials: Trials,
+        options: TrainOptions,
+        data: DatasetSplits,
+        team: ProcessGroup,
+        feed: str | None,
+        layout: str,
     ) -> None:
         self._clock, self._layout = PhaseClock(team.device), layout
-        manner = Manner(
+        manner = StepOptions(
             channels_last=layout == NHWC, forward_only=trials.forward_only, phase=self._clock.phase
         )
         self.stepper = Stepper(options, data, team, feed, manner)
@@ -80,18 +91,18 @@ class _Row:
         """Returns the seconds of a step, once the first has set everything up."""
         self.stepper.take(min(steps, 1))
         taken: list[int] = []
-        (seconds,) = clock.time_calls(lambda: taken.append(self.stepper.take(steps - 1)), Span(1))
+        (seconds,) = clock.time_calls(lambda: taken.append(self.stepper.take(steps - 1)), Duration(1))
         return seconds / taken[0] if taken[0] else _ROUND_SECONDS
 
     def time(self, steps: int) -> None:
         self._clock.read()
-        self._seconds += clock.time_calls(lambda: self._steps.append(self.stepper.take(steps)), Span(1))
+        self._seconds += clock.time_calls(lambda: self._steps.append(self.stepper.take(steps)), Duration(1))
         self._phases = {name: self._phases[name] + seconds for name, seconds in self._clock.read().items()}
 
     def time_test_pass(self) -> None:
-        judging = self.stepper.judging
-        passes = clock.time_calls(lambda: self.stepper.trainer.validate(judging, Event()), Span(1))
-        self._test_rate = clock.rate(len(judging.targets), passes)
+        validation = self.stepper.validation
+        passes = clock.time_calls(lambda: self.stepper.trainer.validate(validation, Event()), Duration(1))
+        self._test_rate = clock.rate(len(validation.targets), passes)
 
     def findings(self) -> TrainingRow:
         steps, seconds, size = (
@@ -116,7 +127,7 @@ class _Row:
         )
 
 
-def measure(trials: Trials, options: TrainOptions, data: Data, team: Team) -> TrainingSpeed:
+def measure(trials: Trials, options: TrainOptions, data: DatasetSplits, team: ProcessGroup) -> TrainingSpeed:
     feeds: tuple[str | None, ...] = trials.feeds or (None,)
     rows = [_Row(trials, options, data, team, *each) for each in itertools.product(feeds, trials.layouts)]
     first = rows[0].stepper.plan
@@ -133,7 +144,7 @@ def measure(trials: Trials, options: TrainOptions, data: Data, team: Team) -> Tr
     return TrainingSpeed(workload, found, *conclude(found))
 
 
-def describe(made: plan.Plan, team: Team) -> dict[str, object]:
+def describe(made: plan.Plan, team: ProcessGroup) -> dict[str, object]:
     return {
         "architecture": made.manifest.architecture.name,
         "data": made.manifest.data,
@@ -142,15 +153,15 @@ def describe(made: plan.Plan, team: Team) -> dict[str, object]:
         "augment": made.settings.augment,
         "precision": made.settings.precision,
         "device": team.device.type,
-        "ranks": team.seat.ranks,
+        "ranks": team.dist.world_size,
         "threads": made.threads,
     }
 
 
-def _take_turns(rows: list[_Row], trials: Trials, team: Team) -> None:
+def _take_turns(rows: list[_Row], trials: Trials, team: ProcessGroup) -> None:
     timing, warm_up = trials.timing, _WARM_UP_STEPS if trials.timing.warmup is None else trials.timing.warmup
     step_seconds = [
-        max(team.gather(row.warm_up(warm_up))) for row in events.track(rows, "Warming up", len(rows))
+        max(team.all_gather(row.warm_up(warm_up))) for row in events.track(rows, "Warming up", len(rows))
     ]
     turns = list(
         itertools.product(range(trials.epochs or timing.turns), zip(rows, step_seconds, strict=True))

@@ -12,7 +12,7 @@ import typer
 
 import pipeline
 from pipeline import events, formatting
-from pipeline.errors import BadInput, PipeError, Stopped, explained, summarise
+from pipeline.errors import BadInput, PipeError, Stopped, summarize, to_pipe_error
 from pipeline.images import reading
 from pipeline.system.distributed import dist_info
 from stages.cli import commands, config, log
@@ -113,6 +113,6 @@ def _as_pipe_error(error: Exception, command: str) -> PipeError:
         cause = " ".join(error.format_message().split())
         usage = f"pipe {command} --help" if command in commands.BY_NAME else "pipe --help"
         return BadInput(f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See `{usage}`.")
-    return explained(error) or PipeError(
-        f"Internal error ({summarise(error)}). Run again with --debug, and report the traceback."
+    return to_pipe_error(error) or PipeError(
+        f"Internal error ({summarize(error)}). Run again with --debug, and report the traceback."
     )

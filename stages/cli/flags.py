@@ -13,18 +13,18 @@ import typer
 from pipeline import events, files
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.errors import BadInput, require_choice
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.int8.recipe import Int8Recipe
 from stages.cli.terminal import Terminal
 from stages.common.options import (
     DEFAULT_TIMEOUT,
+    BuildOptions,
     DataOptions,
     Destination,
-    MakeOptions,
+    RowFilter,
     RunOptions,
-    Selection,
     Timing,
     TuneOptions,
     one,
@@ -52,7 +52,7 @@ Size = Annotated[str | None, option("N|HxW", "The model's input size.")]
 Labels = Annotated[
     str | None, option("PATH", "A text or JSON file of class names, or a data set to take them from.")
 ]
-Data = Annotated[
+DatasetSplits = Annotated[
     str | None,
     option("DATA", "A folder, a list, or digits, cifar10, cifar100, flowers102, tiny-imagenet or fake."),
 ]
@@ -123,14 +123,16 @@ class OnnxFlags:
         option("SECONDS", "How long to look for an int8 recipe if the first falls short. Default: 300."),
     ] = None
 
-    def options(self) -> MakeOptions:
+    def options(self) -> BuildOptions:
         layers = (
             None
             if self.keep_float is None
             else tuple(filter(None, map(str.strip, self.keep_float.split(","))))
         )
         recipe = Int8Recipe.read(self.recipe) if self.recipe else None
-        return MakeOptions(self.calibration, self.force, self.keep_accuracy, layers, recipe, self.search_time)
+        return BuildOptions(
+            self.calibration, self.force, self.keep_accuracy, layers, recipe, self.search_time
+        )
 
 
 @dataclass
@@ -142,7 +144,7 @@ class MakeFlags(OnnxFlags):
         int | None, option("0..5", "How long TensorRT looks for faster kernels. Default: 3.")
     ] = None
 
-    def options(self) -> MakeOptions:
+    def options(self) -> BuildOptions:
         return replace(
             super().options(), workspace_mib=self.workspace, optimization_level=self.optimization_level
         )
@@ -167,15 +169,15 @@ class SelectionFlags:
     objective: Objective = None
     timeout: Timeout = DEFAULT_TIMEOUT
 
-    def options(self, *, strict: bool = False) -> Selection:
-        return Selection(
+    def options(self, *, strict: bool = False) -> RowFilter:
+        return RowFilter(
             self.everything, self.tuned, TuneFlags(self.objective).options().objective, strict, self.timeout
         )
 
 
 @dataclass
 class DataFlags:
-    data: Data = None
+    data: DatasetSplits = None
     split: Annotated[str | None, option("SPLIT", "The split to score. Default: test, or else val.")] = None
     limit: Limit = None
     feed: Feed = None
@@ -217,9 +219,9 @@ class RunFlags:
             tuple(word == "on" for word in graphs),
         )
 
-    def one_setting(self) -> Setting | None:
+    def one_config(self) -> RunConfig | None:
         """None if no flag is given. What is left out is ONNX Runtime, in fp32."""
-        return None if (options := self.options()) == RunOptions() else options.setting()
+        return None if (options := self.options()) == RunOptions() else options.config()
 
 
 @dataclass

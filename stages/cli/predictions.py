@@ -72,7 +72,7 @@ def _writer(terminal: Terminal, layout: str, save: Path | None, top: int) -> Ite
         except BaseException:
             events.note(f"The labels so far are in {partial}.")
             raise
-        files.publish(partial, save)
+        files.atomic_rename(partial, save)
     elif layout == _TEXT:
         yield (lambda _: None) if terminal.as_json else (lambda prediction: _say(terminal, prediction))
     else:

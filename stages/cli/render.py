@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline import formatting
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import WHOLE
+from pipeline.data.dataset import ALL_SPLIT
 from pipeline.results.records import Row
 from pipeline.results.tuning import Tuning
 from pipeline.system.devices import nvidia_gpus
@@ -73,7 +73,7 @@ def outcome(terminal: Terminal, outcome: Outcome) -> None:
     ran = [row for row in result.rows if row.status == "ok"]
     if ran:
         data = result.data
-        split = "" if data["split"] == WHOLE else f" ({data['split']})"
+        split = "" if data["split"] == ALL_SPLIT else f" ({data['split']})"
         terminal.say()
         heading = f"{data['images']:,} images of {short(data['source'])}{split}"
         heading += f" ({data['unreadable']:,} unreadable left out)" if data.get("unreadable") else ""
@@ -107,19 +107,19 @@ def outcome(terminal: Terminal, outcome: Outcome) -> None:
 
 def tuning(terminal: Terminal, bundle: Bundle, found: Tuning) -> None:
     terminal.fields |= {"bundle": str(bundle.path), "tuning": found.to_json()}
-    chosen = Row.of(found.setting, found.feed).id
+    chosen = Row.of(found.config, found.feed).id
     terminal.say()
     terminal.show(tables.of_trials(found.trials, chosen))
     terminal.say(
         "Each ran in turns with the leader of its time, so figures far apart in the list may drift.", "dim"
     )
-    setting, latency = found.setting, found.latency_ms
-    threads = setting.threads_per_stream
-    shape = f", {setting.streams} stream(s) of {threads} thread(s)" * (setting.device.kind == "cpu")
+    config, latency = found.config, found.latency_ms
+    threads = config.threads_per_stream
+    shape = f", {config.streams} stream(s) of {threads} thread(s)" * (config.device.kind == "cpu")
     terminal.say()
     terminal.say(
-        f"Best for {found.objective}: {setting}, batch {setting.batch_size}{shape}, "
-        f"{setting.input_type} input from the {found.feed} feed.",
+        f"Best for {found.objective}: {config}, batch {config.batch_size}{shape}, "
+        f"{config.input_type} input from the {found.feed} feed.",
         "bold",
     )
     speed = f"{formatting.figure(found.fed_images_per_s)} images/s from files to labels"

@@ -102,7 +102,7 @@ class TrainingFlags:
 class FeedingFlags:
     """The data and the machine."""
 
-    data: flags.Data = None
+    data: flags.DatasetSplits = None
     batch_size: Annotated[int | None, option("N", "The total over all ranks. Default: up to 128.")] = None
     precision: Annotated[
         str | None, option("PRECISION", "fp32, bf16 or fp16. Default: the fastest here.")

@@ -4,13 +4,13 @@ from functools import cached_property
 
 from pipeline import events
 from pipeline.bundle import splits
-from pipeline.bundle.splits import CALIBRATION, PRECISION_JUDGING
+from pipeline.bundle.splits import CALIBRATION, PRECISION_VALIDATION
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput, Unavailable
 from stages.common.context import Job
 
-_ROLES = (CALIBRATION, PRECISION_JUDGING)
+_ROLES = (CALIBRATION, PRECISION_VALIDATION)
 
 
 class Calibration:
@@ -44,14 +44,14 @@ class Calibration:
 
     @cached_property
     def judges(self) -> Dataset:
-        return self._found_again(PRECISION_JUDGING) if self._is_kept else self._chosen.judging
+        return self._found_again(PRECISION_VALIDATION) if self._is_kept else self._chosen.validation
 
     def record(self) -> dict[str, str]:
         """Make sure that the bundle lists the images, and return those lists as a recipe's inputs."""
         if not self._is_recorded:
             images, judges, carved = self._chosen
             splits.record(self._bundle, CALIBRATION, images, carved=carved)
-            splits.record(self._bundle, PRECISION_JUDGING, judges, carved=carved)
+            splits.record(self._bundle, PRECISION_VALIDATION, judges, carved=carved)
             self._is_recorded = True
             others = "the same" if judges.digests[0] in images.digests else f"{len(judges):,} others"
             origin = (
@@ -67,7 +67,7 @@ class Calibration:
         return self._bundle.hashes(*_ROLES)
 
     @cached_property
-    def _chosen(self) -> splits.Int8Roles:
+    def _chosen(self) -> splits.CalibrationSplits:
         if (source := self._named or self._job.data) is None:
             raise BadInput("int8 needs real images to calibrate on. Add --calibration FOLDER, or --data.")
         return splits.for_int8(self._bundle, source, self._job.held_out)

@@ -7,24 +7,24 @@ from pathlib import Path
 from pipeline import events
 from pipeline.bundle import splits
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import Data, Dataset
+from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.data.sources import FAKE, NAMES, open_data
 from pipeline.errors import BadInput
-from stages.common.options import DataOptions, MakeOptions
+from stages.common.options import BuildOptions, DataOptions
 
 
 class Inputs:
     """The data that the user named. It is opened at once, so that a slip is answered before any long work."""
 
-    def __init__(self, data: DataOptions | None = None, make: MakeOptions | None = None) -> None:
-        self.options, self.make = data or DataOptions(), make or MakeOptions()
-        self._opened: dict[str, Data] = {}
+    def __init__(self, data: DataOptions | None = None, make: BuildOptions | None = None) -> None:
+        self.options, self.make = data or DataOptions(), make or BuildOptions()
+        self._opened: dict[str, DatasetSplits] = {}
         self.data = None if self.options.data is None else self.open(self.options.data)
         self.calibration = None if self.make.calibration is None else self.open(self.make.calibration)
         if self.data and self.options.split:
             self.data.split(self.options.split)
 
-    def open(self, source: str) -> Data:
+    def open(self, source: str) -> DatasetSplits:
         if source not in self._opened or not self.options.skip_bad:  # which reads every file
             self._opened[source] = open_data(source, skip_bad=self.options.skip_bad)
         return self._opened[source]
@@ -55,7 +55,7 @@ class Job:
             )
 
     @cached_property
-    def data(self) -> Data | None:
+    def data(self) -> DatasetSplits | None:
         """The data that was named, or else the bundle's."""
         return self.inputs.data or self.reopen(self.bundle.manifest.data)
 
@@ -69,7 +69,7 @@ class Job:
         """With no data, generated images will do for speed."""
         return self.held_out or open_data(FAKE).first_of()
 
-    def reopen(self, source: str | None) -> Data | None:
+    def reopen(self, source: str | None) -> DatasetSplits | None:
         """Data that the bundle names. It may be gone, since bundles travel."""
         try:
             return self.inputs.open(source) if source else None

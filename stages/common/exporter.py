@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle.manifest import FOREIGN_ONNX, WEIGHTS, MadeFrom
+from pipeline.bundle.manifest import FOREIGN_ONNX, WEIGHTS, Provenance
 from pipeline.data.sources import FAKE, open_data
 from pipeline.engines.registry import ENGINES
 from pipeline.errors import CheckFailed, PipeError, Unavailable
@@ -19,7 +19,7 @@ from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import FLOAT32, UINT8, Floats, Pixels
 from pipeline.measure.accuracy import require_finite
 from pipeline.onnx_io import contract
-from pipeline.onnx_io.contract import FORMS, FP16, FP32, Form
+from pipeline.onnx_io.contract import FORMS, FP16, FP32, OnnxVariant
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.system import environment
 from stages.common import int8
@@ -67,11 +67,11 @@ class Exporter:
     def budget(self) -> float:
         return self._asked().keep_accuracy
 
-    def _asked(self, form: Form | None = None) -> int8.Request:
+    def _asked(self, form: OnnxVariant | None = None) -> int8.Request:
         before = int8.Request.stored_in(self.bundle, form) if self._keeps_request else int8.Request()
         return before.changed_by(self.job.inputs.make)
 
-    def _request(self, form: Form) -> int8.Request:
+    def _request(self, form: OnnxVariant) -> int8.Request:
         """A new budget is no reason to remake a file that is on record as meeting it."""
         asked, record = self._asked(form), self.bundle.manifest.files.get(form.file)
         if self._keeps_request and record and "int8" in record.details:
@@ -90,8 +90,8 @@ class Exporter:
             return list(record.made_from.settings.get("keep_float", ()))
         return list(named or ())
 
-    def forms(self, precisions: Sequence[str], input_types: Sequence[str]) -> list[Form]:
-        wanted = [Form.of(precision, "cpu").precision for precision in self.resolve(precisions)]
+    def forms(self, precisions: Sequence[str], input_types: Sequence[str]) -> list[OnnxVariant]:
+        wanted = [OnnxVariant.of(precision, "cpu").precision for precision in self.resolve(precisions)]
         kinds = input_types or [FLOAT32]
         return [
             form._replace(input_type=kind) for form in FORMS if form.precision in wanted for kind in kinds
@@ -118,7 +118,7 @@ class Exporter:
         self.bundle.verified(WEIGHTS)
         return self._describe(WEIGHTS, FP32.precision, "torch", reused=True)
 
-    def onnx(self, form: Form) -> Artifact:
+    def onnx(self, form: OnnxVariant) -> Artifact:
         def make() -> Artifact:
             settings, tools = self._settings(), environment.versions("onnx")
             if form.input_type != FLOAT32:
@@ -136,9 +136,13 @@ class Exporter:
             else:
                 inputs = self.bundle.hashes(WEIGHTS)  # checked when they are read, which is seldom
                 tools |= environment.versions("torch", "torchvision", "timm", "onnxscript")
-            made_from = MadeFrom(inputs, settings, tools)
+            made_from = Provenance(inputs, settings, tools)
             return self.provide(
-                form.file, form.precision, form.target, made_from, lambda draft: self._write(form, draft)
+                form.file,
+                form.precision,
+                form.target,
+                made_from,
+                lambda temporary: self._write(form, temporary),
             )
 
         return self.once(form.file, make)
@@ -159,7 +163,7 @@ class Exporter:
         name: str,
         precision: str,
         target: str,
-        made_from: MadeFrom,
+        made_from: Provenance,
         write: Callable[[Path], dict[str, Any]],
     ) -> Artifact:
         def is_usable() -> bool:
@@ -168,8 +172,8 @@ class Exporter:
         if not (reused := is_usable()):
             with self.bundle.making(name):
                 if not (reused := is_usable()):
-                    with self.bundle.writing(name, made_from) as (draft, details):
-                        details.update(write(draft))
+                    with self.bundle.writing(name, made_from) as (temporary, details):
+                        details.update(write(temporary))
         return self._describe(name, precision, target, reused=reused)
 
     def _describe(self, name: str, precision: str, target: str, *, reused: bool) -> Artifact:
@@ -181,14 +185,14 @@ class Exporter:
         model = json.dumps([contract.metadata(manifest), manifest.architecture.args]).encode()
         return {"revision": _REVISION, "opset": contract.OPSET, "model": hashlib.sha256(model).hexdigest()}
 
-    def _write(self, form: Form, draft: Path) -> dict[str, Any]:
+    def _write(self, form: OnnxVariant, temporary: Path) -> dict[str, Any]:
         events.begin(f"Exporting {form}")
         import onnx
 
         from pipeline.convert import byte_input, parity, to_half
 
         pictures, reference, origin = self._check_batch
-        images = self.bundle.preprocess.normalise(pictures) if form.input_type == FLOAT32 else pictures
+        images = self.bundle.preprocess.normalize(pictures) if form.input_type == FLOAT32 else pictures
         details: dict[str, Any] = {}
         if form.input_type != FLOAT32:
             source = self.onnx(form._replace(input_type=FLOAT32))
@@ -212,10 +216,10 @@ class Exporter:
             raise PipeError(
                 f"In {form} this model is over the 2 GB that one ONNX file holds. Use a smaller one."
             )
-        onnx.save(model, draft)
+        onnx.save(model, temporary)
         events.begin(f"Checking {form} against the reference")
         # A file that is known to miss the budget is reported as such, and not searched for again each time.
-        check = parity.check(draft, form, images, reference, may_be_far=int8.standing(details) != "met")
+        check = parity.check(temporary, form, images, reference, may_be_far=int8.standing(details) != "met")
         return details | {"check": check | {"data": origin}}
 
     @cached_property
@@ -242,7 +246,7 @@ class Exporter:
         order = np.resize(np.arange(len(sample)), max(2, len(sample)))
         feed = open_feed("pillow", sample, self.bundle.preprocess, len(order), input_type=UINT8)
         pictures = np.asarray(next(feed.batches(order)).whole())
-        require_finite(reference := self._reference(self.bundle.preprocess.normalise(pictures)))
+        require_finite(reference := self._reference(self.bundle.preprocess.normalize(pictures)))
         return pictures, reference, sample.source
 
     def _reference(self, images: Floats) -> Floats:

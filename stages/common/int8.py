@@ -16,16 +16,16 @@ from pipeline.feeds.base import Feed
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.measure.budget import DEFAULT_BUDGET, Judge
-from pipeline.onnx_io.contract import FORMS, INPUT, Form
+from pipeline.measure.budget import DEFAULT_BUDGET, AccuracyEstimator
+from pipeline.onnx_io.contract import FORMS, INPUT, OnnxVariant
 from pipeline.onnx_io.ort_session import open_session
 from stages.common.calibration import Calibration
-from stages.common.options import MakeOptions
+from stages.common.options import BuildOptions
 
 if TYPE_CHECKING:
     import onnx
 
-    from pipeline.int8.quantizer import Quantiser
+    from pipeline.int8.quantizer import Quantizer
 
 DEFAULT_SEARCH_SECONDS = 300.0
 _JUDGING_BATCH = 8
@@ -42,7 +42,7 @@ class Request:
     search_time: float = DEFAULT_SEARCH_SECONDS
 
     @classmethod
-    def stored_in(cls, bundle: Bundle, form: Form | None = None) -> "Request":
+    def stored_in(cls, bundle: Bundle, form: OnnxVariant | None = None) -> "Request":
         """What the bundle's int8 files were made for, so that later commands keep to it."""
         for each in (form, *FORMS):
             record = bundle.manifest.files.get(each.file) if each else None
@@ -50,7 +50,7 @@ class Request:
                 return cls(**stored | {"first": Int8Recipe.from_json(stored["first"])})
         return cls()
 
-    def changed_by(self, make: MakeOptions) -> "Request":
+    def changed_by(self, make: BuildOptions) -> "Request":
         first = make.recipe or self.first
         if make.keep_float is not None:
             first = replace(
@@ -80,19 +80,19 @@ class Int8Maker:
         def run(model: "onnx.ModelProto", count: int | None) -> Floats:
             return self._logits(open_session(model.SerializeToString(), simulate_int8=target != "cpu"), count)
 
-        self._quantiser.named(request.first.keep_float)  # a slip is answered before the long work
-        search = Search(self._quantiser, target, run, self.judge, request.keep_accuracy)
+        self._quantizer.named(request.first.keep_float)  # a slip is answered before the long work
+        search = Search(self._quantizer, target, run, self.judge, request.keep_accuracy)
         found = search.find(request.first, 0 if request.replay else request.search_time)
-        return self._quantiser.quantise(found.recipe, target), {
+        return self._quantizer.quantize(found.recipe, target), {
             "recipe": found.recipe.to_json(),
             "judgement": found.judgement.to_json(request.keep_accuracy),
-            "share_in_float": self._quantiser.share_in_float(found.recipe),
+            "share_in_float": self._quantizer.share_in_float(found.recipe),
             "recipes_tried": len(search.trials),
             "searched": "no" if len(search.trials) == 1 else "partly" if search.ran_out_of_time else "fully",
         }
 
     @cached_property
-    def judge(self) -> Judge:
+    def judge(self) -> AccuracyEstimator:
         images = self._calibration.judges
         if len(images) < _FEWEST_JUDGES:
             events.warn(
@@ -105,21 +105,21 @@ class Int8Maker:
         except BadInput:  # --calibration may have any folders
             targets = None
         events.begin("Running fp32 on the judging images", minor=True)
-        return Judge(self._logits(open_session(self._fp32())), targets)
+        return AccuracyEstimator(self._logits(open_session(self._fp32())), targets)
 
     @cached_property
-    def _quantiser(self) -> "Quantiser":
+    def _quantizer(self) -> "Quantizer":
         import onnx
 
         from pipeline.int8.observe import BATCH
-        from pipeline.int8.quantizer import Quantiser
+        from pipeline.int8.quantizer import Quantizer
 
         def batches() -> Iterator[Floats]:
             feed = open_feed("pillow", self._calibration.images, self._bundle.preprocess, BATCH)
             for batch in events.track(feed.batches(), "Calibrating int8", len(feed)):
                 yield np.asarray(batch.whole())
 
-        return Quantiser(onnx.load(self._fp32()), batches)
+        return Quantizer(onnx.load(self._fp32()), batches)
 
     @cached_property
     def _judging_feed(self) -> Feed:

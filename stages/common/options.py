@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, PRECISIONS, Setting
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, PRECISIONS, RunConfig
 from pipeline.engines.registry import ENGINES
 from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.feeds.registry import FEEDS
@@ -45,7 +45,7 @@ class DataOptions:
 
 
 @dataclass(frozen=True)
-class MakeOptions:
+class BuildOptions:
     """For the files that a stage makes because it lacks them."""
 
     calibration: str | None = None
@@ -96,10 +96,10 @@ class RunOptions:
         for input_type in self.input_types:
             require_choice("--input-type", input_type, INPUT_TYPES)
 
-    def setting(self, engine: str = "ort", device: Device | None = None) -> Setting:
+    def config(self, engine: str = "ort", device: Device | None = None) -> RunConfig:
         """The one that is named. What is left out is this engine in fp32, on this device or else its best."""
         engine, named = one("--engine", self.engines) or engine, one("--device", self.devices)
-        return Setting(
+        return RunConfig(
             engine,
             device if device and not named else device_for(engine, named),
             one("--precision", self.precisions) or "fp32",
@@ -112,7 +112,7 @@ class RunOptions:
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowFilter:
     """Which rows there are, besides those of the settings that are named."""
 
     everything: bool = False

@@ -14,7 +14,7 @@ from pipeline.images.preprocessing import Floats
 from pipeline.int8 import graph as int8_graph
 from pipeline.int8.graph import Graph
 from pipeline.int8.observe import probe
-from pipeline.int8.placement import byte_tensors
+from pipeline.int8.placement import quantized_tensors
 from pipeline.int8.prune import pruned
 from stages.explain.findings import Layer, decibels
 
@@ -25,7 +25,7 @@ _MUCH_CLIPPED = 0.01
 def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list[Layer]:
     """The faulty ones in running order, since a fault upsets those after it; then the noisiest."""
     exact, rounded = pruned(onnx.load(fp32)), Graph(onnx.load(int8))
-    placed = {layer: byte_tensors(exact, [layer], target) for layer in exact.layers}
+    placed = {layer: quantized_tensors(exact, [layer], target) for layer in exact.layers}
     grids = {
         name: rounded.makers[f"{name}/bytes"]
         for each in placed.values()

@@ -6,11 +6,11 @@ from pipeline import events, formatting
 from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
-from pipeline.engines.base import Setting
-from pipeline.engines.registry import ENGINES, objection
+from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import ENGINES, unsupported_reason
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS, default_feed
-from pipeline.onnx_io.contract import FORMS, FP32, Form
+from pipeline.onnx_io.contract import FORMS, FP32, OnnxVariant
 from pipeline.results import result_files
 from pipeline.results.records import Row
 from pipeline.system.devices import CPU
@@ -37,22 +37,22 @@ class Explanation:
     suspects: list[Suspect]
 
 
-def explain(exporter: Exporter, named: Setting | None) -> Explanation:
+def explain(exporter: Exporter, named: RunConfig | None) -> Explanation:
     job, bundle = exporter.job, exporter.bundle
     if job.held_out is None or job.held_out.source == FAKE:
         raise BadInput("Explaining needs real images, best with labels. Add --data FOLDER.")
-    setting, feed = (named, default_feed()) if named else _worst_row(exporter)
+    config, feed = (named, default_feed()) if named else _worst_row(exporter)
     feed = next(iter(job.inputs.options.feeds), feed)
-    if reason := objection(setting):
+    if reason := unsupported_reason(config):
         raise BadInput(reason)
     FEEDS[feed].require()
     images = job.held_out
-    if setting.precision == "int8":
+    if config.precision == "int8":
         images = scored.without_calibration(images, exporter.calibration.digests())
     images = images.take(images.stratified_order()[: job.inputs.options.limit or DEFAULT_IMAGES])
     targets = targets_for(bundle, images)
 
-    found, baseline = steps.walk(exporter, setting, feed, images, targets)
+    found, baseline = steps.walk(exporter, config, feed, images, targets)
     if targets is None:
         events.note("These images have no labels, so the preprocessing cannot be checked.")
     tried = (
@@ -60,56 +60,56 @@ def explain(exporter: Exporter, named: Setting | None) -> Explanation:
         if targets is None
         else suspects.examine(bundle, exporter.onnx(FP32).path, images, targets, baseline)
     )
-    layers = _layers(exporter, setting, images)
+    layers = _layers(exporter, config, images)
     return Explanation(
-        Row.of(setting, feed).id,
+        Row.of(config, feed).id,
         len(images),
-        *_conclude(exporter, setting, found, layers, tried),
+        *_conclude(exporter, config, found, layers, tried),
         found,
         layers,
         tried,
     )
 
 
-def _worst_row(exporter: Exporter) -> tuple[Setting, str]:
+def _worst_row(exporter: Exporter) -> tuple[RunConfig, str]:
     """The row of the newest result that agrees least with the reference; or else the narrowest file."""
     stored = result_files.newest_in(exporter.bundle)
     rows = [row for row in stored.result.ran if not stored.result.is_plain(row)] if stored else []
     if not rows:
         made = (form.precision for form in reversed(FORMS) if form.file in exporter.bundle.manifest.files)
-        return Setting("ort", CPU, next(made, "fp32")), default_feed()
+        return RunConfig("ort", CPU, next(made, "fp32")), default_feed()
     row = min(rows, key=lambda row: (row.verdict != "lost", row.agreement or 0, row.precision == "fp32"))
     events.note(f"Explaining {row.id}, the row of the newest result that is furthest from the reference.")
-    return row.setting, row.feed
+    return row.config, row.feed
 
 
-def _layers(exporter: Exporter, setting: Setting, images: Dataset) -> list[Layer]:
-    if setting.precision in steps.UNROUNDED:
+def _layers(exporter: Exporter, config: RunConfig, images: Dataset) -> list[Layer]:
+    if config.precision in steps.UNROUNDED:
         return []
     events.begin("Comparing layer by layer")
     batches = steps.batches(exporter.bundle.preprocess, images, _LAYER_IMAGES)
-    if setting.precision == "int8":
+    if config.precision == "int8":
         from stages.explain import int8_layers
 
-        form = Form.of("int8", ENGINES[setting.engine].target)
+        form = OnnxVariant.of("int8", ENGINES[config.engine].target)
         return int8_layers.rank(exporter.onnx(FP32).path, exporter.onnx(form).path, form.target, batches)
     if exporter.bundle.manifest.architecture.is_graph:
         return []
     from stages.explain import half_precision
 
     return half_precision.rank(
-        exporter.bundle, setting.precision, steps.kept_in_fp32(exporter, setting), batches
+        exporter.bundle, config.precision, steps.kept_in_fp32(exporter, config), batches
     )
 
 
 def _conclude(
-    exporter: Exporter, setting: Setting, found: list[Step], layers: list[Layer], tried: list[Suspect]
+    exporter: Exporter, config: RunConfig, found: list[Step], layers: list[Layer], tried: list[Suspect]
 ) -> tuple[str | None, str, str | None]:
     """The cause, a sentence about it, and what to type."""
     path = formatting.command(exporter.bundle.path)
     worst = max((step for step in found[1:] if step.divergence is not None), key=lambda step: step.harm())
     if worst.name == "engine" and layers and layers[0].fault:  # engines part ways on a file that is faulty
-        worst = replace(worst, name="precision", change=f"fp32 to {setting.precision}, as the engine runs it")
+        worst = replace(worst, name="precision", change=f"fp32 to {config.precision}, as the engine runs it")
     guilty = next((suspect for suspect in tried if suspect.likely), None)
     if guilty and (guilty.top1 - (found[0].top1 or 0) >= -(worst.top1_change or 0) or not worst.significant):
         evidence = "as the model was published" if guilty.published else "which fits the labels better"
@@ -130,10 +130,10 @@ def _conclude(
         first, faulty = layers[0], [layer for layer in layers if layer.fault] or layers[:1]
         sentence += f" They part most at {first.name}{f', which {first.fault}' if first.fault else ''}."
         names = dict.fromkeys(name for layer in faulty for name in layer.keep_float)
-        if setting.precision == "bf16" or ENGINES[setting.engine].reads == "weights":
+        if config.precision == "bf16" or ENGINES[config.engine].reads == "weights":
             return worst.name, sentence, "Use --precision fp32"
-        flag = formatting.command(",".join([*steps.already_in_float(exporter, setting), *names]))
-        return worst.name, sentence, f"pipe export {path} --precision {setting.precision} --keep-float {flag}"
+        flag = formatting.command(",".join([*steps.already_in_float(exporter, config), *names]))
+        return worst.name, sentence, f"pipe export {path} --precision {config.precision} --keep-float {flag}"
     remedies = {
         "feed": "Use --feed pillow, which gives the reference's very pixels",
         "export": "Try a newer torch and onnxscript, and then `pipe export --force`",

@@ -8,15 +8,15 @@ import numpy as np
 from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.engines.base import Setting
+from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, PipeError
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats, Preprocess
 from pipeline.measure.accuracy import NO_LABEL, log_softmax, require_finite
-from pipeline.measure.paired import ALPHA, Pairs
-from pipeline.onnx_io.contract import FP32, INPUT, Form
+from pipeline.measure.paired import ALPHA, PairedCounts
+from pipeline.onnx_io.contract import FP32, INPUT, OnnxVariant
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.system.worker import Worker
 from stages.common.artifacts import artifact_for
@@ -40,61 +40,61 @@ def logits_of(path: Path, inputs: Iterator[Floats], *, simulate_int8: bool = Fal
     return np.concatenate([session.run(None, {INPUT: images})[0] for images in inputs])
 
 
-def kept_in_fp32(exporter: Exporter, setting: Setting) -> list[str]:
-    has_file = setting.precision == "fp16" and ENGINES[setting.engine].reads != "weights"
+def kept_in_fp32(exporter: Exporter, config: RunConfig) -> list[str]:
+    has_file = config.precision == "fp16" and ENGINES[config.engine].reads != "weights"
     return exporter.kept_in_fp32() if has_file else []
 
 
-def already_in_float(exporter: Exporter, setting: Setting) -> list[str]:
-    if setting.precision != "int8":
-        return kept_in_fp32(exporter, setting)
-    made = exporter.onnx(Form.of("int8", ENGINES[setting.engine].target))
+def already_in_float(exporter: Exporter, config: RunConfig) -> list[str]:
+    if config.precision != "int8":
+        return kept_in_fp32(exporter, config)
+    made = exporter.onnx(OnnxVariant.of("int8", ENGINES[config.engine].target))
     return list(made.details["int8"]["recipe"]["keep_float"])
 
 
 def walk(
-    exporter: Exporter, setting: Setting, feed: str, images: Dataset, targets: Indices | None
+    exporter: Exporter, config: RunConfig, feed: str, images: Dataset, targets: Indices | None
 ) -> tuple[list[Step], Floats]:
     """The steps, and the fp32 file's logits on the reference's pixels."""
     bundle, preprocess = exporter.bundle, exporter.bundle.preprocess
 
-    def on_engine(setting: Setting, feed: str) -> Floats:
+    def on_engine(config: RunConfig, feed: str) -> Floats:
         with Worker(_Runner) as worker:
-            artifact = artifact_for(exporter, setting).path
-            return np.asarray(worker.call("logits", bundle.path, setting, artifact, feed, images))
+            artifact = artifact_for(exporter, config).path
+            return np.asarray(worker.call("logits", bundle.path, config, artifact, feed, images))
 
     def in_exact_arithmetic() -> Floats:
         """Rounded where the file says, with nothing of any engine's own."""
         inputs = batches(preprocess, images, feed=feed)
-        if setting.precision == "int8":
-            made = exporter.onnx(Form.of("int8", ENGINES[setting.engine].target))
+        if config.precision == "int8":
+            made = exporter.onnx(OnnxVariant.of("int8", ENGINES[config.engine].target))
             return logits_of(made.path, inputs, simulate_int8=True)
         if bundle.manifest.architecture.is_graph:
             raise PipeError("This model has no modules to round one by one, so the next step holds both.")
         from stages.explain import half_precision
 
-        return half_precision.logits(bundle, setting.precision, kept_in_fp32(exporter, setting), inputs)
+        return half_precision.logits(bundle, config.precision, kept_in_fp32(exporter, config), inputs)
 
     events.begin("Running the reference")
     engine = bundle.manifest.reference_engine
-    last = on_engine(Setting(engine, ENGINES[engine].best_device(), "fp32", _BATCH), "pillow")
+    last = on_engine(RunConfig(engine, ENGINES[engine].best_device(), "fp32", _BATCH), "pillow")
     require_finite(last)
     fp32 = exporter.onnx(FP32).path
     baseline = logits_of(fp32, batches(preprocess, images))
     plan: list[tuple[str, str, Callable[[], Floats]]] = [
         ("export", "PyTorch to ONNX", lambda: baseline),
         ("feed", f"pillow to {feed}", lambda: logits_of(fp32, batches(preprocess, images, feed=feed))),
-        ("precision", f"fp32 to {setting.precision}", in_exact_arithmetic),
+        ("precision", f"fp32 to {config.precision}", in_exact_arithmetic),
         (
             "engine",
-            f"exact arithmetic to {setting.engine} on {setting.device}",
-            lambda: on_engine(setting, feed),
+            f"exact arithmetic to {config.engine} on {config.device}",
+            lambda: on_engine(config, feed),
         ),
     ]
     unchanged = {
         "export": engine == "ort",
         "feed": feed == "pillow",
-        "precision": setting.precision in UNROUNDED,
+        "precision": config.precision in UNROUNDED,
     }
     found = [Step("reference", f"{engine} in fp32, fed by pillow", _top1(last, targets))]
     for name, change, run in plan:
@@ -123,7 +123,7 @@ def _step(name: str, change: str, before: Floats, after: Floats, targets: Indice
     old, new = _labels(before), _labels(after)
     finite = (old != NO_LABEL) & (new != NO_LABEL)
     expected, actual = log_softmax(before[finite]), log_softmax(after[finite])
-    pairs = None if targets is None else Pairs.of(old == targets, new == targets)
+    pairs = None if targets is None else PairedCounts.of(old == targets, new == targets)
     return Step(
         name,
         change,
@@ -137,7 +137,7 @@ def _step(name: str, change: str, before: Floats, after: Floats, targets: Indice
 
 
 class _Runner:
-    def logits(self, path: Path, setting: Setting, artifact: Path, feed: str, images: Dataset) -> Floats:
-        streams = Streams(setting, Bundle(path), artifact)
+    def logits(self, path: Path, config: RunConfig, artifact: Path, feed: str, images: Dataset) -> Floats:
+        streams = Streams(config, Bundle(path), artifact)
         opened = streams.feed(feed, images)
-        return streams.logits(events.track(opened.batches(), f"Running {setting}", len(opened)))
+        return streams.logits(events.track(opened.batches(), f"Running {config}", len(opened)))

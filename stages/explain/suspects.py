@@ -16,7 +16,7 @@ from pipeline.errors import PipeError
 from pipeline.feeds.base import is_fitted
 from pipeline.images.preprocessing import IMAGENET, INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
 from pipeline.measure.accuracy import log_softmax
-from pipeline.measure.paired import ALPHA, Pairs
+from pipeline.measure.paired import ALPHA, PairedCounts
 from pipeline.measure.rounds import student
 from stages.explain.findings import Suspect
 from stages.explain.steps import batches, logits_of
@@ -97,8 +97,8 @@ def _fits_better(
     return is_clear and -undone.difference >= _LEAST_GAIN
 
 
-def _pairs(first: _Candidate, second: _Candidate, targets: Indices) -> Pairs:
-    return Pairs.of(first.logits.argmax(axis=1) == targets, second.logits.argmax(axis=1) == targets)
+def _pairs(first: _Candidate, second: _Candidate, targets: Indices) -> PairedCounts:
+    return PairedCounts.of(first.logits.argmax(axis=1) == targets, second.logits.argmax(axis=1) == targets)
 
 
 def _flags(own: Preprocess, other: Preprocess) -> list[str]:

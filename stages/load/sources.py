@@ -159,7 +159,7 @@ def _from_catalogue(found: "Pretrained", options: LoadOptions) -> Loaded:
 
     preprocess = options.preprocess.apply(found.preprocess)
     registry.require_fit(found.model, found.architecture, preprocess)
-    return Loaded(weights.serialise(found.model.state_dict()), found.architecture, preprocess, found.labels)
+    return Loaded(weights.serialize(found.model.state_dict()), found.architecture, preprocess, found.labels)
 
 
 def _from_code(place: str, name: str, options: LoadOptions) -> Loaded:
@@ -206,7 +206,7 @@ def _from_program(name: str, captured: "Captured", options: LoadOptions) -> Load
     from pipeline.models import weights
 
     program, preprocess, classes = captured
-    content = weights.serialise(program.state, program)
+    content = weights.serialize(program.state, program)
     return Loaded(
         content, Architecture(CAPTURED + name, classes), preprocess, None, _unknown(preprocess, options)
     )

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from pipeline import events
 from pipeline.bundle import workspace
-from pipeline.bundle.manifest import MadeFrom, Manifest, now
+from pipeline.bundle.manifest import Manifest, Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.data.labels import Labels
 from pipeline.data.readers.cifar import ARCHIVE_SUFFIXES
 from pipeline.data.sources import NAMES, open_data
 from pipeline.data.tabular import label_files
-from pipeline.errors import BadInput, refuse
+from pipeline.errors import BadInput, reject_flags
 from stages.load import sources
 from stages.load.options import LoadOptions
 
@@ -55,7 +55,9 @@ def open_or_load(source: "str | nn.Module", options: LoadOptions, *, is_bundle: 
         | {"model_arg": options.model_args or None}
     )
     groups = ("data", "preprocess", "destination", "model_args")
-    refuse("only to a new bundle", **{name: value for name, value in given.items() if name not in groups})
+    reject_flags(
+        "only to a new bundle", **{name: value for name, value in given.items() if name not in groups}
+    )
     return workspace.open_bundle(Path(source))
 
 
@@ -78,8 +80,8 @@ def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) 
     else:
         bundle = Bundle.create(path, manifest)
     if not bundle.is_intact(file):
-        with bundle.writing(file, MadeFrom()) as (draft, _):
-            draft.write_bytes(content)
+        with bundle.writing(file, Provenance()) as (temporary, _):
+            temporary.write_bytes(content)
     return bundle
 
 

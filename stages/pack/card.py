@@ -8,7 +8,7 @@ from typing import Any
 import pipeline
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import WHOLE
+from pipeline.data.dataset import ALL_SPLIT
 from pipeline.images.preprocessing import UINT8, Preprocess
 from pipeline.system import environment
 from stages.pack import templates
@@ -20,7 +20,7 @@ _MOST_LABELS = 20
 
 
 def write(bundle: Bundle, choice: Choice, triton: Names | None, plan: dict[str, Any] | None) -> str:
-    manifest, input_type = bundle.manifest, choice.setting.input_type
+    manifest, input_type = bundle.manifest, choice.config.input_type
     shape = ", ".join(map(str, bundle.preprocess.batch_shape(0, input_type)[1:]))
     return templates.render(
         "card.md",
@@ -30,7 +30,7 @@ def write(bundle: Bundle, choice: Choice, triton: Names | None, plan: dict[str, 
         origin=_origin(manifest),
         version=pipeline.__version__,
         labels=_labels(manifest),
-        setting=choice.setting,
+        config=choice.config,
         sha256=choice.onnx.sha256,
         input=f"{input_type}, of shape [batch, {shape}]",
         steps=_steps(bundle.preprocess, input_type),
@@ -99,7 +99,7 @@ def _measured(choice: Choice) -> list[str]:
         blocks.append("**This file has not been scored or timed.**")
     else:
         data, machine = result.data, result.environment
-        split = "" if data["split"] == WHOLE else f" ({escaped(data['split'])})"
+        split = "" if data["split"] == ALL_SPLIT else f" ({escaped(data['split'])})"
         hardware = ", ".join(
             [f"{machine['cpu']} ({machine['cpus']} CPUs)", *(gpu["name"] for gpu in machine["gpus"])]
         )
@@ -117,10 +117,10 @@ def _measured(choice: Choice) -> list[str]:
             f"{escaped(versions)}.",
         ]
         if all(
-            (row.engine, row.setting.device.kind) != (choice.setting.engine, choice.setting.device.kind)
+            (row.engine, row.config.device.kind) != (choice.config.engine, choice.config.device.kind)
             for row in choice.rows
         ):
-            blocks.append(f"**It has not been measured as it is packed, for {choice.setting}.**")
+            blocks.append(f"**It has not been measured as it is packed, for {choice.config}.**")
     if check := choice.onnx.details.get("check"):
         blocks.append(
             f"When it was exported, its logits were within {check['relative_error']:.2%} of the reference's."

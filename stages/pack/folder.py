@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline import files
 from pipeline.errors import BadInput
-from pipeline.images.reading import is_litter
+from pipeline.images.reading import is_hidden
 
 INDEX = "pack.json"
 Contents = dict[str, str | bytes | Path]
@@ -18,7 +18,7 @@ Contents = dict[str, str | bytes | Path]
 
 def require_free(folder: Path) -> None:
     is_empty = not folder.exists() or (
-        folder.is_dir() and all(is_litter(each.name) for each in folder.iterdir())
+        folder.is_dir() and all(is_hidden(each.name) for each in folder.iterdir())
     )
     if not (is_empty or _index_of(folder)):
         raise BadInput(f"{folder} holds files that are not a pack. Choose an empty or new folder for --out.")
@@ -31,12 +31,12 @@ def write(folder: Path, contents: Contents, *, overwrite: bool) -> None:
             raise BadInput(f"{folder} already holds another pack. Add --overwrite, or choose another --out.")
         _remove(folder, _listed_in(folder))
     for name in sorted(contents, key=lambda name: name != INDEX):
-        with files.draft_of(folder / name) as draft:
+        with files.temporary_beside(folder / name) as temporary:
             if isinstance(content := contents[name], Path):
-                shutil.copyfile(content, draft)
+                shutil.copyfile(content, temporary)
             else:
-                draft.write_bytes(_as_bytes(content))
-            files.publish(draft, folder / name)
+                temporary.write_bytes(_as_bytes(content))
+            files.atomic_rename(temporary, folder / name)
 
 
 def _as_bytes(content: str | bytes) -> bytes:

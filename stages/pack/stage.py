@@ -34,24 +34,24 @@ def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
     path = options.destination.out or workspace.ARTIFACTS / f"{bundle.path.name}-{options.target}"
     folder.require_free(path)
     choice = choose(exporter, options)
-    setting = choice.setting
+    config = choice.config
     # A line for each class, whatever its name holds.
     labels = "".join(
         f"{printable(' '.join(bundle.label(index).splitlines()))}\n"
         for index in range(bundle.manifest.architecture.classes)
     )
     runs_as = {
-        "engine": setting.engine,
-        "device": setting.device.kind,
-        "precision": setting.precision,
-        "input_type": setting.input_type,
+        "engine": config.engine,
+        "device": config.device.kind,
+        "precision": config.precision,
+        "input_type": config.input_type,
     }
-    index = records.document("pack", target=options.target, **runs_as, batch_size=setting.batch_size)
+    index = records.document("pack", target=options.target, **runs_as, batch_size=config.batch_size)
     index |= {"sha256": choice.onnx.sha256, "preprocess": asdict(bundle.preprocess)}
     if options.target == TRITON:
         names, ready = (
             triton.Names.of(bundle),
-            triton.ready_plan(exporter, setting) if options.with_plan else None,
+            triton.ready_plan(exporter, config) if options.with_plan else None,
         )
         index["plan"] = ready and {
             key: ready.details[key] for key in ("gpu", "compute_capability", "version", "platform")
@@ -59,7 +59,7 @@ def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
         contents = triton.contents(bundle, choice, names, labels, ready)
         contents["README.md"] = card.write(bundle, choice, names, index["plan"])
     else:
-        index |= standalone.engine_fields(setting)
+        index |= standalone.engine_fields(config)
         contents = standalone.contents(choice, labels) | {"README.md": card.write(bundle, choice, None, None)}
     listed = sorted([*contents, folder.INDEX])
     contents[folder.INDEX] = files.to_json(index | {"files": listed})
@@ -69,7 +69,7 @@ def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
 
 
 def _loss(choice: Choice) -> CheckFailed | None:
-    if row := loss_among(choice.rows, choice.setting.engine):
+    if row := loss_among(choice.rows, choice.config.engine):
         return CheckFailed(
             f"The packed model lost accuracy as {row.id}. {row.verdict_reason} Pack another --precision."
         )

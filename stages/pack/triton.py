@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipeline import events
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Setting, allows_tf32
+from pipeline.engines.base import RunConfig, allows_tf32
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import Unavailable
 from pipeline.feeds import dali_graph
@@ -44,40 +44,40 @@ class Names(NamedTuple):
         return f"{self.classifier}/1/model.plan"
 
 
-def ready_plan(exporter: Exporter, setting: Setting) -> Artifact:
+def ready_plan(exporter: Exporter, config: RunConfig) -> Artifact:
     if tensorrt_library.require() != "tensorrt":
         raise Unavailable(
             "Triton cannot load a plan from TensorRT-RTX. Leave out --with-plan, and build it on the server; "
             "or pack with the tensorrt package, on the server's kind of GPU."
         )
-    return plan(exporter, setting.precision, setting.batch_size, setting.device, setting.input_type)
+    return plan(exporter, config.precision, config.batch_size, config.device, config.input_type)
 
 
 def contents(bundle: Bundle, choice: Choice, names: Names, labels: str, ready: Artifact | None) -> Contents:
-    setting, preprocess = choice.setting, bundle.preprocess
-    shape = preprocess.batch_shape(setting.batch_size, setting.input_type)
+    config, preprocess = choice.config, bundle.preprocess
+    shape = preprocess.batch_shape(config.batch_size, config.input_type)
     facts = {
         "names": names,
-        "setting": setting,
+        "config": config,
         "tensors": {"encoded": ENCODED, "input": INPUT, "output": OUTPUT},
-        "input_type": "TYPE_UINT8" if setting.input_type == UINT8 else "TYPE_FP32",
+        "input_type": "TYPE_UINT8" if config.input_type == UINT8 else "TYPE_FP32",
         "input_dims": list(shape[1:]),
         "classes": bundle.manifest.architecture.classes,
-        "kind": "KIND_GPU" if setting.device.kind == "cuda" else "KIND_CPU",
-        "tf32": allows_tf32(setting.precision),
+        "kind": "KIND_GPU" if config.device.kind == "cuda" else "KIND_CPU",
+        "tf32": allows_tf32(config.precision),
     }
     found: Contents = {
         f"{names.classifier}/config.pbtxt": templates.render("classifier.pbtxt", **facts),
         f"{names.classifier}/labels.txt": labels,
         f"{names.classifier}/1/model.onnx": choice.onnx.path,
     }
-    if setting.engine == "trt":
+    if config.engine == "trt":
         found["build_plan.sh"] = templates.render("build_plan.sh", **facts)
     if ready:
         found[names.plan_file] = ready.path
     if names.ensemble:
-        graph = dali_graph.serialised(
-            ENCODED, preprocess, setting.batch_size, setting.input_type, on_gpu=setting.device.kind == "cuda"
+        graph = dali_graph.serialized(
+            ENCODED, preprocess, config.batch_size, config.input_type, on_gpu=config.device.kind == "cuda"
         )
         found |= {
             f"{names.preprocess}/config.pbtxt": templates.render("preprocess.pbtxt", **facts),

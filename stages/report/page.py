@@ -10,7 +10,7 @@ from markupsafe import Markup
 from pipeline import formatting
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import WHOLE
+from pipeline.data.dataset import ALL_SPLIT
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.results import result_files
 from pipeline.results.records import Result, Row
@@ -72,18 +72,18 @@ def _run(result: Result, every: list[tables.Entry]) -> dict[str, Any]:
 
 def command(result: Result, row: Row) -> str:
     """What measures this row again."""
-    data, setting = result.data, row.setting
+    data, config = result.data, row.config
     flags = {
         "--data": data["source"],
-        "--split": data["split"] if data["split"] != WHOLE else None,
+        "--split": data["split"] if data["split"] != ALL_SPLIT else None,
         "--limit": data.get("limit"),
         "--keep-accuracy": result.keep_accuracy,
         **{f"--{name}": getattr(row, name) for name in ("engine", "device", "precision", "feed")},
         "--batch-size": row.batch_size,
-        "--threads": setting.threads,
-        "--streams": setting.streams if setting.streams != 1 else None,
-        "--input-type": setting.input_type if setting.input_type != FLOAT32 else None,
-        "--cuda-graphs": None if setting.cuda_graphs else "off",
+        "--threads": config.threads,
+        "--streams": config.streams if config.streams != 1 else None,
+        "--input-type": config.input_type if config.input_type != FLOAT32 else None,
+        "--cuda-graphs": None if config.cuda_graphs else "off",
     }
     words = [word for pair in flags.items() if pair[1] is not None for word in pair]
     words += ["--skip-bad"] * bool(data.get("unreadable"))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline import events, files
-from pipeline.bundle.manifest import MadeFrom
+from pipeline.bundle.manifest import Provenance
 from pipeline.errors import BadInput, require_choice
 from pipeline.results.result_files import REPORT, Stored
 from stages.report import tables
@@ -34,8 +34,8 @@ def write(found: Sequence[Stored], layout: str = HTML, save: Path | None = None)
     """With no `save`, a page goes into the first result's bundle, or else beside that result."""
     text, bundle = render(found, layout), found[0].bundle
     if save is None and bundle:
-        with bundle.writing(REPORT, MadeFrom()) as (draft, _):
-            draft.write_text(text, encoding="utf-8")
+        with bundle.writing(REPORT, Provenance()) as (temporary, _):
+            temporary.write_text(text, encoding="utf-8")
         return bundle.path / REPORT
     save = save or found[0].path.with_suffix(f".{layout}")
     if any(save.exists() and save.samefile(each.path) for each in found):

@@ -17,7 +17,7 @@ from pipeline.images import augmentation
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import stored_size
 from pipeline.system import environment
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training.settings import ALL, TrainSettings
 from stages.train.options import TrainOptions
 
@@ -67,13 +67,13 @@ def whole_frame(usual: Preprocess) -> Preprocess:
     return replace(usual, resize="squash", crop_fraction=1.0)
 
 
-def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any]) -> TrainSettings:
+def settings(options: TrainOptions, task: Task, team: ProcessGroup, given: dict[str, Any]) -> TrainSettings:
     chosen = TrainSettings(**given)
     has_batch_norm = _has_batch_norm(task.model)
     optimizer = given.get("optimizer", "sgd" if has_batch_norm and not task.fine_tunes else "adamw")
     schedule = given.get("schedule", "step" if options.steps_given else "one-cycle")
     epochs = given.get("epochs", 20 if task.fine_tunes else 30)
-    batch_size, accumulate = _batch_size(given, task, team.seat.ranks), chosen.accumulate
+    batch_size, accumulate = _batch_size(given, task, team.dist.world_size), chosen.accumulate
     lr = _rate_at_128(optimizer, task, given, has_batch_norm) * math.sqrt(batch_size * accumulate / 128)
     kinds = default_augmentation(task.images, mirror=task.mirror, crops=not task.fine_tunes)
     usual: dict[str, Any] = {
@@ -99,11 +99,13 @@ def settings(options: TrainOptions, task: Task, team: Team, given: dict[str, Any
     return replace(TrainSettings(**usual | given), batch_size=batch_size)
 
 
-def threads(architecture: Architecture, preprocess: Preprocess, batch_size: int, local_ranks: int) -> int:
+def threads(
+    architecture: Architecture, preprocess: Preprocess, batch_size: int, local_world_size: int
+) -> int:
     is_tiny = (
         _is_cifar_net(architecture) and batch_size * math.prod(preprocess.size) < _FEWEST_PIXELS_TO_SHARE
     )
-    return 1 if is_tiny else max(1, environment.default_threads() // local_ranks)
+    return 1 if is_tiny else max(1, environment.default_threads() // local_world_size)
 
 
 def _batch_size(given: dict[str, Any], task: Task, ranks: int) -> int:

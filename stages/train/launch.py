@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from pipeline import events
-from pipeline.data.dataset import Data
+from pipeline.data.dataset import DatasetSplits
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import BadInput, Stopped
-from pipeline.system.distributed.dist_info import Seat, from_torchrun
+from pipeline.system.distributed.dist_info import DistInfo, from_torchrun
 from pipeline.system.worker import Worker
 from stages.train.options import TrainOptions
 
 if TYPE_CHECKING:
-    from pipeline.system.distributed.process_group import Team
+    from pipeline.system.distributed.process_group import ProcessGroup
 
 T = TypeVar("T")
-Task = Callable[[TrainOptions, Data, "Team"], T]
+Task = Callable[[TrainOptions, DatasetSplits, "ProcessGroup"], T]
 """What each rank does. It is sent to them by pickle."""
 
 _SECONDS_FOR_OTHER_ERRORS = 1
@@ -29,22 +29,22 @@ _SECONDS_FOR_OTHER_ERRORS = 1
 
 def anywhere(task: Task[T], options: TrainOptions) -> T | None:
     """In torchrun's seat, in which only rank 0 gets the result; or else in --nproc child processes."""
-    if seat := from_torchrun():
-        require_same_ranks(options, seat)
-        result = _Rank(seat).work(task, options)
-        return result if seat.leads else None
+    if dist := from_torchrun():
+        require_same_ranks(options, dist)
+        result = _Rank(dist).work(task, options)
+        return result if dist.is_rank0 else None
     ranks = options.nproc or 1
     TorchEngine.require(options.device_of(ranks - 1))
     return together(task, options, ranks)
 
 
-def require_same_ranks(options: TrainOptions, seat: Seat) -> None:
-    if options.nproc not in (None, seat.local_ranks):
+def require_same_ranks(options: TrainOptions, dist: DistInfo) -> None:
+    if options.nproc not in (None, dist.local_world_size):
         raise BadInput("torchrun has started the processes already. Leave out --nproc.")
 
 
-def alone(task: Task[T], options: TrainOptions, data: Data | None = None) -> T:
-    return _Rank(Seat()).work(task, options, data)
+def alone(task: Task[T], options: TrainOptions, data: DatasetSplits | None = None) -> T:
+    return _Rank(DistInfo()).work(task, options, data)
 
 
 def together(task: Task[T], options: TrainOptions, ranks: int) -> T:
@@ -52,8 +52,8 @@ def together(task: Task[T], options: TrainOptions, ranks: int) -> T:
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
     env = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if loopback else {}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(ranks) as pool, ExitStack() as stack:
-        seats = [Seat(rank, ranks, rank, ranks, str(Path(folder, "ranks"))) for rank in range(ranks)]
-        workers = [stack.enter_context(Worker(_Rank, seat, env=env)) for seat in seats]
+        seats = [DistInfo(rank, ranks, rank, ranks, str(Path(folder, "ranks"))) for rank in range(ranks)]
+        workers = [stack.enter_context(Worker(_Rank, dist, env=env)) for dist in seats]
         calls = [pool.submit(copy_context().run, worker.call, "work", task, options) for worker in workers]
         try:
             outcome: T = _outcome(calls)
@@ -78,12 +78,15 @@ def _outcome(calls: list[Future[T]]) -> T:
 
 
 class _Rank:
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, dist: DistInfo) -> None:
+        self._dist = dist
 
-    def work(self, task: Task[T], options: TrainOptions, data: Data | None = None) -> T:
-        from pipeline.system.distributed.process_group import joined
+    def work(self, task: Task[T], options: TrainOptions, data: DatasetSplits | None = None) -> T:
+        from pipeline.system.distributed.process_group import init_distributed
 
-        device = torch_device(options.device_of(self._seat.local_rank))
-        with joined(self._seat, device) as team, nullcontext() if self._seat.leads else events.silenced():
+        device = torch_device(options.device_of(self._dist.local_rank))
+        with (
+            init_distributed(self._dist, device) as team,
+            nullcontext() if self._dist.is_rank0 else events.silenced(),
+        ):
             return task(options, data or options.open_data(), team)

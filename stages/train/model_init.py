@@ -22,7 +22,7 @@ from pipeline.models.checkpoints import checkpoint
 from pipeline.models.zoo import registry
 from pipeline.models.zoo.patchvae import TRUNK_ARGS
 from pipeline.models.zoo.pretrained import Pretrained
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import checkpoints, imagenet_example
 from pipeline.training.checkpoints import Checkpoint
 from stages.train import defaults, user_module
@@ -30,7 +30,7 @@ from stages.train.options import TrainOptions
 
 
 @dataclass(frozen=True)
-class Start:
+class ModelInit:
     model: nn.Module
     manifest: Manifest
     new_head: list[str] = field(default_factory=list)
@@ -41,16 +41,16 @@ class Start:
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that a foreign checkpoint was trained with, or that suit a model which is no classifier."""
     fine_tunes: bool = False
-    serialise: Callable[[state_dicts.State], bytes] = weights.serialise
+    serialize: Callable[[state_dicts.State], bytes] = weights.serialize
     """From a state dict to the bundle's weights file."""
 
 
-def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: Team) -> Start:
+def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: ProcessGroup) -> ModelInit:
     if options.module is not None:
         return _live(options.module, options, images, labels, team)
     if options.resumed_bundle:
-        manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
-        return Start(registry.build(manifest.architecture), manifest, checkpoint=resumed)
+        manifest, resumed = team.run_on_rank0(partial(_last_of, options.resumed_bundle))
+        return ModelInit(registry.build(manifest.architecture), manifest, checkpoint=resumed)
     if labels is None:
         return _autoencoder(options)
     if options.resume_from:
@@ -61,16 +61,16 @@ def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: 
     architecture, usual = registry.describe(options.arch, len(labels.names))
     preprocess = options.preprocess.apply(defaults.from_scratch(usual, architecture, images))
     architecture = registry.configure(architecture, preprocess.size, options.model_args)
-    return Start(registry.build(architecture), Manifest(architecture, labels, preprocess))
+    return ModelInit(registry.build(architecture), Manifest(architecture, labels, preprocess))
 
 
 def _live(
-    module: nn.Module, options: TrainOptions, images: Dataset, labels: Labels | None, team: Team
-) -> Start:
+    module: nn.Module, options: TrainOptions, images: Dataset, labels: Labels | None, team: ProcessGroup
+) -> ModelInit:
     assert labels is not None
     if options.resumed_bundle:
-        manifest, resumed = team.lead(partial(_last_of, options.resumed_bundle))
-        if found := state_dicts.misfits(resumed.model, module.state_dict()):
+        manifest, resumed = team.run_on_rank0(partial(_last_of, options.resumed_bundle))
+        if found := state_dicts.mismatched_keys(resumed.model, module.state_dict()):
             raise BadInput(
                 f"{options.resumed_bundle} trained another model. Keys {found}. Pass the same one."
             )
@@ -81,12 +81,12 @@ def _live(
             None,
         )
     model = copy.deepcopy(module).to("cpu")
-    return Start(
-        model, manifest, checkpoint=resumed, serialise=partial(user_module.serialise, module, manifest)
+    return ModelInit(
+        model, manifest, checkpoint=resumed, serialize=partial(user_module.serialize, module, manifest)
     )
 
 
-def _autoencoder(options: TrainOptions) -> Start:
+def _autoencoder(options: TrainOptions) -> ModelInit:
     for flag, value in {
         "--pretrained": options.pretrained,
         "--freeze": options.chosen.get("freeze"),
@@ -97,12 +97,12 @@ def _autoencoder(options: TrainOptions) -> Start:
     architecture, usual = registry.describe(AUTOENCODER, 0)
     architecture = replace(architecture, args=options.model_args)
     preprocess = options.preprocess.apply(usual)
-    return Start(
+    return ModelInit(
         registry.build(architecture), Manifest(architecture, None, preprocess), settings=defaults.PRETRAINING
     )
 
 
-def _on_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> Start:
+def _on_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> ModelInit:
     """Its two layers are new, and most of its weights, so it trains as from scratch."""
     if options.arch not in (None, PATCHVAE) or options.model_args:
         raise BadInput(f"{parent.path} decides the trunk. Use --arch {PATCHVAE}, with no --model-arg.")
@@ -115,7 +115,7 @@ def _on_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> Start:
     manifest = Manifest(
         architecture, labels, options.preprocess.apply(parent.preprocess), str(parent.path.resolve())
     )
-    return Start(model, manifest, seen=splits.recorded(parent, splits.TRAINING))
+    return ModelInit(model, manifest, seen=splits.recorded(parent, splits.TRAINING))
 
 
 def _last_of(path: Path) -> tuple[Manifest, Checkpoint]:
@@ -130,7 +130,7 @@ def _last_of(path: Path) -> tuple[Manifest, Checkpoint]:
         return manifest, checkpoints.read(path / BEST, manifest.training["run"])
 
 
-def _continued(path: Path, options: TrainOptions, labels: Labels) -> Start:
+def _continued(path: Path, options: TrainOptions, labels: Labels) -> ModelInit:
     origin, settings, resumed = imagenet_example.read(
         path, options.arch, options.model_args, len(labels.names)
     )
@@ -142,10 +142,10 @@ def _continued(path: Path, options: TrainOptions, labels: Labels) -> Start:
         settings["step_every"] = None
     preprocess = options.preprocess.apply(origin.preprocess)
     manifest = Manifest(origin.architecture, labels, preprocess, str(path.resolve()))
-    return Start(origin.model, manifest, checkpoint=resumed, settings=settings)
+    return ModelInit(origin.model, manifest, checkpoint=resumed, settings=settings)
 
 
-def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
+def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> ModelInit:
     events.begin(f"Loading {source}", minor=True)
     if source and (holder := workspace.holder_of(workspace.locate(Path(source)))):
         if (out := options.destination.out) and out.resolve() == holder.resolve():
@@ -166,11 +166,11 @@ def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> Start:
     head = [] if same_classes else heads.head_of(model, architecture)
     fresh = model.state_dict()
     state |= {key: fresh[key] for key in head}
-    if found := state_dicts.misfits(state, fresh):
+    if found := state_dicts.mismatched_keys(state, fresh):
         raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
     state_dicts.load(model, state)
     seen = splits.recorded(Bundle(parent), splits.TRAINING, splits.INHERITED) if parent else set()
-    return Start(model, Manifest(architecture, labels, preprocess, name), head, seen, fine_tunes=True)
+    return ModelInit(model, Manifest(architecture, labels, preprocess, name), head, seen, fine_tunes=True)
 
 
 def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import events
-from pipeline.data.dataset import Data
+from pipeline.data.dataset import DatasetSplits
 from pipeline.data.sources import DIGITS, open_data
-from pipeline.errors import BadInput, flag_of, refuse, require_choice, require_range
+from pipeline.errors import BadInput, flag_of, reject_flags, require_choice, require_range
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.system.devices import Device
@@ -61,7 +61,7 @@ class TrainOptions:
         if self.feed is not None:
             require_choice("feed", self.feed, FEEDS)
         if self.module is not None and not self.resumed_bundle:
-            refuse(
+            reject_flags(
                 "only to an architecture, and not to a live module",
                 arch=self.arch,
                 pretrained=self.pretrained,
@@ -105,7 +105,7 @@ class TrainOptions:
     def resumed_bundle(self) -> Path | None:
         return self.resume_from if self.resume_from and self.resume_from.is_dir() else None
 
-    def open_data(self) -> Data:
+    def open_data(self) -> DatasetSplits:
         events.begin(f"Reading {self.source}", minor=True)
         return open_data(self.source, skip_bad=self.skip_bad)
 

@@ -10,15 +10,15 @@ from torch import nn
 from pipeline.bundle import splits
 from pipeline.bundle.architecture import AUTOENCODER
 from pipeline.bundle.manifest import Manifest
-from pipeline.bundle.splits import TrainingRoles
+from pipeline.bundle.splits import TrainingSplits
 from pipeline.data import screening
-from pipeline.data.dataset import WHOLE, Data, Dataset
+from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.reading import find_images, is_image_name
 from pipeline.models import blocks, heads
 from pipeline.models.zoo import registry
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import ALL, TrainSettings
 from stages.train import defaults, feeding, model_init
@@ -29,9 +29,9 @@ from stages.train.options import TrainOptions
 class Plan:
     options: TrainOptions
     """With the model that was chosen, if none was named."""
-    begun: model_init.Start
+    begun: model_init.ModelInit
     manifest: Manifest
-    images: TrainingRoles
+    images: TrainingSplits
     settings: TrainSettings
     feed: str
     threads: int
@@ -40,17 +40,17 @@ class Plan:
     def model(self) -> nn.Module:
         return self.begun.model
 
-    def open_feeds(self, team: Team) -> tuple[Labelled, Labelled]:
+    def open_feeds(self, team: ProcessGroup) -> tuple[Labelled, Labelled]:
         return feeding.open_both(
             self.feed, self.images, self.manifest, self.settings, team, self.options.workers
         )
 
 
-def make(options: TrainOptions, data: Data, team: Team) -> Plan:
-    (training, judging, carved), labels = (
+def make(options: TrainOptions, data: DatasetSplits, team: ProcessGroup) -> Plan:
+    (training, validation, carved), labels = (
         (_unlabelled(data, options), None) if options.arch == AUTOENCODER else _labelled(data)
     )
-    images = TrainingRoles(training.sample(options.limit), judging.sample(options.limit), carved)
+    images = TrainingSplits(training.sample(options.limit), validation.sample(options.limit), carved)
     if not options.resume_from:
         options = defaults.with_model(options, images.training)
     torch.manual_seed(options.chosen.get("seed", 0))
@@ -68,37 +68,38 @@ def make(options: TrainOptions, data: Data, team: Team) -> Plan:
         )
     feed = feeding.choose(options.feed, images, manifest, settings, team)
     threads = options.threads or defaults.threads(
-        architecture, preprocess, settings.batch_size, team.seat.local_ranks
+        architecture, preprocess, settings.batch_size, team.dist.local_world_size
     )
     return Plan(options, begun, manifest, images, settings, feed, threads)
 
 
-def _labelled(data: Data) -> tuple[TrainingRoles, Labels]:
-    training, judging, carved = splits.for_training(data)
+def _labelled(data: DatasetSplits) -> tuple[TrainingSplits, Labels]:
+    training, validation, carved = splits.for_training(data)
     assert training.targets is not None
-    assert judging.targets is not None
-    if len(untrained := np.setdiff1d(judging.targets, training.targets)):
+    assert validation.targets is not None
+    if len(untrained := np.setdiff1d(validation.targets, training.targets)):
         raise BadInput(
-            f"The class '{judging.classes[untrained[0]]}' has no images to train on in {training.source}. "
+            f"The class '{validation.classes[untrained[0]]}' has no images to train on in {training.source}. "
             "Add some, or remove the class."
         )
     present = np.unique(training.targets)
     if len(present) < 2:
         raise BadInput(f"{training.describe()} has one class. Put its images in a folder for each class.")
     labels = data.labels(tuple(training.classes[index] for index in present))
-    return TrainingRoles(training, judging, carved), labels
+    return TrainingSplits(training, validation, carved), labels
 
 
-def _unlabelled(data: Data, options: TrainOptions) -> TrainingRoles:
+def _unlabelled(data: DatasetSplits, options: TrainOptions) -> TrainingSplits:
     """Where there are classes, the images that a classifier will be scored on are held out here too."""
     root = Path(data.source)
     if (
-        list(data.readers) == [WHOLE]
+        list(data.readers) == [ALL_SPLIT]
         and root.is_dir()
         and any(is_image_name(each.name) for each in root.iterdir())
     ):
-        everything = Dataset(data.source, WHOLE, find_images(root))
-        data = Data(
-            data.source, {WHOLE: lambda: screening.readable(everything) if options.skip_bad else everything}
+        everything = Dataset(data.source, ALL_SPLIT, find_images(root))
+        data = DatasetSplits(
+            data.source,
+            {ALL_SPLIT: lambda: screening.readable(everything) if options.skip_bad else everything},
         )
     return splits.for_training(data, needs_labels=False)

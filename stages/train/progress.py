@@ -4,10 +4,10 @@ from pathlib import Path
 
 from pipeline import events, formatting
 from pipeline.bundle.manifest import Manifest
-from pipeline.bundle.splits import TrainingRoles
-from pipeline.system.distributed.process_group import Team
+from pipeline.bundle.splits import TrainingSplits
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training.checkpoints import Checkpoint
-from pipeline.training.history import Position
+from pipeline.training.history import TrainState
 from pipeline.training.loop import Trainer
 from pipeline.training.settings import ALL, TrainSettings
 
@@ -18,9 +18,9 @@ def introduce(
     path: Path,
     manifest: Manifest,
     settings: TrainSettings,
-    images: TrainingRoles,
+    images: TrainingSplits,
     feed: str,
-    team: Team,
+    team: ProcessGroup,
     resumed: Checkpoint | None,
 ) -> None:
     if resumed and resumed.position.is_finished(settings):
@@ -32,11 +32,11 @@ def introduce(
         what = f"Resuming {model} {place(resumed.position)},"
     else:
         what = f"Fine-tuning {manifest.source}" if manifest.source else f"Training {model} from scratch"
-    where = team.device.type + (f" with {team.seat.ranks} ranks" if not team.is_alone else "")
+    where = team.device.type + (f" with {team.dist.world_size} ranks" if not team.is_alone else "")
     classes = f"of {len(labels.names):,} classes" if labels else "with no labels"
     events.note(
         f"{what} on {where}, into {path}: {len(images.training):,} images {classes}, and "
-        f"{len(images.judging):,} more to pick the best epoch."
+        f"{len(images.validation):,} more to pick the best epoch."
     )
     if labels:
         short = [name.partition(",")[0] if labels.synsets else name for name in labels.names[:_SHOWN_LABELS]]
@@ -66,7 +66,7 @@ def introduce(
         say(f"{frozen} frozen{'' if manifest.source else ', with random weights. Add --pretrained'}.")
 
 
-def place(position: Position) -> str:
+def place(position: TrainState) -> str:
     if position.tally.steps:
         return f"after step {position.tally.steps:,} of epoch {position.epochs_done + 1}"
     return f"after epoch {position.epochs_done}"
@@ -90,7 +90,7 @@ def report_step(trainer: Trainer, settings: TrainSettings, log_every: int | None
     )
 
 
-def report_epoch(position: Position, settings: TrainSettings) -> None:
+def report_epoch(position: TrainState, settings: TrainSettings) -> None:
     epoch = position.history[-1]
     is_even = all(
         abs((each.val_balanced_top1 or 0) - (each.val_top1 or 0)) < 1e-9 for each in position.history
@@ -108,7 +108,7 @@ def report_epoch(position: Position, settings: TrainSettings) -> None:
     events.note("  ".join(filter(None, columns)))
 
 
-def conclude(position: Position, settings: TrainSettings) -> None:
+def conclude(position: TrainState, settings: TrainSettings) -> None:
     if position.epochs_done < settings.epochs:
         events.note(
             f"Stopped early after epoch {position.epochs_done}: the last {settings.patience} gained nothing. "
@@ -116,7 +116,7 @@ def conclude(position: Position, settings: TrainSettings) -> None:
         )
 
 
-def divergence(position: Position, settings: TrainSettings, saved_in: Path | None) -> str:
+def divergence(position: TrainState, settings: TrainSettings, saved_in: Path | None) -> str:
     lower = f"--lr {settings.lr / 10:g}" + (" --precision fp32" if settings.precision == "fp16" else "")
     if saved_in:
         command = f"pipe train {formatting.command(saved_in)} --resume {lower}"

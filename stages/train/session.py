@@ -8,22 +8,22 @@ from typing import Any
 from pipeline import events, formatting
 from pipeline.bundle import workspace
 from pipeline.bundle.manifest import Manifest
-from pipeline.bundle.splits import TrainingRoles
-from pipeline.data.dataset import Data
+from pipeline.bundle.splits import TrainingSplits
+from pipeline.data.dataset import DatasetSplits
 from pipeline.errors import CheckFailed, Stopped
 from pipeline.models.zoo.patchvae import PatchVae
-from pipeline.system.distributed.process_group import Team
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import interrupts, linear_probe, runtime
-from pipeline.training.loop import Diverged, Labelled, Manner, Trainer
+from pipeline.training.loop import Diverged, Labelled, StepOptions, Trainer
 from pipeline.training.settings import TrainSettings
 from stages.train import plan, progress
-from stages.train.checkpoint_writer import Keeper
+from stages.train.checkpoint_writer import CheckpointWriter
 from stages.train.options import TrainOptions, slurm_name
 
 _SECONDS_BETWEEN_SAVES = 600  # within an epoch: the most that a kill can cost
 
 
-def run(options: TrainOptions, data: Data, team: Team) -> Path:
+def run(options: TrainOptions, data: DatasetSplits, team: ProcessGroup) -> Path:
     given = options.chosen | {"arch": options.arch, "pretrained": options.pretrained}
     asked = {"given": given, "request": options.request}
     made = plan.make(options, data, team)
@@ -37,14 +37,16 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
     used = _used(options, manifest, team) | asdict(settings) | {"feed": made.feed, "threads": made.threads}
 
     with ExitStack() as stack:
-        path = team.lead(lambda: _claim(options, manifest, stack))
-        keeper = stack.enter_context(closing(Keeper(path, manifest, images, used, asked, team, begun)))
-        team.lead(lambda: _warn_of_overlap(images))
+        path = team.run_on_rank0(lambda: _claim(options, manifest, stack))
+        keeper = stack.enter_context(
+            closing(CheckpointWriter(path, manifest, images, used, asked, team, begun))
+        )
+        team.run_on_rank0(lambda: _warn_of_overlap(images))
         progress.introduce(path, manifest, settings, images, made.feed, team, begun.checkpoint)
         stack.enter_context(runtime.prepared(made.threads, deterministic=settings.deterministic))
-        training, judging = made.open_feeds(team)
-        team.gather(None)  # ranks may finish decoding far apart, and NCCL waits only ten minutes
-        trainer = Trainer(made.model, training, settings, team, Manner(compiled=bool(options.compile)))
+        training, validation = made.open_feeds(team)
+        team.all_gather(None)  # ranks may finish decoding far apart, and NCCL waits only ten minutes
+        trainer = Trainer(made.model, training, settings, team, StepOptions(compiled=bool(options.compile)))
         if begun.new_head:
             linear_probe.fit_head(made.model, begun.new_head, training, settings, team)
         if begun.checkpoint:
@@ -52,7 +54,7 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
         if options.resumed_bundle:
             keeper.save(trainer.checkpoint())
         try:
-            is_whole = _train(trainer, judging, settings, team, keeper, options.log_every)
+            is_whole = _train(trainer, validation, settings, team, keeper, options.log_every)
         except Diverged:
             saved_in = path if keeper.has_saved else None
             raise CheckFailed(progress.divergence(trainer.position, settings, saved_in)) from None
@@ -67,10 +69,10 @@ def run(options: TrainOptions, data: Data, team: Team) -> Path:
 
 def _train(
     trainer: Trainer,
-    judging: Labelled,
+    validation: Labelled,
     settings: TrainSettings,
-    team: Team,
-    keeper: Keeper,
+    team: ProcessGroup,
+    keeper: CheckpointWriter,
     log_every: int | None,
 ) -> bool:
     """Train to the end, or until a signal. Either way the run is saved."""
@@ -85,7 +87,7 @@ def _train(
                     saved_at = tally.seconds
                 if must_stop:
                     return False
-            accuracy = trainer.validate(judging, stop)
+            accuracy = trainer.validate(validation, stop)
             if accuracy is not None:
                 trainer.close_epoch(accuracy)
             keeper.save(trainer.checkpoint())
@@ -94,19 +96,19 @@ def _train(
             if isinstance(trainer.model, PatchVae) and trainer.position.is_at_best:
                 keeper.draw(trainer.model, team.device)
             progress.report_epoch(trainer.position, settings)
-        return not any(team.gather(stop.is_set()))
+        return not any(team.all_gather(stop.is_set()))
 
 
-def _warn_of_overlap(images: TrainingRoles) -> None:
+def _warn_of_overlap(images: TrainingSplits) -> None:
     trained_on = set(images.training.digests)
-    if shared := sum(digest in trained_on for digest in images.judging.digests):
+    if shared := sum(digest in trained_on for digest in images.validation.digests):
         events.warn(
-            f"{shared:,} of the {len(images.judging):,} validation images are among the training ones too, "
+            f"{shared:,} of the {len(images.validation):,} validation images are among the training ones too, "
             "which flatters the scores."
         )
 
 
-def _used(options: TrainOptions, manifest: Manifest, team: Team) -> dict[str, Any]:
+def _used(options: TrainOptions, manifest: Manifest, team: ProcessGroup) -> dict[str, Any]:
     return {
         "data": manifest.data,
         "arch": options.arch
@@ -117,7 +119,7 @@ def _used(options: TrainOptions, manifest: Manifest, team: Team) -> dict[str, An
         "limit": options.limit,
         "skip_bad": options.skip_bad or None,
         "device": options.device,
-        "nproc": team.seat.ranks if team.seat.meeting_file else None,
+        "nproc": team.dist.world_size if team.dist.rendezvous_file else None,
         "compile": bool(options.compile),
     }
 

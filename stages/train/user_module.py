@@ -36,8 +36,8 @@ def manifest_of(module: nn.Module, labels: Labels, changes: PreprocessChanges) -
     return Manifest(Architecture(CAPTURED + type(module).__name__, classes), labels, preprocess)
 
 
-def serialise(module: nn.Module, manifest: Manifest, state: state_dicts.State) -> bytes:
+def serialize(module: nn.Module, manifest: Manifest, state: state_dicts.State) -> bytes:
     state_dicts.load(model := copy.deepcopy(module), state)
     with torch.random.fork_rng():  # or a resumed run would draw other numbers
         program, _, _ = custom_model.from_module(model, PreprocessChanges(**vars(manifest.preprocess)))
-    return weights.serialise(program.state, program)
+    return weights.serialize(program.state, program)

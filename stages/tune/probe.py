@@ -11,7 +11,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.engines.streams import Streams
 from pipeline.feeds.base import Batch
 from pipeline.images.preprocessing import Floats
-from pipeline.measure.clock import Span, time_calls
+from pipeline.measure.clock import Duration, time_calls
 from stages.tune.space import Choice
 
 _FEWEST_BATCHES = 3  # for each stream, so that filling and draining them stays a small part of a pass
@@ -23,9 +23,9 @@ class Probe:
     ) -> None:
         started = time.perf_counter()
         self._choice, self._workers = choice, workers
-        self._streams = Streams(choice.setting, Bundle(bundle), artifact)
+        self._streams = Streams(choice.config, Bundle(bundle), artifact)
         self._feed = self._streams.feed(choice.feed, images, workers)
-        self._at_once = choice.setting.batch_size * choice.setting.streams
+        self._at_once = choice.config.batch_size * choice.config.streams
         self._startup = time.perf_counter() - started
         self._pass(self._at_once)
         self._rate = self._at_once / self._pass(self._at_once)
@@ -41,9 +41,9 @@ class Probe:
 
     def durations(self, seconds: float) -> list[float]:
         """Of batches on the engine alone, while every stream is busy."""
-        (batch,) = self._feed.batches(np.arange(self._choice.setting.batch_size) % len(self._feed.dataset))
+        (batch,) = self._feed.batches(np.arange(self._choice.config.batch_size) % len(self._feed.dataset))
         self._streams.put(batch.whole())
-        return self._streams.time(Span(_FEWEST_BATCHES, seconds))
+        return self._streams.time(Duration(_FEWEST_BATCHES, seconds))
 
     def logits(self, images: Dataset) -> Floats:
         return self._streams.logits(self._streams.feed(self._choice.feed, images, self._workers).batches())
@@ -54,4 +54,4 @@ class Probe:
             for _, logits in self._streams.infer(map(Batch.checked, batches)):
                 logits.argmax(axis=1)
 
-        return time_calls(label, Span(1))[0]
+        return time_calls(label, Duration(1))[0]

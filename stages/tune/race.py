@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from pipeline import events
-from pipeline.engines.registry import objection
+from pipeline.engines.registry import unsupported_reason
 from pipeline.errors import BadInput, PipeError
 from pipeline.system.worker import Worker
 from stages.tune.space import Choice
@@ -68,7 +68,9 @@ class Race:
         """Try the new ones, and say whether the lead changed. Past the deadline, only until one leads."""
         before = self.leader
         waiting = [
-            each for each in dict.fromkeys(choices) if each not in self.trials and not objection(each.setting)
+            each
+            for each in dict.fromkeys(choices)
+            if each not in self.trials and not unsupported_reason(each.config)
         ]
         while waiting and (self.has_time or not self.leader):
             heat = [self.leader] if self.leader else []

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pipeline.engines import registry
-from pipeline.engines.base import Setting
-from pipeline.engines.registry import ENGINES, objection
+from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import ENGINES, unsupported_reason
 from pipeline.errors import Unavailable
 from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES, UINT8, Preprocess
@@ -24,14 +24,14 @@ _ENGINE_ORDER = ("trt", "openvino", "ort", "torch", "torch-compile")
 
 @dataclass(frozen=True)
 class Choice:
-    setting: Setting
+    config: RunConfig
     feed: str
 
     def __str__(self) -> str:
-        return Row.of(self.setting, self.feed).id
+        return Row.of(self.config, self.feed).id
 
     def changed(self, **fields: object) -> "Choice":
-        return replace(self, setting=replace(self.setting, **fields))  # type: ignore[arg-type]
+        return replace(self, config=replace(self.config, **fields))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -48,24 +48,24 @@ class Space:
     def starts(self) -> list[Choice]:
         """A good guess for each engine and precision. Raises Unavailable if none can run."""
         found, refusal = [], None
-        for setting in self._runtimes():
+        for config in self._runtimes():
             try:
-                registry.require(setting)
-                found.append(Choice(self._shaped(setting), self._feeds(setting)[0]))
+                registry.require(config)
+                found.append(Choice(self._shaped(config), self._feeds(config)[0]))
             except Unavailable as error:
                 if self.named.engines and len(self.named.precisions) == 1:
                     raise
                 refusal = refusal or error
-        if refusal and (not found or set(self.named.engines) - {each.setting.engine for each in found}):
+        if refusal and (not found or set(self.named.engines) - {each.config.engine for each in found}):
             raise refusal
         if not self.named.engines and not self.named.devices:  # a CPU does not beat a GPU
-            found = [each for each in found if each.setting.device.kind != "cpu"] or found
-        return [each for each in found if not objection(each.setting)]
+            found = [each for each in found if each.config.device.kind != "cpu"] or found
+        return [each for each in found if not unsupported_reason(each.config)]
 
     def axes(self) -> list[Callable[[Choice], list[Choice]]]:
         return [self._divisions, self._batch_sizes, self._inputs]
 
-    def _runtimes(self) -> Iterator[Setting]:
+    def _runtimes(self) -> Iterator[RunConfig]:
         for precision in (each for each in _PRECISION_ORDER if each in self.precisions):
             for engine in (each for each in _ENGINE_ORDER if each in (self.named.engines or ENGINES)):
                 for device in dict.fromkeys(
@@ -74,23 +74,23 @@ class Space:
                     kind = ENGINES[engine]
                     is_usual = kind.by_default and (device.kind, precision) not in kind.unusual
                     is_named = self.named.engines or (self.named.precisions and kind.by_default)
-                    if (is_usual or is_named) and not objection(
-                        setting := Setting(engine, device, precision)
+                    if (is_usual or is_named) and not unsupported_reason(
+                        config := RunConfig(engine, device, precision)
                     ):
-                        yield setting
+                        yield config
 
-    def _shaped(self, setting: Setting) -> Setting:
+    def _shaped(self, config: RunConfig) -> RunConfig:
         named, is_wide = self.named, self.for_throughput and not self.starts_small
-        fitting = _PIXELS_IN_A_BATCH["cpu" if setting.device.kind == "cpu" else "gpu"] / math.prod(
+        fitting = _PIXELS_IN_A_BATCH["cpu" if config.device.kind == "cpu" else "gpu"] / math.prod(
             self.preprocess.size
         )
         batch_size = min(2 ** round(math.log2(max(fitting, 1))), _LARGEST_FIRST_BATCH) if is_wide else 1
         threads = max(named.threads, default=None)
-        has_streams = is_wide and setting.device.kind in ENGINES[setting.engine].has_streams
+        has_streams = is_wide and config.device.kind in ENGINES[config.engine].has_streams
         streams = (threads or environment.default_threads()) if has_streams else 1
-        takes_bytes = self.for_throughput and setting.precision == "int8"
+        takes_bytes = self.for_throughput and config.precision == "int8"
         return replace(
-            setting,
+            config,
             batch_size=_nearest(batch_size, named.batch_sizes),
             threads=threads,
             streams=_nearest(streams, named.streams),
@@ -98,32 +98,32 @@ class Space:
             cuda_graphs=any(named.cuda_graphs or [True]),
         )
 
-    def _feeds(self, setting: Setting) -> list[str]:
+    def _feeds(self, config: RunConfig) -> list[str]:
         if self.feeds:
             return list(self.feeds)
-        order = ("dali", "simd") if setting.device.kind == "cuda" else ("simd", "dali")
+        order = ("dali", "simd") if config.device.kind == "cuda" else ("simd", "dali")
         found = [name for name in order if _is_installed(name)] or [default_feed()]
         return found if self.for_throughput else found[:1]
 
     def _divisions(self, choice: Choice) -> list[Choice]:
         """Other ways to share the CPUs out among threads and streams."""
-        setting, cores = choice.setting, environment.default_threads()
-        if setting.device.kind != "cpu":
+        config, cores = choice.config, environment.default_threads()
+        if config.device.kind != "cpu":
             return []
-        total = setting.threads or cores
-        streams = self.named.streams or ((1, setting.streams // 2, 2 * setting.streams) * self.for_throughput)
+        total = config.threads or cores
+        streams = self.named.streams or ((1, config.streams // 2, 2 * config.streams) * self.for_throughput)
         found = [choice.changed(streams=count) for count in streams if count and total % count == 0]
         # Hyper-threads help some models, and a small model is fastest on few cores.
         for count in self.named.threads or (total // 2, cores, environment.usable_cpus()):
-            one_each = self.for_throughput and setting.streams == total and not self.named.streams
+            one_each = self.for_throughput and config.streams == total and not self.named.streams
             threads = None if count == cores and not self.named.threads else count
-            found += [choice.changed(threads=threads, streams=count if one_each else setting.streams)] * (
+            found += [choice.changed(threads=threads, streams=count if one_each else config.streams)] * (
                 count > 0
             )
         return found
 
     def _batch_sizes(self, choice: Choice) -> list[Choice]:
-        size = choice.setting.batch_size
+        size = choice.config.batch_size
         steps = (2, 0.5) if self.starts_small else (4, 0.25)
         near = [int(size * step) or 1 for step in steps if size * step <= _LARGEST_BATCH]
         return [
@@ -132,7 +132,7 @@ class Space:
 
     def _inputs(self, choice: Choice) -> list[Choice]:
         found = [choice.changed(input_type=each) for each in self.named.input_types or INPUT_TYPES]
-        return found + [replace(choice, feed=feed) for feed in self._feeds(choice.setting)]
+        return found + [replace(choice, feed=feed) for feed in self._feeds(choice.config)]
 
 
 def _nearest(wanted: int, allowed: tuple[int, ...]) -> int:

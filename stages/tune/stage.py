@@ -8,12 +8,12 @@ from typing import Any
 from pipeline import events
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
-from pipeline.engines.base import PRECISIONS, Setting
+from pipeline.engines.base import PRECISIONS, RunConfig
 from pipeline.engines.registry import ENGINES
 from pipeline.errors import BadInput, CheckFailed, PipeError, Unavailable
 from pipeline.feeds.registry import FEEDS
 from pipeline.measure import clock
-from pipeline.onnx_io.contract import Form
+from pipeline.onnx_io.contract import OnnxVariant
 from pipeline.results import tuning
 from pipeline.results.tuning import THROUGHPUT, Tuning
 from pipeline.system import environment
@@ -61,7 +61,7 @@ def holds(exporter: Exporter, found: Tuning) -> bool:
     try:
         FEEDS[found.feed].require()
         if tuning.is_current(bundle, found) and found.request["keep_accuracy"] >= budget:
-            artifact_for(exporter, found.setting)  # which may find the file stale, and remake it
+            artifact_for(exporter, found.config)  # which may find the file stale, and remake it
             if tuning.is_current(bundle, found):
                 return True
     except (PipeError, OSError):
@@ -88,7 +88,7 @@ def _request(exporter: Exporter, named: RunOptions, options: TuneOptions) -> dic
         "time_limit_s": DEFAULT_SECONDS if options.time_limit is None else options.time_limit,
         "only": {name: list(values) for name, values in limits.items() if values},
         # With other files or engines to choose from, another may win.
-        "among": {name: files[name].sha256 for name in (Form("int8", "cpu").file,) if name in files}
+        "among": {name: files[name].sha256 for name in (OnnxVariant("int8", "cpu").file,) if name in files}
         | {"openvino": environment.version("openvino")},
     }
 
@@ -122,7 +122,7 @@ class _Tuner:
 
     def search(self) -> Tuning:
         if not (
-            starts := [each for each in self._space.starts() if self._exporter.can_give(each.setting.engine)]
+            starts := [each for each in self._space.starts() if self._exporter.can_give(each.config.engine)]
         ):
             raise NothingToTune("No engine runs with all the settings that are named. Name fewer.")
         starts = self._with_files(starts)
@@ -148,7 +148,7 @@ class _Tuner:
                 events.note("Tuning ended at its time limit. A longer --time-limit may find more.")
             return self._conclude(race.leader, race)
 
-    def _climb(self, race: Race, rivals: list[Setting]) -> None:
+    def _climb(self, race: Race, rivals: list[RunConfig]) -> None:
         """Move along one axis at a time, until no step gains."""
 
         def other_engines(choice: Choice) -> list[Choice]:
@@ -161,32 +161,32 @@ class _Tuner:
                 while race.leader and race.run(axis(race.leader.choice)):
                     moved = True
 
-    def _close_behind(self, race: Race) -> list[Setting]:
+    def _close_behind(self, race: Race) -> list[RunConfig]:
         def speed(trial: Trial) -> float:
             return statistics.median(trial.rates) if trial.rates else 1 / statistics.median(trial.durations)
 
         assert race.leader
         bar = _CLOSE_BEHIND * speed(race.leader)
         return [
-            trial.choice.setting for trial in race.trials.values() if not trial.reason and speed(trial) >= bar
+            trial.choice.config for trial in race.trials.values() if not trial.reason and speed(trial) >= bar
         ]
 
     def _with_files(self, starts: list[Choice]) -> list[Choice]:
         """Export before the clock starts, and drop the files that are not shown to keep the budget."""
         kept, refusal = [], None
         for choice in starts:
-            setting, reads = choice.setting, ENGINES[choice.setting.engine].reads
+            config, reads = choice.config, ENGINES[choice.config.engine].reads
             try:
                 if reads != "weights":
-                    target = ENGINES[setting.engine].target
-                    made = self._exporter.onnx(Form.of(setting.precision, target, setting.input_type))
+                    target = ENGINES[config.engine].target
+                    made = self._exporter.onnx(OnnxVariant.of(config.precision, target, config.input_type))
                     if int8.standing(made.details) != "met":
                         raise CheckFailed(int8.shortfall(made.path.name, made.details))
                 kept.append(choice)
             except BadInput:
                 raise
             except PipeError as error:
-                events.note(f"Tuning leaves out {setting.precision}. {error}")
+                events.note(f"Tuning leaves out {config.precision}. {error}")
                 refusal = error
         if refusal and not kept:
             raise refusal
@@ -199,7 +199,7 @@ class _Tuner:
         return images.take(images.stratified_order()[: job.inputs.options.limit or _IMAGES])
 
     def _start(self, choice: Choice) -> Worker:
-        artifact = self._artifacts[choice] = artifact_for(self._exporter, choice.setting)
+        artifact = self._artifacts[choice] = artifact_for(self._exporter, choice.config)
         workers = self._exporter.job.inputs.options.workers
         return Worker(
             Probe, self._bundle.path, choice, artifact.path, self._images, workers, patience=DEFAULT_TIMEOUT
@@ -208,7 +208,7 @@ class _Tuner:
     def _refuse(self, trial: Trial) -> str | None:
         judgement, was_judged = self._judgement(trial), "int8" in self._artifacts[trial.choice].details
         if judgement is None:
-            is_safe = trial.choice.setting.precision == "fp32"
+            is_safe = trial.choice.config.precision == "fp32"
             return None if is_safe else "Its judging images are gone. Name others with --calibration."
         # A file that met the budget is not lost to the noise of a second look at the same images.
         if judgement["standing"] == "met" or (judgement["standing"] == "unclear" and was_judged):
@@ -217,9 +217,9 @@ class _Tuner:
 
     def _judgement(self, trial: Trial) -> dict[str, Any] | None:
         """Of the engine that would really run, since each computes in its own way."""
-        setting = trial.choice.setting
-        key = setting.engine, str(setting.device), setting.precision, trial.choice.feed
-        if setting.precision != "fp32" and key not in self._judgements:
+        config = trial.choice.config
+        key = config.engine, str(config.device), config.precision, trial.choice.feed
+        if config.precision != "fp32" and key not in self._judgements:
             assert trial.worker
             try:
                 images = self._exporter.calibration.judges
@@ -249,7 +249,7 @@ class _Tuner:
         ]
         return Tuning(
             self._objective,
-            leader.choice.setting,
+            leader.choice.config,
             leader.choice.feed,
             self._artifacts[leader.choice].path.relative_to(self._bundle.path).as_posix(),
             statistics.median(leader.rates or [leader.worker.call("images_per_s", race.turn_seconds)]),

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.data.dataset import Data, Dataset
-from pipeline.errors import BadInput, summarise
+from pipeline.data.dataset import Dataset, DatasetSplits
+from pipeline.errors import BadInput, summarize
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _LARGEST_MEMBER = 500 * 10**6
@@ -39,7 +39,7 @@ _Files = Mapping[str, Callable[[], bytes]]
 """How to read each file, by name."""
 
 
-def read(root: Path) -> Data | None:
+def read(root: Path) -> DatasetSplits | None:
     for folder in (root / name for name in _UNPACKED_NAMES):
         found = [path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()]
         if data := _recognise(folder, {path.name: path.read_bytes for path in found}):
@@ -48,7 +48,7 @@ def read(root: Path) -> Data | None:
     return read_archive(packed[0]) if len(packed) == 1 else None
 
 
-def read_archive(path: Path) -> Data:
+def read_archive(path: Path) -> DatasetSplits:
     """Straight into memory: nothing is written."""
     found = {}
     try:
@@ -69,7 +69,7 @@ def read_archive(path: Path) -> Data:
     raise BadInput(f"{path} is not the Python version of CIFAR. Unpack it, and name the folder.")
 
 
-def _recognise(place: Path, found: _Files) -> Data | None:
+def _recognise(place: Path, found: _Files) -> DatasetSplits | None:
     for variant in _VARIANTS:
         batches = {split: sorted(n for n in found if fnmatch(n, p)) for split, p in variant.splits.items()}
         if not any(batches.values()):
@@ -82,7 +82,7 @@ def _recognise(place: Path, found: _Files) -> Data | None:
             for split, names in batches.items()
             if names
         }
-        return Data(str(place), readers, judged_on_test=True)
+        return DatasetSplits(str(place), readers, judged_on_test=True)
     return None
 
 
@@ -129,4 +129,4 @@ def _unpickle(path: Path, raw: bytes, *keys: str) -> list[Any]:
         content = {text(key): value for key, value in loaded.items()}
         return [list(map(text, v)) if isinstance(v := content[key], list) else v for key in keys]
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise BadInput(f"{path} is not a CIFAR file ({summarise(error)}). Get it again.") from error
+        raise BadInput(f"{path} is not a CIFAR file ({summarize(error)}). Get it again.") from error

@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from pipeline.data.dataset import Data, Dataset, ranks_within_class
+from pipeline.data.dataset import Dataset, DatasetSplits, ranks_within_class
 
 NAME = "digits"
 # Of every ten images of a digit, in the set's own order. No random numbers, so it never changes.
 _PLACES = {"train": (0, 1, 3, 5, 6, 7, 8), "val": (2,), "test": (4, 9)}
 
 
-def read() -> Data:
+def read() -> DatasetSplits:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -23,4 +23,4 @@ def read() -> Data:
         chosen = np.isin(places, _PLACES[name])
         return Dataset(NAME, name, pictures[chosen], targets[chosen], tuple("0123456789"))
 
-    return Data(NAME, {name: partial(split, name) for name in _PLACES}, mirror=False)
+    return DatasetSplits(NAME, {name: partial(split, name) for name in _PLACES}, mirror=False)

@@ -2,23 +2,25 @@
 
 import numpy as np
 
-from pipeline.data.dataset import WHOLE, Data, Dataset
+from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.images.preprocessing import Pixels
 
 NAME = "fake"
 
 
-def read() -> Data:
-    return Data(NAME, {WHOLE: lambda: Dataset(NAME, WHOLE, _pictures(64, seed=0))})
+def read() -> DatasetSplits:
+    return DatasetSplits(NAME, {ALL_SPLIT: lambda: Dataset(NAME, ALL_SPLIT, _pictures(64, seed=0))})
 
 
-def with_labels() -> Data:
+def with_labels() -> DatasetSplits:
     """For training, which needs labels. They mean nothing."""
 
     def split(name: str, count: int, seed: int) -> Dataset:
         return Dataset(NAME, name, _pictures(count, seed), np.arange(count) % 10, tuple("0123456789"))
 
-    return Data(NAME, {"train": lambda: split("train", 1280, 1), "val": lambda: split("val", 130, 2)})
+    return DatasetSplits(
+        NAME, {"train": lambda: split("train", 1280, 1), "val": lambda: split("val", 130, 2)}
+    )
 
 
 def _pictures(count: int, seed: int) -> Pixels:

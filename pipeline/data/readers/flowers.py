@@ -5,21 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.data.dataset import Data, Dataset, Indices
-from pipeline.errors import BadInput, summarise
+from pipeline.data.dataset import Dataset, DatasetSplits, Indices
+from pipeline.errors import BadInput, summarize
 
 _LABELS, _SPLITS = "imagelabels.mat", "setid.mat"
 _SPLIT_KEYS = {"train": "trnid", "val": "valid", "test": "tstid"}
 
 
-def read(root: Path) -> Data | None:
+def read(root: Path) -> DatasetSplits | None:
     present = {name: (root / name).exists() for name in (_LABELS, _SPLITS, "jpg")}
     if not (present[_LABELS] or present[_SPLITS]):
         return None
     if not all(present.values()):
         missing = " or ".join(name for name, is_there in present.items() if not is_there)
         raise BadInput(f"{root} looks like Flowers-102, but has no {missing}. Add it, or use flowers102.")
-    return Data(str(root), {split: partial(_read_split, root, split) for split in _SPLIT_KEYS})
+    return DatasetSplits(str(root), {split: partial(_read_split, root, split) for split in _SPLIT_KEYS})
 
 
 def _read_split(root: Path, split: str) -> Dataset:
@@ -44,7 +44,7 @@ def _numbers(path: Path, key: str, highest: int) -> Indices:
     try:
         numbers: Indices = loadmat(path, variable_names=[key])[key].astype(np.int64).ravel()
     except Exception as error:  # a damaged file can raise nearly anything
-        raise BadInput(f"Cannot read '{key}' from {path} ({summarise(error)}). Download it again.") from error
+        raise BadInput(f"Cannot read '{key}' from {path} ({summarize(error)}). Download it again.") from error
     if not np.isin(numbers, range(1, highest + 1)).all():
         raise BadInput(f"'{key}' in {path} has numbers outside 1 to {highest:,}. Download it again.")
     return numbers

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import events
-from pipeline.data.dataset import WHOLE, Data, Dataset
+from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.labels import fold
 from pipeline.errors import BadInput
-from pipeline.images.reading import find_images, has_images, is_image_name, is_litter
+from pipeline.images.reading import find_images, has_images, is_hidden, is_image_name
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -24,8 +24,8 @@ _HEAPS = ("image", "img", "train_", "val_", "test_")  # how folders begin that h
 _SHARD = re.compile(r"(images?|imgs?|part|shard|chunk|batch|fold)[ _-]?\d+", re.IGNORECASE)
 
 
-def read(root: Path) -> Data | None:
-    splits = _split_folders(root) or {WHOLE: root}
+def read(root: Path) -> DatasetSplits | None:
+    splits = _split_folders(root) or {ALL_SPLIT: root}
     class_folders = {split: subfolders(folder) for split, folder in splits.items()}
     if not any(class_folders.values()) and not any(map(_loose_images, splits.values())):
         return None
@@ -34,7 +34,7 @@ def read(root: Path) -> Data | None:
     classes: dict[str, str] = {}
     names = {split: _class_names(found, classes) for split, found in class_folders.items()}
     ordered = tuple(sorted({name for each in names.values() for name in each}))
-    return Data(
+    return DatasetSplits(
         str(root),
         {split: partial(read_split, root, split, splits[split], ordered, names[split]) for split in splits},
     )
@@ -97,7 +97,7 @@ def _class_names(found: list[Path], spellings: dict[str, str]) -> dict[str, Path
 
 def _folders_in(folder: Path) -> list[Path]:
     real = folder.resolve()
-    found = (Path(each.path) for each in os.scandir(folder) if not is_litter(each.name) and _is_folder(each))
+    found = (Path(each.path) for each in os.scandir(folder) if not is_hidden(each.name) and _is_folder(each))
     return sorted(each for each in found if not real.is_relative_to(each.resolve()))  # a link back up is none
 
 

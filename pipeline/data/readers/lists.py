@@ -14,14 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline import events, files
-from pipeline.data.dataset import WHOLE, Data, Dataset
+from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.labels import fold, is_number
 from pipeline.data.readers import folders
 from pipeline.data.tabular import columns, tables
 from pipeline.data.tabular.finder import Finder
 from pipeline.errors import BadInput
 from pipeline.images.reading import SUFFIXES as IMAGE_SUFFIXES
-from pipeline.images.reading import is_litter
+from pipeline.images.reading import is_hidden
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _MOST_MB = 2000
@@ -44,25 +44,27 @@ class _Listing(NamedTuple):
     """Another split's folder, from whose images this list was set aside."""
 
 
-def read(root: Path) -> Data | None:
+def read(root: Path) -> DatasetSplits | None:
     """A folder with lists in it. A split that has class folders keeps those, unless a list disagrees."""
     paths = sorted(
         Path(each.path)
         for each in os.scandir(root)
-        if each.name.lower().endswith(SUFFIXES) and not is_litter(each.name)
+        if each.name.lower().endswith(SUFFIXES) and not is_hidden(each.name)
     )
     if not paths or len(paths) > _MOST_LISTS:
         return None
     paths = [path for path in paths if path.is_file() and not _ANSWERS.search(path.stem)]
-    finder, places = Finder(root), {WHOLE: root} | folders.named_splits(root)
+    finder, places = Finder(root), {ALL_SPLIT: root} | folders.named_splits(root)
     in_folders = {split for split, folder in places.items() if folders.has_classes(folder)}
     readers: _Readers = {}
     if in_folders and (whole := folders.read(root)):
         for split, reader in whole.readers.items():
-            rivals = [path for path in paths if split == WHOLE or _split_of(path) in (split, WHOLE)]
+            rivals = [path for path in paths if split == ALL_SPLIT or _split_of(path) in (split, ALL_SPLIT)]
             readers[split] = partial(_undisputed, reader, places[split], rivals, finder)
         paths = [
-            path for path in paths if WHOLE not in in_folders and _split_of(path) not in (WHOLE, *in_folders)
+            path
+            for path in paths
+            if ALL_SPLIT not in in_folders and _split_of(path) not in (ALL_SPLIT, *in_folders)
         ]
     if chosen := _list_for_each_split(paths, finder):
         events.note(f"Taking the labels from {' and '.join(map(str, chosen.values()))}.")
@@ -73,20 +75,20 @@ def read(root: Path) -> Data | None:
         readers |= {
             name: each for name, each in _readers(root, listing, finder).items() if name not in in_folders
         }
-    return Data(str(root), readers) if readers else None
+    return DatasetSplits(str(root), readers) if readers else None
 
 
-def read_file(path: Path) -> Data:
+def read_file(path: Path) -> DatasetSplits:
     if _ANSWERS.search(path.stem):
         events.warn(f"By its name, {path} has guesses or placeholders. They are taken as the true labels.")
     finder = Finder(path.parent)
-    return Data(str(path), _readers(path, _listing(path, finder, WHOLE), finder))
+    return DatasetSplits(str(path), _readers(path, _listing(path, finder, ALL_SPLIT), finder))
 
 
 def _split_of(path: Path) -> str:
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path.stem)
     words = [re.sub(r"(labels?|list|set|data)$", "", word.lower()) for word in words]
-    return next((folders.SPLIT_NAMES[word] for word in words if word in folders.SPLIT_NAMES), WHOLE)
+    return next((folders.SPLIT_NAMES[word] for word in words if word in folders.SPLIT_NAMES), ALL_SPLIT)
 
 
 def _list_for_each_split(paths: list[Path], finder: Finder) -> dict[str, Path]:
@@ -98,7 +100,7 @@ def _list_for_each_split(paths: list[Path], finder: Finder) -> dict[str, Path]:
                 columns.columns_of(table)
                 by_split[_split_of(table.path)].append(table.path)
     if len(by_split) > 1:
-        by_split.pop(WHOLE, None)
+        by_split.pop(ALL_SPLIT, None)
     for several in (each for each in by_split.values() if len(each) > 1):
         raise BadInput(f"{' and '.join(map(str, several))} both list images. Name one as --data.")
     return {split: path for split, (path,) in by_split.items()}
@@ -110,7 +112,7 @@ def _lacks_the_label(table: columns.Table, found: list[columns.Table]) -> bool:
         return False
     for other in (each for each in found if each.heading):
         split = _split_of(other.path)
-        if split == "train" or (split == WHOLE and columns.has_label_heading(other)):
+        if split == "train" or (split == ALL_SPLIT and columns.has_label_heading(other)):
             with suppress(columns.NotAList):
                 if (word := other.heading[columns.columns_of(other).label]) not in table.heading:
                     events.note(f"Passing over {table.path}, which lacks the '{word}' of {other.path.name}.")
@@ -193,7 +195,7 @@ def _dataset(source: Path, listing: _Listing, finder: Finder, split: str) -> Dat
         for label in dict.fromkeys(label for _, label in pairs)
     }
     labels: dict[str, str] = {}
-    hint, has_any = _split_of(path) if split == WHOLE else split, False
+    hint, has_any = _split_of(path) if split == ALL_SPLIT else split, False
     for name, label in pairs:
         found = finder.find(name, hint) or (
             finder.find(name, listing.may_be_in) if listing.may_be_in else None
@@ -234,7 +236,7 @@ def _undisputed(reader: Callable[[], Dataset], folder: Path, rivals: list[Path],
 
 
 def _dispute(listing: _Listing, folder: Path, split: str, finder: Finder) -> str | None:
-    pairs = [pair for name, each in listing.pairs.items() if split in (name, WHOLE) for pair in each]
+    pairs = [pair for name, each in listing.pairs.items() if split in (name, ALL_SPLIT) for pair in each]
     labels = {label: fold(label) for label in {label for _, label in pairs}}
     if len(labels) > _MOST_CLASSES_AN_IMAGE * len(pairs) or set(labels.values()) <= set(folders.SPLIT_NAMES):
         return None

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import files
-from pipeline.data.dataset import Data, Dataset
+from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.data.readers import folders
 from pipeline.errors import BadInput
 
 
-def read(root: Path) -> Data | None:
+def read(root: Path) -> DatasetSplits | None:
     if (root / "tiny-imagenet-200").is_dir():  # as the archive unpacks
         root /= "tiny-imagenet-200"
     listing = root / "val" / "val_annotations.txt"
@@ -23,7 +23,7 @@ def read(root: Path) -> Data | None:
         "train": partial(folders.read_split, root, "train", root / "train", classes, places),
         "val": partial(_read_listed, root, listing, classes),
     }
-    return Data(str(root), readers, synset_names=partial(_read_words, root / "words.txt"))
+    return DatasetSplits(str(root), readers, synset_names=partial(_read_words, root / "words.txt"))
 
 
 def _read_words(path: Path) -> dict[str, str]:

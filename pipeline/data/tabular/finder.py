@@ -7,7 +7,7 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
-from pipeline.data.dataset import WHOLE
+from pipeline.data.dataset import ALL_SPLIT
 from pipeline.data.readers import folders
 from pipeline.errors import BadInput
 from pipeline.images.reading import is_image_name, walk_images
@@ -54,7 +54,7 @@ class Finder:
         if listed and listed in self._images:
             return (listed,)
         if deeper := self._by_ending.get(listed):
-            if split == WHOLE:
+            if split == ALL_SPLIT:
                 return tuple(deeper)
             above = {each: _split_above(each[: len(each) - len(listed)]) for each in deeper}
             own = tuple(each for each in deeper if above[each] == split)

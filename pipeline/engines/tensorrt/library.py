@@ -7,7 +7,7 @@ import platform
 import re
 from typing import Any
 
-from pipeline.errors import Unavailable, summarise
+from pipeline.errors import Unavailable, summarize
 from pipeline.system import environment
 from pipeline.system.devices import TF32_OVERRIDE, Device, nvidia_gpus, require_gpu
 
@@ -60,7 +60,7 @@ def load() -> tuple[Any, Any]:
     try:
         trt: Any = importlib.import_module(name)
     except (ImportError, OSError) as error:
-        raise Unavailable(f"{name} does not load ({summarise(error)}). Install it again.") from error
+        raise Unavailable(f"{name} does not load ({summarize(error)}). Install it again.") from error
 
     class Logger(trt.ILogger):
         """TensorRT fails by returning None or False, and gives the cause only to its logger."""

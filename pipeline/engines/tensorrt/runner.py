@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Engine, Runner, Setting
+from pipeline.engines.base import Engine, RunConfig, Runner
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
@@ -34,13 +34,13 @@ class TrtEngine(Engine):
         driver.require(device, "TensorRT")
 
     @staticmethod
-    def open(setting: Setting, bundle: Bundle, artifact: Path) -> Runner:
-        return TrtRunner(setting, bundle, artifact)
+    def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
+        return TrtRunner(config, bundle, artifact)
 
 
 class TrtRunner(CudaRunner):
-    def __init__(self, setting: Setting, bundle: Bundle, artifact: Path) -> None:
-        super().__init__(setting, bundle)
+    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
+        super().__init__(config, bundle)
         self._trt, self._logger = tensorrt_library.load()
         self._logger.errors.clear()
         self.options["library"] = self._trt.__name__
@@ -48,10 +48,10 @@ class TrtRunner(CudaRunner):
         self._engine = self._trt.Runtime(self._logger).deserialize_cuda_engine(artifact.read_bytes())
         self._expect(self._engine is not None, f"open {artifact.name}")
         self._configs: list[Any] = []
-        self._context = self._new_context(own_graph=setting.cuda_graphs)
+        self._context = self._new_context(own_graph=config.cuda_graphs)
         self._replay: Callable[[], None] | None = None
         self.run()  # the first run sets things up, which no graph can hold
-        if not setting.cuda_graphs:
+        if not config.cuda_graphs:
             return
         if hasattr(self._trt, "CudaGraphStrategy"):  # RTX captures its own, once its kernels are compiled
             has_graph = self._context.is_stream_capturable(self.stream.handle)
@@ -78,24 +78,24 @@ class TrtRunner(CudaRunner):
         # A profiler makes each run wait for its end, so it gets a context of its own.
         context, profiler = self._new_context(own_graph=False), Profiler()
         self._expect(context.execute_async_v3(self.stream.handle), "run")
-        self.stream.synchronise()
+        self.stream.synchronize()
         context.profiler = profiler
         for _ in range(detail.runs):
             self._expect(context.execute_async_v3(self.stream.handle), "run")
-            self.stream.synchronise()
+            self.stream.synchronize()
         return Profile.of_means([Operator(name, "layer", ms) for name, ms in means.items()])
 
     def _new_context(self, *, own_graph: bool) -> Any:
         trt, engine = self._trt, self._engine
         if hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
-            config = engine.create_runtime_config()
-            self._configs.append(config)  # it must outlive the context
+            runtime_config = engine.create_runtime_config()
+            self._configs.append(runtime_config)  # it must outlive the context
             # Or RTX runs slow general kernels while it compiles those for the shape.
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            config.dynamic_shapes_kernel_specialization_strategy = eager
+            runtime_config.dynamic_shapes_kernel_specialization_strategy = eager
             if own_graph and hasattr(trt, "CudaGraphStrategy"):
-                config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-            context = engine.create_execution_context(config)
+                runtime_config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            context = engine.create_execution_context(runtime_config)
         else:
             context = engine.create_execution_context()
         self._expect(context is not None, "make an execution context")

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from pipeline.errors import BadInput, summarise
+from pipeline.errors import BadInput, summarize
 from pipeline.images.preprocessing import Preprocess, PreprocessChanges
 from pipeline.models import layout
 from pipeline.models.capture import from_pt2, probing, tracing
@@ -41,7 +41,7 @@ def from_module(model: nn.Module, changes: PreprocessChanges) -> Captured:
         raise
     except Exception as error:  # it is the user's code
         raise BadInput(
-            f"The model cannot take {preprocess.flags()['size']} ({summarise(error)}). "
+            f"The model cannot take {preprocess.flags()['size']} ({summarize(error)}). "
             "Give the --size that it was made for."
         ) from error
     _require_scores(scores)
@@ -64,7 +64,7 @@ def from_archive(path: Path, changes: PreprocessChanges) -> Captured:
         raise
     except Exception as error:  # it is the file's graph
         raise BadInput(
-            f"{path} does not run ({summarise(error)}). Check --size, or export it again."
+            f"{path} does not run ({summarize(error)}). Check --size, or export it again."
         ) from error
     _require_scores(scores)
     ways = [program, *([from_pt2.for_any_batch(program, batch)] if batch else [])]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipeline.errors import BadInput, summarise
+from pipeline.errors import BadInput, summarize
 from pipeline.models.capture import tracing
 from pipeline.models.capture.program import IMAGES, Program
 from pipeline.models.checkpoints import unpickle
@@ -40,7 +40,7 @@ def read(path: Path) -> Exported:
         raise
     except Exception as error:  # a damaged archive can raise nearly anything
         raise BadInput(
-            f"{path} is damaged, or from a torch that pipe does not know ({summarise(error)}). Save it again."
+            f"{path} is damaged, or from a torch that pipe does not know ({summarize(error)}). Save it again."
         ) from error
 
 

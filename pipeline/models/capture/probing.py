@@ -56,7 +56,7 @@ def images_for(preprocess: Preprocess) -> Floats:
     patches = random.integers(0, 224, (_IMAGES, 4, 4, 3))[:, np.arange(height) * 4 // height][
         :, :, np.arange(width) * 4 // width
     ]
-    return preprocess.normalise((patches + random.integers(0, 32, patches.shape)).astype(np.uint8))
+    return preprocess.normalize((patches + random.integers(0, 32, patches.shape)).astype(np.uint8))
 
 
 def in_fixed_batches(

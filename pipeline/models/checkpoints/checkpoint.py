@@ -11,7 +11,7 @@ from pipeline import events
 from pipeline.errors import BadInput, near_matches
 from pipeline.models import heads, state_dicts
 from pipeline.models.checkpoints import file_kinds, unpickle
-from pipeline.models.checkpoints.recognize import recognise
+from pipeline.models.checkpoints.recognize import recognize
 from pipeline.models.state_dicts import State
 from pipeline.models.zoo import registry
 from pipeline.models.zoo.pretrained import Pretrained
@@ -63,7 +63,7 @@ def model_in(
     """With no `arch`, it is the one that the file names, or else the one that its keys and shapes fit."""
     state = state_in(path, content, key)
     if arch is None:
-        arch, implied = recognise(path, content, state, args)
+        arch, implied = recognize(path, content, state, args)
         args = implied | args
     architecture, preprocess = registry.describe(arch, classes=2)
     architecture = replace(architecture, args=architecture.args | args)
@@ -88,7 +88,7 @@ def fill(model: torch.nn.Module, state: State, misfit: str, remedy: str) -> None
     state = state_dicts.aligned(state, expected) | {
         key: t for key, t in expected.items() if key.endswith(state_dicts.COUNTERS)
     }
-    if found := state_dicts.misfits(state, expected):
+    if found := state_dicts.mismatched_keys(state, expected):
         raise BadInput(f"{misfit}. Keys {found}. {remedy}")
     state_dicts.load(model, state)
 

@@ -23,7 +23,7 @@ _NAMED = 4
 _MOST_IN_A_HEAD = 6  # tensors
 
 
-def recognise(path: Path, content: Any, state: State, args: dict[str, Any]) -> Candidate:
+def recognize(path: Path, content: Any, state: State, args: dict[str, Any]) -> Candidate:
     """torchvision's comes before timm's, whose plain ResNets have the same keys and compute the same."""
     events.begin(f"Finding the architecture of {path}", minor=True)
     for candidates in (_stated(content), _cifar_resnets(state), _torchvision(), _timm(state)):

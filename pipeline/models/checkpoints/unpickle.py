@@ -10,7 +10,7 @@ from typing import IO, Any, ClassVar
 import torch
 
 # No training script saves these, so a file that names one is refused whole.
-_SINISTER_MODULES = (
+_BLOCKED_MODULES = (
     "os",
     "posix",
     "nt",
@@ -56,7 +56,7 @@ class Inert(dict[Any, Any]):
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_builtin = module in ("builtins", "__builtin__")
-        if module.partition(".")[0] in _SINISTER_MODULES or (is_builtin and name in _SINISTER_BUILTINS):
+        if module.partition(".")[0] in _BLOCKED_MODULES or (is_builtin and name in _SINISTER_BUILTINS):
             raise HoldsCode(f"{module}.{name}")
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.errors import BadInput, near_matches, summarise
+from pipeline.errors import BadInput, near_matches, summarize
 from pipeline.models.checkpoints import checkpoint, file_kinds
 
 
@@ -112,4 +112,4 @@ def _their_fault(what: str, remedy: str = "--debug shows where.") -> Iterator[No
     except _NotInScript:
         raise
     except (Exception, SystemExit) as error:
-        raise BadInput(f"{what} ({summarise(error)}). {remedy}") from error
+        raise BadInput(f"{what} ({summarize(error)}). {remedy}") from error

@@ -66,7 +66,7 @@ def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
         published = {key: t for key, t in published.items() if not key.startswith(AUXILIARY_HEADS)}
     elif builder == "googlenet":  # torchvision drops these heads, whose published weights are untrained
         published = {k: t for k, t in model.state_dict().items() if k.startswith(AUXILIARY_HEADS)} | published
-    if found := state_dicts.misfits(published, model.state_dict()):
+    if found := state_dicts.mismatched_keys(published, model.state_dict()):
         raise BadInput(f"The weights of {name} no longer fit. Keys {found}. Check --model-arg and --size.")
     state_dicts.load(model, published)
     # torchvision names ImageNet's classes but ships no synsets, which are what its folders are called.

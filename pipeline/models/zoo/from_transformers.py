@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from pipeline.data.labels import Labels
-from pipeline.errors import BadInput, Unavailable, summarise
+from pipeline.errors import BadInput, Unavailable, summarize
 from pipeline.images.preprocessing import Preprocess, PreprocessChanges
 from pipeline.system import environment
 
@@ -28,11 +28,11 @@ def pretrained(name: str, changes: PreprocessChanges) -> tuple[nn.Module, Prepro
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except ValueError as error:
         raise BadInput(
-            f"{name} is no image classifier that transformers knows ({summarise(error)})."
+            f"{name} is no image classifier that transformers knows ({summarize(error)})."
         ) from error
     except Exception as error:  # each HTTP library underneath has exceptions of its own
         raise BadInput(
-            f"Could not get {name} ({summarise(error)}). Check the name and the network."
+            f"Could not get {name} ({summarize(error)}). Check the name and the network."
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise BadInput(

@@ -6,7 +6,7 @@ from torch import nn
 
 from pipeline.bundle.architecture import Architecture
 from pipeline.data.labels import Labels
-from pipeline.errors import BadInput, summarise
+from pipeline.errors import BadInput, summarize
 from pipeline.images.preprocessing import Preprocess
 
 
@@ -19,6 +19,6 @@ class Pretrained(NamedTuple):
 
 def download_failed(name: str, error: Exception) -> BadInput:
     return BadInput(
-        f"Could not get the weights of {name} ({summarise(error)}). Check the network, or fetch them "
+        f"Could not get the weights of {name} ({summarize(error)}). Check the network, or fetch them "
         f"elsewhere and name the file in its place, with --arch {name}."
     )

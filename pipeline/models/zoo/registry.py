@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from pipeline.bundle.architecture import PATCHVAE, Architecture
-from pipeline.errors import BadInput, near_matches, summarise
+from pipeline.errors import BadInput, near_matches, summarize
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models.zoo import cifar_resnet, patchvae
 from pipeline.models.zoo.pretrained import Pretrained
@@ -68,7 +68,7 @@ def build(architecture: Architecture) -> nn.Module:
             raise
         args = ", ".join(f"{name}={value!r}" for name, value in architecture.args.items())
         raise BadInput(
-            f"{architecture.name} cannot be made with {args} ({summarise(error)}). "
+            f"{architecture.name} cannot be made with {args} ({summarize(error)}). "
             "Check --model-arg and --size."
         ) from error
 
@@ -113,7 +113,7 @@ def require_fit(model: nn.Module, architecture: Architecture, preprocess: Prepro
             model.eval()(torch.zeros(1, *preprocess.shape))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise BadInput(
-            f"{architecture.name} cannot take {preprocess.flags()['size']} ({summarise(error)}). "
+            f"{architecture.name} cannot take {preprocess.flags()['size']} ({summarize(error)}). "
             "Use the size that it was made for."
         ) from error
 

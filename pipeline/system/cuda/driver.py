@@ -55,12 +55,12 @@ class Event:
         self.handle = call("cuEventCreate", 0)
         release_with(self, "cuEventDestroy", self.handle)
 
-    def synchronise(self) -> None:
+    def synchronize(self) -> None:
         """Returns at once if it was never recorded."""
         call("cuEventSynchronize", self.handle)
 
     def seconds_since(self, start: "Event") -> float:
-        self.synchronise()
+        self.synchronize()
         return float(call("cuEventElapsedTime", start.handle, self.handle)) / 1000
 
 
@@ -84,7 +84,7 @@ class Stream:
     def wait_for(self, event: Event) -> None:
         call("cuStreamWaitEvent", self._stream, event.handle, 0)
 
-    def synchronise(self) -> None:
+    def synchronize(self) -> None:
         call("cuStreamSynchronize", self._stream)
 
     def captured(self, enqueue: Callable[[], bool]) -> Callable[[], None] | None:

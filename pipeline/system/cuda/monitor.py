@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from pipeline import events
-from pipeline.errors import summarise
+from pipeline.errors import summarize
 from pipeline.system.devices import Device, bus_id
 
 # NVML's bits for why the clocks are held down.
@@ -29,7 +29,7 @@ class Monitor:
             # By its place on the bus, as NVML's numbers ignore CUDA_VISIBLE_DEVICES.
             self._gpu = pynvml.nvmlDeviceGetHandleByPciBusId(bus_id(device))
         except Exception as error:  # NVML's own class is not at hand if the import fails
-            events.note(f"NVML gives no GPU memory, clocks or power here ({summarise(error)}).")
+            events.note(f"NVML gives no GPU memory, clocks or power here ({summarize(error)}).")
             return
         self._nvml = pynvml
         self._used_before = self._ask(self._used_by_all)

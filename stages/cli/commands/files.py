@@ -27,7 +27,7 @@ def export_command(
     bundle: BundleFlags,
     precision: flags.Precision = None,
     input_type: flags.InputType = None,
-    data: flags.Data = None,
+    data: flags.DatasetSplits = None,
     skip_bad: flags.SkipBad = False,
     make: OnnxFlags,
 ) -> None:
@@ -50,7 +50,7 @@ def build_command(
     batch_size: flags.BatchSize = None,
     device: flags.Device = None,
     input_type: flags.InputType = None,
-    data: flags.Data = None,
+    data: flags.DatasetSplits = None,
     skip_bad: flags.SkipBad = False,
     make: MakeFlags,
 ) -> None:
@@ -83,7 +83,7 @@ def pack_command(
     batch_size: flags.BatchSize = None,
     input_type: flags.InputType = None,
     with_plan: Annotated[bool, switch("--with-plan", "For Triton, add a plan built on this GPU.")] = False,
-    data: flags.Data = None,
+    data: flags.DatasetSplits = None,
     skip_bad: flags.SkipBad = False,
     make: MakeFlags,
 ) -> None:

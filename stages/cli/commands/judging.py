@@ -25,10 +25,10 @@ def explain_command(
 
     Example: pipe explain --engine ort --precision int8 --data photos
     """
-    setting, data_options = running.one_setting(), data.options()
+    config, data_options = running.one_config(), data.options()
     one("--feed", data_options.feeds)
     job = Job(inputs=Inputs(data_options, make.options()), bundle=bundle.open(terminal))
-    findings.explanation(terminal, job.bundle, explain.explain(Exporter(job), setting))
+    findings.explanation(terminal, job.bundle, explain.explain(Exporter(job), config))
 
 
 def compare_command(

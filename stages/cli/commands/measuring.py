@@ -94,7 +94,7 @@ def eval_command(
     with ranks.joined() as team:
         job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
         outcome = bench.evaluate(job, options, chosen, team)
-    if team.seat.leads:
+    if team.dist.is_rank0:
         conclude(terminal, job.bundle, outcome, save)
 
 

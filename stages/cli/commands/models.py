@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pipeline.bundle.architecture import AUTOENCODER
-from pipeline.errors import refuse
+from pipeline.errors import reject_flags
 from stages import load, summary, train
 from stages.cli import advice, flags, render
 from stages.cli.flags import (
@@ -62,7 +62,7 @@ def pretrain_command(
 
     Example: pipe pretrain --data photos --parts 16 --epochs 30
     """
-    refuse("only where there are labels", label_smoothing=training.label_smoothing)
+    reject_flags("only where there are labels", label_smoothing=training.label_smoothing)
     model = {"arch": AUTOENCODER, "model_args": design.model_args()}
     _train(terminal, BundleFlags(named, bundle), training, feeding, preprocess, destination, model)
 
@@ -96,7 +96,7 @@ def load_command(
     model_arg: flags.ModelArgs = None,
     file: SourceFlags,
     labels: flags.Labels = None,
-    data: flags.Data = None,
+    data: flags.DatasetSplits = None,
     preprocess: PreprocessFlags,
     destination: DestinationFlags,
 ) -> None:

@@ -33,7 +33,7 @@ def predict_command(
     running: RunFlags,
     feed: flags.Feed = None,
     workers: flags.Workers = None,
-    data: flags.Data = None,
+    data: flags.DatasetSplits = None,
     make: MakeFlags,
 ) -> None:
     """Print each image's top labels, with probabilities.
@@ -47,15 +47,15 @@ def predict_command(
     one("--feed", data_options.feeds)
     require_writable(save)
     layout = predictions.layout_for(format, save, as_json=terminal.as_json)
-    named, images = running.one_setting(), predict.Listing(paths)
+    named, images = running.one_config(), predict.Listing(paths)
     exporter = Exporter(
         Job(inputs=Inputs(data_options, make.options()), bundle=terminal.about(predict.choose_bundle(bundle)))
     )
     way = predict.choose_way(exporter, named, images)
     terminal.fields |= {
-        "engine": way.setting.engine,
-        "precision": way.setting.precision,
-        "device": str(way.setting.device),
+        "engine": way.config.engine,
+        "precision": way.config.precision,
+        "device": str(way.config.device),
         "tuned": way.tuned,
     }
     top = min(top, exporter.bundle.manifest.architecture.classes)

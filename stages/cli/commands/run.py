@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.errors import BadInput, refuse
+from pipeline.errors import BadInput, reject_flags
 from stages import load, run, train
 from stages.cli import flags, render
 from stages.cli.commands.measuring import conclude
@@ -23,7 +23,7 @@ from stages.cli.flags import (
 from stages.cli.terminal import Terminal
 from stages.cli.training_flags import TrainingFlags
 from stages.common.context import Inputs, Job
-from stages.common.options import DEFAULT_TIMEOUT, Selection
+from stages.common.options import DEFAULT_TIMEOUT, RowFilter
 
 
 def run_command(
@@ -59,16 +59,16 @@ def run_command(
     Example: pipe run timm/resnet50.a1_in1k --data imagenet/
     """
     options, timing_options, changes = running.options(), timing.options(), preprocess.options()
-    tune_options, selection = tuning.options(), Selection(everything, strict=strict, timeout=timeout)
+    tune_options, selection = tuning.options(), RowFilter(everything, strict=strict, timeout=timeout)
     require_writable(save)
     inputs = Inputs(data.options(), make.options())
     if source and bundle:
         raise BadInput(f"Both {source} and --bundle {bundle} are named. Name one.")
     named, model_args = bundle or (Path(source) if source else None), flags.model_args(model_arg)
     if named and not training.resume:
-        refuse("only when pipe trains", **vars(training))
+        reject_flags("only when pipe trains", **vars(training))
     if named is None or training.resume:
-        refuse("only to a model that is loaded", labels=labels, **vars(file))
+        reject_flags("only to a model that is loaded", labels=labels, **vars(file))
         asked = training.options(
             named,
             None,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pipeline.data.sources import FAKE
-from pipeline.errors import BadInput, refuse, require_range
+from pipeline.errors import BadInput, reject_flags, require_range
 from pipeline.profiling.records import Detail
 from stages import bench_feed, bench_train, profile
 from stages.cli import flags, speeds
@@ -54,7 +54,7 @@ def bench_train_command(
 def bench_feed_command(
     terminal: Terminal,
     *,
-    data: flags.Data = None,
+    data: flags.DatasetSplits = None,
     feed: Annotated[
         str | None, option("FEEDS", "Some of dali, simd, pillow and memory. Default: all.")
     ] = None,
@@ -91,7 +91,7 @@ def profile_command(
     *,
     bundle: BundleFlags,
     running: RunFlags,
-    data: flags.Data = None,
+    data: flags.DatasetSplits = None,
     feed: flags.Feed = None,
     train: Annotated[bool, switch("--train", "Profile a training step, of --arch or of the bundle.")] = False,
     arch: flags.Arch = None,
@@ -121,9 +121,9 @@ def profile_command(
     require_range("--top", top, 1)
     flags.require_writable(save)
     flags.require_writable(trace, "--trace")
-    refuse("only to whole batches, and not to each operator", cuda_graphs=running.cuda_graphs)
+    reject_flags("only to whole batches, and not to each operator", cuda_graphs=running.cuda_graphs)
     if train or arch or step.pretrained:
-        refuse(
+        reject_flags(
             "only to inference",
             engine=running.engine,
             streams=running.streams,
@@ -143,10 +143,10 @@ def profile_command(
             _training(feeding, step, arch, model_arg, PreprocessFlags(size)), options
         )
     else:
-        refuse("only with --train", model_arg=model_arg, size=size, **vars(step))
+        reject_flags("only with --train", model_arg=model_arg, size=size, **vars(step))
         inputs = Inputs(DataOptions(data, feeds=flags.names("--feed", feed)), make.options())
-        setting = running.options().setting()
-        found = profile.profile_inference(Exporter(Job(bundle.open(terminal), inputs)), setting, options)
+        config = running.options().config()
+        found = profile.profile_inference(Exporter(Job(bundle.open(terminal), inputs)), config, options)
     if found:
         speeds.profile(terminal, found, top, save)
 
