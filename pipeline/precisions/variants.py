@@ -1,0 +1,54 @@
+"""The ONNX files that a bundle can hold."""
+
+from typing import NamedTuple
+
+from pipeline.errors import Unavailable
+from pipeline.images.preprocessing import FLOAT32
+from pipeline.precisions.registry import ANY_TARGET, FP32, PRECISIONS
+
+
+class OnnxVariant(NamedTuple):
+    """Identifies one ONNX file of a bundle."""
+
+    precision: str
+    target: str
+    input_type: str = FLOAT32
+
+    @classmethod
+    def of(cls, precision: str, target: str, input_type: str = FLOAT32) -> "OnnxVariant":
+        """Return the file that an engine with this `target` runs in this precision."""
+        record = PRECISIONS[precision]
+        if not record.has_file:
+            return cls(FP32.name, ANY_TARGET, input_type)
+        if target in record.targets:
+            return cls(precision, target, input_type)
+        if ANY_TARGET in record.targets:
+            return cls(precision, ANY_TARGET, input_type)
+        raise Unavailable(f"{precision} has no ONNX file for the target '{target}'. Use another --engine.")
+
+    def __str__(self) -> str:
+        return "-".join(part for part in self if part not in (ANY_TARGET, FLOAT32))
+
+    @property
+    def file(self) -> str:
+        return f"onnx/{self}.onnx"
+
+    @property
+    def source(self) -> "OnnxVariant | None":
+        """The file that this one is made from. None for fp32, which is exported from the model."""
+        if self.input_type != FLOAT32:
+            return self._replace(input_type=FLOAT32)
+        return None if self == FP32_ONNX else FP32_ONNX
+
+
+FP32_ONNX = OnnxVariant(FP32.name, ANY_TARGET)
+
+
+def all_variants() -> list[OnnxVariant]:
+    """Return every variant that takes float32 input."""
+    return [
+        OnnxVariant(name, target)
+        for name, precision in PRECISIONS.items()
+        if precision.has_file
+        for target in precision.targets
+    ]
