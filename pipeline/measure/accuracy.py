@@ -29,6 +29,19 @@ def log_softmax(logits: Floats) -> NDArray[np.float64]:
     return log_probabilities
 
 
+def top_labels(logits: Floats) -> Indices:
+    """Return each image's likeliest class, or NO_LABEL if its outputs are not finite."""
+    is_finite = np.isfinite(logits).all(axis=1)
+    return np.where(is_finite, logits.argmax(axis=1), NO_LABEL)
+
+
+def mean_kl_divergence(reference_logits: Floats, logits: Floats) -> float:
+    """Return the mean Kullback-Leibler divergence from the reference's softmax. It is 0 for no images."""
+    expected = log_softmax(reference_logits)
+    per_image = (np.exp(expected) * (expected - log_softmax(logits))).sum(axis=1)
+    return float(per_image.mean()) if len(per_image) else 0.0
+
+
 def require_finite(logits: Floats) -> None:
     if not np.isfinite(logits).all():
         raise PipeError("The model's outputs are not finite. Check its weights, or use a wider --precision.")
@@ -46,10 +59,12 @@ class Scorer:
 
     def add(self, indices: Indices, logits: Floats) -> None:
         np.add.at(self._times_seen, indices, 1)
-        if not (finite := np.isfinite(logits).all(axis=1)).all():
-            self._top_labels[indices] = NO_LABEL
-            indices, logits = indices[finite], logits[finite]
-        self._top_labels[indices] = logits.argmax(axis=1)
+        labels = top_labels(logits)
+        self._top_labels[indices] = labels
+        is_finite = labels != NO_LABEL
+        if not is_finite.all():
+            indices = indices[is_finite]
+            logits = logits[is_finite]
         self._classes = logits.shape[1]
         if self._targets is not None:
             targets = self._targets[indices, None]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.dataset import Indices
 from pipeline.images.preprocessing import Floats
-from pipeline.measure.accuracy import log_softmax
+from pipeline.measure.accuracy import log_softmax, mean_kl_divergence
 
 DEFAULT_BUDGET = 0.99
 """MLPerf's rule."""
@@ -52,14 +52,13 @@ class AccuracyEstimator:
         else:
             confidence = (int((self._labels == targets).sum()) + 1) / (len(targets) + 2)
         self._chances = np.exp(log_softmax(reference * _sharpness(reference, confidence)))
-        self._log_probabilities = log_softmax(reference)
+        self._reference = reference
 
     def divergence(self, logits: Floats) -> float:
         """`logits` may be for the leading images only."""
         if not np.isfinite(logits).all():
             return _LARGEST_DIVERGENCE
-        expected = self._log_probabilities[: len(logits)]
-        return float((np.exp(expected) * (expected - log_softmax(logits))).sum(axis=1).mean())
+        return mean_kl_divergence(self._reference[: len(logits)], logits)
 
     def __call__(self, logits: Floats) -> AccuracyEstimate:
         if not np.isfinite(logits).all():
