@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -61,11 +62,11 @@ def run_tests(work: Path) -> dict[str, Any]:
 def run_race(name: str, arguments: tuple[object, ...], seconds: float) -> dict[str, Any]:
     if seconds <= 0:
         return {"status": "failed", "reason": "No time was left for it."}
-    with Worker(Races, *arguments) as races:
+    with Worker(partial(Races, *arguments)) as races:
         timer = threading.Timer(seconds, races.close)
         timer.start()
         try:
-            ratios = races.call("run", name)
+            ratios = races.call(Races.run, name)
         except Unavailable as error:
             return {"status": "skipped", "reason": str(error)}
         except PipeError as error:

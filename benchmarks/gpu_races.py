@@ -20,9 +20,7 @@ from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import Unavailable
 from pipeline.feeds.registry import FEEDS
 from pipeline.system.devices import CPU, Device
-from stages.common.artifacts import artifact_for
-from stages.common.context import Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
 
 RACES = ("torch", "training", "ort", "trt", "fed")
 _ROUNDS = 7
@@ -60,7 +58,7 @@ class Races:
             self._bundle.path,
             self._photos,
             config,
-            artifact_for(Exporter(Job(self._bundle)), config).path,
+            Context(self._bundle).artifacts.for_config(config).path,
         )
         ways = ("together", "feed", "engine")
         rates = race_loops({way: (gpu_loops.Fed, *given, way) for way in ways}, _ROUNDS)
@@ -82,7 +80,7 @@ class Races:
             self._bundle.path,
             self._photos,
             config,
-            artifact_for(Exporter(Job(self._bundle)), config).path,
+            Context(self._bundle).artifacts.for_config(config).path,
         )
         times = race_loops(
             {"pipe": (BenchRow, *given), "peer": (loop, *given, *more)}, 3 if more else _ROUNDS

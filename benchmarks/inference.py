@@ -65,7 +65,7 @@ class Races:
         pipe("load", f"timm/{self.model}", "--data", self.data, "--out", self.bundle)
         if not (self.work / peers.ORT_INT8).exists():
             with Worker(loops.Chores) as chores:
-                chores.call("make_files", self.model, self.work, self.photos)
+                chores.call(loops.Chores.make_files, self.model, self.work, self.photos)
         self.tunings = {}
         for objective in tuning.OBJECTIVES:
             bundle = Bundle(self.bundle)
@@ -114,7 +114,7 @@ class Races:
     def fidelity(self) -> None:
         files = [self.work / peers.FP32, self.int8, self.work / peers.NNCF]
         with Worker(loops.Chores) as chores:
-            exact, *rounded = chores.call("logits", files, self.model, self.data / "val")
+            exact, *rounded = chores.call(loops.Chores.logits, files, self.model, self.data / "val")
         ours, theirs = map(AccuracyEstimator(exact), rounded)
         changed = [round((1 - each.agreement) * each.images) for each in (ours, theirs)]
         self.board.ratio("labels that int8 changes: NNCF", changed[:1], changed[1:], most=0.75)

@@ -14,7 +14,8 @@ from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.feeds.registry import open_feed
 from pipeline.measure.clock import Duration
-from stages.bench.runner import RowRunner, Workload
+from pipeline.runtime.session import SessionSpec
+from stages.bench.runner import RowRunner
 from stages.common.options import Timing
 
 _TURN_SECONDS = 0.25
@@ -25,7 +26,7 @@ class BenchRow:
 
     def __init__(self, bundle: Path, folder: Path, config: RunConfig, artifact: Path) -> None:
         images = open_data(str(folder)).first_of().sample(config.batch_size)
-        self._row = RowRunner(Workload(bundle, images, None, None), config, "pillow", artifact)
+        self._row = RowRunner(SessionSpec(bundle, config, artifact, "pillow", images), targets=None)
         self._row.warm_up(Timing())
 
     def turn(self) -> float:
@@ -86,7 +87,8 @@ class Product(_Loop):
 class Chores:
     """Work that imports the peers, and so stays out of the process that measures memory."""
 
-    make_files = staticmethod(peers.make_files)
+    def make_files(self, model: str, work: Path, folder: Path) -> None:
+        peers.make_files(model, work, folder)
 
     def logits(self, paths: list[Path], model: str, folder: Path) -> list[peers.Array]:
         models = [peers.compiled(path, "LATENCY", INFERENCE_PRECISION_HINT="f32") for path in paths]

@@ -9,6 +9,7 @@ import argparse
 import statistics
 import sys
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from training_contenders import Contender, pipe_batches, pipe_steps, plain_batches, plain_steps
@@ -41,8 +42,12 @@ RACES: list[tuple[int, dict[str, tuple[float, Any]]]] = [
 def race(data: str, batches: int, works: list[Any], rounds: int) -> list[list[float]]:
     """Each contender's images per second in each round. They take turns, after one round of warming up."""
     with ExitStack() as stack:
-        workers = [stack.enter_context(Worker(Contender, work, data, *args)) for work, *args in works]
-        rates = [[worker.call("images_per_s", batches) for worker in workers] for _ in range(rounds + 1)]
+        workers = [
+            stack.enter_context(Worker(partial(Contender, work, data, *args))) for work, *args in works
+        ]
+        rates = [
+            [worker.call(Contender.images_per_s, batches) for worker in workers] for _ in range(rounds + 1)
+        ]
     return [list(own) for own in zip(*rates[1:], strict=True)]
 
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import psutil
@@ -103,12 +105,12 @@ def race_streams(commands: Mapping[str, Sequence[object]], rounds: int, seconds:
 def race_loops(loops: Mapping[str, Sequence[Any]], rounds: int) -> Samples:
     """Each is a class and its arguments. Its `turn()` gives a figure, in a process of its own."""
     with ExitStack() as stack:
-        workers = {name: stack.enter_context(Worker(*loop)) for name, loop in loops.items()}
+        workers = {name: stack.enter_context(Worker(partial(*loop))) for name, loop in loops.items()}
         found: Samples = {name: [] for name in loops}
         for number in range(rounds + 1):
             for name in list(workers)[:: 1 if number % 2 else -1]:
                 time.sleep(0.1)  # for the last one's threads to stop spinning
-                found[name].append(workers[name].call("turn"))
+                found[name].append(workers[name].call(methodcaller("turn")))
     return {name: figures[1:] for name, figures in found.items()}
 
 

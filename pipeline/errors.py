@@ -3,7 +3,9 @@
 import difflib
 import errno
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -64,6 +66,33 @@ class Stopped(PipeError):
     """The work was interrupted, and has been saved."""
 
     exit_status = 130
+
+
+class UnexpectedError(PipeError):
+    """A child process raised an exception that pipe has no advice for."""
+
+    is_runtime_error = False
+    """Whether the original was a RuntimeError, which is what torch raises when another rank dies."""
+
+
+@dataclass
+class Attempt:
+    error: PipeError | None = None
+
+
+@contextmanager
+def attempt() -> Iterator[Attempt]:
+    """Run one of several independent steps, and catch its failure so that the others can go on.
+
+    BadInput is not caught, because it would fail every other step too.
+    """
+    outcome = Attempt()
+    try:
+        yield outcome
+    except BadInput:
+        raise
+    except PipeError as error:
+        outcome.error = error
 
 
 def near_matches(name: str, known: Iterable[str]) -> str:

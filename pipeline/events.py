@@ -29,6 +29,8 @@ class Progress:
     """The latest readings, such as a loss."""
     logged: bool | None = None
     """Whether a log gets this line. None leaves it to the listener's own pace."""
+    seconds_left: float | None = None
+    """For work that ends at a time limit and not at a count: the most that it can still take."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,9 @@ def warn(text: str) -> None:
     emit(Note(text, warning=True))
 
 
-def begin(activity: str, *, minor: bool = False) -> None:
-    """Announce work whose length is not known."""
-    emit(Progress(activity, minor=minor))
+def begin(activity: str, *, minor: bool = False, seconds_left: float | None = None) -> None:
+    """Announce work that has no count of steps."""
+    emit(Progress(activity, minor=minor, seconds_left=seconds_left))
 
 
 def track(items: Iterable[T], activity: str, total: int | None) -> Iterator[T]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pipeline.results.records import Result, Row
+    from pipeline.runtime.predictions import Guess, Prediction
     from stages.api.classifier import Classifier
     from stages.api.functions import (
         benchmark,
@@ -21,9 +22,8 @@ if TYPE_CHECKING:
         tune_settings,
         write_report,
     )
-    from stages.common.exporter import Artifact
+    from stages.common.artifacts import Artifact
     from stages.pack import Pack
-    from stages.predict import Guess, Prediction
 
 __all__ = [
     "Artifact",
@@ -44,12 +44,19 @@ __all__ = [
     "tune_settings",
     "write_report",
 ]
-_HOMES = ("stages.api.classifier", "stages.predict", "stages.api.functions")
+_MODULE_OF = {
+    "Artifact": "stages.common.artifacts",
+    "Classifier": "stages.api.classifier",
+    "Guess": "pipeline.runtime.predictions",
+    "Pack": "stages.pack",
+    "Prediction": "pipeline.runtime.predictions",
+    "Result": "pipeline.results.records",
+    "Row": "pipeline.results.records",
+} | {name: "stages.api.functions" for name in __all__ if name.islower()}
 
 
 def __getattr__(name: str) -> object:
-    """Only on use, since every command starts by importing this package."""
-    if name not in __all__:
+    """Import a public name on first use, because every command starts by importing this package."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'stages' has no attribute '{name}'")
-    homes = (importlib.import_module(home) for home in _HOMES)
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,12 +14,20 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
 from pipeline.engines.base import MAX_BATCH_SIZE
 from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.errors import BadInput, PipeError, Unavailable, most_severe, require_choice, require_range
+from pipeline.errors import (
+    PipeError,
+    Unavailable,
+    attempt,
+    most_severe,
+    require_choice,
+    require_range,
+)
 from pipeline.feeds.registry import FEEDS, open_feed
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import IMAGENET, Preprocess, PreprocessChanges
 from pipeline.measure import clock, rounds
 from pipeline.measure.clock import Duration
+from pipeline.measure.interleave import interleaved
 from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 from pipeline.system.worker import Worker
@@ -91,21 +100,30 @@ def bench_feed(data: DataOptions, trials: FeedTrials) -> FeedSpeed:
         for feed in dict.fromkeys((DATALOADER, *(trials.feeds or FEEDS)))
         for place in _places(feed, device)
     ]
+
+    @contextmanager
+    def recording_failure(row: FeedRow) -> Iterator[None]:
+        with attempt() as outcome:
+            yield
+        if outcome.error:
+            row.status = "skipped" if isinstance(outcome.error, Unavailable) else "failed"
+            row.reason = str(outcome.error)
+            if row.status == "failed" or row.feed in trials.feeds:
+                errors.append(outcome.error)
+
     with ExitStack() as stack:
-        workers: dict[str, Worker] = {}
-        turns = [(name, row) for name in (None, *PASSES * trials.rounds) for row in rows]
-        for name, row in events.track(turns, "Timing the feeds in turns", len(turns)):
-            try:
-                if name is None:
-                    workers[row.id] = stack.enter_context(Worker(_Passes, patience=DEFAULT_TIMEOUT))
-                    row.setup_s = workers[row.id].call("open", work, row.feed, row.decode)
-                elif row.status == "ok":
-                    row.rounds[name].append(workers[row.id].call("images_per_s", name))
-            except BadInput:
-                raise
-            except PipeError as error:
-                row.status, row.reason = "skipped" if isinstance(error, Unavailable) else "failed", str(error)
-                errors += [error] if row.status == "failed" or row.feed in trials.feeds else []
+        workers: dict[str, Worker[_Passes]] = {}
+        for row in events.track(rows, "Starting the feeds", len(rows)):
+            with recording_failure(row):
+                workers[row.id] = stack.enter_context(Worker(_Passes, timeout=DEFAULT_TIMEOUT))
+                row.setup_s = workers[row.id].call(_Passes.open, work, row.feed, row.decode)
+        rounds_of_passes = trials.rounds * len(PASSES)
+        for number, row in interleaved(
+            rows, rounds_of_passes, "Timing the feeds", lambda row: row.status == "ok"
+        ):
+            name = PASSES[number % len(PASSES)]
+            with recording_failure(row):
+                row.rounds[name].append(workers[row.id].call(_Passes.images_per_s, name))
     for row in (row for row in rows if row.status == "ok"):
         row.images_per_s = {name: statistics.harmonic_mean(rates) for name, rates in row.rounds.items()}
         if rows[0].status == "ok" and row is not rows[0]:

@@ -22,14 +22,12 @@ from pipeline.errors import PipeError, Unavailable, summarize
 from pipeline.feeds.base import CudaImages
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats, Preprocess
-from pipeline.onnx_io.contract import FP32
+from pipeline.precisions.registry import FP32
+from pipeline.runtime.session import EngineSession, SessionSpec, start_session
 from pipeline.system import installation
 from pipeline.system.devices import CPU, CUDA, DEVICES, Device, require_gpu
-from pipeline.system.worker import Worker
-from stages.build import plan
-from stages.common.artifacts import artifact_for
-from stages.common.context import Job
-from stages.common.exporter import Exporter
+from pipeline.system.worker import run_in_child
+from stages.common.context import Context
 
 _BATCH = 4
 _COLOUR = (200, 120, 40)
@@ -81,28 +79,26 @@ def _trials(folder: Path) -> Iterator[tuple[str, Device | None, Callable[[], str
 class _TinyModel:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._exporter: Exporter | None = None
+        self._context: Context | None = None
 
     def try_engine(self, config: RunConfig) -> str:
         require(config)
-        from pipeline.convert.parity import LIMITS, relative_error
+        from pipeline.precisions.parity import relative_error
 
-        exporter = self._prepared()
-        with Worker(_Probe) as probe:
-            logits = probe.call(
-                "infer", config, self._path, artifact_for(exporter, config).path, self._images
-            )
-        if not (error := relative_error(logits, self._expected)) <= LIMITS["fp32"]:
+        artifact = self._prepared().artifacts.for_config(config)
+        with start_session(SessionSpec(self._path, config, artifact.path, "pillow", self._images)) as worker:
+            error = relative_error(worker.call(EngineSession.logits), self._expected)
+        if not error <= FP32.parity_limit:
             raise PipeError(f"Its logits are off by {error:.1%}. Update the driver and the package.")
         return "ran a small ResNet, and its logits are right"
 
     def try_build(self) -> str:
         library = tensorrt_library.require()
-        built = plan(self._prepared(), FP32.precision, _BATCH, CUDA)
+        built = self._prepared().artifacts.plan(RunConfig("trt", CUDA, FP32.name, _BATCH))
         return f"{library} built an engine of {built.bytes:,} bytes"
 
-    def _prepared(self) -> Exporter:
-        if self._exporter is None:
+    def _prepared(self) -> Context:
+        if self._context is None:
             import torch
 
             from pipeline.models import weights
@@ -112,32 +108,27 @@ class _TinyModel:
             model = registry.build(architecture).eval()
             bundle = Bundle.create(self._path, Manifest(architecture, None, preprocess))
             weights.store(bundle, weights.serialize(model.state_dict()))
-            images = open_data(FAKE).first_of().sample(_BATCH)
-            self._images = np.asarray(next(open_feed("pillow", images, preprocess, _BATCH).batches()).images)
-            self._expected = model(torch.from_numpy(self._images)).detach().numpy()
-            self._exporter = Exporter(Job(bundle))
-        return self._exporter
+            self._images = open_data(FAKE).first_of().sample(_BATCH)
+            batch = np.asarray(next(open_feed("pillow", self._images, preprocess, _BATCH).batches()).images)
+            self._expected = model(torch.from_numpy(batch)).detach().numpy()
+            self._context = Context(bundle)
+        return self._context
 
 
 def _try_feed(feed: str, device: Device, photo: Path) -> str:
     if device == CUDA:
         require_gpu(device, "DALI on CUDA")
-    with Worker(_Probe) as probe:
-        colour = probe.call("decode", feed, device, photo)
+    colour = run_in_child(partial(_mean_colour, feed, device, photo))
     if not np.allclose(colour, _COLOUR, atol=3):
         raise PipeError(f"It read the colour {_COLOUR} as {colour.round().tolist()}. Install it again.")
     return "decoded and resized a JPEG, and its colour is right"
 
 
-class _Probe:
-    def infer(self, config: RunConfig, bundle: Path, artifact: Path, images: Floats) -> Floats:
-        return ENGINES[config.engine].open(config, Bundle(bundle), artifact).infer(images)
-
-    def decode(self, feed: str, device: Device, photo: Path) -> Floats:
-        in_grey_levels = Preprocess((32, 32), mean=(0, 0, 0), std=(1, 1, 1), pixel_range=255)
-        opened = open_feed(feed, Dataset("doctor", ALL_SPLIT, [str(photo)]), in_grey_levels, 1, device)
-        images = next(opened.batches()).whole()
-        if opened.decoder_failures:
-            raise PipeError("It cannot decode a plain JPEG. Update the driver, and install it again.")
-        pixels = images.to_host() if isinstance(images, CudaImages) else images
-        return np.asarray(pixels.mean(axis=(0, 2, 3)))
+def _mean_colour(feed: str, device: Device, photo: Path) -> Floats:
+    in_grey_levels = Preprocess((32, 32), mean=(0, 0, 0), std=(1, 1, 1), pixel_range=255)
+    opened = open_feed(feed, Dataset("doctor", ALL_SPLIT, [str(photo)]), in_grey_levels, 1, device)
+    images = next(opened.batches()).whole()
+    if opened.decoder_failures:
+        raise PipeError("It cannot decode a plain JPEG. Update the driver, and install it again.")
+    pixels = images.to_host() if isinstance(images, CudaImages) else images
+    return np.asarray(pixels.mean(axis=(0, 2, 3)))

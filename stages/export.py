@@ -1,25 +1,40 @@
-"""`pipe export`: the ONNX files that were asked for."""
+"""`pipe export`: write a bundle's ONNX files, and check each against the original model."""
 
 from collections.abc import Sequence
 
 from pipeline.errors import BadInput
-from pipeline.onnx_io import contract
-from stages.common.context import Job
-from stages.common.exporter import Artifact, Exporter
+from pipeline.images.preprocessing import FLOAT32
+from pipeline.precisions.registry import precisions_with_files
+from pipeline.precisions.variants import all_variants
+from stages.common.artifacts import Artifact
+from stages.common.context import Context
 
 
-def export(job: Job, precisions: Sequence[str] = (), input_types: Sequence[str] = ()) -> list[Artifact]:
-    """An int8 file that misses the budget is kept, so that it can be measured: see `budget_error`."""
-    require_files_for(precisions)
-    exporter = Exporter(job, calibrates_on_data=True, keeps_request=False)
-    artifacts = [exporter.onnx(form) for form in exporter.forms(precisions, input_types)]
-    job.remember_data()
+def export(
+    context: Context, precisions: Sequence[str] = (), input_types: Sequence[str] = ()
+) -> list[Artifact]:
+    """Return a file for each precision, target and input type. With no `precisions`, all that can be made.
+
+    An int8 file that misses the accuracy budget is kept, so that it can be measured: see `budget_error`.
+    """
+    require_own_files(precisions)
+    context = context.calibrating_on_data(keeps_stored_options=False)
+    wanted = context.precisions_to_make(precisions)
+    artifacts = [
+        context.artifacts.onnx(variant._replace(input_type=input_type))
+        for variant in all_variants()
+        if variant.precision in wanted
+        for input_type in input_types or [FLOAT32]
+    ]
+    context.data.remember()
     return artifacts
 
 
-def require_files_for(precisions: Sequence[str]) -> None:
-    for precision in (each for each in precisions if each not in contract.PRECISIONS):
-        raise BadInput(
-            f"{precision} has no file of its own: an engine runs the fp32 model in it. Use --precision "
-            f"{', '.join(contract.PRECISIONS)} here, and {precision} with `pipe bench`."
-        )
+def require_own_files(precisions: Sequence[str]) -> None:
+    with_files = precisions_with_files()
+    for precision in precisions:
+        if precision not in with_files:
+            raise BadInput(
+                f"{precision} has no file of its own: an engine runs the fp32 file in it. Use --precision "
+                f"{', '.join(with_files)} here, and {precision} with `pipe bench`."
+            )

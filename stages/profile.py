@@ -10,23 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from pipeline import events, files
-from pipeline.bundle.store import Bundle
 from pipeline.bundle.workspace import ARTIFACTS
-from pipeline.data.dataset import Dataset, DatasetSplits
+from pipeline.data.dataset import DatasetSplits
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, unsupported_reason
 from pipeline.errors import BadInput, Unavailable, require_range
-from pipeline.feeds.registry import default_feed, open_feed
+from pipeline.feeds.registry import default_feed
 from pipeline.measure import clock
 from pipeline.measure.clock import Duration
 from pipeline.profiling.records import Detail, Operator, Profile
+from pipeline.runtime.session import EngineSession, SessionSpec, start_session
 from pipeline.system.devices import Device
-from pipeline.system.worker import Worker
-from stages.common.artifacts import artifact_for
-from stages.common.exporter import Exporter
+from stages.common.context import Context
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:
@@ -69,7 +65,7 @@ class Profiled:
     python_stats: str | None = None
 
 
-def profile_inference(exporter: Exporter, config: RunConfig, options: ProfileOptions) -> Profiled:
+def profile_inference(context: Context, config: RunConfig, options: ProfileOptions) -> Profiled:
     if reason := unsupported_reason(config) or (
         config.streams > 1 and "A profile follows one stream. Leave out --streams."
     ):
@@ -82,16 +78,13 @@ def profile_inference(exporter: Exporter, config: RunConfig, options: ProfileOpt
     if config.engine == "ort" and config.device.kind != "cpu" and not options.nsight:
         events.warn(f"On {config.device}, ONNX Runtime times how long each node takes to launch, not to run.")
     # A graph is one launch, in which no profiler can tell the layers apart.
-    config, job = replace(config, profiled=not options.nsight, cuda_graphs=False), exporter.job
-    images = (job.timed_on).sample(config.batch_size)
-    artifact, feed = (
-        artifact_for(exporter, config).path,
-        next(iter(job.inputs.options.feeds), default_feed()),
-    )
+    config = replace(config, profiled=not options.nsight, cuda_graphs=False)
+    images = context.data.test_set_or_fake.sample(config.batch_size)
+    feed = next(iter(context.data_options.feeds), default_feed())
+    spec = SessionSpec(context.bundle.path, config, context.artifacts.for_config(config).path, feed, images)
     events.begin(f"Profiling {config}")
-    with Worker(_Inference, config, exporter.bundle.path, artifact, feed, images) as worker:
-        found: Profiled = worker.call("profile", options)
-    return found
+    with start_session(spec) as worker:
+        return worker.call(_inference, options)
 
 
 def profile_training(training: TrainOptions, options: ProfileOptions) -> Profiled | None:
@@ -99,43 +92,30 @@ def profile_training(training: TrainOptions, options: ProfileOptions) -> Profile
     return launch.anywhere(partial(_training, options), training)
 
 
-class _Inference:
-    def __init__(self, config: RunConfig, path: Path, artifact: Path, feed: str, images: Dataset) -> None:
-        self._config, self._bundle = config, Bundle(path)
-        self._runner = ENGINES[config.engine].open(config, self._bundle, artifact)
-        self._feed = open_feed(
-            feed,
-            images,
-            self._bundle.preprocess,
-            config.batch_size,
-            config.device,
-            None,
-            config.input_type,
-        )
+def _inference(session: EngineSession, options: ProfileOptions) -> Profiled:
+    config = session.spec.config
+    runner = session.streams.first_runner
 
-    def profile(self, options: ProfileOptions) -> Profiled:
-        config, runner = self._config, self._runner
+    def from_files(runs: int) -> int:
+        session.label_and_discard(session.cycled_batches(runs * config.batch_size))
+        return runs
 
-        def from_files(runs: int) -> int:
-            for batch in self._feed.batches(np.arange(runs * config.batch_size) % len(self._feed.dataset)):
-                runner.infer(batch.whole())
-            return runs
+    def in_place(runs: int) -> int:
+        for _ in range(runs):
+            with _mark_for(options)("batch"):
+                runner.run()
+        return runs
 
-        def in_place(runs: int) -> int:
-            for _ in range(runs):
-                with _mark_for(options)("batch"):
-                    runner.run()
-            return runs
-
-        from_files(1)
-        workload = {
-            "architecture": self._bundle.manifest.architecture.name,
-            "size": self._bundle.preprocess.size,
-        }
-        workload |= {name: getattr(config, name) for name in ("engine", "precision", "batch_size")} | {
-            "device": str(config.device)
-        }
-        return _profiled(workload, in_place, lambda: runner.profile(options.detail), from_files, options)
+    from_files(1)
+    workload = {
+        "architecture": session.bundle.manifest.architecture.name,
+        "size": session.bundle.preprocess.size,
+        "engine": config.engine,
+        "precision": config.precision,
+        "batch_size": config.batch_size,
+        "device": str(config.device),
+    }
+    return _profiled(workload, in_place, lambda: runner.profile(options.detail), from_files, options)
 
 
 def _training(

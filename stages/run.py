@@ -1,24 +1,20 @@
-"""`pipe run`: every stage, from a model or from data to the table."""
+"""`pipe run`: tune, benchmark and report. It makes only the files that the tuner and the rows need."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from pipeline import events
+from pipeline.bundle.targets import targets_for
 from pipeline.data.sources import DIGITS, open_data
-from pipeline.engines.base import DEFAULT_BATCH_SIZE
-from pipeline.engines.tensorrt import library as tensorrt_library
-from pipeline.errors import BadInput, PipeError, Unavailable, most_severe
+from pipeline.errors import PipeError, attempt, most_severe
 from pipeline.results.result_files import Stored
 from pipeline.results.tuning import Tuning
-from pipeline.system.devices import CUDA, Device
-from stages import report, tune
-from stages.bench import Outcome, compare_rows
-from stages.build import plan
-from stages.common.context import Job
-from stages.common.exporter import Artifact, Exporter, budget_error
-from stages.common.options import AUTO, DataOptions, RowFilter, RunOptions, Timing, TuneOptions
+from stages import bench, report, tune
+from stages.common.artifacts import Artifact, budget_error
+from stages.common.context import Context
+from stages.common.options import DataOptions, RowFilter, RunOptions, Timing, TuneOptions
 from stages.train import TrainOptions
 
 T = TypeVar("T")
@@ -28,47 +24,49 @@ T = TypeVar("T")
 class Run:
     artifacts: list[Artifact]
     tuning: Tuning | None
-    outcome: Outcome
+    outcome: bench.Outcome
     report: Path | None
 
 
-def run(job: Job, options: RunOptions, timing: Timing, tuning: TuneOptions, selection: RowFilter) -> Run:
-    """Export, build, tune, benchmark and report. A step that fails is reported, and the rest goes on."""
-    exporter, errors = Exporter(job, calibrates_on_data=True), []
+def run(
+    context: Context, options: RunOptions, timing: Timing, tune_options: TuneOptions, row_filter: RowFilter
+) -> Run:
+    """A file or row that fails is reported, and the rest go on."""
+    context = context.calibrating_on_data(keeps_stored_options=True)
+    context.precisions_to_make(options.precisions)  # unusable calibration images fail before the long work
+    targets_for(context.bundle, context.data.test_set_or_fake)  # and so do classes that do not match
+    context.data.remember()
 
-    def attempt(step: Callable[..., T], *arguments: object) -> list[T]:
-        try:
-            return [step(*arguments)]
-        except BadInput:
-            raise
-        except PipeError as error:
-            events.warn(str(error))
-            errors.append(error)
-            return []
+    tuning, tuning_error = _tune(context, options, tune_options)
+    tunings = [tuning] if tuning else []
+    outcome = bench.measure_rows("run", context, options, timing, tunings, row_filter)
+    page = None
+    if outcome.saved_as:
+        page = report.write([Stored(outcome.result, outcome.saved_as, context.bundle)])
 
-    forms = exporter.forms(options.precisions, options.input_types)
-    artifacts = [made for form in forms for made in attempt(exporter.onnx, form)]
-    if missed := budget_error(artifacts):
-        events.warn(str(missed))
-        errors += [missed] if "int8" in options.precisions else []
-    if gpu := _gpu_to_build_for(options):
-        for form in (form for form in forms if form.target != "cpu"):
-            for size in options.batch_sizes or [DEFAULT_BATCH_SIZE]:
-                artifacts += attempt(plan, exporter, form.precision, size, gpu, form.input_type)
-    job.remember_data()
-    tunings = []
+    artifacts = context.artifacts.provided()
+    # A missed budget fails the command only for a precision that was asked for by name.
+    missed_budget = budget_error([made for made in artifacts if made.precision in options.precisions])
+    error = most_severe([outcome.error, missed_budget, tuning_error])
+    return Run(artifacts, tuning, replace(outcome, error=error), page)
+
+
+def _tune(
+    context: Context, options: RunOptions, tune_options: TuneOptions
+) -> tuple[Tuning | None, PipeError | None]:
+    """Return the tuning, and an error if its absence should fail the command."""
+    if tune_options.time_limit == 0:
+        return None, None
+    failure: PipeError | None
     try:
-        tunings = [] if tuning.time_limit == 0 else [tune.current_or_new(exporter, options, tuning)]
-    except PipeError as error:
-        if isinstance(error, BadInput) and not isinstance(error, tune.NothingToTune):
-            raise
-        events.warn(f"Nothing is tuned. {error}")
-        # The rows tell of all else that can stop it.
-        errors += [error] if tuning.max_latency_ms else []
-    outcome = compare_rows("run", exporter, options, timing, tunings, selection)
-    page = report.write([Stored(outcome.result, outcome.saved_as, job.bundle)]) if outcome.saved_as else None
-    outcome = replace(outcome, error=most_severe([outcome.error, *errors]))
-    return Run(artifacts, next(iter(tunings), None), outcome, page)
+        with attempt() as tuning_attempt:
+            return tune.current_or_new(context, options, tune_options), None
+        failure = tuning_attempt.error
+    except tune.NothingToTune as error:
+        failure = error
+    events.warn(f"Tuning is skipped. {failure}")
+    # Any cause but a missed --max-latency also shows in the rows, which report it.
+    return None, failure if tune_options.max_latency_ms else None
 
 
 def training_for(training: TrainOptions, data: DataOptions, running: RunOptions) -> TrainOptions:
@@ -93,16 +91,3 @@ def training_for(training: TrainOptions, data: DataOptions, running: RunOptions)
         threads=single(running.threads),
         keeps_finished=True,
     )
-
-
-def _gpu_to_build_for(options: RunOptions) -> Device | None:
-    may_use_gpu = not options.devices or any(name.startswith(("cuda", AUTO)) for name in options.devices)
-    if "trt" not in options.engines and (options.engines or not may_use_gpu):
-        return None
-    gpu = next((Device.parse(name) for name in options.devices if name.startswith("cuda")), CUDA)
-    try:
-        tensorrt_library.target(gpu)
-    except Unavailable as error:
-        events.note(f"Built no TensorRT engine. {error}")
-        return None
-    return gpu

@@ -64,15 +64,14 @@ def _of_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
 
     from pipeline.int8.graph import Graph
     from pipeline.models.layers import Layer
-    from pipeline.onnx_io.contract import FP32
-    from stages.common.context import Job
-    from stages.common.exporter import Exporter
+    from pipeline.precisions.variants import FP32_ONNX
+    from stages.common.context import Context
 
     if options != SummaryOptions():
         raise BadInput(
             f"{bundle.manifest.architecture.name} is a fixed graph. Leave out the flags that change it."
         )
-    graph = Graph(onnx.load(Exporter(Job(bundle)).onnx(FP32).path))
+    graph = Graph(onnx.load(Context(bundle).artifacts.onnx(FP32_ONNX).path))
     rows = [
         Layer(
             each.name,

@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from pipeline import events  # before any test imports ONNX Runtime, as it switches telemetry off
 from pipeline.bundle.store import Bundle
+from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.system import environment
 from stages.train import TrainOptions
 from tests.helpers import Finished, colour_folders, pipe
@@ -62,6 +63,10 @@ def demo(tmp_path_factory):
             for decoy in ("pipeline.py", "stages/__init__.py"):
                 (folder / decoy).write_text("raise SystemExit('the wrong module was imported')")
             done = pipe("run", "--time-limit", 5, "--json", cwd=folder, env={"HF_HUB_OFFLINE": "1"})
+            # `run` makes only what its rows need, and the tests need every file.
+            pipe("export", cwd=folder)
+            if tensorrt_library.installed():
+                pipe("build", cwd=folder)
             kept.write_text(json.dumps(vars(done)))
         return Finished(**json.loads(kept.read_text()))
 

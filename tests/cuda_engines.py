@@ -9,8 +9,8 @@ import torch
 from pipeline.engines import pytorch
 from pipeline.engines.registry import ENGINES
 from pipeline.onnx_io import ort_session
-from pipeline.onnx_io.contract import OnnxVariant
 from pipeline.onnx_io.ort_session import open_session as on_cpu
+from pipeline.precisions.variants import OnnxVariant
 from pipeline.system.cuda import memory
 from pipeline.system.devices import CPU, TF32_OVERRIDE
 from tests import tensorrt_double

@@ -10,7 +10,7 @@ from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.zoo import registry
 from stages.build import build
-from stages.common.context import Job
+from stages.common.context import Context
 from stages.common.options import Destination
 from stages.export import export
 from stages.load import LoadOptions, load
@@ -56,7 +56,7 @@ def test_it_trains_exports_and_builds(colours, arch, side, args):
     options = replace(
         colours, arch=arch, model_args=args, limit=12, preprocess=PreprocessChanges(size=(side, side))
     )
-    job = Job(train(choosing(options, epochs=1, batch_size=6)))
+    job = Context(train(choosing(options, epochs=1, batch_size=6)))
     (onnx,) = export(job, ("fp32",))
     assert onnx.details["check"]["relative_error"] < 1e-3
     (engine,) = build(job, ("fp32",))
@@ -84,7 +84,7 @@ def test_every_form_exports_and_builds(arch, side, tmp_path):
     options = LoadOptions(
         arch, None, data, PreprocessChanges(size=(side, side)), Destination(tmp_path / "out")
     )
-    job = Job(load(str(tmp_path / "model.pt"), options))
+    job = Context(load(str(tmp_path / "model.pt"), options))
     assert [artifact.precision for artifact in export(job)] == ["fp32", "fp16", "int8", "int8"]
     if tensorrt_library.installed():
         assert [engine.details["tensors"][1]["shape"] for engine in build(job)] == [[-1, 3]] * 3

@@ -14,11 +14,15 @@ from pipeline.engines.base import RunConfig
 from pipeline.errors import BadInput, OutOfMemory
 from pipeline.measure.accuracy import Scorer
 from pipeline.results.records import Row
+from pipeline.runtime.session import SessionSpec
 from pipeline.system.devices import CPU, DML
 from pipeline.system.worker import Worker
 from stages.bench import bench, evaluate, runner, schedule
-from stages.bench.runner import Workload
-from stages.common.context import Inputs, Job
+from stages.bench.rows import PendingRow
+from stages.bench.runner import RowRunner
+from stages.bench.schedule import Workload
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import BuildOptions, DataOptions, RunOptions, Timing
 from tests.helpers import check_schema
 
@@ -27,7 +31,7 @@ QUICK = Timing(warmup=1, iterations=7)
 
 
 def job(bundle, calibration=None, **data):
-    return Job(bundle, Inputs(DataOptions(**data), BuildOptions(calibration)))
+    return Context(bundle, Inputs(DataOptions(**data), BuildOptions(calibration)))
 
 
 @pytest.fixture
@@ -62,7 +66,7 @@ def test_bench_adds_the_reference_and_takes_turns(digits, monkeypatch):
     reference, row = outcome.result.rows
     assert (outcome.result.reference, reference.engine) == (reference.id, "torch")
     assert (row.agreement, row.images, row.timed_batches) == (1, 20, 7)
-    turns = [worker for method, worker in calls if method == "take_turn"]
+    turns = [worker for method, worker in calls if method is RowRunner.time_round]
     assert turns == turns[:2] * 7
     assert turns[0] != turns[1]
     check_schema(saved := json.loads(outcome.saved_as.read_text()))
@@ -70,25 +74,27 @@ def test_bench_adds_the_reference_and_takes_turns(digits, monkeypatch):
 
 
 def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch):
-    monkeypatch.setattr(runner, "_SHORTEST_PART_SECONDS", 1e-9)
+    monkeypatch.setattr(runner, "_MIN_CHUNK_SECONDS", 1e-9)
     images = open_data("digits").split("test")
-    workload = runner.Workload(digits.path, images, images.targets, None)
-    row = runner.RowRunner(workload, RunConfig("ort", CPU, "fp32"), "pillow", digits.path / "onnx/fp32.onnx")
+    spec = SessionSpec(
+        digits.path, RunConfig("ort", CPU, "fp32"), digits.path / "onnx/fp32.onnx", "pillow", images
+    )
+    row = RowRunner(spec, images.targets)
     row.warm_up(QUICK)
     for number in range(QUICK.turns):
-        row.take_turn(number, QUICK)
-    assert list(map(len, row._parts)) == [64, 64, 64, 32, 64, 64, 3]
-    assert row.findings()[0].top_labels().tolist() == demo.json["rows"][0]["top_labels"]
+        row.time_round(number, QUICK)
+    assert list(map(len, row._chunks)) == [64, 64, 64, 32, 64, 64, 3]
+    assert row.measurements()[0].top_labels().tolist() == demo.json["rows"][0]["top_labels"]
 
 
 def test_a_crash_costs_one_row(digits, monkeypatch):
     class CrashesOnTorch(Worker):
-        def __init__(self, factory, workload, config, *rest, **how):
-            super().__init__(factory, workload, config, *rest, **how)
-            self.doomed = config.engine == "torch"
+        def __init__(self, factory, **how):
+            super().__init__(factory, **how)
+            self.doomed = factory.args[0].config.engine == "torch"
 
         def call(self, method, *args):
-            if self.doomed and method == "take_turn" and args[0] == 2:
+            if self.doomed and method is RowRunner.time_round and args[0] == 2:
                 self._process.kill()
             return super().call(method, *args)
 
@@ -139,22 +145,22 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
     alive = []
 
     class FillsTheGpu(contextlib.AbstractContextManager):
-        def __init__(self, _factory, _workload, config, *_, **__):
-            if alive or config.precision == "int8":
+        def __init__(self, factory, **_):
+            if alive or factory.args[0].config.precision == "int8":
                 raise OutOfMemory
             alive.append(self)
 
         def call(self, method, *_):
             (scorer := Scorer(1, None)).add(np.arange(1), np.ones((1, 2)))
-            return {"warm_up": 1.0, "take_turn": [1.0], "findings": (scorer, {})}.get(method)
+            return {"warm_up": 1.0, "time_round": [1.0], "measurements": (scorer, {})}.get(method.__name__)
 
         def __exit__(self, *_):
             alive.clear()
 
     monkeypatch.setattr(schedule, "Worker", FillsTheGpu)
     settings = [RunConfig("ort", DML, precision) for precision in ("fp32", "int8", "fp16")]
-    entries = [schedule.Entry(config, Row.of(config, "pillow")) for config in settings]
-    schedule.measure(entries, Workload(None, None, None, None), QUICK)
+    entries = [PendingRow(config, Row.of(config, "pillow"), artifact="model.onnx") for config in settings]
+    schedule.measure_accuracy_and_speed(entries, Workload(None, None, None, None), QUICK)
     assert [(entry.row.status, entry.row.images) for entry in entries] == [
         ("ok", 1),
         ("failed", None),

@@ -11,7 +11,8 @@ from pipeline.models.zoo import registry
 from pipeline.system import environment
 from pipeline.system.worker import Worker
 from stages.build import build
-from stages.common.context import Inputs, Job
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import BuildOptions, Destination
 from stages.load import LoadOptions, load
 from tests.helpers import colour_folders, needs_tensorrt
@@ -19,7 +20,7 @@ from tests.helpers import colour_folders, needs_tensorrt
 
 @needs_tensorrt
 def test_real_engines_for_each_precision(digits):
-    engines = build(Job(digits))
+    engines = build(Context(digits))
     assert [(engine.precision, engine.reused) for engine in engines] == [
         (p, True) for p in ("fp32", "fp16", "int8")
     ]
@@ -35,12 +36,12 @@ def test_real_engines_for_each_precision(digits):
 
 @needs_tensorrt
 def test_another_batch_size_or_version_gets_its_own_engine(digits, monkeypatch):
-    assert [engine.reused for engine in build(Job(digits), ["fp16"], [32, 2])] == [True, False]
+    assert [engine.reused for engine in build(Context(digits), ["fp16"], [32, 2])] == [True, False]
     real = environment.version
     monkeypatch.setattr(
         environment, "version", lambda name: real(name) and real(name) + ".1" * ("tensorrt" in name)
     )
-    assert not build(Job(digits), ["fp16"])[0].reused
+    assert not build(Context(digits), ["fp16"])[0].reused
 
 
 @needs_tensorrt
@@ -48,7 +49,7 @@ def test_another_batch_size_or_version_gets_its_own_engine(digits, monkeypatch):
 def test_a_graph_that_tensorrt_cannot_read(digits, tmp_path, name, message):
     (digits.path / "empty.onnx").touch()
     with Worker(PlanBuilder) as builder, pytest.raises(PipeError, match=message):
-        builder.call("build", digits.path / name, tmp_path / "plan", BuildSettings(4))
+        builder.call(PlanBuilder.build, digits.path / name, tmp_path / "plan", BuildSettings(4))
     assert not (tmp_path / "plan").exists()
 
 
@@ -70,7 +71,7 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
         str(tmp_path / "model.pt"), LoadOptions(arch, None, data, size, Destination(tmp_path / "out"), args)
     )
     engines = build(
-        Job(bundle, Inputs(make=BuildOptions(search_time=0, optimization_level=0))),
+        Context(bundle, Inputs(build=BuildOptions(search_time=0, optimization_level=0))),
         ["fp32", "tf32", "fp16", "int8"],
         [4],
     )
@@ -91,7 +92,7 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
 @needs_tensorrt
 def test_build_settings_are_kept_and_a_plan_from_elsewhere_is_rebuilt(digits, monkeypatch):
     def built(**make):
-        (engine,) = build(Job(digits, Inputs(make=BuildOptions(**make))), ["fp32"])
+        (engine,) = build(Context(digits, Inputs(build=BuildOptions(**make))), ["fp32"])
         return engine.reused, engine.details["workspace_mib"], engine.details["optimization_level"]
 
     heard = []
@@ -109,4 +110,4 @@ def test_build_settings_are_kept_and_a_plan_from_elsewhere_is_rebuilt(digits, mo
 def test_without_tensorrt_it_says_what_to_install(digits, monkeypatch):
     monkeypatch.setattr(tensorrt_library, "installed", lambda: None)
     with pytest.raises(Unavailable, match="pip install tensorrt"):
-        build(Job(digits))
+        build(Context(digits))

@@ -17,7 +17,7 @@ MANIFEST = Manifest(
     Labels(("chat", "œuf"), ("n1", "n2")),
     Preprocess((8, 9), (0.1, 0.2, 0.3), (1, 1, 1)),
 )
-RECIPE = Provenance({"weights": "abc"}, {"sizes": (1, 2)}, {"torch": "2"})
+RECIPE = Provenance({}, {"sizes": (1, 2)}, {"torch": "2"})
 
 
 def write(bundle, name, text="content"):
@@ -35,19 +35,24 @@ def bundle(tmp_path):
 def test_a_moved_bundle_opens_whole(bundle, tmp_path):
     moved = Bundle(shutil.move(bundle.path, tmp_path / "moved"))
     assert replace(moved.manifest, files={}) == MANIFEST
-    assert moved.is_current("onnx/a", RECIPE)
+    assert moved.is_current("onnx/a", RECIPE.settings)
 
 
-@pytest.mark.parametrize("part", ["inputs", "settings", "tools"])
-def test_a_file_is_stale_once_any_part_of_its_recipe_changes(bundle, part):
-    assert not bundle.is_current("onnx/a", replace(RECIPE, **{part: {"other": "1"}}))
+def test_a_file_is_stale_once_its_settings_or_any_file_behind_it_changes(bundle):
+    for name, source in (("onnx/b", "onnx/a"), ("onnx/c", "onnx/b")):
+        with bundle.writing(name, replace(RECIPE, inputs=bundle.hashes(source))) as (temporary, _):
+            temporary.write_text(name)
+    assert bundle.is_current("onnx/c", RECIPE.settings)
+    assert not bundle.is_current("onnx/c", {"sizes": (1, 3)})
+    write(bundle, "onnx/a", "other content")
+    assert not bundle.is_current("onnx/c", RECIPE.settings)
 
 
 def test_a_file_does_not_count_just_because_it_exists(bundle):
     (bundle.path / "onnx/a").write_text("CONTENT")
     (bundle.path / "onnx/b").write_text("content")
-    assert not bundle.is_current("onnx/a", RECIPE)
-    assert not bundle.is_current("onnx/b", RECIPE)
+    assert not bundle.is_current("onnx/a", RECIPE.settings)
+    assert not bundle.is_current("onnx/b", RECIPE.settings)
     with pytest.raises(BadInput, match="missing or damaged"):
         bundle.verified("onnx/a")
 
@@ -60,7 +65,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(bundle):
 
     with pytest.raises(KeyboardInterrupt):
         fail_halfway()
-    assert Bundle(bundle.path).is_current("onnx/a", RECIPE)
+    assert Bundle(bundle.path).is_current("onnx/a", RECIPE.settings)
     assert [path.name for path in (bundle.path / "onnx").iterdir()] == ["a"]
 
 

@@ -35,7 +35,11 @@ def seven(tmp_path):
 def test_run_with_no_arguments_goes_through_every_stage(demo):
     document = demo.json
     assert len(document["history"]) == 30
-    assert len(document["artifacts"]) == (7 if tensorrt_library.installed() else 4)
+    made = {artifact["path"] for artifact in document["artifacts"]}
+    assert made >= {row["artifact"]["path"] for row in document["rows"] if row["engine"] != "torch"}
+    if not document["environment"]["gpus"]:
+        assert {artifact["target"] for artifact in document["artifacts"]} == {"any", "cpu"}
+        assert {artifact["precision"] for artifact in document["artifacts"]} == {"fp32", "int8"}
     assert all(Path(artifact["path"]).is_file() for artifact in document["artifacts"])
     assert {row["engine"] for row in document["rows"]} >= {"torch", "ort"}
     for row in document["rows"]:

@@ -18,14 +18,16 @@ from pipeline.engines.registry import ENGINES
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 from pipeline.feeds.registry import open_feed
-from pipeline.onnx_io.contract import FP32
+from pipeline.precisions.variants import FP32_ONNX
 from pipeline.profiling.records import Detail
 from pipeline.results.records import Row
+from pipeline.runtime.session import SessionSpec
 from pipeline.system import environment
 from pipeline.system.cuda import driver, memory, monitor
 from pipeline.system.devices import CPU, CUDA, Device, only_visible
 from pipeline.system.worker import Worker
 from stages.bench import runner, schedule
+from stages.bench.rows import PendingRow
 from stages.cli import tables
 from stages.common.options import Timing
 from tests import cuda_double, cuda_engines, tensorrt_double
@@ -65,7 +67,7 @@ class Names:
 @pytest.mark.skipif(tensorrt_library.installed() != "tensorrt_rtx", reason="tensorrt_rtx is not in use")
 def test_the_doubles_names_and_arguments_are_tensorrts():
     with Worker(Names) as worker:
-        assert worker.call("missing") == []
+        assert worker.call(Names.missing) == []
 
 
 def test_the_double_refuses_what_tensorrt_refuses(cuda, digits, monkeypatch):
@@ -74,7 +76,7 @@ def test_the_double_refuses_what_tensorrt_refuses(cuda, digits, monkeypatch):
     driver.make_current(CUDA)
     context = (
         trt.Runtime(logger)
-        .deserialize_cuda_engine((digits.path / FP32.file).read_bytes())
+        .deserialize_cuda_engine((digits.path / FP32_ONNX.file).read_bytes())
         .create_execution_context()
     )
     stream, (source, result) = driver.Stream(), (memory.FromDriver().allocate(4096) for _ in range(2))
@@ -138,7 +140,7 @@ def test_a_graph_that_cannot_be_captured_is_said_so(open_on, engine, how):
 def test_rtx_is_told_to_compile_first_and_to_capture_its_own_graph(cuda, digits, monkeypatch, graphs):
     world = tensorrt_double.install(monkeypatch, cuda, rtx=True)
     engine = ENGINES["trt"].open(
-        RunConfig("trt", CUDA, "fp32", cuda_graphs=graphs), digits, digits.path / FP32.file
+        RunConfig("trt", CUDA, "fp32", cuda_graphs=graphs), digits, digits.path / FP32_ONNX.file
     )
     (config,) = world.configs
     assert config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
@@ -213,15 +215,15 @@ def fake_nvml(monkeypatch, own_pid):
 def test_a_row_is_timed_by_the_gpus_events(cuda, digits, monkeypatch, notes, in_container, memory_mb):
     fake_nvml(monkeypatch, own_pid=-1 if in_container else os.getpid())
     tensorrt_double.install(monkeypatch, cuda)
-    monkeypatch.setattr(schedule, "_hardware", lambda _: "double")
+    monkeypatch.setattr(schedule, "_hardware_name", lambda _: "double")
     images, timing = open_data("digits").split("test").sample(30), Timing(warmup=1, iterations=6, rounds=2)
     row = runner.RowRunner(
-        runner.Workload(digits.path, images, images.targets, 1), TRT, "pillow", digits.path / FP32.file
+        SessionSpec(digits.path, TRT, digits.path / FP32_ONNX.file, "pillow", images, 1), images.targets
     )
     row.warm_up(timing)
-    assert [len(row.take_turn(number, timing)) for number in range(2)] == [3, 3]
-    entry = schedule.Entry(TRT, Row.of(TRT, "pillow"))
-    schedule._fill(entry, *row.findings())
+    assert [len(row.time_round(number, timing)) for number in range(2)] == [3, 3]
+    entry = PendingRow(TRT, Row.of(TRT, "pillow"))
+    schedule._fill_row(entry, *row.measurements())
 
     found = entry.row
     assert found.top1 > 0.9
@@ -232,7 +234,7 @@ def test_a_row_is_timed_by_the_gpus_events(cuda, digits, monkeypatch, notes, in_
     )
     readings = {"sm_clock_mhz": 1410, "memory_clock_mhz": 5001, "power_w": None, "throttled_by": ["heat"]}
     assert found.gpu == {"memory_mb": memory_mb} | readings
-    assert "held down" in notes[-1]
+    assert "throttled" in notes[-1]
     check_schema({"format": 1, "command": "", "rows": [vars(found)]})
     headers = [column.header for table in tables.of_rows([found], 100) for column in table.columns]
     assert {"copy in\nms", "GPU\nMB"} <= set(headers)
@@ -259,22 +261,22 @@ def test_pycuda_gives_the_memory_from_the_primary_context(monkeypatch):
 def test_predict_on_tensorrt_imports_no_torch(digits, tmp_path):
     script = f"""
 import sys, pathlib, pytest
-from pipeline.bundle import Bundle
-from pipeline.cuda import driver
+from pipeline.bundle.store import Bundle
+from pipeline.engines.base import RunConfig
+from pipeline.system.cuda import driver
 from pipeline.system.devices import CUDA
-from pipeline.engines import Setting
 from stages import predict
-from stages.common.exporter import Exporter
-from stages.common.context import Job
+from stages.common.context import Context
 from tests import cuda_double, tensorrt_double
 from tests.helpers import photo
 double, bundle = cuda_double.Driver(), Bundle(pathlib.Path({str(digits.path)!r}))
 driver.bindings = lambda: double
 tensorrt_double.install(pytest.MonkeyPatch(), double)
-predict.artifact_for = lambda *_: type("Plan", (), {{"path": bundle.path / "onnx/fp16.onnx"}})
+context = Context(bundle)
+context.artifacts.for_config = lambda *_: type("Plan", (), {{"path": bundle.path / "onnx/fp16.onnx"}})
 photo(9, 9).save(image := bundle.path / "photo.png")
-way = predict.Way(Setting("trt", CUDA, "fp16"), "pillow")
-(found,) = predict.predict(Exporter(Job(bundle)), predict.Listing([image]), way)
+way = predict.PredictConfig(RunConfig("trt", CUDA, "fp16"), "pillow")
+(found,) = predict.predict(context, predict.ImagePaths([image]), way)
 print(len(found.top), "torch" in sys.modules)
 """
     done = subprocess.run(

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.convert.parity import relative_error
 from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require
@@ -12,13 +11,12 @@ from pipeline.engines.streams import Streams
 from pipeline.errors import Unavailable
 from pipeline.feeds.registry import open_feed
 from pipeline.models import weights
-from pipeline.onnx_io.contract import FP32, OnnxVariant
 from pipeline.onnx_io.ort_session import open_session
+from pipeline.precisions.parity import relative_error
+from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
-from stages.common.artifacts import artifact_for
-from stages.common.context import Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
 from tests import cuda_double, cuda_engines
 from tests.helpers import needs_no_gpu, needs_openvino, pipe
 
@@ -62,7 +60,7 @@ def opened(request, digits, monkeypatch):
         pytest.skip(str(error))
     return (
         config,
-        ENGINES[name].open(config, digits, artifact_for(Exporter(Job(digits)), config).path),
+        ENGINES[name].open(config, digits, Context(digits).artifacts.for_config(config).path),
         None,
     )
 
@@ -107,10 +105,10 @@ def test_contract(opened, digits):
 @pytest.mark.parametrize("engine", ["ort", pytest.param("openvino", marks=needs_openvino)])
 @pytest.mark.parametrize(("streams", "threads", "input_type"), [(3, 3, "uint8"), (2, 4, "float32")])
 def test_streams_give_one_streams_answers_in_order(digits, engine, streams, threads, input_type):
-    dataset, exporter = open_data("digits").split("test"), Exporter(Job(digits))
+    dataset, exporter = open_data("digits").split("test"), Context(digits)
 
     def logits(config):
-        opened = Streams(config, digits, artifact_for(exporter, config).path)
+        opened = Streams(config, digits, exporter.artifacts.for_config(config).path)
         feed = open_feed("pillow", dataset, digits.preprocess, 4, input_type=config.input_type)
         abandoned = opened.infer(feed.batches())
         next(abandoned)
@@ -133,7 +131,10 @@ def test_webgpu_says_what_ran_and_what_fell_to_the_cpu(digits, webgpu):
     def options(form):
         return ENGINES["ort"].open(RunConfig("ort", WEBGPU, "fp32"), digits, digits.path / form.file).options
 
-    assert (options(FP32)["provider"], options(FP32)["cpu_nodes"]) == ("WebGpuExecutionProvider", {})
+    assert (options(FP32_ONNX)["provider"], options(FP32_ONNX)["cpu_nodes"]) == (
+        "WebGpuExecutionProvider",
+        {},
+    )
     partly = options(OnnxVariant("int8", "cpu"))
     assert partly["cpu_nodes"]["QuantizeLinear"] > 5
     assert "fell to the CPU" in partly["note"]
@@ -150,4 +151,4 @@ def test_a_webgpu_row(digits, webgpu, tmp_path):
 @pytest.mark.skipif(not environment.distribution_version("onnxruntime-gpu"), reason="needs onnxruntime-gpu")
 def test_onnx_runtime_may_not_run_on_the_cpu_in_place_of_cuda(digits):
     with pytest.raises(Unavailable, match="CUDAExecutionProvider"):
-        open_session(digits.path / FP32.file, CUDA)
+        open_session(digits.path / FP32_ONNX.file, CUDA)

@@ -13,8 +13,8 @@ from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.models import weights
 from pipeline.system.devices import CPU
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import DataOptions
 from stages.explain import explain, half_precision, int8_layers, steps, suspects
 from tests.helpers import pipe, ruin_range
@@ -23,7 +23,7 @@ DIGITS = open_data("digits").split("test")
 
 
 def test_a_sound_row_gets_no_blame(digits):
-    found = explain(Exporter(Job(digits, Inputs(DataOptions(limit=100)))), RunConfig("ort", CPU, "fp32"))
+    found = explain(Context(digits, Inputs(DataOptions(limit=100))), RunConfig("ort", CPU, "fp32"))
     assert (found.cause, found.remedy, [step.labels_changed for step in found.steps]) == (
         None,
         None,
@@ -67,7 +67,7 @@ def test_an_overflow_of_fp16_is_found_and_its_flag_mends_it(digits, tmp_path):
         block.bn1.bias *= 4e4
         block.conv2.weight /= 4e4
     weights.store(digits, weights.serialize(model.state_dict()))
-    found = explain(Exporter(Job(digits, Inputs(DataOptions(limit=64)))), RunConfig("ort", CPU, "fp16"))
+    found = explain(Context(digits, Inputs(DataOptions(limit=64))), RunConfig("ort", CPU, "fp16"))
     assert (found.cause, found.layers[0].name) == ("precision", "layer2.0.bn1")
     assert "overflows fp16" in found.sentence
     assert found.steps[3].not_finite > 0

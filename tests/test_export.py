@@ -11,23 +11,26 @@ from PIL import Image
 
 from pipeline.bundle import splits
 from pipeline.bundle.store import Bundle
-from pipeline.convert import parity, to_onnx
+from pipeline.convert import to_onnx
 from pipeline.convert.byte_input import take_bytes
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights
-from pipeline.onnx_io.contract import FORMS, FP32, OnnxVariant
 from pipeline.onnx_io.ort_session import open_session
+from pipeline.precisions import parity
+from pipeline.precisions.variants import FP32_ONNX, OnnxVariant, all_variants
 from pipeline.system import environment
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Exporter
+from stages import Classifier
+from stages.common import tunings
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import BuildOptions, DataOptions
 from stages.export import export
 from tests.helpers import colour_folders
 
 
 def remade(bundle, precisions=(), **make):
-    artifacts = export(Job(bundle, Inputs(make=BuildOptions(**make))), precisions)
+    artifacts = export(Context(bundle, Inputs(build=BuildOptions(**make))), precisions)
     return [artifact.path.stem for artifact in artifacts if not artifact.reused]
 
 
@@ -36,7 +39,7 @@ def quantised(bundle, target):
     return graph, {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
 
 
-@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("form", all_variants(), ids=str)
 def test_each_file_stands_alone_and_takes_any_batch(digits, form, tmp_path):
     alone = shutil.copy(digits.path / form.file, tmp_path / "alone.onnx")
     session = open_session(alone)
@@ -52,10 +55,12 @@ def test_each_file_stands_alone_and_takes_any_batch(digits, form, tmp_path):
 @pytest.mark.parametrize("order", ["rgb", "bgr"])
 def test_a_uint8_file_takes_the_pictures_themselves(digits, order):
     preprocess = replace(digits.preprocess, mean=(0.1, 0.3, 0.6), std=(0.2, 0.4, 0.3), channel_order=order)
-    model = onnx.load(digits.path / FP32.file)
+    model = onnx.load(digits.path / FP32_ONNX.file)
     take_bytes(model, preprocess)
     pictures = np.random.default_rng(0).integers(0, 256, (5, 8, 8, 3), np.uint8)
-    (expected,) = open_session(digits.path / FP32.file).run(None, {"images": preprocess.normalize(pictures)})
+    (expected,) = open_session(digits.path / FP32_ONNX.file).run(
+        None, {"images": preprocess.normalize(pictures)}
+    )
     (logits,) = open_session(model.SerializeToString()).run(None, {"images": pictures})
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 
@@ -88,8 +93,35 @@ def test_only_what_is_stale_is_remade(digits, tmp_path, monkeypatch):
     assert remade(digits) == []
     real = environment.version
     monkeypatch.setattr(environment, "version", lambda name: "99" if name == "onnxruntime" else real(name))
-    assert remade(digits) == ["int8-cpu", "int8-tensorrt"]
+    assert remade(digits) == []
     assert remade(digits, ["fp32"], force=True) == ["fp32"]
+
+
+def test_int8_outlives_an_fp32_file_that_is_exported_again_with_other_bytes(digits, monkeypatch):
+    def as_a_newer_torch_would(*arguments):
+        model = real(*arguments)
+        model.producer_version = "99"
+        return model
+
+    real = to_onnx.to_onnx
+    monkeypatch.setattr(to_onnx, "to_onnx", as_a_newer_torch_would)
+    before = digits.hashes(FP32_ONNX.file)
+    (digits.path / FP32_ONNX.file).unlink()
+    assert remade(digits, ["int8"]) == []
+    assert not (digits.path / FP32_ONNX.file).exists()
+    assert remade(digits) == ["fp32"]
+    assert digits.hashes(FP32_ONNX.file) != before
+    assert remade(digits) == []
+    assert len(tunings.current(Context(digits))) == 1
+
+
+def test_a_store_that_may_not_build_says_what_is_missing(digits):
+    variant = OnnxVariant("int8", "cpu")
+    assert Context(digits, may_build=False).artifacts.onnx(variant).reused
+    (digits.path / variant.file).unlink()
+    with pytest.raises(Unavailable, match=r"int8-cpu\.onnx is missing .* `pipe export .* --precision int8"):
+        Classifier.open(digits.path, precision="int8", device="cpu", build=False)
+    assert not (digits.path / variant.file).exists()
 
 
 def digit_files(folder):
@@ -120,35 +152,35 @@ def test_new_weights_or_preprocessing_make_every_file_stale(digits, monkeypatch)
 
 
 def test_scoring_other_data_keeps_the_int8_file(digits, tmp_path):
-    job = Job(digits, Inputs(DataOptions(str(colour_folders(tmp_path / "other", 5)))))
-    assert Exporter(job).onnx(OnnxVariant("int8", "cpu")).reused
+    job = Context(digits, Inputs(DataOptions(str(colour_folders(tmp_path / "other", 5)))))
+    assert job.artifacts.onnx(OnnxVariant("int8", "cpu")).reused
 
 
 def test_a_wrong_file_is_not_kept(digits, monkeypatch):
-    wrong = onnx.load(digits.path / FP32.file)
+    wrong = onnx.load(digits.path / FP32_ONNX.file)
     head = next(tensor for tensor in wrong.graph.initializer if tensor.name == "linear.weight")
     head.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(head) * np.float32(1.01), head.name))
     monkeypatch.setattr(to_onnx, "to_onnx", lambda *_: wrong)
-    with pytest.raises(CheckFailed, match="off the reference's by"):
+    with pytest.raises(CheckFailed, match="differ from the reference's by"):
         remade(digits, ["fp32"], force=True)
-    assert Bundle(digits.path).is_intact(FP32.file)
+    assert Bundle(digits.path).is_intact(FP32_ONNX.file)
     assert not list((digits.path / "onnx").glob(".*"))
 
 
 def test_a_fixed_batch_size_fails_the_check(digits, tmp_path):
-    fixed = onnx.load(digits.path / FP32.file)
+    fixed = onnx.load(digits.path / FP32_ONNX.file)
     images = np.ones((4, 3, 8, 8), np.float32)
-    (logits,) = open_session(digits.path / FP32.file).run(None, {"images": images})
+    (logits,) = open_session(digits.path / FP32_ONNX.file).run(None, {"images": images})
     fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 4
     onnx.save(fixed, tmp_path / "fixed.onnx")
     with pytest.raises(CheckFailed, match="does not run"):
-        parity.check(tmp_path / "fixed.onnx", FP32, images, logits)
+        parity.check(tmp_path / "fixed.onnx", FP32_ONNX, images, logits)
 
 
 def test_int8_is_never_calibrated_on_nothing(digits, notes):
     files = {name: record for name, record in digits.manifest.files.items() if name != splits.CALIBRATION}
     digits.update(data=None, files=files)
-    assert [artifact.precision for artifact in export(Job(digits))] == ["fp32", "fp16"]
+    assert [artifact.precision for artifact in export(Context(digits))] == ["fp32", "fp16"]
     assert "Left out int8" in notes[0]
     for calibration in (None, "fake"):
         with pytest.raises(BadInput, match="--calibration"):
@@ -163,18 +195,18 @@ def test_int8_is_remade_from_the_very_images_or_not_at_all(digits, tmp_path):
 
     Image.new("RGB", (8, 8)).save(folder / "added.png")
     (digits.path / form.file).unlink()
-    assert not Exporter(Job(digits, other_data)).onnx(form).reused
+    assert not Context(digits, other_data).artifacts.onnx(form).reused
     assert digits.hashes(splits.CALIBRATION, form.file) == before
 
     for image in folder.glob("[0-2]*.png"):
         image.unlink()
     (digits.path / form.file).unlink()
     with pytest.raises(Unavailable, match="no longer all in"):
-        Exporter(Job(digits, other_data)).onnx(form)
+        Context(digits, other_data).artifacts.onnx(form)
 
 
 def test_only_labelled_data_becomes_the_bundles_own(digits):
     digits.update(data=None)
     for name, remembered in (("fake", None), ("digits", "digits")):
-        assert all(artifact.reused for artifact in export(Job(digits, Inputs(DataOptions(name)))))
+        assert all(artifact.reused for artifact in export(Context(digits, Inputs(DataOptions(name)))))
         assert digits.manifest.data == remembered

@@ -26,13 +26,13 @@ from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, PipeError
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
-from pipeline.onnx_io.contract import FP32
+from pipeline.precisions.variants import FP32_ONNX
 from pipeline.results import result_files, tuning
 from pipeline.system.worker import Worker
 from stages import bench
-from stages.bench import stage as bench_stage
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Exporter
+from stages.common.artifacts import ArtifactStore
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import BuildOptions, DataOptions, Destination, RowFilter, RunOptions, Timing
 from stages.export import export
 from stages.load import LoadOptions, load
@@ -54,7 +54,7 @@ def small(tmp_path, monkeypatch):
 
 def stages(out):
     bundle = load("m.onnx", LoadOptions(labels="data", data="data", destination=Destination(out)))
-    made = export(Job(bundle, Inputs(make=BuildOptions(search_time=0))))
+    made = export(Context(bundle, Inputs(build=BuildOptions(search_time=0))))
     targets, labels = made_up.truth(20)
     result_files.save(bundle, made_up.result(targets, made_up.row("ort fp32", labels, 100)))
     return {each.path.name: each.sha256 for each in made}
@@ -167,10 +167,10 @@ def test_two_commands_on_one_bundle_make_each_file_once(small, tmp_path):
 
 
 def test_a_command_stops_if_its_model_is_replaced_under_it(small):
-    exporter = Exporter(Job(small))
+    exporter = Context(small)
     load(classifier("m.onnx"), LoadOptions(destination=Destination(small.path, overwrite=True)))
     with pytest.raises(BadInput, match="Another command changed the model"):
-        exporter.onnx(FP32)
+        exporter.artifacts.onnx(FP32_ONNX)
     assert list(Bundle(small.path).manifest.files) == [FOREIGN_ONNX]
 
 
@@ -192,7 +192,7 @@ def test_a_read_only_bundle_is_benchmarked_and_left_as_it_was(small, monkeypatch
         touch(path)
 
     monkeypatch.setattr(Path, "touch", refusing)
-    job = Job(workspace.open_bundle(small.path), Inputs(DataOptions(feeds=("pillow",))))
+    job = Context(workspace.open_bundle(small.path), Inputs(DataOptions(feeds=("pillow",))))
     done = bench.bench(job, ORT, Timing(1, 2, 2))
     assert (done.result.rows[0].top1, done.error, sorted(small.path.rglob("*"))) == (1, None, before)
     assert "is read-only" in notes[0]
@@ -203,7 +203,7 @@ def test_a_damaged_file_is_remade_or_named(digits, notes):
     for name in digits.manifest.files:
         if name.startswith(("results/", "tuning/", "onnx/fp16")):
             (digits.path / name).write_bytes((digits.path / name).read_bytes()[:-2] + b"  ")
-    assert not export(Job(digits), ["fp16"])[0].reused
+    assert not export(Context(digits), ["fp16"])[0].reused
     assert (tuning.stored(digits), result_files.newest_in(digits)) == ([], None)
     assert [Path(note.split()[0]).parent.name for note in notes if "damaged" in note] == ["tuning", "results"]
     (digits.path / "weights.safetensors").write_bytes(b"x")
@@ -225,10 +225,13 @@ def test_a_bundle_cannot_make_pipe_fetch_or_open_other_files(digits, architectur
 
 
 def test_nothing_is_written_or_deleted_through_a_link(small, tmp_path):
-    export(Job(small), ["fp32"])
+    export(Context(small), ["fp32"])
     shutil.move(small.path / "onnx", outside := tmp_path / "outside")
     (small.path / "onnx").symlink_to(outside)
-    for action in (lambda: export(Job(small), ["fp16"]), lambda: Bundle.create(small.path, small.manifest)):
+    for action in (
+        lambda: export(Context(small), ["fp16"]),
+        lambda: Bundle.create(small.path, small.manifest),
+    ):
         with pytest.raises(BadInput, match="leads out of the bundle"):
             action()
     assert [path.name for path in outside.iterdir()] == ["fp32.onnx"]
@@ -245,22 +248,22 @@ class Slow:
 
 def test_a_hung_process_times_out_and_a_busy_one_does_not():
     with Worker(Slow) as worker:
-        worker._patience = 1.5  # only now, since starting it takes as long
-        assert worker.call("work", 2, True) == "done"
-        with pytest.raises(PipeError, match=r"no sign of life for 1\.5 s"):
-            worker.call("work", 60, False)
+        worker._timeout = 1.5  # only now, since starting it takes as long
+        assert worker.call(Slow.work, 2, True) == "done"
+        with pytest.raises(PipeError, match=r"did not respond for 1\.5 s"):
+            worker.call(Slow.work, 60, False)
 
 
 def test_a_hung_row_fails_alone(small, tmp_path, monkeypatch):
-    export(Job(small), ["fp32", "fp16"])
-    hung, real = tmp_path / "hung.onnx", bench_stage.artifact_for
+    export(Context(small), ["fp32", "fp16"])
+    hung, real = tmp_path / "hung.onnx", ArtifactStore.for_config
     os.mkfifo(hung)  # opening it waits for ever
     monkeypatch.setattr(
-        bench_stage,
-        "artifact_for",
+        ArtifactStore,
+        "for_config",
         lambda *given: replace(real(*given), path=hung) if given[1].precision == "fp16" else real(*given),
     )
-    job = Job(small, Inputs(DataOptions(feeds=("pillow",))))
+    job = Context(small, Inputs(DataOptions(feeds=("pillow",))))
     done = bench.evaluate(job, replace(ORT, precisions=("fp16", "fp32")), RowFilter(timeout=6))
     assert [row.status for row in done.result.rows] == ["failed", "ok"]
     assert "longer --timeout" in done.result.rows[0].reason
@@ -268,7 +271,7 @@ def test_a_hung_row_fails_alone(small, tmp_path, monkeypatch):
 
 def test_a_batch_that_cannot_fit_fails_its_row_at_once(small):
     small.update(preprocess=replace(small.preprocess, size=(8192, 8192)))
-    (row,) = bench.evaluate(Job(small), replace(ORT, batch_sizes=(65536,))).result.rows
+    (row,) = bench.evaluate(Context(small), replace(ORT, batch_sizes=(65536,))).result.rows
     assert (row.status, "smaller --batch-size" in row.reason) == ("failed", True)
 
 
@@ -290,14 +293,14 @@ def test_any_bundle_opens_as_it_was_saved(names, mean, anything, content):
         names[0],
         names[1],
     )
-    recipe = Provenance({"a": "b"}, anything)
+    recipe = Provenance({}, anything)
     with tempfile.TemporaryDirectory() as folder:
         with Bundle.create(Path(folder, "a"), manifest).writing("onnx/x", recipe) as (temporary, details):
             temporary.write_bytes(content)
             details |= anything
         moved = Bundle(Path(shutil.move(Path(folder, "a"), Path(folder, "b"))))
         assert replace(moved.manifest, files={}) == manifest
-        assert (moved.is_current("onnx/x", recipe), moved.manifest.files["onnx/x"].details) == (
+        assert (moved.is_current("onnx/x", recipe.settings), moved.manifest.files["onnx/x"].details) == (
             True,
             anything,
         )

@@ -11,7 +11,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.zoo import registry
-from stages.common.context import Job
+from stages.common.context import Context
 from stages.common.options import Destination
 from stages.train import train
 from tests.helpers import choosing, photo, pipe
@@ -59,7 +59,7 @@ def test_what_trained_the_first_bundle_is_not_scored_after_the_folder_grows(colo
     for number in range(9):
         photo(16, 16, number).save(tmp_path / f"colours/blue/0-{number}.png")
     second = tuned(colours, first.path)
-    assert splits.recorded(first, splits.TRAINING).isdisjoint(Job(second).held_out.digests)
+    assert splits.recorded(first, splits.TRAINING).isdisjoint(Context(second).data.test_set.digests)
 
 
 def test_the_same_command_resumes_a_fine_tuning_and_another_model_does_not(colours, digits):

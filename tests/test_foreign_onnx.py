@@ -11,11 +11,11 @@ from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import BadInput, Unavailable
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.measure.accuracy import log_softmax
-from pipeline.onnx_io.contract import FP32
 from pipeline.onnx_io.ort_session import open_session
+from pipeline.precisions.variants import FP32_ONNX
 from stages.build import build
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import BuildOptions
 from stages.export import export
 from stages.load import LoadOptions, load
@@ -67,7 +67,7 @@ def assert_same_probabilities(bundle, kind):
         ]
     )
     Path("m.data").unlink(missing_ok=True)
-    (logits,) = open_session(Exporter(Job(bundle)).onnx(FP32).path).run(
+    (logits,) = open_session(Context(bundle).artifacts.onnx(FP32_ONNX).path).run(
         ["logits"], {"images": bundle.preprocess.normalize(pictures)}
     )
     expected = theirs if kind.get("end") else np.exp(log_softmax(theirs))
@@ -83,7 +83,9 @@ def test_it_gives_its_own_probabilities_and_is_narrowed_like_any_other(name, tmp
     )
     assert_same_probabilities(bundle, kind)
     assert not [note for note in notes if "an image at a time" in note]
-    job = Job(bundle, Inputs(make=BuildOptions(str(colour_folders(tmp_path / "data", 10)), search_time=0)))
+    job = Context(
+        bundle, Inputs(build=BuildOptions(str(colour_folders(tmp_path / "data", 10)), search_time=0))
+    )
     made = export(job)
     assert [each.precision for each in made] == ["fp32", "fp16", "int8", "int8"]
     assert all(each.details["check"]["relative_error"] < 0.2 for each in made)
@@ -92,7 +94,7 @@ def test_it_gives_its_own_probabilities_and_is_narrowed_like_any_other(name, tmp
 
 
 def logits_of(bundle):
-    session = open_session(Exporter(Job(bundle)).onnx(FP32).path)
+    session = open_session(Context(bundle).artifacts.onnx(FP32_ONNX).path)
     return session.run(None, {"images": bundle.preprocess.normalize(PICTURES)})[0]
 
 
@@ -136,7 +138,7 @@ def test_a_class_token_is_freed_from_the_batch_size(notes):
 
     model, images = timm.create_model("test_vit", img_size=32, depth=1).eval(), torch.randn(3, 3, 32, 32)
     torch.onnx.export(model, (images[:1],), "m.onnx", dynamo=False)
-    session = open_session(Exporter(Job(load("m.onnx", LoadOptions()))).onnx(FP32).path)
+    session = open_session(Context(load("m.onnx", LoadOptions())).artifacts.onnx(FP32_ONNX).path)
     assert not [note for note in notes if "an image at a time" in note]
     np.testing.assert_allclose(
         session.run(None, {"images": images.numpy()})[0], model(images).detach(), atol=1e-4
@@ -149,7 +151,7 @@ def test_a_batch_size_that_cannot_be_freed_runs_an_image_at_a_time(notes):
     assert "an image at a time" in notes[0]
     assert_same_probabilities(bundle, kind)
     with pytest.raises(Unavailable, match="no weights that can be put in fp16"):
-        export(Job(bundle), ["fp16"])
+        export(Context(bundle), ["fp16"])
 
 
 def test_onnx_runtime_is_the_reference_and_torch_is_never_imported(tmp_path):
@@ -193,7 +195,7 @@ def test_onnx_runtime_is_the_reference_and_torch_is_never_imported(tmp_path):
 
 
 def test_pipes_own_file_brings_its_labels_and_preprocessing(digits, notes):
-    bundle = load(str(digits.path / FP32.file), LoadOptions())
+    bundle = load(str(digits.path / FP32_ONNX.file), LoadOptions())
     assert (bundle.preprocess, bundle.manifest.labels, notes) == (
         digits.preprocess,
         digits.manifest.labels,
@@ -283,7 +285,7 @@ def test_the_model_zoos_mnist_gives_its_published_outputs(real_data, tmp_path):
         expected.append(scores[0])
     bundle = load(str(folder / "model.onnx"), LoadOptions(preprocess=PreprocessChanges(pixel_range=255)))
     pictures = np.stack([Image.open(f"{number}.png").convert("RGB") for number in range(3)])
-    (logits,) = open_session(Exporter(Job(bundle)).onnx(FP32).path).run(
+    (logits,) = open_session(Context(bundle).artifacts.onnx(FP32_ONNX).path).run(
         None, {"images": bundle.preprocess.normalize(pictures)}
     )
     np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-2)

@@ -9,7 +9,6 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from pipeline.convert.parity import relative_error
 from pipeline.convert.to_onnx import to_onnx
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
@@ -20,6 +19,7 @@ from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.search import Search
 from pipeline.measure.budget import AccuracyEstimator
 from pipeline.onnx_io.ort_session import open_session
+from pipeline.precisions.parity import relative_error
 from tests.helpers import needs_openvino, pipe
 
 PLAIN = Int8Recipe(equalise="none", rounding="nearest", correct_bias=False)

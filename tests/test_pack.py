@@ -25,7 +25,7 @@ from pipeline.images.reading import read_image, walk_images
 from pipeline.results import result_files
 from pipeline.system import environment
 from stages import Classifier, pack_model
-from stages.common.exporter import Artifact
+from stages.common.artifacts import Artifact
 from stages.pack import standalone, triton
 from tests.helpers import digit_files, needs_dali, needs_openvino, photo, pipe
 

@@ -18,7 +18,7 @@ from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import weights
 from pipeline.models.zoo.patchvae import Design, PatchVae
 from stages.build import build
-from stages.common.context import Job
+from stages.common.context import Context
 from stages.common.options import Destination
 from stages.export import export
 from stages.train import TrainOptions, progress, train
@@ -109,7 +109,7 @@ def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_pa
     assert np.corrcoef(originals.ravel(), rebuilt.ravel())[0, 1] > 0.8
     assert Image.open(parent.path / "results/parts.png").size == (5 * 66, 6 * 66)
     with pytest.raises(BadInput, match="only pretrained"):
-        Job(parent)
+        Context(parent)
     assert workspace.newest_bundle() is None
 
     bundle = train(
@@ -119,7 +119,7 @@ def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_pa
     trunks = (weights.restore(each).features.state_dict() for each in (parent, bundle))
     torch.testing.assert_close(*trunks, atol=0, rtol=0)
     assert splits.recorded(bundle, splits.INHERITED) == splits.recorded(parent, splits.TRAINING)
-    made = export(job := Job(bundle))
+    made = export(job := Context(bundle))
     assert [each.details["check"]["agreement"] for each in made] == [1] * 4
     if tensorrt_library.installed():
         assert build(job, ["int8"])[0].details["tensors"][1]["shape"] == [-1, 3]

@@ -13,8 +13,7 @@ from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.onnx_io import ort_session
 from pipeline.results.records import Row
 from pipeline.system import devices, environment, installation
-from stages import run
-from stages.bench import plan
+from stages.bench import selection
 from stages.common.options import RunOptions
 
 
@@ -36,10 +35,10 @@ def rows_on(monkeypatch):
         )
         with monkeypatch.context() as during:
             during.setattr(sys, "platform", "win32" if "windows" in machine else "linux")
-            found = plan.candidates(RunOptions(**named), everything=everything, with_int8=True)
+            found = selection.select_configs(RunOptions(**named), everything=everything)
         return ", ".join(
             f"{c.config.engine} {c.config.device} {c.config.precision}"
-            + ("?" if unsupported_reason(c.config) else "!" * c.demanded)
+            + ("?" if unsupported_reason(c.config) else "!" * c.is_required)
             for c in found
         )
 
@@ -120,14 +119,3 @@ def test_all_lists_what_cannot_run_but_does_not_demand_it(rows_on):
 )
 def test_a_row_gives_back_its_setting(config):
     assert Row.of(config, "simd").config == config
-
-
-def test_run_builds_no_engine_for_a_device_that_was_not_named(monkeypatch):
-    monkeypatch.setattr(tensorrt_library, "target", lambda _: "any")
-    named = [(), ("auto",), ("cpu", "cuda:1"), ("cpu",)]
-    assert [str(run._gpu_to_build_for(RunOptions(devices=each))) for each in named] == [
-        "cuda",
-        "cuda",
-        "cuda:1",
-        "None",
-    ]

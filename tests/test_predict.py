@@ -12,8 +12,7 @@ from pipeline.engines.base import RunConfig
 from pipeline.results import result_files, tuning
 from pipeline.system.devices import CPU
 from stages import predict
-from stages.common.context import Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
 from tests.helpers import pipe
 
 
@@ -57,7 +56,7 @@ def test_a_folder_is_listed_as_it_is_needed(digits, folder, monkeypatch):
     later = folder / "later"
     later.mkdir()
     way = predict.PredictConfig(RunConfig("ort", CPU, "fp32", 3, streams=2), "pillow")
-    found = predict.predict(Exporter(Job(digits)), predict.Listing([folder]), way)
+    found = predict.predict(Context(digits), predict.ImagePaths([folder]), way)
     first = next(found)
     Image.open(first.image).save(later / f"new-{first.image[-5]}.png")
     rest = list(found)
@@ -71,7 +70,7 @@ def test_a_tuning_that_was_scored_as_lost_is_not_used(digits, folder, notes):
     result = result_files.newest_in(digits).result
     next(row for row in result.rows if row.tuned).verdict = "lost"
     result_files.save(digits, result)
-    assert not predict.choose_way(Exporter(Job(digits)), None, predict.Listing([folder])).tuned
+    assert not predict.choose_config(Context(digits), None, predict.ImagePaths([folder])).tuned
     assert "lost accuracy" in notes[0]
 
 
@@ -82,5 +81,5 @@ def test_the_tuning_is_used_where_it_pays(digits, folder, startup, named, expect
     (found,) = tuning.stored(digits)
     tuning.store(digits, replace(found, startup_s=startup, fed_images_per_s=100))
     config = RunConfig("ort", CPU, "fp32") if named else None
-    way = predict.choose_way(Exporter(Job(digits)), config, predict.Listing([folder]))
+    way = predict.choose_config(Context(digits), config, predict.ImagePaths([folder]))
     assert (way.tuned, way.config == found.config) == (expected, expected)

@@ -16,7 +16,8 @@ from pipeline.bundle.manifest import WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from stages.bench import evaluate
-from stages.common.context import Inputs, Job
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import DataOptions, RunOptions
 from stages.train import train
 from tests.helpers import ROOT, Finished, choosing, interrupt, outcome, pipe
@@ -34,7 +35,7 @@ def test_one_rank_speaks_and_validation_counts_each_image_once(two_ranks):
     bundle = Bundle(Path(two_ranks.json["bundle"]))
     assert list(bundle.path.parent.iterdir()) == [bundle.path]
     best = two_ranks.json["history"][bundle.manifest.training["best_epoch"] - 1]
-    job = Job(bundle, Inputs(DataOptions(split="val", feeds=("pillow",))))
+    job = Context(bundle, Inputs(DataOptions(split="val", feeds=("pillow",))))
     (row,) = evaluate(job, RunOptions(("torch",), ("cpu",), ("fp32",))).result.rows
     assert (row.images, row.top1, row.loss) == (
         181,

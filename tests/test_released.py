@@ -18,6 +18,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.results import result_files
 from pipeline.results.tuning import Tuning
+from pipeline.system import environment
 from stages.cli.app import app_for
 from tests.helpers import check_schema
 
@@ -47,6 +48,21 @@ def test_its_model_gives_the_labels_that_its_result_recorded(bundle):
     classifier = stages.Classifier.open(bundle.path, precision="int8", device="cpu")
     found = classifier.logits(open_data("digits").split("test").images).argmax(1)
     assert (found == old.row("ort-cpu-int8-b32-pillow").top_labels).mean() > 0.98  # CPUs round differently
+
+
+def test_its_files_are_run_as_they_are_after_every_package_is_upgraded(bundle, monkeypatch):
+    real = environment.version
+    monkeypatch.setattr(pipeline, "__version__", "99.0")
+    monkeypatch.setattr(environment, "version", lambda name: real(name) and "99.0")
+    bundle.update(data=None)
+    before = {path: path.read_bytes() for path in bundle.path.rglob("*") if path.is_file()}
+
+    images = open_data("digits").split("test").images
+    recorded = result_files.newest_in(bundle).result.row("ort-cpu-int8-b32-pillow").top_labels
+    for precision in ("fp32", "int8"):
+        classifier = stages.Classifier.open(bundle.path, precision=precision, device="cpu")
+        assert (classifier.logits(images).argmax(1) == recorded).mean() > 0.98
+    assert {path: path.read_bytes() for path in bundle.path.rglob("*") if path.is_file()} == before
 
 
 def test_its_run_resumes(bundle):

@@ -13,7 +13,7 @@ from pipeline.bundle.manifest import LAST, WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, Stopped
 from pipeline.images.preprocessing import PreprocessChanges
-from stages.common.context import Job
+from stages.common.context import Context
 from stages.common.options import Destination
 from stages.train import TrainOptions, session, train
 from tests.helpers import FEEDS, choosing, interrupt, needs_gpu, outcome, photo, pipe
@@ -62,7 +62,7 @@ def test_every_feed_resumes_within_an_epoch(colours, feed, notes):
     expected = outcome(train(options).path)
     with ctrl_c("Epoch 2", 2):
         train(options)
-    Job(workspace.open_bundle(None))
+    Context(workspace.open_bundle(None))
     assert "only 1 of its 3 epochs" in notes[-1]
     with ctrl_c("Validating epoch 2", 0):
         train(RESUME)
@@ -120,7 +120,7 @@ def test_a_bundle_with_no_finished_epoch_says_so(colours):
     with ctrl_c("Epoch 1", 1):
         train(colours)
     with pytest.raises(BadInput, match="no epoch has finished"):
-        Job(workspace.newest_bundle(with_weights=False))
+        Context(workspace.newest_bundle(with_weights=False))
 
 
 def test_a_run_can_be_lengthened_and_its_data_moved(colours, tmp_path):

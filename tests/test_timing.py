@@ -21,15 +21,14 @@ from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import IMAGENET, PreprocessChanges
 from pipeline.models.zoo import cifar_resnet
 from pipeline.profiling.records import Detail
+from pipeline.runtime.session import EngineSession, SessionSpec
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
 from stages import profile
 from stages.bench_train import Trials, steps
-from stages.common.artifacts import artifact_for
-from stages.common.context import Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
 from stages.common.options import Destination, Timing
 from stages.load import LoadOptions, load
 from tests.helpers import colour_folders, needs_gpu, needs_openvino, pipe
@@ -176,13 +175,13 @@ class Planted(nn.Module):
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     out = Destination(tmp_path_factory.mktemp("planted"))
-    return Exporter(
-        Job(load(Planted(), LoadOptions(preprocess=PreprocessChanges(size=(32, 32)), destination=out)))
+    return Context(
+        Context(load(Planted(), LoadOptions(preprocess=PreprocessChanges(size=(32, 32)), destination=out)))
     )
 
 
 @pytest.mark.parametrize(
-    "setting",
+    "config",
     [
         RunConfig("torch", CPU, "fp32", 8),
         RunConfig("ort", CPU, "fp32", 8),
@@ -193,10 +192,12 @@ def planted(tmp_path_factory):
 )
 def test_a_planted_slow_layer_comes_first(planted, tmp_path, config):
     config, images = replace(config, profiled=True, cuda_graphs=False), open_data("fake").first_of()
-    runner = profile._Inference(
-        config, planted.bundle.path, artifact_for(planted, config).path, "pillow", images
+    session = EngineSession(
+        SessionSpec(planted.bundle.path, config, planted.artifacts.for_config(config).path, "pillow", images)
     )
-    found = runner.profile(profile.ProfileOptions(Detail(3, shapes=True), 1, tmp_path / "trace.json"))
+    found = profile._inference(
+        session, profile.ProfileOptions(Detail(3, shapes=True), 1, tmp_path / "trace.json")
+    )
     slowest = found.operators[0]
     assert (slowest.layer, "conv" in slowest.kind.lower(), slowest.calls) == ("slow", True, 1)
     if config.engine != "openvino":

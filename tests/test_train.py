@@ -16,7 +16,8 @@ from pipeline.feeds import device_cache
 from pipeline.models.zoo import cifar_resnet
 from pipeline.training.loop import Trainer
 from stages.bench import evaluate
-from stages.common.context import Inputs, Job
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import DataOptions, Destination, RunOptions
 from stages.train import TrainOptions, train
 from tests.helpers import FEEDS, choosing, colour_folders, needs_gpu, pipe
@@ -52,7 +53,7 @@ def test_learns_under_other_settings(colours, chosen, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_compiled_model_learns_and_is_stored_under_its_own_keys(colours, device):
     bundle = train(replace(colours, compile=True, device=device))
-    (row,) = evaluate(Job(bundle), RunOptions(("torch",), ("cpu",), ("fp32",))).result.rows
+    (row,) = evaluate(Context(bundle), RunOptions(("torch",), ("cpu",), ("fp32",))).result.rows
     assert row.top1 == 1
 
 
@@ -66,7 +67,7 @@ def test_a_seed_gives_the_same_weights(colours):
 def test_the_bundle_holds_the_best_epoch(digits):
     history = digits.manifest.training["history"]
     best = max(history, key=lambda epoch: (round(epoch["val_balanced_top1"], 9), epoch["epoch"]))
-    job = Job(digits, Inputs(DataOptions(split="val")))
+    job = Context(digits, Inputs(DataOptions(split="val")))
     (row,) = evaluate(job, RunOptions(("ort",), ("cpu",), ("fp32",))).result.rows
     assert (row.top1, row.loss) == pytest.approx((best["val_top1"], best["val_loss"]), abs=2e-3)
 

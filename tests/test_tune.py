@@ -9,21 +9,23 @@ from pipeline.errors import CheckFailed, PipeError
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
 from pipeline.results import tuning
+from pipeline.runtime.session import EngineSession
 from pipeline.system import cgroups, environment
 from pipeline.system.devices import CPU
 from stages import tune
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Exporter
+from stages.common import tunings
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import BuildOptions, RunOptions, TuneOptions
-from stages.tune.race import Race
-from stages.tune.space import Choice, Space
+from stages.tune.search import Search
+from stages.tune.space import Candidate, SearchSpace
 from tests.helpers import pipe
 
 ORT = RunOptions(("ort",), ("cpu",))
 
 
-def choice(batch_size):
-    return Choice(RunConfig("ort", CPU, "fp32", batch_size), "pillow")
+def candidate(batch_size):
+    return Candidate(RunConfig("ort", CPU, "fp32", batch_size), "pillow")
 
 
 class Pretender:
@@ -36,9 +38,9 @@ class Pretender:
         if self.size == 666:
             raise PipeError("It crashed.")
 
-    def call(self, method, _seconds):
+    def call(self, method, *_):
         Pretender.speed *= 0.9
-        return [self.size / 1000] if method == "durations" else self.size * Pretender.speed
+        return [self.size / 1000] if method is EngineSession.batch_latencies else self.size * Pretender.speed
 
     def close(self):
         pass
@@ -46,24 +48,24 @@ class Pretender:
 
 def winner(sizes, max_latency=None, refused=(), deadline=math.inf):
     def refuse(trial):
-        return "It loses accuracy." if trial.choice.config.batch_size in refused else None
+        return "It loses accuracy." if trial.candidate.config.batch_size in refused else None
 
-    with Race(Pretender, refuse, True, max_latency, 0, deadline) as race:
-        race.run(list(map(choice, sizes)))
-    return race.leader.choice.config.batch_size, race
+    with Search(Pretender, refuse, True, max_latency, 0, deadline) as search:
+        search.try_candidates(list(map(candidate, sizes)))
+    return search.best.candidate.config.batch_size, search
 
 
 def test_the_fastest_that_is_allowed_wins():
     assert winner([10, 666, 80, 20, 40, 5])[0] == 80
     assert winner([10, 80, 20, 40, 5], refused=[80])[0] == 40
     assert winner([80, 40, 10, 20], max_latency=25)[0] == 20
-    size, race = winner([80, 40], max_latency=25)
-    assert (size, race.is_too_slow(race.leader)) == (40, True)
+    size, search = winner([80, 40], max_latency=25)
+    assert (size, search.is_too_slow(search.best)) == (40, True)
 
 
 def test_past_the_deadline_it_tries_only_until_one_can_be_used():
-    size, race = winner([666, 10, 20, 80], refused=[10], deadline=0)
-    assert (size, [trial.reason for trial in race.trials.values()]) == (
+    size, search = winner([666, 10, 20, 80], refused=[10], deadline=0)
+    assert (size, [trial.rejection for trial in search.trials.values()]) == (
         20,
         ["It crashed.", "It loses accuracy.", None],
     )
@@ -75,8 +77,8 @@ def test_the_search_keeps_to_what_is_named(monkeypatch):
     photos = Preprocess((224, 224), (0, 0, 0), (1, 1, 1))
 
     def around(named, for_throughput=True):
-        space = Space(named, ("pillow",), photos, ("int8",), for_throughput, starts_small=False)
-        (start,) = space.starts()
+        space = SearchSpace(named, ("pillow",), photos, ("int8",), for_throughput, has_latency_limit=False)
+        (start,) = space.starting_points()
         return {
             (c.config.batch_size, c.config.threads, c.config.streams) for a in space.axes() for c in a(start)
         }
@@ -112,15 +114,15 @@ def test_a_tuning_is_stored_and_benchmarked(digits, tmp_path):
 def test_a_latency_that_nothing_reaches_fails_and_keeps_the_old_tuning(digits):
     before = tuning.stored(digits)
     with pytest.raises(CheckFailed, match="Raise --max-latency"):
-        tune.tune(Exporter(Job(digits)), ORT, TuneOptions(max_latency_ms=1e-6, time_limit=0))
+        tune.tune(Context(digits), ORT, TuneOptions(max_latency_ms=1e-6, time_limit=0))
     assert tuning.stored(digits) == before
     assert not psutil.Process().children()
 
 
 @pytest.mark.parametrize("change", ["weights", "preprocess", "machine", "library", "budget", "damage"])
 def test_a_stale_tuning_is_not_used(digits, monkeypatch, change):
-    (found,) = tune.current(Exporter(Job(digits)))
-    inputs = Inputs(make=BuildOptions(keep_accuracy=0.999 if change == "budget" else None))
+    (found,) = tunings.current(Context(digits))
+    inputs = Inputs(build=BuildOptions(keep_accuracy=0.999 if change == "budget" else None))
     if change == "weights":
         model = weights.restore(digits)
         model.linear.bias.data += 1
@@ -134,7 +136,7 @@ def test_a_stale_tuning_is_not_used(digits, monkeypatch, change):
     elif change == "damage":
         next((digits.path / "tuning").iterdir()).write_text("{")
     assert found.objective == "throughput"
-    assert tune.current(Exporter(Job(digits, inputs))) == []
+    assert tunings.current(Context(digits, inputs)) == []
 
 
 @pytest.mark.parametrize(

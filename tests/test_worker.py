@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import psutil
 import pytest
@@ -32,23 +33,23 @@ class Child:
 
 
 def test_state_events_and_errors_cross_the_pipe(notes):
-    with Worker(Child, 10) as worker:
-        assert worker.call("add", 1) == 11
+    with Worker(partial(Child, 10)) as worker:
+        assert worker.call(Child.add, 1) == 11
         with pytest.raises(BadInput, match="no"):
-            worker.call("refuse")
+            worker.call(Child.refuse)
         with pytest.raises(PipeError, match="TypeError"):
-            worker.call("add", "text")
-        assert worker.call("add", 2) == 13
+            worker.call(Child.add, "text")
+        assert worker.call(Child.add, 2) == 13
     assert notes == ["adding 1", "adding text", "adding 2"]
     assert not psutil.Process().children()
 
 
 def test_a_crash_is_an_error_with_its_last_words():
     with Worker(Child) as worker, pytest.raises(PipeError, match=r"status 7\. last words"):
-        worker.call("crash")
+        worker.call(Child.crash)
 
 
 def test_peak_memory_is_the_childs_own():
     ballast = b"x" * 600_000_000
     with Worker(Child) as worker:
-        assert 200 < worker.call("peak_after_using", 200) < len(ballast) / 1e6
+        assert 200 < worker.call(Child.peak_after_using, 200) < len(ballast) / 1e6

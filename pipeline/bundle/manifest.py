@@ -19,6 +19,7 @@ MANIFEST = "bundle.json"
 WEIGHTS, FOREIGN_ONNX = "weights.safetensors", "model.onnx"
 LAST, BEST = "checkpoints/last.pt", "checkpoints/best.pt"
 TENSORBOARD = "tensorboard"
+SUPERSEDES = "supersedes"
 _FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|tuning|results)/)?\w[\w.-]*")
 _TRAINING = {"run", "given", "request", "settings", "finished", "best_epoch", "history"}
 
@@ -31,12 +32,13 @@ def now() -> str:
 
 @dataclass(frozen=True)
 class Provenance:
-    """All that a file depends on. The file is reused only while every part is the same."""
+    """What a file was made from. The file is reused while its inputs and settings are the same."""
 
     inputs: dict[str, str] = field(default_factory=dict)
     """The hash of each file of the bundle that it is made from."""
     settings: dict[str, Any] = field(default_factory=dict)
     tools: dict[str, str | None] = field(default_factory=dict)
+    """The versions of the packages that made it. An upgrade of one does not make the file stale."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Record:
     made_from: Provenance
     details: dict[str, Any]
     """What was learnt while making the file, such as its distance from PyTorch."""
+
+    @property
+    def digests(self) -> list[str]:
+        """Its own hash, and those of the earlier exports of the same model that it replaced."""
+        return [self.sha256, *self.details.get(SUPERSEDES, [])]
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Record":

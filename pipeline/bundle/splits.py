@@ -51,7 +51,7 @@ def record(bundle: Bundle, role: str, images: Dataset, *, carved: bool = False) 
 
 
 def write(bundle: Bundle, role: str, digests: list[str], made_from: Provenance) -> None:
-    if not bundle.is_current(role, made_from):
+    if not bundle.is_current(role, made_from.settings):
         with bundle.writing(role, made_from) as (temporary, _):
             temporary.write_bytes("".join(f"{digest}\n" for digest in digests).encode())
 

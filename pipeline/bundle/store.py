@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,10 +77,27 @@ class Bundle:
         record, path = self.manifest.files.get(name), self.path / name
         return record is not None and path.is_file() and files.sha256(path) == record.sha256
 
-    def is_current(self, name: str, made_from: Provenance) -> bool:
+    def has_current_inputs(self, name: str) -> bool:
+        """Whether the file is recorded, and nothing that it was made from has changed, at any depth.
+
+        This reads only the manifest, so a file stays usable when its intermediate files are deleted.
+        """
         record = self.manifest.files.get(name)
-        same = record is not None and _as_stored(record.made_from) == _as_stored(made_from)
-        return same and self.is_intact(name)
+        if record is None:
+            return False
+        for input_name, digest in record.made_from.inputs.items():
+            if not self.has_current_inputs(input_name):
+                return False
+            if digest not in self.manifest.files[input_name].digests:
+                return False
+        return True
+
+    def is_current(self, name: str, settings: dict[str, Any]) -> bool:
+        """Whether the file is intact, has current inputs, and was made with these settings."""
+        if not self.has_current_inputs(name):
+            return False
+        stored = self.manifest.files[name].made_from.settings
+        return _as_stored(stored) == _as_stored(settings) and self.is_intact(name)
 
     def verified(self, name: str) -> Path:
         """The path of a file that cannot be remade from the others, once its hash is checked."""
@@ -153,5 +170,5 @@ class Bundle:
         )
 
 
-def _as_stored(made_from: Provenance) -> str:
-    return json.dumps(asdict(made_from), sort_keys=True)
+def _as_stored(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.bundle.store import Bundle
+from pipeline.errors import Unavailable
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import FLOAT32, Floats
 from pipeline.profiling.records import Detail, Profile
@@ -18,7 +19,8 @@ from pipeline.system.devices import Device
 
 DEFAULT_BATCH_SIZE = 32
 MAX_BATCH_SIZE = 65536
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+STANDALONE = "standalone"
+TRITON = "triton"
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,9 @@ class Runner(ABC):
     def infer(self, images: Images) -> Floats:
         return self.submit(images)()
 
-    @abstractmethod
     def profile(self, detail: Detail) -> Profile:
-        """Run the batch in place some more times, operator by operator. It may be asked once."""
+        """Run the loaded batch again and time each operator. It may be called only once."""
+        raise Unavailable("This engine has no profiler. Use another --engine.")
 
     def clone(self) -> "Runner":
         """Another stream of the same model, which another thread may run at the same time."""
@@ -101,33 +103,60 @@ class Runner(ABC):
         self.options["note"] = f"{self.options.get('note', '')} {sentence}".lstrip()
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How an engine is shipped in one kind of pack."""
+
+    devices: tuple[str, ...]
+    """The kinds of device that it serves there. The first is the default."""
+    is_default: bool = False
+    """Whether this kind of pack prefers it to the other engines that serve the device."""
+
+
 class Engine(ABC):
-    """Never made: the class itself answers, and imports no back end until `open`."""
+    """Describes an engine to every command. It is not instantiated, and imports no back end until `open`."""
 
     reads: ClassVar[Literal["weights", "onnx", "plan"]]
+    """The kind of file that it runs. A plan is a serialized TensorRT engine."""
     precisions: ClassVar[dict[str, tuple[str, ...]]]
-    """For each kind of device that the engine serves, the precisions that make sense there."""
-    unusual: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """Pairs of device kind and precision that work, but run only when asked for."""
+    """The precisions that it runs on each kind of device."""
+    only_on_request: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Pairs of device kind and precision that work, but are seldom worth a row."""
     target: ClassVar[str] = "cpu"
-    """Which form of int8 it runs."""
+    """Which file it takes of a precision that has several: see `Precision.targets`."""
     by_default: ClassVar[bool] = True
-    """If not, it runs only when it is named."""
-    has_streams: ClassVar[tuple[str, ...]] = ()
-    """The kinds of device on which its runner gives a `twin`."""
-    library: ClassVar[str]
-    """The package whose version bears on its speed."""
+    """Whether `bench` and `tune` include it when no engine is named."""
+    tuning_order: ClassVar[int | None] = 100
+    """The tuner tries the lowest first, in case time runs out. With None, it is never tuned."""
+    stream_devices: ClassVar[tuple[str, ...]] = ()
+    """The kinds of device on which its runner can `clone` itself for parallel streams."""
+    library: ClassVar[str | None] = None
+    """The package that decides its speed. A new version of it makes the engine's tunings out of date."""
+    is_optional: ClassVar[bool] = True
+    """Whether it is installed separately from pipe. `pipe run` tunes again when such an engine appears."""
+    packs: ClassVar[dict[str, Packing]] = {}
+    """The kinds of pack that can ship it."""
 
     @staticmethod
     @abstractmethod
     def best_device() -> Device:
-        """What `--device auto` means."""
+        """Return the device that `--device auto` selects."""
 
     @staticmethod
     @abstractmethod
     def require(device: Device) -> None:
-        """Raise Unavailable where a look at the machine shows that it cannot run."""
+        """Raise Unavailable if it cannot run on this device here. This must be quick."""
 
     @staticmethod
     @abstractmethod
     def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner: ...
+
+    @staticmethod
+    def pack_requirements(config: RunConfig) -> list[str]:
+        """Return its lines of a standalone pack's requirements.txt."""
+        return []
+
+    @staticmethod
+    def pack_settings(config: RunConfig) -> dict[str, Any]:
+        """Return the entries of pack.json with which a standalone pack computes exactly as pipe did."""
+        return {}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Engine, RunConfig, Runner, padded
+from pipeline.engines.base import STANDALONE, Engine, Packing, RunConfig, Runner, padded
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
@@ -27,7 +27,9 @@ class OpenVinoEngine(Engine):
     reads = "onnx"
     library = "openvino"
     precisions: ClassVar = {"cpu": ("fp32", "bf16", "int8")}
-    has_streams = ("cpu",)
+    stream_devices = ("cpu",)
+    tuning_order = 1
+    packs: ClassVar = {STANDALONE: Packing(("cpu",))}
 
     @staticmethod
     def best_device() -> Device:
@@ -43,6 +45,15 @@ class OpenVinoEngine(Engine):
     @staticmethod
     def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
         return _Request(config, bundle, artifact)
+
+    @staticmethod
+    def pack_requirements(config: RunConfig) -> list[str]:
+        # Earlier versions cannot have their telemetry switched off from the environment.
+        return ["openvino>=2025.4", "openvino-telemetry>=2026.5"]
+
+    @staticmethod
+    def pack_settings(config: RunConfig) -> dict[str, Any]:
+        return {"engine_options": arithmetic(config.precision)}
 
 
 class _Request(Runner):

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Engine, RunConfig, Runner, allows_tf32, padded
+from pipeline.engines.base import STANDALONE, TRITON, Engine, Packing, RunConfig, Runner, allows_tf32, padded
 from pipeline.engines.on_cuda import CudaRunner
+from pipeline.errors import is_out_of_memory
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
 from pipeline.onnx_io import ort_providers, ort_session
@@ -19,6 +20,11 @@ from pipeline.profiling.records import Detail, Profile
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, DML, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
 
+_PACKAGES_FOR_PACKS = {
+    "cpu": "onnxruntime",
+    "cuda": "onnxruntime-gpu[cuda,cudnn]",
+    "dml": "onnxruntime-directml",
+}
 _HOST = ("cpu", 0)
 _FIRST_WITHOUT_WAITING = (1, 27)
 
@@ -33,8 +39,14 @@ class OrtEngine(Engine):
         "dml": ("fp32", "fp16", "int8"),
         "webgpu": ("fp32", "fp16"),
     }
-    unusual = (("cpu", "fp16"), ("cuda", "tf32"), ("dml", "int8"))
-    has_streams = ("cpu",)
+    only_on_request = (("cpu", "fp16"), ("cuda", "tf32"), ("dml", "int8"))
+    stream_devices = ("cpu",)
+    tuning_order = 2
+    is_optional = False
+    packs: ClassVar = {
+        STANDALONE: Packing(("cpu", "cuda", "dml"), is_default=True),
+        TRITON: Packing(("cuda", "cpu")),
+    }
 
     @staticmethod
     def best_device() -> Device:
@@ -51,6 +63,17 @@ class OrtEngine(Engine):
     @staticmethod
     def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
         return (_OnCuda if config.device.kind == "cuda" else _Bound)(config, bundle, artifact)
+
+    @staticmethod
+    def pack_requirements(config: RunConfig) -> list[str]:
+        return [f"{_PACKAGES_FOR_PACKS[config.device.kind]}>=1.23"]
+
+    @staticmethod
+    def pack_settings(config: RunConfig) -> dict[str, Any]:
+        options = {}
+        if config.device.kind == "cuda":
+            options["use_tf32"] = "1" if allows_tf32(config.precision) else "0"
+        return {"provider": ort_providers.NAMES[config.device.kind], "engine_options": options}
 
 
 def _open(config: RunConfig, artifact: Path, **provider_options: object) -> Any:
@@ -168,8 +191,9 @@ class _OnCuda(CudaRunner):
             if config.cuda_graphs:
                 self.note_graphs()
         except Exception as error:  # ONNX Runtime's exceptions share no base class
-            if "graph capture" not in str(error).lower():
+            if not config.cuda_graphs or is_out_of_memory(error):
                 raise
+            # If the graph was not the cause, this fails in the same way.
             self._session = _open(config, artifact, enable_cuda_graph=0, **options)
             self.note_graphs(refusal="the model has control flow or nodes on the CPU")
         _describe(self, self._session, config)

@@ -11,6 +11,7 @@ from pipeline.errors import Unavailable, is_out_of_memory, summarize
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
 from pipeline.measure.clock import Duration, time_calls
+from pipeline.precisions.registry import PRECISIONS
 from pipeline.profiling.records import Detail, Profile
 from pipeline.system import installation
 from pipeline.system.cuda import driver
@@ -28,7 +29,9 @@ class TorchEngine(Engine):
     reads = "weights"
     library = "torch"
     precisions: ClassVar = {"cpu": ("fp32", "bf16"), "cuda": ("fp32", "tf32", "fp16", "bf16")}
-    unusual = (("cpu", "bf16"), ("cuda", "tf32"), ("cuda", "bf16"))
+    only_on_request = (("cpu", "bf16"), ("cuda", "tf32"), ("cuda", "bf16"))
+    tuning_order = 3
+    is_optional = False
 
     @staticmethod
     def best_device() -> Device:
@@ -76,7 +79,7 @@ def forward_of(config: RunConfig, bundle: Bundle) -> Forward:
     from pipeline.models import layout, weights
 
     device = torch_device(config.device)
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(config.precision, torch.float32)
+    dtype = getattr(torch, PRECISIONS[config.precision].torch_dtype or "float32")
     torch.set_num_threads(config.threads_per_stream)
     if device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allows_tf32(

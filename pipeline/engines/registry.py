@@ -1,7 +1,7 @@
-"""Engines by name."""
+"""Engines by name, and the checks of whether one can run a configuration."""
 
-import os
-import sys
+import re
+from functools import partial
 
 from pipeline.engines.base import Engine, RunConfig
 from pipeline.engines.openvino import OpenVinoEngine
@@ -9,10 +9,11 @@ from pipeline.engines.ort import OrtEngine
 from pipeline.engines.pytorch import TorchEngine
 from pipeline.engines.tensorrt.runner import TrtEngine
 from pipeline.engines.torch_compile import CompiledTorchEngine
-from pipeline.errors import Unavailable
+from pipeline.errors import BadInput
 from pipeline.images.preprocessing import FLOAT32
-from pipeline.system import environment
-from pipeline.system.devices import TF32_OVERRIDE, nvidia_gpus
+from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.variants import OnnxVariant
+from pipeline.system import plugins
 
 ENGINES: dict[str, type[Engine]] = {
     "torch": TorchEngine,
@@ -21,29 +22,50 @@ ENGINES: dict[str, type[Engine]] = {
     "openvino": OpenVinoEngine,
     "trt": TrtEngine,
 }
-_AMPERE = 8.0
+
+
+def register_engine(name: str, engine: type[Engine]) -> None:
+    """Add an engine, in this process and in the child processes that run it."""
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise ValueError(f"The engine name '{name}' must be lower-case letters, digits, - and _.")
+    if ENGINES.get(name, engine) is not engine:
+        raise ValueError(f"There is already an engine named '{name}'.")
+    plugins.share_with_children(partial(register_engine, name, engine), engine)
+    ENGINES[name] = engine
+
+
+def precisions_on(engine: str, device_kind: str) -> tuple[str, ...]:
+    """Return the precisions that the engine lists for this kind of device, and those that list the engine."""
+    own = ENGINES[engine].precisions.get(device_kind, ())
+    added = [name for name, precision in PRECISIONS.items() if (engine, device_kind) in precision.runs_on]
+    return tuple(dict.fromkeys([*own, *added]))
+
+
+def onnx_variant(config: RunConfig) -> OnnxVariant:
+    """Return the ONNX file that this configuration runs, or that its TensorRT engine is built from."""
+    return OnnxVariant.of(config.precision, ENGINES[config.engine].target, config.input_type)
 
 
 def require(config: RunConfig) -> None:
-    """Raise Unavailable where a look at the machine shows that this setting cannot run."""
+    """Raise Unavailable if this machine cannot run the configuration."""
     ENGINES[config.engine].require(config.device)
-    if config.precision == "bf16" and config.device.kind == "cpu" and not environment.has_bf16():
-        cause = "This CPU has no" if sys.platform == "linux" else "Only on Linux can pipe tell that a CPU has"
-        raise Unavailable(f"{cause} bf16 instructions. Use --precision fp32 or int8.")
-    if config.precision in ("bf16", "tf32") and config.device.kind == "cuda":
-        gpu = nvidia_gpus()[config.device.index]
-        if float(gpu.compute_capability) < _AMPERE:
-            raise Unavailable(f"{gpu.name} has no {config.precision} instructions. Use --precision fp16.")
-        if config.precision == "tf32" and os.environ.get(TF32_OVERRIDE) == "0":
-            raise Unavailable(f"{TF32_OVERRIDE}=0 turns TF32 off. Unset it, or use --precision fp32.")
+    require_hardware = PRECISIONS[config.precision].require_hardware
+    if require_hardware:
+        require_hardware(config.device)
+
+
+def require_supported(config: RunConfig) -> None:
+    reason = unsupported_reason(config)
+    if reason:
+        raise BadInput(reason)
 
 
 def unsupported_reason(config: RunConfig) -> str | None:
-    """Why this setting makes no sense on any machine, if it does not."""
+    """Return why no machine can run this configuration, or None if some can."""
     engine = ENGINES[config.engine]
-    if reason := _wrong_precision(config):
-        return reason
-    if config.streams > 1 and config.device.kind not in engine.has_streams:
+    if config.precision not in precisions_on(config.engine, config.device.kind):
+        return _unsupported_precision(config)
+    if config.streams > 1 and config.device.kind not in engine.stream_devices:
         return f"{config.engine} runs one stream on {config.device.kind}. Leave out --streams."
     if config.threads and config.streams > config.threads:
         return f"{config.streams} streams need as many threads. Raise --threads, or lower --streams."
@@ -52,13 +74,14 @@ def unsupported_reason(config: RunConfig) -> str | None:
     return None
 
 
-def _wrong_precision(config: RunConfig) -> str | None:
-    kind, offered = config.device.kind, ENGINES[config.engine].precisions
-    if config.precision in offered.get(kind, ()):
-        return None
-    if kind in offered:
-        cause = f"{config.engine} runs only {' and '.join(offered[kind])} on {kind}."
+def _unsupported_precision(config: RunConfig) -> str:
+    kind = config.device.kind
+    supported = precisions_on(config.engine, kind)
+    if supported:
+        cause = f"{config.engine} runs only {' and '.join(supported)} on {kind}."
     else:
-        cause = f"{config.engine} runs only on {' and '.join(offered)}."
-    able = [name for name, engine in ENGINES.items() if config.precision in engine.precisions.get(kind, ())]
-    return cause + (f" For {config.precision} on {kind}, use --engine {' or '.join(able)}." if able else "")
+        cause = f"{config.engine} runs only on {' and '.join(ENGINES[config.engine].precisions)}."
+    alternatives = [name for name in ENGINES if config.precision in precisions_on(name, kind)]
+    if not alternatives:
+        return cause
+    return f"{cause} For {config.precision} on {kind}, use --engine {' or '.join(alternatives)}."

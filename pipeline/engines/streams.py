@@ -38,6 +38,10 @@ class Streams:
         for runner in self._runners:
             self._idle.put(runner)
 
+    @property
+    def first_runner(self) -> Runner:
+        return self._runners[0]
+
     def feed(self, name: str, images: Dataset, workers: int | None = None) -> Feed:
         """One that gives batches of the size and type that these streams take, on their device."""
         config = self._config

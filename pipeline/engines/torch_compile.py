@@ -19,6 +19,7 @@ _COMPILERS = {"win32": "cl", "darwin": "clang++"}
 
 class CompiledTorchEngine(TorchEngine):
     by_default = False  # compiling takes a minute or so
+    tuning_order = 4
 
     @staticmethod
     def require(device: Device) -> None:

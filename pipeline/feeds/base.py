@@ -10,9 +10,9 @@ import numpy as np
 
 from pipeline import events
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.errors import BadInput
 from pipeline.images.augmentation import AugmentParams, select
 from pipeline.images.preprocessing import FLOAT32, Floats, Pixels, Preprocess
+from pipeline.images.reading import UnreadableImage
 from pipeline.system.devices import Device
 
 T = TypeVar("T")
@@ -38,13 +38,13 @@ Images = Floats | Pixels | CudaImages
 class Batch:
     images: Images
     indices: Indices
-    unreadable: dict[int, str] = field(default_factory=dict)
+    unreadable: dict[int, UnreadableImage] = field(default_factory=dict)
     """By index in the data set, why a blank picture stands in for an image."""
 
     def checked(self) -> Self:
         """Itself, provided that every image could be read."""
         if self.unreadable:
-            raise BadInput(next(iter(self.unreadable.values())))
+            raise next(iter(self.unreadable.values()))
         return self
 
     def whole(self) -> Images:

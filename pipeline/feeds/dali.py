@@ -9,12 +9,13 @@ from PIL import Image
 
 from pipeline import events
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.errors import BadInput, Unavailable, is_out_of_memory, summarize
+from pipeline.errors import Unavailable, is_out_of_memory, summarize
 from pipeline.feeds.base import Batch, CudaImages, Feed, Group, Images, is_fitted
 from pipeline.feeds.dali_graph import decoded, normalized
 from pipeline.feeds.decoder_fallback import bytes_for_dali, uncompressed
 from pipeline.images.augmentation import AugmentParams
 from pipeline.images.preprocessing import FLOAT32, Pixels, Preprocess
+from pipeline.images.reading import UnreadableImage
 from pipeline.system import environment
 from pipeline.system.devices import Device
 
@@ -53,7 +54,7 @@ class DaliFeed(Feed):
         draws = groups[0].draws
         # A pass that is abandoned takes its pipeline with it, along with the batches still inside.
         pipeline = self._idle_pipelines.pop(tuple(draws), None) or self._build(draws)
-        inside: deque[dict[int, str]] = deque()
+        inside: deque[dict[int, UnreadableImage]] = deque()
         done, distrust_until = 0, 0
         while done < len(groups):
             try:
@@ -110,15 +111,17 @@ class DaliFeed(Feed):
             pipeline.set_outputs(images)
         return pipeline
 
-    def _samples(self, indices: Indices, *, distrust: bool) -> tuple[Pixels | list[Pixels], dict[int, str]]:
+    def _samples(
+        self, indices: Indices, *, distrust: bool
+    ) -> tuple[Pixels | list[Pixels], dict[int, UnreadableImage]]:
         if not isinstance(self.dataset.images, list):
             return self.dataset.images[indices], {}
         samples, unreadable = [], {}
         for index in indices:
             try:
                 content = bytes_for_dali(self.dataset.images[index], self.preprocess, distrust=distrust)
-            except BadInput as error:
-                content, unreadable[int(index)] = uncompressed(Image.new("RGB", (8, 8))), str(error)
+            except UnreadableImage as error:
+                content, unreadable[int(index)] = uncompressed(Image.new("RGB", (8, 8))), error
             samples.append(np.frombuffer(content, np.uint8))
         return samples, unreadable
 

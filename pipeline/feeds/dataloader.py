@@ -10,12 +10,11 @@ from torch.utils import data
 from torchvision import transforms
 
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.errors import BadInput
 from pipeline.feeds.base import is_fitted
 from pipeline.images import augmentation
 from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, AugmentParams
 from pipeline.images.preprocessing import Preprocess
-from pipeline.images.reading import read_image
+from pipeline.images.reading import UnreadableImage, read_image
 
 
 class TorchLoader:
@@ -36,27 +35,38 @@ class TorchLoader:
             batch_size,
             sampler=self._order,
             num_workers=workers,
+            collate_fn=_collate,
             pin_memory=device.type == "cuda",
             persistent_workers=workers > 0,
         )
 
     def tensors(self, order: Indices, draws: AugmentParams | None = None) -> Iterator[Tensor]:
         self._order[:] = order.tolist()
-        try:
-            yield from (batch.to(self._device, non_blocking=True) for batch in self._loader)
-        except BadInput as error:  # which comes back from a worker with its traceback in the message
-            raise BadInput(str(error).strip().rpartition("BadInput: ")[2]) from error
+        for batch in self._loader:
+            if isinstance(batch, UnreadableImage):
+                raise batch
+            yield batch.to(self._device, non_blocking=True)
 
 
-class _Pictures(data.Dataset[Tensor]):
+def _collate(samples: list[Tensor | UnreadableImage]) -> Any:
+    """Return an error as a value. If it were raised, DataLoader would put a traceback in its message."""
+    for sample in samples:
+        if isinstance(sample, UnreadableImage):
+            return sample
+    return data.default_collate(samples)
+
+
+class _Pictures(data.Dataset[Tensor | UnreadableImage]):
     def __init__(self, images: Dataset, transform: Any) -> None:
         self._images, self._transform = images.images, transform
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: int) -> Tensor | UnreadableImage:
         image = self._images[index]
-        tensor: Tensor = self._transform(
-            read_image(image) if isinstance(image, str) else Image.fromarray(image)
-        )
+        try:
+            picture = read_image(image) if isinstance(image, str) else Image.fromarray(image)
+        except UnreadableImage as error:
+            return error
+        tensor: Tensor = self._transform(picture)
         return tensor
 
 

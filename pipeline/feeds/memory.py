@@ -12,6 +12,7 @@ from pipeline.errors import BadInput
 from pipeline.feeds.base import Batch, Feed, Group, is_fitted
 from pipeline.feeds.pillow import PillowFeed
 from pipeline.images.preprocessing import UINT8, Pixels
+from pipeline.images.reading import UnreadableImage
 
 
 class MemoryFeed(Feed):
@@ -26,7 +27,7 @@ class MemoryFeed(Feed):
             )
 
     @functools.cached_property
-    def _held(self) -> tuple[Pixels, dict[int, str]]:
+    def _held(self) -> tuple[Pixels, dict[int, UnreadableImage]]:
         if is_fitted(self.dataset, self.preprocess):
             return np.asarray(self.dataset.images), {}
         count = len(self.dataset)

@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.data.dataset import Indices
-from pipeline.errors import BadInput
 from pipeline.feeds.base import Batch, Feed, Group, is_fitted
 from pipeline.feeds.buffers import Buffers
 from pipeline.images import augmentation
 from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, AugmentParams
 from pipeline.images.preprocessing import UINT8, Floats, Pixels, Preprocess
-from pipeline.images.reading import read_image
+from pipeline.images.reading import UnreadableImage, read_image
 
 _BATCHES_AHEAD = 2
 _MAX_WASTE = 16
@@ -76,7 +75,7 @@ class PillowFeed(Feed):
 
     def _batches(self, groups: list[Group]) -> Iterator[Batch]:
         pool = ThreadPoolExecutor(self.workers)
-        pending: deque[tuple[Floats | Pixels, Indices, list[Future[dict[int, str]]]]] = deque()
+        pending: deque[tuple[Floats | Pixels, Indices, list[Future[dict[int, UnreadableImage]]]]] = deque()
         ahead = max(_BATCHES_AHEAD, 2 * self.workers // self.batch_size)
         shape = self.preprocess.batch_shape(max((len(g.indices) for g in groups), default=0), self.input_type)
         buffers = Buffers(shape, self.input_type)
@@ -101,7 +100,9 @@ class PillowFeed(Feed):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _fill(self, images: NDArray[Any], indices: Indices, draws: AugmentParams) -> dict[int, str]:
+    def _fill(
+        self, images: NDArray[Any], indices: Indices, draws: AugmentParams
+    ) -> dict[int, UnreadableImage]:
         """Returns why each image that was left blank could not be read."""
         pictures = (
             images if self.input_type == UINT8 else np.empty((len(indices), *images.shape[2:], 3), np.uint8)
@@ -115,8 +116,8 @@ class PillowFeed(Feed):
                 try:
                     picture = read_image(image) if isinstance(image, str) else Image.fromarray(image)
                     pictures[place] = self._fit(picture, augmentation.select(draws, place))
-                except BadInput as error:
-                    pictures[place], unreadable[index] = 0, str(error)
+                except UnreadableImage as error:
+                    pictures[place], unreadable[index] = 0, error
         if pictures is not images:
             self.preprocess.normalize(pictures, out=images)
         return unreadable

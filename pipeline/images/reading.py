@@ -25,16 +25,21 @@ _FAULTS = (
     *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError),
     *(struct.error, Image.DecompressionBombError),
 )
-_IN_A_DATA_SET = " Replace it, or leave such files out with --skip-bad."
 
 
-def _refusal(name: str, cause: str) -> BadInput:
-    return BadInput(f"Cannot read {name}: {cause}.{_IN_A_DATA_SET}")
+class UnreadableImage(BadInput):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)  # both, so that it can be pickled
+        self.name = name
+        self.cause = cause
 
+    def __str__(self) -> str:
+        return f"Cannot read {self.name}: {self.cause}. Replace it, or leave such files out with --skip-bad."
 
-def on_its_own(message: str) -> str:
-    """What is said of an unreadable image that is in no data set."""
-    return message.replace(_IN_A_DATA_SET, " Replace it.")
+    @property
+    def single_image_message(self) -> str:
+        """The message for an image that is not in a data set, where --skip-bad does not apply."""
+        return f"Cannot read {self.name}: {self.cause}. Replace it."
 
 
 def allow_large_images() -> None:
@@ -123,14 +128,16 @@ def _blamed_on(name: str, source: object) -> Iterator[None]:
     except _FAULTS as error:
         if isinstance(error, UnidentifiedImageError):
             size = len(source.getvalue()) if isinstance(source, io.BytesIO) else Path(name).stat().st_size
-            raise _refusal(name, "it is not an image of a known kind" if size else "it is empty") from error
+            raise UnreadableImage(
+                name, "it is not an image of a known kind" if size else "it is empty"
+            ) from error
         raise unreadable(name, error) from error
 
 
-def unreadable(path: str, error: Exception) -> BadInput:
+def unreadable(path: str, error: Exception) -> UnreadableImage:
     if isinstance(error, Image.DecompressionBombError):
-        return _refusal(path, f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6} megapixels")
-    return _refusal(path, getattr(error, "strerror", None) or str(error).rstrip("."))
+        return UnreadableImage(path, f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6} megapixels")
+    return UnreadableImage(path, getattr(error, "strerror", None) or str(error).rstrip("."))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -4,13 +4,16 @@ import functools
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pipeline.errors import OutOfMemory, Unavailable, is_out_of_memory, summarize
+from pipeline.images.preprocessing import Floats
 from pipeline.onnx_io import ort_providers
-from pipeline.onnx_io.contract import BATCH_AXIS
+from pipeline.onnx_io.contract import BATCH_AXIS, INPUT
 from pipeline.onnx_io.ort_providers import NAMES
 from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
@@ -64,6 +67,11 @@ def open_session(
     if not _got_provider(session, device):
         raise _cannot_start(device, _TOOK_THE_CPU)
     return session
+
+
+def run_batches(session: Any, batches: Iterable[object]) -> Floats:
+    """Return the logits of all the batches, from a session of one of pipe's ONNX files."""
+    return np.concatenate([session.run(None, {INPUT: images})[0] for images in batches])
 
 
 def save_folded(model: bytes, path: Path) -> None:

@@ -53,12 +53,11 @@ def newest_in(bundle: Bundle) -> Stored | None:
 
 def is_current(bundle: Bundle, row: Row) -> bool:
     """Whether the bundle still holds the file that the row ran, and all that this was made from."""
-    records = {record.sha256: record for record in bundle.manifest.files.values()}
-
-    def holds(digest: str) -> bool:
-        return digest in records and all(map(holds, records[digest].made_from.inputs.values()))
-
-    return row.artifact is not None and holds(row.artifact["sha256"])
+    if row.artifact is None:
+        return False
+    digest = row.artifact["sha256"]
+    records = bundle.manifest.files
+    return any(digest in records[name].digests and bundle.has_current_inputs(name) for name in records)
 
 
 def open_result(path: Path | None) -> Stored:

@@ -10,6 +10,7 @@ from pipeline.bundle.manifest import FORMAT, Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES
+from pipeline.precisions.registry import PRECISIONS
 from pipeline.system import environment
 from pipeline.system.devices import Device
 
@@ -63,26 +64,26 @@ def stored(bundle: Bundle) -> list[Tuning]:
 
 
 def is_current(bundle: Bundle, tuning: Tuning) -> bool:
+    """Whether the model, its preprocessing and the engine's version are the ones that were tuned."""
     name = _name(tuning.objective)
-    return _has_same_tools(bundle, tuning.file) and bundle.is_current(name, _made_from(bundle, tuning))
-
-
-def _has_same_tools(bundle: Bundle, name: str) -> bool:
-    """If not, the file would be made anew, which is too much work for learning that the tuning is stale."""
-    if (record := bundle.manifest.files.get(name)) is None:
+    is_known = (
+        tuning.config.engine in ENGINES and tuning.config.precision in PRECISIONS
+    )  # a plug-in may be gone
+    if not is_known or not bundle.is_current(name, _settings(bundle)):
         return False
-    tools = record.made_from.tools
-    is_same = not tools or environment.versions(*tools.keys() - {"pipe"}) == tools
-    return is_same and all(_has_same_tools(bundle, each) for each in record.made_from.inputs)
+    library = ENGINES[tuning.config.engine].library
+    tuned_with = bundle.manifest.files[name].made_from.tools
+    return library is None or tuned_with.get(library) == environment.version(library)
+
+
+def _settings(bundle: Bundle) -> dict[str, Any]:
+    return {"preprocess": asdict(bundle.preprocess)}
 
 
 def _made_from(bundle: Bundle, tuning: Tuning) -> Provenance:
-    tools = environment.versions(ENGINES[tuning.config.engine].library)
-    return Provenance(
-        bundle.hashes(bundle.manifest.model_file, tuning.file),
-        {"preprocess": asdict(bundle.preprocess)},
-        tools,
-    )
+    library = ENGINES[tuning.config.engine].library
+    tools = environment.versions(library) if library else environment.versions()
+    return Provenance(bundle.hashes(bundle.manifest.model_file, tuning.file), _settings(bundle), tools)
 
 
 def _name(objective: str) -> str:

@@ -13,34 +13,55 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import IO, Any, Self, cast
+from typing import IO, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 import psutil
 
 from pipeline import events
-from pipeline.errors import PipeError, summarize, to_pipe_error
+from pipeline.errors import PipeError, UnexpectedError, summarize, to_pipe_error
 from pipeline.images import reading
 
 # -P and the parent's own search path: a user's pipeline.py in the working folder must not be found.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from pipeline.system.worker import serve; serve()"
 
 
-class _Pulse:
-    pass
+T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
+
+_inherited_calls: list[bytes] = []
 
 
-class Worker:
-    """Makes `factory(*args)` in a child. Between calls the child blocks on a pipe, and uses no CPU."""
+class _Heartbeat:
+    """The child's message that it is still working."""
+
+
+def repeat_in_children(call: Callable[[], object]) -> None:
+    """Have every later Worker make this call first. Plug-ins register themselves in children this way."""
+    pickled = pickle.dumps(call)
+    if pickled not in _inherited_calls:
+        _inherited_calls.append(pickled)
+
+
+def run_in_child(work: Callable[[], R]) -> R:
+    """Return the result of one call, made in a process of its own."""
+    with Worker(work) as worker:
+        return worker.call(_identity)
+
+
+def _identity(value: T) -> T:
+    return value
+
+
+class Worker(Generic[T]):
+    """Holds the result of `factory()` in a child process. Between calls the child uses no CPU."""
 
     def __init__(
-        self,
-        factory: Callable[..., object],
-        *args: object,
-        env: Mapping[str, str] | None = None,
-        patience: float | None = None,
+        self, factory: Callable[[], T], *, env: Mapping[str, str] | None = None, timeout: float | None = None
     ) -> None:
-        """A child that shows no sign of life for `patience` seconds of a call is killed."""
-        self._patience, self._has_hung = patience, False
+        """The child is killed if it sends no heartbeat or event for `timeout` seconds during a call."""
+        self._timeout = timeout
+        self._timed_out = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in close)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, *sys.path],
@@ -52,14 +73,18 @@ class Worker:
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
         try:
-            self._exchange((factory, args))
+            self._exchange((_inherited_calls, pickle.dumps(factory, pickle.HIGHEST_PROTOCOL)))
         except BaseException:
             self.close()
             raise
 
-    def call(self, method: str, *args: object) -> Any:
-        """Call a method of the object. Its events arrive here, and any failure as a PipeError."""
-        return self._exchange((method, args))
+    def call(self, function: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Return `function(the object, ...)`, computed in the child.
+
+        `function` is a method of the object's class, or a module-level function. The child's events
+        are emitted here, and any failure is raised as a PipeError.
+        """
+        return cast(R, self._exchange((function, args, kwargs)))
 
     def ask_to_stop(self) -> None:
         if sys.platform != "win32":  # where this would kill it, and the console's Ctrl-C reaches it anyway
@@ -68,8 +93,9 @@ class Worker:
     def close(self) -> None:
         self._kill()
         self._process.wait()
-        if not self._log.closed and (said := self._said()):
-            logging.getLogger("pipe.worker").info("A child process printed:\n%s", said)
+        output = "" if self._log.closed else self._output()
+        if output:
+            logging.getLogger("pipe.worker").info("A child process printed:\n%s", output)
         for stream in (self._requests, self._replies, self._log):
             with suppress(OSError):
                 stream.close()
@@ -80,59 +106,58 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _exchange(self, request: object) -> Any:
+    def _exchange(self, request: object) -> object:
         try:
             _send(self._requests, request)
-            while isinstance(reply := self._receive(), events.Event | _Pulse):
-                if not isinstance(reply, _Pulse):
+            reply = self._receive()
+            while isinstance(reply, events.Event | _Heartbeat):
+                if not isinstance(reply, _Heartbeat):
                     events.emit(reply)
+                reply = self._receive()
         except (EOFError, OSError, pickle.UnpicklingError) as error:
-            raise PipeError(self._cause_of_death()) from error
+            raise PipeError(self._exit_reason()) from error
         if isinstance(reply, PipeError):
             raise reply
         return reply
 
     def _receive(self) -> Any:
-        if self._patience is None:
+        if self._timeout is None:
             return pickle.load(self._replies)
-        watchdog = threading.Timer(self._patience, self._give_up)
+        watchdog = threading.Timer(self._timeout, self._time_out)
         watchdog.start()
         try:
             return pickle.load(self._replies)
         finally:
             watchdog.cancel()
 
-    def _give_up(self) -> None:
-        self._has_hung = True
+    def _time_out(self) -> None:
+        self._timed_out = True
         self._kill()
 
     def _kill(self) -> None:
-        """With its own children, such as a compiler."""
-        with suppress(psutil.Error):
-            for child in (
-                psutil.Process(self._process.pid).children(recursive=True)
-                if self._process.poll() is None
-                else ()
-            ):
-                child.kill()
+        """Kill the child and its own children, such as a compiler."""
+        if self._process.poll() is None:
+            with suppress(psutil.Error):
+                for descendant in psutil.Process(self._process.pid).children(recursive=True):
+                    descendant.kill()
         self._process.kill()
 
-    def _said(self) -> str:
+    def _output(self) -> str:
         self._log.seek(0)
         return self._log.read().decode(errors="replace").strip()
 
-    def _cause_of_death(self) -> str:
-        if self._has_hung:
+    def _exit_reason(self) -> str:
+        if self._timed_out:
             return (
-                f"It gave no sign of life for {self._patience:g} s, and was stopped. If it is only slow, "
+                f"The process did not respond for {self._timeout:g} s and was stopped. If it is only slow, "
                 "give `pipe bench` a longer --timeout."
             )
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
-        last_words = self._said().splitlines()[-1:]
         if self._process.returncode == -9:
-            return "Its process was killed, most likely for lack of memory. Try a smaller --batch-size."
-        return " ".join([f"Its process died with status {self._process.returncode}.", *last_words])
+            return "The process was killed, most likely for lack of memory. Try a smaller --batch-size."
+        last_line = self._output().splitlines()[-1:]
+        return " ".join([f"The process exited with status {self._process.returncode}.", *last_line])
 
 
 def _send(stream: IO[bytes], message: object) -> None:
@@ -146,17 +171,31 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print goes to the log, not between the replies
     reading.allow_large_images()
-    target: object = None
-    events.on_heartbeat(lambda: _send(replies, _Pulse()))
+    events.on_heartbeat(lambda: _send(replies, _Heartbeat()))
     with events.listening(lambda event: _send(replies, event)), suppress(EOFError):
+        inherited_calls, factory = pickle.load(sys.stdin.buffer)
+        try:
+            for call in inherited_calls:
+                pickle.loads(call)()
+            target = pickle.loads(factory)()
+        except Exception as error:
+            _send(replies, _for_parent(error))
+            return
+        _send(replies, None)
         while True:
-            action, args = pickle.load(sys.stdin.buffer)
+            function, args, kwargs = pickle.load(sys.stdin.buffer)
             try:
-                if target is None:
-                    target, reply = action(*args), None
-                else:
-                    reply = getattr(target, action)(*args)
+                reply = function(target, *args, **kwargs)
             except Exception as error:
-                reply = to_pipe_error(error) or PipeError(summarize(error))
-                reply.add_note(traceback.format_exc())
+                reply = _for_parent(error)
             _send(replies, reply)
+
+
+def _for_parent(error: Exception) -> PipeError:
+    """Convert an exception to one that can be pickled, with the child's traceback as a note."""
+    converted = to_pipe_error(error)
+    if converted is None:
+        converted = UnexpectedError(summarize(error))
+        converted.is_runtime_error = isinstance(error, RuntimeError)
+    converted.add_note(traceback.format_exc())
+    return converted

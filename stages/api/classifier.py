@@ -15,22 +15,22 @@ from PIL import Image
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import RunConfig
-from pipeline.engines.registry import unsupported_reason
+from pipeline.engines.registry import require_supported
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, reject_flags, require_range
 from pipeline.feeds.base import Batch
 from pipeline.feeds.pillow import fit
 from pipeline.images import reading as pictures
 from pipeline.images.preprocessing import UINT8, Floats, Pixels
+from pipeline.images.reading import UnreadableImage
 from pipeline.measure.accuracy import require_finite
+from pipeline.runtime.predictions import Prediction, top_classes
 from pipeline.system.devices import CPU
-from stages import predict
 from stages.api.boundary import public
 from stages.api.keywords import Keywords, Place, Running
-from stages.common.artifacts import artifact_for
-from stages.common.context import Job
-from stages.common.exporter import Exporter
-from stages.predict import Prediction
+from stages.common import tunings
+from stages.common.context import Context
+from stages.common.options import TuneOptions
 
 T = TypeVar("T")
 Picture = Place | bytes | bytearray | memoryview | Image.Image | NDArray[np.uint8]
@@ -66,15 +66,19 @@ class Classifier:
         streams: int | None = None,
         tuned: bool = False,
         objective: str | None = None,
+        build: bool = True,
     ) -> Self:
-        """On ONNX Runtime in fp32, unless told otherwise. A file that the bundle lacks is made first."""
+        """Open a bundle, by default on ONNX Runtime in fp32.
+
+        A file that the bundle lacks is made first. With `build=False` that raises Unavailable instead.
+        """
         named = {"engine": engine, "device": device, "precision": precision}
         counts = {"batch_size": batch_size, "threads": threads, "streams": streams}
         with public():
-            exporter = Exporter(Job(workspace.open_bundle(Path(bundle))))
+            context = Context(workspace.open_bundle(Path(bundle)), may_build=build)
             if tuned:
                 reject_flags("only without tuned=True", **named, **counts)
-                if not (found := next(predict.usable_tunings(exporter, objective), None)):
+                if not (found := tunings.for_inference(context, TuneOptions(objective).objective)):
                     raise BadInput(
                         f"{bundle} has no tuning that holds on this machine. Run `pipe tune` here."
                     )
@@ -82,15 +86,14 @@ class Classifier:
             else:
                 reject_flags("only with tuned=True", objective=objective)
                 config = Keywords(Running, {**named, **counts}).running().config()
-            if reason := unsupported_reason(config):
-                raise BadInput(reason)
-            return cls(exporter.bundle, config, artifact_for(exporter, config).path)
+            require_supported(config)
+            return cls(context.bundle, config, context.artifacts.for_config(config).path)
 
     def predict(self, images: Picture | Iterable[Picture], top: int = 5) -> list[Prediction]:
         """One prediction for each image, in order. Raises BadInput if one cannot be read."""
         require_range("top", top, 1)
         return [
-            Prediction(name, predict.guesses(self._bundle, row, top))
+            Prediction(name, top_classes(self._bundle, row, top))
             for names, logits in self._batches(images)
             for name, row in zip(names, logits, strict=True)
         ]
@@ -143,8 +146,8 @@ def _read(image: Any, name: str) -> Image.Image:
         if isinstance(image, Image.Image):
             with _LOADING:
                 return pictures.as_viewed(image, name)
-    except BadInput as error:
-        raise BadInput(pictures.on_its_own(str(error))) from error
+    except UnreadableImage as error:
+        raise BadInput(error.single_image_message) from error
     if not hasattr(image, "__array__"):
         raise BadInput(f"{name} is a {type(image).__name__}. Pass a path, bytes, a Pillow image or an array.")
     pixels = np.asarray(image)

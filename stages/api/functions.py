@@ -16,8 +16,9 @@ from pipeline.training.settings import TrainSettings
 from stages import bench, build, compare, export, load, pack, report, train, tune
 from stages.api.boundary import public
 from stages.api.keywords import Building, Exporting, Keywords, Loading, Packing, Place, Running, Training
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Artifact, Exporter, budget_error
+from stages.common.artifacts import Artifact, budget_error
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import (
     DEFAULT_TIMEOUT,
     Destination,
@@ -96,7 +97,7 @@ def tune_settings(
     """`pipe tune`. Returns the `tuning` of its JSON."""
     given, options = Keywords(Running, keywords), TuneOptions(objective, max_latency, time_limit)
     named = given.running()
-    return tune.tune(Exporter(_job(model, given)), named, options).to_json()
+    return tune.tune(Context(_job(model, given)), named, options).to_json()
 
 
 @public()
@@ -187,9 +188,9 @@ def _source(model: Model) -> "str | nn.Module":
     return model
 
 
-def _job(model: Model, given: Keywords, destination: Destination | None = None) -> Job:
+def _job(model: Model, given: Keywords, destination: Destination | None = None) -> Context:
     inputs, loading = Inputs(given.data(), given.making()), given.loading()
-    return Job(
+    return Context(
         load.open_or_load(_source(model), replace(loading, destination=destination or loading.destination)),
         inputs,
     )

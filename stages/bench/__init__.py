@@ -1,5 +1,5 @@
-"""`pipe bench` and `pipe eval`: accuracy, and for the first also speed, with a row for each setting."""
+"""`pipe bench` and `pipe eval`: accuracy, and in `bench` also speed, of each configuration."""
 
-from stages.bench.stage import Outcome, bench, compare_rows, evaluate
+from stages.bench.stage import Outcome, bench, evaluate, measure_rows
 
-__all__ = ["Outcome", "bench", "compare_rows", "evaluate"]
+__all__ = ["Outcome", "bench", "evaluate", "measure_rows"]

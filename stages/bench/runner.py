@@ -1,58 +1,48 @@
-"""One row's engine and feed. Each lives in a Worker of its own."""
+"""Measures one row. Each RowRunner lives in a child process of its own."""
 
 import math
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import Dataset, Indices
+from pipeline.data.dataset import Indices
 from pipeline.data.sources import FAKE
-from pipeline.engines.base import RunConfig
-from pipeline.engines.streams import Streams
 from pipeline.feeds.base import Batch
 from pipeline.measure import clock, reference_workload
 from pipeline.measure.accuracy import Scorer
 from pipeline.measure.clock import Duration
 from pipeline.measure.memory import peak_memory_mb
+from pipeline.runtime.session import EngineSession, SessionSpec
 from pipeline.system.cuda.monitor import Monitor
 from pipeline.system.distributed.dist_info import DistInfo
-from stages.common.options import DEFAULT_TIMEOUT, Timing
+from stages.common.options import Timing
 
 _WARM_UP = Duration(calls=2, seconds=0.25)
 _ENGINE_ROUND = Duration(calls=1, seconds=0.06)
-_MOST_SAMPLES = 200
-_FED_ROUND_SECONDS = 0.1
-_SHORTEST_PART_SECONDS = 2  # a feed takes a batch's time to start, which must stay a small share
-_SLOW_CALL_SECONDS = 0.1  # past this, the caches that another row's turn left cold do not show
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What every row of a benchmark is given."""
-
-    bundle: Path
-    images: Dataset
-    targets: Indices | None
-    workers: int | None
-    timeout: float = DEFAULT_TIMEOUT
+_MAX_STORED_SAMPLES = 200
+_END_TO_END_ROUND_SECONDS = 0.1
+_MIN_CHUNK_SECONDS = 2  # a feed takes one batch's time to start, which must stay a small share
+_SLOW_BATCH_SECONDS = 0.1  # in a longer batch, the caches that another row left cold make no difference
 
 
 class RowRunner:
-    def __init__(self, workload: Workload, config: RunConfig, feed: str, artifact: Path) -> None:
-        self._workload, self._config = workload, config
-        self._monitor = Monitor(config.device) if config.device.kind == "cuda" else None
-        self._streams = Streams(config, Bundle(workload.bundle), artifact)
-        self._feed = self._streams.feed(feed, workload.images, workload.workers)
-        self._scorer = Scorer(len(workload.images), workload.targets)
-        self._parts = [np.arange(len(workload.images))]
-        self._durations: list[float] = []
-        self._fed_images, self._fed_seconds, self._waited = 0, 0.0, 0.0
+    def __init__(self, spec: SessionSpec, targets: Indices | None) -> None:
+        self._config = spec.config
+        self._images = spec.images
+        # Before the engine opens, so that it sees all the GPU memory that the engine takes.
+        self._monitor = Monitor(spec.config.device) if spec.config.device.kind == "cuda" else None
+        self._session = EngineSession(spec)
+        self._streams = self._session.streams
+        self._feed = self._session.feed
+        self._scorer = self._session.task.scorer(len(spec.images), targets)
+        self._chunks = [np.arange(len(spec.images))]
+        self._batch_seconds: list[float] = []
+        self._end_to_end_images = 0
+        self._end_to_end_seconds = 0.0
+        self._feed_wait_seconds = 0.0
         self._rounds: dict[str, list[float]] = {
             "images_per_s": [],
             "fed_images_per_s": [],
@@ -60,108 +50,116 @@ class RowRunner:
         }
 
     def score(self, dist: DistInfo) -> None:
-        """This seat's share: whole batches, so that each image has the neighbours that it would alone."""
-        order = np.arange(len(self._workload.images))
-        mine = order[order // self._config.batch_size % dist.world_size == dist.rank]
-        count = math.ceil(len(mine) / self._config.batch_size)
-        self._label(events.track(self._feed.batches(mine), f"Scoring {self._config}", count), scores=True)
+        """Score this rank's images. It takes whole batches, so that they are those of a single process."""
+        batch_size = self._config.batch_size
+        indices = np.arange(len(self._images))
+        own_indices = indices[indices // batch_size % dist.world_size == dist.rank]
+        batch_count = math.ceil(len(own_indices) / batch_size)
+        self._score(events.track(self._feed.batches(own_indices), f"Scoring {self._config}", batch_count))
         if self._monitor:
             self._monitor.read_growth()
 
     def warm_up(self, timing: Timing) -> float:
-        """Get ready for the rounds, and return the memory that this took."""
-        span, batch_size = (
-            _WARM_UP if timing.warmup is None else Duration(timing.warmup),
-            self._config.batch_size,
-        )
-        if short_batch := len(self._workload.images) % batch_size:  # a new shape can mean new kernels
-            self._put(short_batch)
-            self._streams.time(Duration(min(span.calls, 1)))
-        self._put(batch_size)
-        one_batch = min(self._streams.time(span), default=0) / self._config.streams
-        one_batch += min(clock.time_calls(lambda: self._put(batch_size), Duration(1)))
-        # A long pass is scored a part in each round, so that drift touches every row's fed rate alike.
-        count = np.clip(
-            one_batch * len(self._feed) // _SHORTEST_PART_SECONDS, 1, min(timing.turns, len(self._feed))
-        )
-        cuts = [math.ceil(len(self._feed) * part / count) * batch_size for part in range(1, int(count))]
-        self._parts = np.split(self._parts[0], cuts)
+        """Prepare for the timed rounds, and return the process's peak memory in MB."""
+        batch_size = self._config.batch_size
+        duration = _WARM_UP if timing.warmup is None else Duration(timing.warmup)
+        last_batch_size = len(self._images) % batch_size
+        if last_batch_size:  # a new shape can need new kernels
+            self._session.load_batch(last_batch_size)
+            self._streams.time(Duration(min(duration.calls, 1)))
+        self._session.load_batch(batch_size)
+        engine_seconds = min(self._streams.time(duration), default=0) / self._config.streams
+        (feed_seconds,) = clock.time_calls(lambda: self._session.load_batch(batch_size), Duration(1))
+        self._chunks = self._split_test_set(engine_seconds + feed_seconds, timing.turns)
         if self._monitor:
             self._monitor.read_growth()
         return peak_memory_mb()
 
-    def take_turn(self, number: int, timing: Timing) -> list[float]:
-        """One round: time the way from files to labels, and then the engine alone, whose times it returns."""
-        self._time_fed(self._parts[number % len(self._parts)], scores=number < len(self._parts))
-        span = Duration(calls) if (calls := timing.share_of_round(number)) else _ENGINE_ROUND
-        self._put(self._config.batch_size)
-        return self.time_engine(span)
+    def time_round(self, round_number: int, timing: Timing) -> list[float]:
+        """Time files to labels, and then the engine alone. Returns the engine's seconds for each batch."""
+        chunk = self._chunks[round_number % len(self._chunks)]
+        self._time_end_to_end(chunk, is_first_pass=round_number < len(self._chunks))
+        calls = timing.share_of_round(round_number)
+        self._session.load_batch(self._config.batch_size)
+        return self.time_engine(Duration(calls) if calls else _ENGINE_ROUND)
 
-    def time_engine(self, span: Duration = _ENGINE_ROUND) -> list[float]:
-        """A round of the engine alone, on the batch that the last turn left in place."""
-        self._rounds["machine_pace"].append(
-            reference_workload.pace()
-        )  # first, while no thread of the engine spins
-        if min(self._durations, default=0) < _SLOW_CALL_SECONDS:
-            self._streams.time(Duration(1))
-        durations = self._streams.time(span)
+    def time_engine(self, duration: Duration = _ENGINE_ROUND) -> list[float]:
+        """Time one round of the engine alone, on the batch that is already on the device."""
+        # First, while none of the engine's threads is spinning.
+        self._rounds["machine_pace"].append(reference_workload.pace())
+        if min(self._batch_seconds, default=0) < _SLOW_BATCH_SECONDS:
+            self._streams.time(Duration(1))  # untimed, to warm the caches
+        seconds = self._streams.time(duration)
         if self._monitor:
             self._monitor.read_pace()
-        self._durations += durations
-        self._rounds["images_per_s"].append(self._rate(durations))
-        return durations
+        self._batch_seconds += seconds
+        self._rounds["images_per_s"].append(self._engine_rate(seconds))
+        return seconds
 
-    def findings(self) -> tuple[Scorer, dict[str, Any]]:
-        """Its scores, and the other fields of the row."""
+    def measurements(self) -> tuple[Scorer, dict[str, Any]]:
+        """Return the scores, and the other fields of the row."""
         feed = self._feed
-        failures = {"decoder_failures": feed.decoder_failures} if feed.decoder_failures else {}
-        found: dict[str, Any] = {
-            "options": self._streams.options
-            | {"decode": feed.decodes_on, "workers": feed.workers}
-            | failures,
+        options = self._streams.options | {"decode": feed.decodes_on, "workers": feed.workers}
+        if feed.decoder_failures:
+            options["decoder_failures"] = feed.decoder_failures
+        fields: dict[str, Any] = {
+            "options": options,
             "peak_memory_mb": peak_memory_mb(),
-            "gpu": self._monitor and self._monitor.findings(),
+            "gpu": self._monitor.findings() if self._monitor else None,
         }
-        if self._durations:
-            has_source = self._workload.images.source != FAKE
-            copies = self._streams.time_copies().items()
-            found |= {
-                "copy_ms": {way: clock.percentiles_ms(each)["p50"] for way, each in copies} or None,
-                "latency_ms": clock.percentiles_ms(self._durations),
-                "timed_batches": len(self._durations),
-                "images_per_s": self._rate(self._durations),
-                "fed_images_per_s": self._fed_images / self._fed_seconds if has_source else None,
-                "feed_wait_share": self._waited / self._fed_seconds if has_source else None,
-                "rounds": self._rounds | ({} if has_source else {"fed_images_per_s": []}),
-                "latency_samples_ms": clock.samples_ms(self._durations, _MOST_SAMPLES),
-            }
-        return self._scorer, found
+        if self._batch_seconds:
+            fields |= self._speed_fields()
+        return self._scorer, fields
 
-    def _rate(self, durations: list[float]) -> float:
-        return clock.rate(self._config.batch_size, durations) * self._config.streams
+    def _speed_fields(self) -> dict[str, Any]:
+        copies = self._streams.time_copies()
+        copy_ms = {direction: clock.percentiles_ms(seconds)["p50"] for direction, seconds in copies.items()}
+        fields: dict[str, Any] = {
+            "copy_ms": copy_ms or None,
+            "latency_ms": clock.percentiles_ms(self._batch_seconds),
+            "timed_batches": len(self._batch_seconds),
+            "images_per_s": self._engine_rate(self._batch_seconds),
+            "latency_samples_ms": clock.samples_ms(self._batch_seconds, _MAX_STORED_SAMPLES),
+            "rounds": self._rounds,
+        }
+        if self._images.source == FAKE:  # generated images say nothing about decoding
+            fields["rounds"] = self._rounds | {"fed_images_per_s": []}
+        else:
+            fields["fed_images_per_s"] = self._end_to_end_images / self._end_to_end_seconds
+            fields["feed_wait_share"] = self._feed_wait_seconds / self._end_to_end_seconds
+        return fields
 
-    def _waited_for(self, part: Indices) -> Iterator[Batch]:
+    def _split_test_set(self, seconds_per_batch: float, rounds: int) -> list[Indices]:
+        """Split a long pass into a chunk for each round, so that drift affects all rows alike."""
+        batch_count = len(self._feed)
+        chunk_count = int(seconds_per_batch * batch_count // _MIN_CHUNK_SECONDS)
+        chunk_count = max(min(chunk_count, rounds, batch_count), 1)
+        first_batches = [math.ceil(batch_count * chunk / chunk_count) for chunk in range(1, chunk_count)]
+        boundaries = [batch * self._config.batch_size for batch in first_batches]
+        return np.split(np.arange(len(self._images)), boundaries)
+
+    def _engine_rate(self, batch_seconds: list[float]) -> float:
+        return clock.rate(self._config.batch_size, batch_seconds) * self._config.streams
+
+    def _time_end_to_end(self, chunk: Indices, *, is_first_pass: bool) -> None:
+        """Time one pass over the chunk, and more if it is short. Only the very first pass is scored."""
+        label = self._session.label_and_discard
+        first = self._score if is_first_pass else label
+        passes = clock.time_calls(lambda: first(self._timed_batches(chunk)), Duration(1))
+        time_left = Duration(calls=0, seconds=_END_TO_END_ROUND_SECONDS - passes[0])
+        passes += clock.time_calls(lambda: label(self._timed_batches(chunk)), time_left)
+        self._end_to_end_images += len(chunk) * len(passes)
+        self._end_to_end_seconds += sum(passes)
+        self._rounds["fed_images_per_s"].append(clock.rate(len(chunk), passes))
+
+    def _timed_batches(self, chunk: Indices) -> Iterator[Batch]:
+        """Yield the chunk's batches, and add up the time spent waiting for the feed."""
         started = time.perf_counter()
-        for batch in self._feed.batches(part):
-            self._waited += time.perf_counter() - started
+        for batch in self._feed.batches(chunk):
+            self._feed_wait_seconds += time.perf_counter() - started
             yield batch
             started = time.perf_counter()
 
-    def _time_fed(self, part: Indices, *, scores: bool) -> None:
-        passes = clock.time_calls(lambda: self._label(self._waited_for(part), scores=scores), Duration(1))
-        rest = Duration(0, _FED_ROUND_SECONDS - passes[0])
-        passes += clock.time_calls(lambda: self._label(self._waited_for(part), scores=False), rest)
-        self._fed_images += len(part) * len(passes)
-        self._fed_seconds += sum(passes)
-        self._rounds["fed_images_per_s"].append(clock.rate(len(part), passes))
-
-    def _label(self, batches: Iterable[Batch], *, scores: bool) -> None:
-        for batch, logits in self._streams.infer(map(Batch.checked, batches)):
-            if scores:
-                self._scorer.add(batch.indices, logits)
-            else:
-                logits.argmax(axis=1)
-
-    def _put(self, count: int) -> None:
-        (batch,) = self._feed.batches(np.arange(count) % len(self._workload.images))
-        self._streams.put(batch.whole())
+    def _score(self, batches: Iterable[Batch]) -> None:
+        for batch, logits in self._session.infer(batches):
+            self._scorer.add(batch.indices, logits)

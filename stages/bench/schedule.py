@@ -1,166 +1,165 @@
-"""Runs the rows, each in a process of its own. For timing, the processes take turns."""
+"""Runs the rows, each in a child process of its own. For timing, the processes run in interleaved rounds."""
 
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import psutil
 
 from pipeline import events
+from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines.base import RunConfig
-from pipeline.errors import BadInput, OutOfMemory, PipeError, Unavailable
+from pipeline.errors import OutOfMemory
 from pipeline.measure.accuracy import Scorer
-from pipeline.results.records import Row
+from pipeline.measure.interleave import interleaved
+from pipeline.runtime.session import SessionSpec
 from pipeline.system import environment
 from pipeline.system.devices import Device, nvidia_gpus
 from pipeline.system.worker import Worker
 from stages.bench.ranks import Ranks
-from stages.bench.runner import RowRunner, Workload
-from stages.common.options import DEFAULT_ROUNDS, Timing
+from stages.bench.rows import PendingRow
+from stages.bench.runner import RowRunner
+from stages.common.options import DEFAULT_ROUNDS, DEFAULT_TIMEOUT, Timing
 
-_PAUSE_SECONDS = 0.02  # for the last row's threads to stop spinning
-_MOST_IN_A_GROUP = 12
+_MAX_GROUP_SIZE = 12
 # glibc would keep a few freed batches in the heap of each of DALI's threads, more as a pass goes on.
-# A timed row keeps the defaults, under which users' own programs run.
-_FRUGAL = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
-_QUICK_BATCH_SECONDS, _MORE_ROUNDS = 0.1, 10
+# A timed row keeps glibc's defaults, because users' own programs run under them.
+_LOW_MEMORY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
+_QUICK_BATCH_SECONDS = 0.1
+_EXTRA_ROUNDS = 10
 
-Findings = tuple[Scorer, dict[str, Any]]
+
+@dataclass(frozen=True)
+class Workload:
+    """What all rows of a benchmark have in common."""
+
+    bundle: Path
+    images: Dataset
+    targets: Indices | None
+    workers: int | None
+    timeout: float = DEFAULT_TIMEOUT
 
 
-@dataclass
-class Entry:
-    """A row on its way through the benchmark."""
+class _RunningRow(NamedTuple):
+    pending: PendingRow
+    worker: Worker[RowRunner]
 
-    config: RunConfig
-    row: Row
-    demanded: bool = False
-    budget: str | None = None
-    """How an int8 file stood on the judging images."""
-    artifact: Path | None = None
-    error: PipeError | None = None
-    """Set if the row's fate is an error of the whole command."""
-
-    @property
-    def alive(self) -> bool:
-        return self.row.status == "ok"
+    def is_ok(self) -> bool:
+        return self.pending.is_ok
 
     @contextmanager
-    def guard(self, worker: Worker | None = None) -> Iterator[None]:
-        """Let a failure cost this row alone. Bad input would cost every row, so it ends the command."""
-        try:
+    def recording_failure(self) -> Iterator[None]:
+        with self.pending.recording_failure():
             yield
-        except BadInput:
-            raise
-        except Unavailable as error:
-            self.row.status, self.row.reason = "skipped", str(error)
-            self.error = error if self.demanded else None
-        except PipeError as error:
-            self.row.status, self.row.reason, self.error = "failed", str(error), error
-        if worker and not self.alive:
-            worker.close()  # the other rows can use its memory
+        if not self.pending.is_ok:
+            self.worker.close()  # frees its memory for the other rows
 
 
-def score(entries: list[Entry], workload: Workload, ranks: Ranks) -> None:
-    """Fill in the rows' accuracy."""
+def measure_accuracy(rows: list[PendingRow], workload: Workload, ranks: Ranks) -> None:
+    """Fill in the rows' accuracy, one row at a time. Each rank scores a share of the images."""
 
-    def my_share(entry: Entry) -> Findings:
-        with _start(replace(entry, config=ranks.share_of(entry.config)), workload, _FRUGAL) as worker:
-            worker.call("score", ranks.dist)
-            return cast(Findings, worker.call("findings"))
+    def score_own_share(pending: PendingRow) -> tuple[Scorer, dict[str, Any]]:
+        config = ranks.share_of(pending.config)
+        with _start(pending, config, workload, _LOW_MEMORY_MALLOC) as worker:
+            worker.call(RowRunner.score, ranks.dist)
+            return worker.call(RowRunner.measurements)
 
-    for entry in (entry for entry in entries if entry.alive):
-        with entry.guard():
-            (scorer, fields), *others = ranks.each(partial(my_share, entry))
-            for other, _ in others:
-                scorer.merge(other)
-            fields["options"] |= {"ranks": ranks.dist.world_size} if others else {}
-            _fill(entry, scorer, fields)
+    for pending in rows:
+        if not pending.is_ok:
+            continue
+        with pending.recording_failure():
+            (scorer, fields), *other_ranks = ranks.each(partial(score_own_share, pending))
+            for other_scorer, _ in other_ranks:
+                scorer.merge(other_scorer)
+            if other_ranks:
+                fields["options"]["ranks"] = ranks.dist.world_size
+            _fill_row(pending, scorer, fields)
 
 
-def measure(entries: list[Entry], workload: Workload, timing: Timing) -> None:
-    """Fill in the rows' accuracy and speed."""
-    waiting = deque(entry for entry in entries if entry.alive)
+def measure_accuracy_and_speed(rows: list[PendingRow], workload: Workload, timing: Timing) -> None:
+    waiting = deque(pending for pending in rows if pending.is_ok)
     while waiting:
         with ExitStack() as processes:
-            _take_turns(_start_group(waiting, workload, timing, processes), timing)
+            _time_group(_start_group(waiting, workload, timing, processes), timing)
         if waiting:
             events.note("There are too many rows to hold in memory together, so they are timed in groups.")
 
 
-def _start(entry: Entry, workload: Workload, env: dict[str, str] | None = None) -> Worker:
-    events.begin(f"Starting {entry.config}", minor=True)
-    return Worker(
-        RowRunner, workload, entry.config, entry.row.feed, entry.artifact, env=env, patience=workload.timeout
+def _start(
+    pending: PendingRow, config: RunConfig, workload: Workload, env: dict[str, str] | None = None
+) -> Worker[RowRunner]:
+    assert pending.artifact
+    events.begin(f"Starting {config}", minor=True)
+    spec = SessionSpec(
+        workload.bundle, config, pending.artifact, pending.row.feed, workload.images, workload.workers
     )
+    return Worker(partial(RowRunner, spec, workload.targets), env=env, timeout=workload.timeout)
 
 
 def _start_group(
-    waiting: deque[Entry], workload: Workload, timing: Timing, processes: ExitStack
-) -> list[tuple[Entry, Worker]]:
-    """Start waiting rows for as long as there is room for another like the largest, twice over."""
-    group: list[tuple[Entry, Worker]] = []
+    waiting: deque[PendingRow], workload: Workload, timing: Timing, processes: ExitStack
+) -> list[_RunningRow]:
+    """Start and warm up waiting rows, while the free memory is twice what the largest has taken."""
+    group: list[_RunningRow] = []
     largest_mb = 0.0
     while (
-        waiting and len(group) < _MOST_IN_A_GROUP and psutil.virtual_memory().available / 1e6 > 2 * largest_mb
+        waiting and len(group) < _MAX_GROUP_SIZE and psutil.virtual_memory().available / 1e6 > 2 * largest_mb
     ):
-        entry = waiting.popleft()
-        with entry.guard(), ExitStack() as until_warm:
-            worker = until_warm.enter_context(_start(entry, workload))
-            largest_mb = max(largest_mb, worker.call("warm_up", timing))
-            processes.enter_context(until_warm.pop_all())
-            group.append((entry, worker))
-        if group and isinstance(entry.error, OutOfMemory):
-            # The others may have filled the memory, so it gets another try, first in the next group.
-            entry.row.status, entry.row.reason, entry.error = "ok", None, None
-            waiting.appendleft(entry)
+        pending = waiting.popleft()
+        with pending.recording_failure():
+            worker = processes.enter_context(_start(pending, pending.config, workload))
+            running = _RunningRow(pending, worker)
+            with running.recording_failure():
+                largest_mb = max(largest_mb, worker.call(RowRunner.warm_up, timing))
+                group.append(running)
+        if group and isinstance(pending.error, OutOfMemory):
+            # The others may have filled the memory, so it is tried again as the first of the next group.
+            pending.clear_failure()
+            waiting.appendleft(pending)
             break
     return group
 
 
-def _take_turns(group: list[tuple[Entry, Worker]], timing: Timing) -> None:
-    """Interleaved rounds, so that a machine that drifts does so for every row alike."""
-    slowest = 0.0
+def _time_group(group: list[_RunningRow], timing: Timing) -> None:
+    slowest_batch_seconds = 0.0
+    for round_number, running in interleaved(group, timing.turns, "Measuring the rows", _RunningRow.is_ok):
+        with running.recording_failure():
+            batch_seconds = running.worker.call(RowRunner.time_round, round_number, timing)
+            slowest_batch_seconds = max(slowest_batch_seconds, min(batch_seconds))
 
-    def each(numbers: range, activity: str) -> Iterator[tuple[int, Entry, Worker]]:
-        turns = [(number, *member) for number in numbers for member in group]
-        for turn in (turn for turn in events.track(turns, activity, len(turns)) if turn[1].alive):
-            time.sleep(_PAUSE_SECONDS)
-            yield turn
+    # Short rounds are noisy and cheap, so quick models get more, unless the user asked for a short run.
+    is_shortened = bool(timing.iterations) or (timing.rounds or DEFAULT_ROUNDS) < DEFAULT_ROUNDS
+    if slowest_batch_seconds < _QUICK_BATCH_SECONDS and not is_shortened:
+        for _, running in interleaved(group, _EXTRA_ROUNDS, "Timing the engines alone", _RunningRow.is_ok):
+            with running.recording_failure():
+                running.worker.call(RowRunner.time_engine)
 
-    for number, entry, worker in each(range(timing.turns), "Scoring and timing in turns"):
-        with entry.guard(worker):
-            slowest = max(slowest, min(worker.call("take_turn", number, timing)))
-    # A short round says little on a noisy machine, and costs little.
-    if (
-        slowest < _QUICK_BATCH_SECONDS
-        and not timing.iterations
-        and (timing.rounds or DEFAULT_ROUNDS) >= DEFAULT_ROUNDS
-    ):
-        for _, entry, worker in each(range(_MORE_ROUNDS), "Timing the engines in turns"):
-            with entry.guard(worker):
-                worker.call("time_engine")
-    for entry, worker in (member for member in group if member[0].alive):
-        with entry.guard():
-            _fill(entry, *worker.call("findings"))
+    for running in filter(_RunningRow.is_ok, group):
+        with running.recording_failure():
+            scorer, fields = running.worker.call(RowRunner.measurements)
+            _fill_row(running.pending, scorer, fields)
 
 
-def _fill(entry: Entry, scorer: Scorer, fields: dict[str, Any]) -> None:
-    accuracy, top_labels, row = scorer.accuracy(), scorer.top_labels(), entry.row
+def _fill_row(pending: PendingRow, scorer: Scorer, fields: dict[str, Any]) -> None:
+    row = pending.row
+    accuracy = scorer.accuracy()
+    top_labels = scorer.top_labels()
     vars(row).update(fields | (asdict(accuracy) if accuracy else {}))
-    row.images, row.top_labels = len(top_labels), top_labels.tolist()
-    row.hardware = row.options.pop("adapter", None) or _hardware(entry.config.device)
-    row.options |= {"budget": entry.budget} if entry.budget else {}
-    if causes := (row.gpu or {}).get("throttled_by"):
-        events.warn(f"The GPU's clocks were held down while {row.id} ran ({', '.join(causes)}).")
+    row.images = len(top_labels)
+    row.top_labels = top_labels.tolist()
+    row.hardware = row.options.pop("adapter", None) or _hardware_name(pending.config.device)
+    if pending.budget_status:
+        row.options["budget"] = pending.budget_status
+    throttled_by = row.gpu["throttled_by"] if row.gpu else None
+    if throttled_by:
+        events.warn(f"The GPU was throttled while {row.id} ran ({', '.join(throttled_by)}).")
 
 
-def _hardware(device: Device) -> str:
+def _hardware_name(device: Device) -> str:
     if device.kind == "cuda":
         return nvidia_gpus()[device.index].name
     return environment.cpu_name() if device.kind == "cpu" else f"DirectML adapter {device.index}"

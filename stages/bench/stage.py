@@ -1,32 +1,28 @@
-"""`pipe bench` and `pipe eval`: accuracy, and for the first also speed, with a row for each setting."""
+"""`pipe bench` and `pipe eval`: choose the rows, measure them, and compare each with the reference."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import events
 from pipeline.bundle.manifest import now
 from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
-from pipeline.engines.base import DEFAULT_BATCH_SIZE
-from pipeline.engines.registry import unsupported_reason
+from pipeline.engines.registry import ENGINES
 from pipeline.errors import BadInput, CheckFailed, PipeError, most_severe
-from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.measure.accuracy import NO_LABEL
+from pipeline.precisions.registry import PRECISIONS
 from pipeline.results import recommendation, result_files, verdict
 from pipeline.results.records import Result, Row
-from pipeline.results.tuning import THROUGHPUT, Tuning
+from pipeline.results.tuning import Tuning
 from pipeline.system import environment
 from pipeline.system.distributed.dist_info import from_torchrun
 from stages import tune
-from stages.bench import plan, scored
+from stages.bench import evaluation_set, schedule
 from stages.bench.ranks import ALONE, Ranks
-from stages.bench.runner import Workload
-from stages.bench.schedule import Entry, measure, score
-from stages.common import int8
-from stages.common.artifacts import artifact_for
-from stages.common.context import Job
-from stages.common.exporter import Exporter
+from stages.bench.rows import PendingRow, add_tuned_rows, find_reference, new_reference, select_rows
+from stages.common import tunings
+from stages.common.context import Context
 from stages.common.options import RowFilter, RunOptions, Timing, TuneOptions
 
 
@@ -35,182 +31,189 @@ class Outcome:
     result: Result
     saved_as: Path | None
     error: PipeError | None
-    """The gravest thing that went wrong. The other rows stand all the same."""
+    """The most severe failure. The rows that it did not affect are still in the result."""
 
 
-def bench(job: Job, options: RunOptions, timing: Timing, selection: RowFilter | None = None) -> Outcome:
-    if (dist := from_torchrun()) and dist.world_size > 1:
+def bench(
+    context: Context, options: RunOptions, timing: Timing, row_filter: RowFilter | None = None
+) -> Outcome:
+    dist = from_torchrun()
+    if dist and dist.world_size > 1:
         raise BadInput("Ranks would disturb each other's timings. Start `pipe bench` without torchrun.")
-    return _select_and_compare("bench", job, options, timing, selection or RowFilter(), ALONE)
+    return _measure_with_tunings("bench", context, options, timing, row_filter or RowFilter(), ALONE)
 
 
 def evaluate(
-    job: Job, options: RunOptions, selection: RowFilter | None = None, ranks: Ranks = ALONE
+    context: Context, options: RunOptions, row_filter: RowFilter | None = None, ranks: Ranks = ALONE
 ) -> Outcome:
-    """Every rank gets the whole result, and rank 0 saves it."""
-    if job.held_out is None or job.held_out.targets is None:
+    """Measure accuracy alone. Under torchrun every rank gets the whole result, and rank 0 saves it."""
+    test_set = context.data.test_set
+    if test_set is None or test_set.targets is None:
         raise BadInput(
             "Accuracy needs labelled images. Add --data FOLDER, with a folder for each class in it."
         )
     if ranks.dist.world_size > 1:
-        if job.inputs.make.force:
+        if context.options.force:
             raise BadInput("Each rank would remake the files. Run `pipe export --force` first, on its own.")
         if any(":" in device for device in options.devices):
-            raise BadInput("Under torchrun each rank takes the GPU of its own number. Use --device cuda.")
-    return _select_and_compare("eval", job, options, None, selection or RowFilter(), ranks)
+            raise BadInput("Under torchrun each rank takes the GPU of its local rank. Use --device cuda.")
+    return _measure_with_tunings("eval", context, options, None, row_filter or RowFilter(), ranks)
 
 
-def _select_and_compare(
-    command: str, job: Job, options: RunOptions, timing: Timing | None, selection: RowFilter, ranks: Ranks
-) -> Outcome:
-    exporter, asked = Exporter(job), TuneOptions(selection.objective)
-    is_named = options != RunOptions() or bool(job.inputs.options.feeds)
-    if selection.only_tuned:
-        if is_named or selection.everything:
-            raise BadInput(
-                "--tuned runs the stored setting as it is. Leave out --all, --feed and the running flags."
-            )
-        tunings = tune.current(exporter, asked.objective)[:1] or [tune.tune(exporter, options, asked)]
-        return compare_rows(command, exporter, None, timing, tunings, selection, ranks)
-    tunings = tune.current(exporter, asked.objective) if (timing and not is_named) or asked.objective else []
-    return compare_rows(command, exporter, options, timing, tunings, selection, ranks)
-
-
-def compare_rows(
+def _measure_with_tunings(
     command: str,
-    exporter: Exporter,
+    context: Context,
+    options: RunOptions,
+    timing: Timing | None,
+    row_filter: RowFilter,
+    ranks: Ranks,
+) -> Outcome:
+    """Decide which stored tunings get a row, and then measure."""
+    tune_options = TuneOptions(objective=row_filter.objective)
+    rows_are_named = options != RunOptions() or bool(context.data_options.feeds)
+    if row_filter.only_tuned:
+        if rows_are_named or row_filter.everything:
+            raise BadInput(
+                "--tuned runs the stored configuration as it is. Leave out --all, --feed, --engine and the "
+                "other flags that choose rows."
+            )
+        stored = tunings.current(context, tune_options.objective)
+        tuning = stored[0] if stored else tune.tune(context, options, tune_options)
+        return measure_rows(command, context, None, timing, [tuning], row_filter, ranks)
+    is_default_benchmark = timing is not None and not rows_are_named
+    wants_tuned_rows = is_default_benchmark or tune_options.objective is not None
+    stored = tunings.current(context, tune_options.objective) if wants_tuned_rows else []
+    return measure_rows(command, context, options, timing, stored, row_filter, ranks)
+
+
+def measure_rows(
+    command: str,
+    context: Context,
     options: RunOptions | None,
     timing: Timing | None,
-    tunings: Sequence[Tuning],
-    selection: RowFilter,
+    tuned: Sequence[Tuning],
+    row_filter: RowFilter,
     ranks: Ranks = ALONE,
 ) -> Outcome:
-    """With no `options`, only the tuned rows and the reference."""
-    job, bundle = exporter.job, exporter.bundle
-    with events.collecting_notes() as notes:
-        images = job.timed_on
-        targets_for(bundle, images)  # if the classes do not match, say so before the long work
-        entries = _plan(exporter, images, options, selection.everything, timing is None) if options else []
-        _add_tuned(entries, tunings)
-        for entry in entries:
-            _provide(entry, exporter)
-        alive = [entry for entry in entries if entry.alive]
-        plain = bundle.manifest.reference_engine, "fp32"
-        reference = next((entry for entry in alive if (entry.row.engine, entry.row.precision) == plain), None)
-        if (timing or not options) and alive and reference is None:
-            config = plan.reference_for([entry.config for entry in alive], plain[0])
-            if not options and tunings[0].objective == THROUGHPUT:  # a batch for one core would slow it
-                config = replace(config, batch_size=max(config.batch_size, DEFAULT_BATCH_SIZE), threads=None)
-            reference = Entry(config, Row.of(config, alive[0].row.feed))
-            _provide(reference, exporter)
-            entries.insert(0, reference)
+    """Measure, give verdicts, and save the result.
 
-        is_judged = any(entry.row.tuned and entry.config.precision != "fp32" for entry in alive)
-        if is_judged or any(entry.config.precision == "int8" for entry in alive):
-            images = scored.without_calibration(images, exporter.calibration.digests())
-        images = images.sample(job.inputs.options.limit)
-        if alive:
-            scored.remark_on(bundle, images)
+    With no `options` there are only the tuned rows and the reference. With no `timing` only accuracy is
+    measured.
+    """
+    bundle = context.bundle
+    with events.collecting_notes() as notes:
+        targets_for(bundle, context.data.test_set_or_fake)  # mismatched classes fail before the long work
+        pending_rows, reference = _prepare_rows(context, options, tuned, row_filter, is_eval=timing is None)
+        images = _choose_test_images(context, pending_rows)
         targets = targets_for(bundle, images)
-        workload = Workload(bundle.path, images, targets, job.inputs.options.workers, selection.timeout)
+
+        workload = schedule.Workload(
+            bundle.path, images, targets, context.data_options.workers, row_filter.timeout
+        )
         if timing:
-            measure(entries, workload, timing)
+            schedule.measure_accuracy_and_speed(pending_rows, workload, timing)
         else:
-            _require_same_work(ranks, entries, images)
-            score(entries, workload, ranks)
-        rows = [entry.row for entry in entries]
-        reference_row = reference.row if reference and reference.alive else None
-        data = scored.describe(bundle, images, targets, rows, reference_row) | {
-            "limit": job.inputs.options.limit
-        }
+            _require_same_work(ranks, pending_rows, images)
+            schedule.measure_accuracy(pending_rows, workload, ranks)
+
+        rows = [pending.row for pending in pending_rows]
+        reference_row = reference.row if reference and reference.is_ok else None
+        data = evaluation_set.describe(bundle, images, targets, rows, reference_row)
         result = Result(
-            command,
-            str(bundle.path),
-            now(),
-            environment.describe(),
-            data,
-            reference_row.id if reference_row else None,
-            rows,
-            notes,
-            exporter.budget,
-            selection.strict,
+            command=command,
+            bundle=str(bundle.path),
+            created=now(),
+            environment=environment.describe(),
+            data=data | {"limit": context.data_options.limit},
+            reference=reference_row.id if reference_row else None,
+            rows=rows,
+            notes=notes,
+            keep_accuracy=context.options.keep_accuracy,
+            strict=row_filter.strict,
         )
         verdict.judge(result)
         result.ship = recommendation.recommend(result)
-        scored.warn_of_chance(result, bundle.manifest.architecture.classes)
+        evaluation_set.warn_of_chance(result, bundle.manifest.architecture.classes)
 
-    is_kept = ranks.dist.is_rank0 and any(row.status != "skipped" for row in rows)
-    saved_as = result_files.save(bundle, result) if is_kept else None
-    errors = [entry.error for entry in entries if entry.error] + _losses(result, options, is_eval=not timing)
+    should_save = ranks.dist.is_rank0 and any(row.status != "skipped" for row in rows)
+    saved_as = result_files.save(bundle, result) if should_save else None
+    errors = [pending.error for pending in pending_rows]
+    errors += _accuracy_errors(result, options, is_eval=timing is None)
     return Outcome(result, saved_as, most_severe(errors))
 
 
-def _require_same_work(ranks: Ranks, entries: list[Entry], images: Dataset) -> None:
-    rows = [(entry.row.id, entry.row.status) for entry in entries]
-    ranks.require_same("engines or devices", rows, "Start one rank for each GPU, or add --device cpu.")
+def _prepare_rows(
+    context: Context,
+    options: RunOptions | None,
+    tuned: Sequence[Tuning],
+    row_filter: RowFilter,
+    *,
+    is_eval: bool,
+) -> tuple[list[PendingRow], PendingRow | None]:
+    """Return all the rows, each with its file, and the reference among them."""
+    rows = select_rows(context, options, everything=row_filter.everything, is_eval=is_eval) if options else []
+    add_tuned_rows(rows, tuned)
+    for pending in rows:
+        pending.provide_artifact(context)
+
+    working = [pending for pending in rows if pending.is_ok]
+    reference = find_reference(context, working)
+    # `eval` runs just the rows that were asked for, unless the tuner chose them.
+    needs_reference = not is_eval or options is None
+    if reference is None and working and needs_reference:
+        reference = new_reference(context, working, only_tuned=options is None)
+        reference.provide_artifact(context)
+        rows.insert(0, reference)
+    return rows, reference
+
+
+def _choose_test_images(context: Context, rows: list[PendingRow]) -> Dataset:
+    """Return the images for every row: the test set, without those that any row was fitted or chosen on."""
+
+    def used_calibration_images(pending: PendingRow) -> bool:
+        precision = pending.config.precision
+        return PRECISIONS[precision].needs_calibration or (pending.row.tuned and precision != "fp32")
+
+    working = [pending for pending in rows if pending.is_ok]
+    images = context.data.test_set_or_fake
+    if any(map(used_calibration_images, working)):
+        images = evaluation_set.without_calibration(images, context.calibration.digests())
+    images = images.sample(context.data_options.limit)
+    if working:
+        evaluation_set.remark_on(context.bundle, images)
+    return images
+
+
+def _require_same_work(ranks: Ranks, rows: list[PendingRow], images: Dataset) -> None:
+    statuses = [(pending.row.id, pending.row.status) for pending in rows]
+    ranks.require_same("engines or devices", statuses, "Start one rank for each GPU, or add --device cpu.")
     ranks.require_same("images", images.fingerprint, "Give every machine the same data.")
-    # Each machine builds its own plans.
-    files = [e.row.artifact["sha256"] for e in entries if e.row.artifact and e.row.engine != "trt"]
-    ranks.require_same("model files", files, "Run `pipe export` once, and copy that bundle to every machine.")
+    digests = [
+        pending.row.artifact["sha256"]
+        for pending in rows
+        if pending.row.artifact
+        and ENGINES[pending.config.engine].reads != "plan"  # each machine builds its own
+    ]
+    ranks.require_same(
+        "model files", digests, "Run `pipe export` once, and copy that bundle to every machine."
+    )
 
 
-def _losses(result: Result, options: RunOptions | None, *, is_eval: bool) -> list[PipeError]:
-    """A lost row fails the command if it was named. `eval` fails only on outputs that are not finite."""
+def _accuracy_errors(result: Result, options: RunOptions | None, *, is_eval: bool) -> list[PipeError]:
+    """Return an error for each row whose loss of accuracy should fail the command."""
 
-    def is_named(row: Row) -> bool:
+    def was_asked_for(row: Row) -> bool:
         if options is None or row.precision in options.precisions or row.id == result.reference:
             return True
-        siblings = (each for each in result.ran if each.engine == row.engine)
-        return row.engine in options.engines and all(each.verdict == "lost" for each in siblings)
+        on_same_engine = [other for other in result.ran if other.engine == row.engine]
+        return row.engine in options.engines and all(other.verdict == "lost" for other in on_same_engine)
 
+    def has_non_finite_outputs(row: Row) -> bool:
+        return NO_LABEL in (row.top_labels or ())
+
+    fails_command = has_non_finite_outputs if is_eval else was_asked_for
     return [
-        CheckFailed(f"{row.id} lost accuracy. {row.verdict_reason} `pipe explain` finds where.")
+        CheckFailed(f"{row.id} lost accuracy. {row.verdict_reason} `pipe explain` finds the cause.")
         for row in result.ran
-        if row.verdict == "lost" and (NO_LABEL in (row.top_labels or ()) if is_eval else is_named(row))
+        if row.verdict == "lost" and fails_command(row)
     ]
-
-
-def _plan(
-    exporter: Exporter, images: Dataset, options: RunOptions, everything: bool, is_eval: bool
-) -> list[Entry]:
-    feeds = exporter.job.inputs.options.feeds or (default_feed(),)
-    for feed in feeds:
-        FEEDS[feed].require()
-    with_int8 = "int8" in exporter.resolve(options.precisions)
-    if with_int8 and not (options.precisions or everything):
-        left = len(images.without(exporter.calibration.digests()))
-        if not left or (is_eval and left < len(images)):
-            with_int8 = False
-            events.note(
-                "Left out int8, so that every image is scored: it calibrates on some of them. "
-                "Add --calibration with other images, or --precision int8."
-            )
-    if not everything and options == RunOptions():
-        events.note("These are the rows that matter most here. --all adds every other device and precision.")
-    return [
-        Entry(candidate.config, Row.of(candidate.config, feed), candidate.demanded)
-        for candidate in plan.candidates(options, everything=everything, with_int8=with_int8)
-        for feed in feeds
-        if exporter.can_give(candidate.config.engine) or options.engines
-    ]
-
-
-def _add_tuned(entries: list[Entry], tunings: Sequence[Tuning]) -> None:
-    for found in tunings:
-        entry = Entry(found.config, Row.of(found.config, found.feed), demanded=True)
-        if same := [each for each in entries if each.row.id == entry.row.id]:
-            entry = same[0]
-        else:
-            entries.append(entry)
-        entry.row.tuned, entry.row.objective = True, found.objective
-
-
-def _provide(entry: Entry, exporter: Exporter) -> None:
-    if reason := unsupported_reason(entry.config):
-        entry.row.status, entry.row.reason = "skipped", reason
-        return
-    with entry.guard():
-        artifact = artifact_for(exporter, entry.config)
-        entry.artifact = artifact.path
-        entry.budget = int8.standing(artifact.details) if "int8" in artifact.details else None
-        entry.row.artifact = {"path": str(artifact.path), "sha256": artifact.sha256, "bytes": artifact.bytes}

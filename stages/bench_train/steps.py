@@ -11,6 +11,7 @@ from pipeline.data.sources import FAKE
 from pipeline.feeds.tensors import Preloaded
 from pipeline.measure import clock, rounds
 from pipeline.measure.clock import Duration
+from pipeline.measure.interleave import interleaved
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import runtime
 from pipeline.training.history import TrainState
@@ -163,10 +164,10 @@ def _take_turns(rows: list[_Row], trials: Trials, team: ProcessGroup) -> None:
     step_seconds = [
         max(team.all_gather(row.warm_up(warm_up))) for row in events.track(rows, "Warming up", len(rows))
     ]
-    turns = list(
-        itertools.product(range(trials.epochs or timing.turns), zip(rows, step_seconds, strict=True))
-    )
-    for number, (row, seconds) in events.track(turns, "Timing training steps", len(turns)):
+    contenders = list(zip(rows, step_seconds, strict=True))
+    for number, (row, seconds) in interleaved(
+        contenders, trials.epochs or timing.turns, "Timing training steps"
+    ):
         if trials.epochs:
             row.stepper.begin_epoch()
             row.time(row.stepper.trainer.steps_per_epoch)

@@ -14,6 +14,7 @@ import pipeline
 from pipeline import events, formatting
 from pipeline.errors import BadInput, PipeError, Stopped, summarize, to_pipe_error
 from pipeline.images import reading
+from pipeline.system import plugins
 from pipeline.system.distributed import dist_info
 from stages.cli import commands, config, log
 from stages.cli.groups import expand_groups
@@ -81,6 +82,7 @@ def _attempt(terminal: Terminal, arguments: list[str]) -> Exception | None:
     command = terminal.command
     try:
         with events.listening(terminal), redirect_stdout(sys.stderr if terminal.as_json else sys.stdout):
+            plugins.import_from_environment()
             app = app_for(command if arguments[:1] == [command] else "")
             if app(arguments, prog_name="pipe", standalone_mode=False, obj=terminal) == INTERRUPTED:
                 raise KeyboardInterrupt

@@ -10,8 +10,8 @@ from typing import Any, TextIO
 
 from pipeline import events, files, formatting
 from pipeline.errors import BadInput, require_choice
+from pipeline.runtime.predictions import Prediction
 from stages.cli.terminal import CLOSED_PIPE, Terminal, discard
-from stages.predict import Prediction
 
 _TEXT, _JSON_LINES, _CSV = _LAYOUTS = ("text", "jsonl", "csv")
 _SUFFIXES = {".jsonl": _JSON_LINES, ".csv": _CSV}

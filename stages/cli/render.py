@@ -12,7 +12,7 @@ from pipeline.system.devices import nvidia_gpus
 from stages.bench import Outcome
 from stages.cli import tables
 from stages.cli.terminal import Terminal, plain, short
-from stages.common.exporter import Artifact
+from stages.common.artifacts import Artifact
 from stages.pack import Pack
 from stages.summary import Summary
 

@@ -1,56 +1,207 @@
-"""The file that an engine runs: the weights, an ONNX file or a plan."""
+"""The artifact store: gives the file that an engine runs, and first makes it if it is missing or stale."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
-from pipeline import events
+from pipeline import events, formatting
+from pipeline.bundle.manifest import WEIGHTS, Provenance
+from pipeline.bundle.store import Bundle
 from pipeline.engines.base import RunConfig
-from pipeline.engines.registry import ENGINES, require
-from pipeline.errors import OutOfMemory, Unavailable
+from pipeline.engines.registry import ENGINES, onnx_variant, require
+from pipeline.errors import CheckFailed, OutOfMemory, PipeError, Unavailable
 from pipeline.images.preprocessing import Preprocess
-from pipeline.onnx_io.contract import OnnxVariant
+from pipeline.precisions.registry import FP32
+from pipeline.precisions.variants import OnnxVariant
 from pipeline.system.devices import nvidia_gpus
-from stages.build import plan
-from stages.common.exporter import Artifact, Exporter, budget_error
+from stages.common import budget
+from stages.common.onnx_files import OnnxExporter
+from stages.common.plans import Plan
+from stages.common.stored_options import EffectiveOptions
 
-_BATCHES_HELD = 4
-
-
-def _require_room(config: RunConfig, preprocess: Preprocess) -> None:
-    """Refuse at once what would bring the machine to swap. A feed holds a few batches."""
-    size = (
-        math.prod(preprocess.batch_shape(config.batch_size, config.input_type))
-        * np.dtype(config.input_type).itemsize
-    )
-    if _BATCHES_HELD * size > psutil.virtual_memory().total:
-        raise OutOfMemory(
-            f"A batch of {config.batch_size:,} images takes {size / 1e9:.1f} GB, too much for this machine. "
-            "Try a smaller --batch-size."
-        )
+_BATCHES_IN_MEMORY = 4  # a feed prepares a few ahead
 
 
-def artifact_for(exporter: Exporter, config: RunConfig) -> Artifact:
-    """It is made if need be. Raises Unavailable if it cannot run here."""
-    reads = ENGINES[config.engine].reads
-    _require_room(config, exporter.bundle.preprocess)
-    if reads == "plan":
-        if nvidia_gpus():  # before a build that can take minutes
-            require(config)
-        artifact = plan(exporter, config.precision, config.batch_size, config.device, config.input_type)
-        if not nvidia_gpus():
+@dataclass(frozen=True)
+class Artifact:
+    """A file that an engine runs: the weights, an ONNX file or a TensorRT engine."""
+
+    precision: str
+    target: str
+    path: Path
+    sha256: str
+    bytes: int
+    reused: bool
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """How one file is made, as in a makefile."""
+
+    file: str
+    precision: str
+    target: str
+    source: OnnxVariant | None
+    is_current: Callable[[], bool]
+    provenance: Callable[[], Provenance]
+    write: Callable[[Path], dict[str, Any]]
+    command: str
+    """The command line that makes it."""
+
+
+class ArtifactStore:
+    def __init__(
+        self, bundle: Bundle, options: EffectiveOptions, exporter: OnnxExporter, *, may_build: bool
+    ) -> None:
+        self._bundle = bundle
+        self._options = options
+        self._exporter = exporter
+        self._may_build = may_build
+        self._outcomes: dict[str, Artifact | PipeError] = {}
+
+    def supports(self, engine: str) -> bool:
+        """Whether the bundle can give the kind of file that this engine reads."""
+        return ENGINES[engine].reads != "weights" or not self._bundle.manifest.architecture.is_onnx
+
+    def provided(self) -> list[Artifact]:
+        """Return the ONNX files and TensorRT engines that this store has made or reused so far."""
+        return [outcome for outcome in self._outcomes.values() if isinstance(outcome, Artifact)]
+
+    def for_config(self, config: RunConfig) -> Artifact:
+        """Return the file that this configuration runs. Raises Unavailable if it cannot run here."""
+        _require_memory(config, self._bundle.preprocess)
+        reads = ENGINES[config.engine].reads
+        if reads == "plan" and not nvidia_gpus():
+            self.plan(config)
             raise Unavailable(
                 "The TensorRT engine is built, but needs an NVIDIA GPU to run. Copy the bundle to a machine "
                 "that has one, or use --engine ort."
             )
-    require(config)
-    if reads == "weights":
-        return exporter.weights
-    if reads == "onnx":
-        artifact = exporter.onnx(
-            OnnxVariant.of(config.precision, ENGINES[config.engine].target, config.input_type)
+        require(config)
+        if reads == "weights":
+            return self._weights
+        artifact = self.plan(config) if reads == "plan" else self.onnx(onnx_variant(config))
+        missed_budget = budget_error([artifact])
+        if missed_budget:
+            events.warn(str(missed_budget))
+        return artifact
+
+    def onnx(self, variant: OnnxVariant) -> Artifact:
+        def is_current() -> bool:
+            return self._exporter.has_current_record(variant) and self._bundle.is_intact(variant.file)
+
+        flags = f"--precision {variant.precision} --input-type {variant.input_type}"
+        rule = _Rule(
+            variant.file,
+            variant.precision,
+            variant.target,
+            variant.source,
+            is_current,
+            provenance=partial(self._exporter.provenance, variant),
+            write=partial(self._exporter.write, variant),
+            command=f"pipe export {formatting.command(self._bundle.path)} {flags}",
         )
-    if error := budget_error([artifact]):
-        events.warn(str(error))
-    return artifact
+        return self._provide_once(rule, variant)
+
+    def plan(self, config: RunConfig) -> Artifact:
+        plan = Plan(self._bundle, self._options, config)
+
+        def is_current() -> bool:
+            has_current_source = self._exporter.has_current_record(plan.source)
+            return has_current_source and self._bundle.is_current(plan.file, plan.settings)
+
+        flags = (
+            f"--precision {config.precision} --input-type {config.input_type} "
+            f"--batch-size {config.batch_size}"
+        )
+        rule = _Rule(
+            plan.file,
+            config.precision,
+            plan.target,
+            plan.source,
+            is_current,
+            provenance=plan.provenance,
+            write=plan.write,
+            command=f"pipe build {formatting.command(self._bundle.path)} {flags}",
+        )
+        return self._provide_once(rule, plan.source)
+
+    @cached_property
+    def _weights(self) -> Artifact:
+        if self._bundle.manifest.architecture.is_onnx:
+            raise Unavailable("This model was loaded from ONNX, which PyTorch cannot run. Use --engine ort.")
+        self._bundle.verified(WEIGHTS)
+        return self._describe(WEIGHTS, FP32.name, "torch", reused=True)
+
+    def _provide_once(self, rule: _Rule, variant: OnnxVariant) -> Artifact:
+        """Try for a file only once in a command, however many rows need it. A failure is remembered too."""
+        if rule.file not in self._outcomes:
+            try:
+                if self._may_build:
+                    self._exporter.record_calibration_images(variant)
+                reused = self._reuse_or_make(rule)
+                self._outcomes[rule.file] = self._describe(
+                    rule.file, rule.precision, rule.target, reused=reused
+                )
+            except PipeError as error:
+                self._outcomes[rule.file] = error
+        outcome = self._outcomes[rule.file]
+        if isinstance(outcome, PipeError):
+            raise outcome
+        return outcome
+
+    def _reuse_or_make(self, rule: _Rule) -> bool:
+        """Make sure that the file is current. Returns whether an existing one was reused."""
+        may_reuse = not self._options.force
+        if may_reuse and rule.is_current():
+            return True
+        if not self._may_build:
+            raise Unavailable(
+                f"{self._bundle.path / rule.file} is missing or out of date. Make it with `{rule.command}`."
+            )
+        if rule.source:
+            self.onnx(rule.source)
+        with self._bundle.making(rule.file):
+            if may_reuse and rule.is_current():  # another command made it while this one waited
+                return True
+            with self._bundle.writing(rule.file, rule.provenance()) as (temporary, details):
+                details.update(rule.write(temporary))
+        return False
+
+    def _describe(self, file: str, precision: str, target: str, *, reused: bool) -> Artifact:
+        record = self._bundle.manifest.files[file]
+        path = self._bundle.path / file
+        return Artifact(precision, target, path, record.sha256, record.bytes, reused, record.details)
+
+
+def budget_error(artifacts: Sequence[Artifact]) -> CheckFailed | None:
+    """Return the error for the first file that misses the accuracy budget. Warn of any other that may."""
+    error = None
+    for artifact in artifacts:
+        status = budget.status(artifact.precision, artifact.details)
+        if status == "met":
+            continue
+        message = budget.describe_shortfall(artifact.path.name, artifact.precision, artifact.details)
+        if status == "missed" and error is None:
+            error = CheckFailed(message)
+        else:
+            events.warn(message)
+    return error
+
+
+def _require_memory(config: RunConfig, preprocess: Preprocess) -> None:
+    """Refuse a batch size that would make the machine swap."""
+    values = math.prod(preprocess.batch_shape(config.batch_size, config.input_type))
+    batch_bytes = values * np.dtype(config.input_type).itemsize
+    if _BATCHES_IN_MEMORY * batch_bytes > psutil.virtual_memory().total:
+        raise OutOfMemory(
+            f"A batch of {config.batch_size:,} images takes {batch_bytes / 1e9:.1f} GB, too much for this "
+            "machine. Try a smaller --batch-size."
+        )

@@ -1,83 +1,145 @@
-"""Which images calibrate and judge int8 in this command. It is decided once, before any file is made."""
+"""The images that calibrate int8, and the validation images on which its accuracy is estimated."""
 
+from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
+
+import numpy as np
 
 from pipeline import events
 from pipeline.bundle import splits
 from pipeline.bundle.splits import CALIBRATION, PRECISION_VALIDATION
-from pipeline.data.dataset import Dataset
+from pipeline.bundle.store import Bundle
+from pipeline.bundle.targets import targets_for
+from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput, Unavailable
-from stages.common.context import Job
+from pipeline.feeds.base import Feed
+from pipeline.feeds.registry import open_feed
+from pipeline.images.preprocessing import Floats
+from pipeline.measure.budget import AccuracyEstimator
+from pipeline.onnx_io.ort_session import open_session, run_batches
+from pipeline.tasks.registry import prediction_task
+from stages.common.inputs import BundleData, Inputs
 
-_ROLES = (CALIBRATION, PRECISION_VALIDATION)
+LISTS = (CALIBRATION, PRECISION_VALIDATION)
+"""The bundle's files that list the two sets of images."""
+_VALIDATION_BATCH = 8
+_MIN_VALIDATION_IMAGES = 100
 
 
 class Calibration:
-    """The bundle keeps the images that it has, so that scoring on other data measures the same file.
+    """A bundle keeps its two sets of images, so that testing on other data still measures the same file.
 
     They are chosen anew only from --calibration, from --data under `follows_data`, or if it has none.
     """
 
-    def __init__(self, job: Job, *, follows_data: bool) -> None:
-        self._job, self._bundle = job, job.bundle
-        named = job.inputs.data if follows_data else None
-        self._named = job.inputs.calibration or (named if named and named.source != FAKE else None)
-        self._is_kept = self._named is None and all(map(self._bundle.is_intact, _ROLES))
-        self._is_recorded = self._is_kept
+    def __init__(self, bundle: Bundle, inputs: Inputs, data: BundleData, *, follows_data: bool) -> None:
+        self._bundle = bundle
+        self._data = data
+        self._named = inputs.calibration
+        if self._named is None and follows_data and inputs.data and inputs.data.source != FAKE:
+            self._named = inputs.data
+        self._keeps_stored = self._named is None and all(map(bundle.is_intact, LISTS))
+        self._is_recorded = self._keeps_stored
+        self._estimator: AccuracyEstimator | None = None
 
     @property
     def is_possible(self) -> bool:
-        if self._is_kept or self._named:
+        if self._keeps_stored or self._named:
             return True
-        return self._job.data is not None and self._job.data.source != FAKE
+        return self._data.splits is not None and self._data.splits.source != FAKE
+
+    @cached_property
+    def calibration_set(self) -> Dataset:
+        return self._find_stored(CALIBRATION) if self._keeps_stored else self._chosen.calibration
+
+    @cached_property
+    def validation_set(self) -> Dataset:
+        return self._find_stored(PRECISION_VALIDATION) if self._keeps_stored else self._chosen.validation
 
     def digests(self) -> set[str]:
-        """Of every image that shapes int8, and so may not be scored beside it."""
-        if self._is_kept:
-            return splits.recorded(self._bundle, *_ROLES)
-        return {*self.images.digests, *self.judges.digests}
+        """Return the hashes of the images in both sets. None of them may be a test image for int8."""
+        if self._keeps_stored:
+            return splits.recorded(self._bundle, *LISTS)
+        return {*self.calibration_set.digests, *self.validation_set.digests}
+
+    def record(self) -> None:
+        """List newly chosen images in the bundle. Files that were calibrated on others become stale."""
+        if self._is_recorded:
+            return
+        calibration, validation, from_test_set = self._chosen
+        splits.record(self._bundle, CALIBRATION, calibration, carved=from_test_set)
+        splits.record(self._bundle, PRECISION_VALIDATION, validation, carved=from_test_set)
+        self._is_recorded = True
+        events.note(_describe(calibration, validation, from_test_set=from_test_set))
+
+    def calibration_batches(self, batch_size: int, activity: str) -> Iterator[Floats]:
+        feed = open_feed("pillow", self.calibration_set, self._bundle.preprocess, batch_size)
+        for batch in events.track(feed.batches(), activity, len(feed)):
+            yield np.asarray(batch.whole())
+
+    def validation_logits(self, model: Path | bytes, target: str, count: int | None = None) -> Floats:
+        session = open_session(model, simulate_int8=target == "tensorrt")
+        order = np.arange(len(self.validation_set))[:count]
+        return run_batches(session, (batch.whole() for batch in self._validation_feed.batches(order)))
+
+    def estimator(self, fp32: Path) -> AccuracyEstimator:
+        if self._estimator is None:
+            if len(self.validation_set) < _MIN_VALIDATION_IMAGES:
+                events.warn(
+                    f"The accuracy budget is checked on only {len(self.validation_set)} validation image(s), "
+                    "too few to detect a loss of 1%. Name a few hundred with --calibration."
+                )
+            events.begin("Running fp32 on the validation images", minor=True)
+            task = prediction_task(self._bundle.manifest)
+            self._estimator = task.estimator(self.validation_logits(fp32, "cpu"), self._validation_targets())
+        return self._estimator
 
     @cached_property
-    def images(self) -> Dataset:
-        return self._found_again(CALIBRATION) if self._is_kept else self._chosen.calibration
+    def _validation_feed(self) -> Feed:
+        return open_feed("memory", self.validation_set, self._bundle.preprocess, _VALIDATION_BATCH)
 
-    @cached_property
-    def judges(self) -> Dataset:
-        return self._found_again(PRECISION_VALIDATION) if self._is_kept else self._chosen.validation
-
-    def record(self) -> dict[str, str]:
-        """Make sure that the bundle lists the images, and return those lists as a recipe's inputs."""
-        if not self._is_recorded:
-            images, judges, carved = self._chosen
-            splits.record(self._bundle, CALIBRATION, images, carved=carved)
-            splits.record(self._bundle, PRECISION_VALIDATION, judges, carved=carved)
-            self._is_recorded = True
-            others = "the same" if judges.digests[0] in images.digests else f"{len(judges):,} others"
-            origin = (
-                f"int8 is calibrated on {len(images):,} images of {images.describe()} and judged on {others}"
-            )
-            origin += f" ({judges.split})" * (judges.split != images.split)
-            events.note(
-                f"With no others at hand, {origin}, picked with a fixed seed and never scored beside it. "
-                "To score every image, name others with --calibration."
-                if carved
-                else f"{origin}."
-            )
-        return self._bundle.hashes(*_ROLES)
+    def _validation_targets(self) -> Indices | None:
+        try:
+            with events.silenced():
+                return targets_for(self._bundle, self.validation_set)
+        except BadInput:  # the folders under --calibration need not be the model's classes
+            return None
 
     @cached_property
     def _chosen(self) -> splits.CalibrationSplits:
-        if (source := self._named or self._job.data) is None:
+        source = self._named or self._data.splits
+        if source is None:
             raise BadInput("int8 needs real images to calibrate on. Add --calibration FOLDER, or --data.")
-        return splits.for_int8(self._bundle, source, self._job.held_out)
+        return splits.for_int8(self._bundle, source, self._data.test_set)
 
-    def _found_again(self, role: str) -> Dataset:
-        source = self._bundle.manifest.files[role].made_from.settings["source"]
-        data = self._job.reopen(source)
-        if images := data and splits.find_again(self._bundle, role, data):
-            return images
-        raise Unavailable(
-            f"int8 has to be made again, and its calibration images are no longer all in {source}. "
-            "Name them, or others, with --calibration."
+    def _find_stored(self, list_name: str) -> Dataset:
+        source = self._bundle.manifest.files[list_name].made_from.settings["source"]
+        data = self._data.reopen(source)
+        images = splits.find_again(self._bundle, list_name, data) if data else None
+        if not images:
+            raise Unavailable(
+                f"int8 has to be made again, and its calibration images are no longer all in {source}. "
+                "Name them, or others, with --calibration."
+            )
+        return images
+
+
+def _describe(calibration: Dataset, validation: Dataset, *, from_test_set: bool) -> str:
+    if validation.digests[0] in calibration.digests:
+        validated_on = "the same images"
+    else:
+        validated_on = f"{len(validation):,} others"
+    if validation.split != calibration.split:
+        validated_on += f" ({validation.split})"
+    sentence = (
+        f"int8 is calibrated on {len(calibration):,} images of {calibration.describe()} and validated on "
+        f"{validated_on}."
+    )
+    if from_test_set:
+        sentence += (
+            " There are no other images, so these are a seeded sample of the test set, and are not tested "
+            "on. To test on every image, name others with --calibration."
         )
+    return sentence

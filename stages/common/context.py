@@ -1,85 +1,81 @@
-"""What one command works on: a bundle, and data that is opened only if it turns out to be needed."""
+"""The context that every stage takes: a bundle, its data, the user's options, and its artifact store."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
+import copy
+from collections.abc import Sequence
 
 from pipeline import events
-from pipeline.bundle import splits
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import Dataset, DatasetSplits
-from pipeline.data.sources import FAKE, NAMES, open_data
 from pipeline.errors import BadInput
-from stages.common.options import BuildOptions, DataOptions
+from pipeline.precisions.registry import PRECISIONS, precisions_with_files
+from stages.common.artifacts import ArtifactStore
+from stages.common.calibration import Calibration
+from stages.common.inputs import BundleData, Inputs
+from stages.common.onnx_files import OnnxExporter
+from stages.common.reference import Reference
+from stages.common.stored_options import EffectiveOptions
 
 
-class Inputs:
-    """The data that the user named. It is opened at once, so that a slip is answered before any long work."""
+class Context:
+    def __init__(self, bundle: Bundle, inputs: Inputs | None = None, *, may_build: bool = True) -> None:
+        """Without `may_build`, a missing or stale ONNX file or engine is an error, and is never made."""
+        _require_trained_classifier(bundle)
+        self.bundle = bundle
+        self.inputs = inputs or Inputs()
+        self.data_options = self.inputs.data_options
+        self.data = BundleData(bundle, self.inputs)
+        self._may_build = may_build
+        self._open_artifacts(calibrates_on_data=False, keeps_stored_options=True)
 
-    def __init__(self, data: DataOptions | None = None, make: BuildOptions | None = None) -> None:
-        self.options, self.make = data or DataOptions(), make or BuildOptions()
-        self._opened: dict[str, DatasetSplits] = {}
-        self.data = None if self.options.data is None else self.open(self.options.data)
-        self.calibration = None if self.make.calibration is None else self.open(self.make.calibration)
-        if self.data and self.options.split:
-            self.data.split(self.options.split)
+    def calibrating_on_data(self, *, keeps_stored_options: bool) -> "Context":
+        """Return a copy in which --data also replaces the calibration images, as in `export` and `run`.
 
-    def open(self, source: str) -> DatasetSplits:
-        if source not in self._opened or not self.options.skip_bad:  # which reads every file
-            self._opened[source] = open_data(source, skip_bad=self.options.skip_bad)
-        return self._opened[source]
+        With `keeps_stored_options`, an option that is left out keeps the value that a file was made with.
+        """
+        context = copy.copy(self)
+        context._open_artifacts(calibrates_on_data=True, keeps_stored_options=keeps_stored_options)
+        return context
 
-
-@dataclass
-class Job:
-    bundle: Bundle
-    inputs: Inputs = field(default_factory=Inputs)
-
-    def __post_init__(self) -> None:
-        if self.bundle.manifest.architecture.is_autoencoder:
-            raise BadInput(
-                f"{self.bundle.path} is only pretrained, and gives no labels. Put a classifier on it with "
-                f"`pipe train --pretrained {self.bundle.path} --data FOLDER`."
+    def precisions_to_make(self, named: Sequence[str]) -> Sequence[str]:
+        """Return the named precisions, or else all those that have files and can be made."""
+        wanted = named or precisions_with_files()
+        calibrated = [name for name in wanted if PRECISIONS[name].needs_calibration]
+        if not calibrated:
+            return wanted
+        if not named and not self.calibration.is_possible:
+            events.note(
+                f"Left out {' and '.join(calibrated)}: calibration needs real images. Add --data or "
+                "--calibration."
             )
-        training = self.bundle.manifest.training
-        if training and not training["history"]:
-            raise BadInput(
-                f"{self.bundle.path} has no weights yet, as no epoch has finished. Continue it with "
-                "`pipe train --resume`."
-            )
-        if training and not training["finished"]:
-            done = training["history"][-1]["epoch"]
-            events.warn(
-                f"This model's training has run only {done} of its {training['settings']['epochs']} epochs. "
-                "`pipe train --resume` continues it."
-            )
+            return [name for name in wanted if name not in calibrated]
+        self.calibration.digests()  # unusable images then fail before the long work
+        return wanted
 
-    @cached_property
-    def data(self) -> DatasetSplits | None:
-        """The data that was named, or else the bundle's."""
-        return self.inputs.data or self.reopen(self.bundle.manifest.data)
+    def _open_artifacts(self, *, calibrates_on_data: bool, keeps_stored_options: bool) -> None:
+        bundle = self.bundle
+        self.options = EffectiveOptions(bundle, self.inputs.build_options, keeps_stored=keeps_stored_options)
+        self.calibration = Calibration(bundle, self.inputs, self.data, follows_data=calibrates_on_data)
+        reference = Reference(bundle, self.inputs, self.data, self.calibration)
+        exporter = OnnxExporter(bundle, self.options, self.calibration, reference)
+        self.artifacts = ArtifactStore(bundle, self.options, exporter, may_build=self._may_build)
 
-    @cached_property
-    def held_out(self) -> Dataset | None:
-        """The images that accuracy is scored on, before any --limit."""
-        return splits.for_scoring(self.bundle, self.data, self.inputs.options.split) if self.data else None
 
-    @property
-    def timed_on(self) -> Dataset:
-        """With no data, generated images will do for speed."""
-        return self.held_out or open_data(FAKE).first_of()
-
-    def reopen(self, source: str | None) -> DatasetSplits | None:
-        """Data that the bundle names. It may be gone, since bundles travel."""
-        try:
-            return self.inputs.open(source) if source else None
-        except BadInput as error:
-            is_gone = source not in NAMES and not Path(str(source)).exists()
-            why = "is not on this machine." if is_gone else f"cannot be opened. {error}"
-            events.warn(f"The bundle names the data {source}, which {why}")
-            return None
-
-    def remember_data(self) -> None:
-        """Make the data that was named the bundle's own, if it has none and this has labels."""
-        if self.bundle.manifest.data is None and self.held_out and self.held_out.targets is not None:
-            self.bundle.update(data=self.held_out.source)
+def _require_trained_classifier(bundle: Bundle) -> None:
+    if bundle.manifest.architecture.is_autoencoder:
+        raise BadInput(
+            f"{bundle.path} is only pretrained, and gives no labels. Put a classifier on it with "
+            f"`pipe train --pretrained {bundle.path} --data FOLDER`."
+        )
+    training = bundle.manifest.training
+    if not training:
+        return
+    if not training["history"]:
+        raise BadInput(
+            f"{bundle.path} has no weights yet, because no epoch has finished. Continue the training with "
+            "`pipe train --resume`."
+        )
+    if not training["finished"]:
+        epochs_done = training["history"][-1]["epoch"]
+        events.warn(
+            f"This model's training has run only {epochs_done} of its {training['settings']['epochs']} "
+            "epochs. `pipe train --resume` continues it."
+        )

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, PRECISIONS, RunConfig
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, RunConfig
 from pipeline.engines.registry import ENGINES
 from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES
 from pipeline.int8.recipe import Int8Recipe
+from pipeline.precisions.registry import PRECISIONS
 from pipeline.results.tuning import OBJECTIVES
 from pipeline.system.devices import Device
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from pipeline.bundle.store import Bundle
 from pipeline.images.preprocessing import Floats
 from pipeline.models import weights
+from pipeline.precisions.registry import PRECISIONS
 from stages.explain.findings import Layer, decibels
 
-_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _POOR_DB = 20
 
 
@@ -47,14 +47,14 @@ def _narrowed(bundle: Bundle, dtype: torch.dtype, kept: Sequence[str]) -> nn.Mod
 
 @torch.no_grad()
 def logits(bundle: Bundle, precision: str, kept: Sequence[str], batches: Iterator[Floats]) -> Floats:
-    model = _narrowed(bundle, _TYPES[precision], kept)
+    model = _narrowed(bundle, _dtype(precision), kept)
     return np.concatenate([model(torch.from_numpy(images)).numpy() for images in batches])
 
 
 @torch.no_grad()
 def rank(bundle: Bundle, precision: str, kept: Sequence[str], batches: Iterator[Floats]) -> list[Layer]:
     """Those that overflow, in the order in which they run, and then the rest from the noisiest."""
-    dtype = _TYPES[precision]
+    dtype = _dtype(precision)
     exact, narrow = weights.restore(bundle), _narrowed(bundle, dtype, kept)
     spared, twins = _modules_named(exact, kept), dict(narrow.named_modules())
     peaks: dict[str, float] = {}
@@ -103,3 +103,8 @@ def rank(bundle: Bundle, precision: str, kept: Sequence[str], batches: Iterator[
 
 def _energy(values: Tensor) -> float:
     return float(values.double().square().sum())
+
+
+def _dtype(precision: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, str(PRECISIONS[precision].torch_dtype))
+    return dtype

@@ -7,15 +7,16 @@ from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
 from pipeline.engines.base import RunConfig
-from pipeline.engines.registry import ENGINES, unsupported_reason
+from pipeline.engines.registry import ENGINES, require_supported
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS, default_feed
-from pipeline.onnx_io.contract import FORMS, FP32, OnnxVariant
+from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.variants import FP32_ONNX, OnnxVariant, all_variants
 from pipeline.results import result_files
 from pipeline.results.records import Row
 from pipeline.system.devices import CPU
-from stages.bench import scored
-from stages.common.exporter import Exporter
+from stages.bench import evaluation_set
+from stages.common.context import Context
 from stages.explain import steps, suspects
 from stages.explain.findings import Layer, Step, Suspect
 
@@ -37,76 +38,77 @@ class Explanation:
     suspects: list[Suspect]
 
 
-def explain(exporter: Exporter, named: RunConfig | None) -> Explanation:
-    job, bundle = exporter.job, exporter.bundle
-    if job.held_out is None or job.held_out.source == FAKE:
+def explain(context: Context, named: RunConfig | None) -> Explanation:
+    bundle = context.bundle
+    if context.data.test_set is None or context.data.test_set.source == FAKE:
         raise BadInput("Explaining needs real images, best with labels. Add --data FOLDER.")
-    config, feed = (named, default_feed()) if named else _worst_row(exporter)
-    feed = next(iter(job.inputs.options.feeds), feed)
-    if reason := unsupported_reason(config):
-        raise BadInput(reason)
+    config, feed = (named, default_feed()) if named else _worst_row(context)
+    feed = next(iter(context.data_options.feeds), feed)
+    require_supported(config)
     FEEDS[feed].require()
-    images = job.held_out
-    if config.precision == "int8":
-        images = scored.without_calibration(images, exporter.calibration.digests())
-    images = images.take(images.stratified_order()[: job.inputs.options.limit or DEFAULT_IMAGES])
+    images = context.data.test_set
+    if PRECISIONS[config.precision].needs_calibration:
+        images = evaluation_set.without_calibration(images, context.calibration.digests())
+    images = images.take(images.stratified_order()[: context.data_options.limit or DEFAULT_IMAGES])
     targets = targets_for(bundle, images)
 
-    found, baseline = steps.walk(exporter, config, feed, images, targets)
+    found, baseline = steps.walk(context, config, feed, images, targets)
     if targets is None:
         events.note("These images have no labels, so the preprocessing cannot be checked.")
     tried = (
         []
         if targets is None
-        else suspects.examine(bundle, exporter.onnx(FP32).path, images, targets, baseline)
+        else suspects.examine(bundle, context.artifacts.onnx(FP32_ONNX).path, images, targets, baseline)
     )
-    layers = _layers(exporter, config, images)
+    layers = _layers(context, config, images)
     return Explanation(
         Row.of(config, feed).id,
         len(images),
-        *_conclude(exporter, config, found, layers, tried),
+        *_conclude(context, config, found, layers, tried),
         found,
         layers,
         tried,
     )
 
 
-def _worst_row(exporter: Exporter) -> tuple[RunConfig, str]:
+def _worst_row(context: Context) -> tuple[RunConfig, str]:
     """The row of the newest result that agrees least with the reference; or else the narrowest file."""
-    stored = result_files.newest_in(exporter.bundle)
+    stored = result_files.newest_in(context.bundle)
     rows = [row for row in stored.result.ran if not stored.result.is_plain(row)] if stored else []
     if not rows:
-        made = (form.precision for form in reversed(FORMS) if form.file in exporter.bundle.manifest.files)
+        made = (
+            form.precision for form in reversed(all_variants()) if form.file in context.bundle.manifest.files
+        )
         return RunConfig("ort", CPU, next(made, "fp32")), default_feed()
     row = min(rows, key=lambda row: (row.verdict != "lost", row.agreement or 0, row.precision == "fp32"))
     events.note(f"Explaining {row.id}, the row of the newest result that is furthest from the reference.")
     return row.config, row.feed
 
 
-def _layers(exporter: Exporter, config: RunConfig, images: Dataset) -> list[Layer]:
-    if config.precision in steps.UNROUNDED:
+def _layers(context: Context, config: RunConfig, images: Dataset) -> list[Layer]:
+    if config.precision != "int8" and PRECISIONS[config.precision].torch_dtype is None:
         return []
     events.begin("Comparing layer by layer")
-    batches = steps.batches(exporter.bundle.preprocess, images, _LAYER_IMAGES)
+    batches = steps.batches(context.bundle.preprocess, images, _LAYER_IMAGES)
     if config.precision == "int8":
         from stages.explain import int8_layers
 
         form = OnnxVariant.of("int8", ENGINES[config.engine].target)
-        return int8_layers.rank(exporter.onnx(FP32).path, exporter.onnx(form).path, form.target, batches)
-    if exporter.bundle.manifest.architecture.is_graph:
+        return int8_layers.rank(
+            context.artifacts.onnx(FP32_ONNX).path, context.artifacts.onnx(form).path, form.target, batches
+        )
+    if context.bundle.manifest.architecture.is_graph:
         return []
     from stages.explain import half_precision
 
-    return half_precision.rank(
-        exporter.bundle, config.precision, steps.kept_in_fp32(exporter, config), batches
-    )
+    return half_precision.rank(context.bundle, config.precision, steps.float_layers(context, config), batches)
 
 
 def _conclude(
-    exporter: Exporter, config: RunConfig, found: list[Step], layers: list[Layer], tried: list[Suspect]
+    context: Context, config: RunConfig, found: list[Step], layers: list[Layer], tried: list[Suspect]
 ) -> tuple[str | None, str, str | None]:
     """The cause, a sentence about it, and what to type."""
-    path = formatting.command(exporter.bundle.path)
+    path = formatting.command(context.bundle.path)
     worst = max((step for step in found[1:] if step.divergence is not None), key=lambda step: step.harm())
     if worst.name == "engine" and layers and layers[0].fault:  # engines part ways on a file that is faulty
         worst = replace(worst, name="precision", change=f"fp32 to {config.precision}, as the engine runs it")
@@ -130,9 +132,9 @@ def _conclude(
         first, faulty = layers[0], [layer for layer in layers if layer.fault] or layers[:1]
         sentence += f" They part most at {first.name}{f', which {first.fault}' if first.fault else ''}."
         names = dict.fromkeys(name for layer in faulty for name in layer.keep_float)
-        if config.precision == "bf16" or ENGINES[config.engine].reads == "weights":
+        if PRECISIONS[config.precision].convert is None or ENGINES[config.engine].reads == "weights":
             return worst.name, sentence, "Use --precision fp32"
-        flag = formatting.command(",".join([*steps.already_in_float(exporter, config), *names]))
+        flag = formatting.command(",".join([*steps.float_layers(context, config), *names]))
         return worst.name, sentence, f"pipe export {path} --precision {config.precision} --keep-float {flag}"
     remedies = {
         "feed": "Use --feed pillow, which gives the reference's very pixels",

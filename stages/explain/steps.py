@@ -6,25 +6,21 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES
-from pipeline.engines.streams import Streams
-from pipeline.errors import BadInput, PipeError
+from pipeline.errors import PipeError, attempt
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats, Preprocess
-from pipeline.measure.accuracy import NO_LABEL, log_softmax, require_finite
+from pipeline.measure.accuracy import NO_LABEL, mean_kl_divergence, require_finite, top_labels
 from pipeline.measure.paired import ALPHA, PairedCounts
-from pipeline.onnx_io.contract import FP32, INPUT, OnnxVariant
-from pipeline.onnx_io.ort_session import open_session
-from pipeline.system.worker import Worker
-from stages.common.artifacts import artifact_for
-from stages.common.exporter import Exporter
+from pipeline.onnx_io.ort_session import open_session, run_batches
+from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
+from pipeline.runtime.session import EngineSession, SessionSpec, start_session
+from stages.common.context import Context
 from stages.explain.findings import Step
 
-UNROUNDED = ("fp32", "tf32")
-"""TF32 rounds only inside a GPU's products, so its cost shows in the engine's step."""
 _BATCH = 8
 
 
@@ -36,50 +32,56 @@ def batches(
 
 
 def logits_of(path: Path, inputs: Iterator[Floats], *, simulate_int8: bool = False) -> Floats:
-    session = open_session(path, simulate_int8=simulate_int8)
-    return np.concatenate([session.run(None, {INPUT: images})[0] for images in inputs])
+    return run_batches(open_session(path, simulate_int8=simulate_int8), inputs)
 
 
-def kept_in_fp32(exporter: Exporter, config: RunConfig) -> list[str]:
-    has_file = config.precision == "fp16" and ENGINES[config.engine].reads != "weights"
-    return exporter.kept_in_fp32() if has_file else []
+def can_be_simulated(precision: str) -> bool:
+    """TF32 cannot: it rounds only inside a GPU's matrix products, so its cost shows in the engine's step."""
+    record = PRECISIONS[precision]
+    return bool(record.convert or record.torch_dtype)
 
 
-def already_in_float(exporter: Exporter, config: RunConfig) -> list[str]:
-    if config.precision != "int8":
-        return kept_in_fp32(exporter, config)
-    made = exporter.onnx(OnnxVariant.of("int8", ENGINES[config.engine].target))
-    return list(made.details["int8"]["recipe"]["keep_float"])
+def float_layers(context: Context, config: RunConfig) -> list[str]:
+    """Return the layers that the configuration's file already leaves in fp32."""
+    precision = PRECISIONS[config.precision]
+    if precision.convert is None or ENGINES[config.engine].reads == "weights":
+        return []
+    variant = OnnxVariant.of(config.precision, ENGINES[config.engine].target)
+    if precision.needs_calibration:
+        return list(
+            context.artifacts.onnx(variant).details[precision.name].get("recipe", {}).get("keep_float", [])
+        )
+    return list(context.options.keep_float(variant))
 
 
 def walk(
-    exporter: Exporter, config: RunConfig, feed: str, images: Dataset, targets: Indices | None
+    context: Context, config: RunConfig, feed: str, images: Dataset, targets: Indices | None
 ) -> tuple[list[Step], Floats]:
     """The steps, and the fp32 file's logits on the reference's pixels."""
-    bundle, preprocess = exporter.bundle, exporter.bundle.preprocess
+    bundle, preprocess = context.bundle, context.bundle.preprocess
 
     def on_engine(config: RunConfig, feed: str) -> Floats:
-        with Worker(_Runner) as worker:
-            artifact = artifact_for(exporter, config).path
-            return np.asarray(worker.call("logits", bundle.path, config, artifact, feed, images))
+        spec = SessionSpec(bundle.path, config, context.artifacts.for_config(config).path, feed, images)
+        with start_session(spec) as worker:
+            return worker.call(EngineSession.logits, activity=f"Running {config}")
 
     def in_exact_arithmetic() -> Floats:
         """Rounded where the file says, with nothing of any engine's own."""
         inputs = batches(preprocess, images, feed=feed)
-        if config.precision == "int8":
-            made = exporter.onnx(OnnxVariant.of("int8", ENGINES[config.engine].target))
+        if PRECISIONS[config.precision].torch_dtype is None:
+            made = context.artifacts.onnx(OnnxVariant.of(config.precision, ENGINES[config.engine].target))
             return logits_of(made.path, inputs, simulate_int8=True)
         if bundle.manifest.architecture.is_graph:
             raise PipeError("This model has no modules to round one by one, so the next step holds both.")
         from stages.explain import half_precision
 
-        return half_precision.logits(bundle, config.precision, kept_in_fp32(exporter, config), inputs)
+        return half_precision.logits(bundle, config.precision, float_layers(context, config), inputs)
 
     events.begin("Running the reference")
     engine = bundle.manifest.reference_engine
     last = on_engine(RunConfig(engine, ENGINES[engine].best_device(), "fp32", _BATCH), "pillow")
     require_finite(last)
-    fp32 = exporter.onnx(FP32).path
+    fp32 = context.artifacts.onnx(FP32_ONNX).path
     baseline = logits_of(fp32, batches(preprocess, images))
     plan: list[tuple[str, str, Callable[[], Floats]]] = [
         ("export", "PyTorch to ONNX", lambda: baseline),
@@ -94,35 +96,28 @@ def walk(
     unchanged = {
         "export": engine == "ort",
         "feed": feed == "pillow",
-        "precision": config.precision in UNROUNDED,
+        "precision": not can_be_simulated(config.precision),
     }
     found = [Step("reference", f"{engine} in fp32, fed by pillow", _top1(last, targets))]
     for name, change, run in plan:
         events.begin(f"Changing the {name}")
-        try:
+        with attempt() as outcome:
             logits = last if unchanged.get(name) else run()
-        except BadInput:
-            raise
-        except PipeError as error:
-            found.append(Step(name, change, reason=str(error)))
+        if outcome.error:
+            found.append(Step(name, change, reason=str(outcome.error)))
             continue
         found.append(_step(name, "no change" if unchanged.get(name) else change, last, logits, targets))
         last = logits
     return found, baseline
 
 
-def _labels(logits: Floats) -> Indices:
-    return np.where(np.isfinite(logits).all(axis=1), logits.argmax(axis=1), NO_LABEL)
-
-
 def _top1(logits: Floats, targets: Indices | None) -> float | None:
-    return None if targets is None else float(np.mean(_labels(logits) == targets))
+    return None if targets is None else float(np.mean(top_labels(logits) == targets))
 
 
 def _step(name: str, change: str, before: Floats, after: Floats, targets: Indices | None) -> Step:
-    old, new = _labels(before), _labels(after)
+    old, new = top_labels(before), top_labels(after)
     finite = (old != NO_LABEL) & (new != NO_LABEL)
-    expected, actual = log_softmax(before[finite]), log_softmax(after[finite])
     pairs = None if targets is None else PairedCounts.of(old == targets, new == targets)
     return Step(
         name,
@@ -131,13 +126,6 @@ def _step(name: str, change: str, before: Floats, after: Floats, targets: Indice
         pairs.difference if pairs else None,
         bool(pairs and pairs.mcnemar() <= ALPHA),
         int((old != new).sum()),
-        max(float((np.exp(expected) * (expected - actual)).sum() / max(finite.sum(), 1)), 0),
+        max(mean_kl_divergence(before[finite], after[finite]), 0),
         int(((old != NO_LABEL) & (new == NO_LABEL)).sum()),
     )
-
-
-class _Runner:
-    def logits(self, path: Path, config: RunConfig, artifact: Path, feed: str, images: Dataset) -> Floats:
-        streams = Streams(config, Bundle(path), artifact)
-        opened = streams.feed(feed, images)
-        return streams.logits(events.track(opened.batches(), f"Running {config}", len(opened)))

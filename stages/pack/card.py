@@ -94,7 +94,8 @@ def _steps(preprocess: Preprocess, input_type: str) -> list[str]:
 
 
 def _measured(choice: Choice) -> list[str]:
-    blocks, result = [], choice.result
+    blocks = []
+    result = choice.evidence.result if choice.evidence else None
     if result is None:
         blocks.append("**This file has not been scored or timed.**")
     else:

@@ -5,14 +5,16 @@ from pathlib import Path
 
 from pipeline import files
 from pipeline.bundle import workspace
+from pipeline.engines.base import TRITON
+from pipeline.engines.registry import ENGINES
 from pipeline.errors import CheckFailed
 from pipeline.formatting import printable
 from pipeline.results import records
-from stages.common.context import Job
-from stages.common.exporter import Exporter, budget_error
+from stages.common.artifacts import budget_error
+from stages.common.context import Context
 from stages.pack import card, folder, standalone, triton
-from stages.pack.choice import Choice, choose, loss_among
-from stages.pack.options import TRITON, PackOptions
+from stages.pack.choice import Choice, choose
+from stages.pack.options import PackOptions
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,12 @@ class Pack:
     """The ids of the rows in the model card that ran this file."""
 
 
-def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
+def pack(context: Context, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
     """A file that was named is packed even if it lost accuracy. The card and the error then say so."""
-    bundle, exporter = job.bundle, Exporter(job)
+    bundle = context.bundle
     path = options.destination.out or workspace.ARTIFACTS / f"{bundle.path.name}-{options.target}"
     folder.require_free(path)
-    choice = choose(exporter, options)
+    choice = choose(context, options)
     config = choice.config
     # A line for each class, whatever its name holds.
     labels = "".join(
@@ -51,7 +53,7 @@ def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
     if options.target == TRITON:
         names, ready = (
             triton.Names.of(bundle),
-            triton.ready_plan(exporter, config) if options.with_plan else None,
+            triton.ready_plan(context, config) if options.with_plan else None,
         )
         index["plan"] = ready and {
             key: ready.details[key] for key in ("gpu", "compute_capability", "version", "platform")
@@ -59,7 +61,7 @@ def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
         contents = triton.contents(bundle, choice, names, labels, ready)
         contents["README.md"] = card.write(bundle, choice, names, index["plan"])
     else:
-        index |= standalone.engine_fields(config)
+        index |= ENGINES[config.engine].pack_settings(config)
         contents = standalone.contents(choice, labels) | {"README.md": card.write(bundle, choice, None, None)}
     listed = sorted([*contents, folder.INDEX])
     contents[folder.INDEX] = files.to_json(index | {"files": listed})
@@ -69,7 +71,8 @@ def pack(job: Job, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
 
 
 def _loss(choice: Choice) -> CheckFailed | None:
-    if row := loss_among(choice.rows, choice.config.engine):
+    row = choice.evidence.lost_row(choice.config.engine) if choice.evidence else None
+    if row:
         return CheckFailed(
             f"The packed model lost accuracy as {row.id}. {row.verdict_reason} Pack another --precision."
         )

@@ -12,8 +12,8 @@ from pipeline.feeds import dali_graph
 from pipeline.images.preprocessing import UINT8
 from pipeline.onnx_io.contract import INPUT, OUTPUT
 from pipeline.system import environment
-from stages.build import plan
-from stages.common.exporter import Artifact, Exporter
+from stages.common.artifacts import Artifact
+from stages.common.context import Context
 from stages.pack import templates
 from stages.pack.choice import Choice
 from stages.pack.folder import Contents
@@ -44,13 +44,13 @@ class Names(NamedTuple):
         return f"{self.classifier}/1/model.plan"
 
 
-def ready_plan(exporter: Exporter, config: RunConfig) -> Artifact:
+def ready_plan(context: Context, config: RunConfig) -> Artifact:
     if tensorrt_library.require() != "tensorrt":
         raise Unavailable(
             "Triton cannot load a plan from TensorRT-RTX. Leave out --with-plan, and build it on the server; "
             "or pack with the tensorrt package, on the server's kind of GPU."
         )
-    return plan(exporter, config.precision, config.batch_size, config.device, config.input_type)
+    return context.artifacts.plan(config)
 
 
 def contents(bundle: Bundle, choice: Choice, names: Names, labels: str, ready: Artifact | None) -> Contents:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, nullcontext
 from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from pipeline import events
 from pipeline.data.dataset import DatasetSplits
 from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.errors import BadInput, Stopped
+from pipeline.errors import BadInput, Stopped, UnexpectedError
 from pipeline.system.distributed.dist_info import DistInfo, from_torchrun
 from pipeline.system.worker import Worker
 from stages.train.options import TrainOptions
@@ -53,8 +54,10 @@ def together(task: Task[T], options: TrainOptions, ranks: int) -> T:
     env = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if loopback else {}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(ranks) as pool, ExitStack() as stack:
         seats = [DistInfo(rank, ranks, rank, ranks, str(Path(folder, "ranks"))) for rank in range(ranks)]
-        workers = [stack.enter_context(Worker(_Rank, dist, env=env)) for dist in seats]
-        calls = [pool.submit(copy_context().run, worker.call, "work", task, options) for worker in workers]
+        workers = [stack.enter_context(Worker(partial(_Rank, dist), env=env)) for dist in seats]
+        calls = [
+            pool.submit(copy_context().run, worker.call, _Rank.work, task, options) for worker in workers
+        ]
         try:
             outcome: T = _outcome(calls)
             return outcome
@@ -73,7 +76,7 @@ def _outcome(calls: list[Future[T]]) -> T:
     done, _ = wait(calls, _SECONDS_FOR_OTHER_ERRORS)
     if errors := [error for call in calls if call in done and (error := call.exception())]:
         # A rank that loses a peer raises a RuntimeError, which says nothing of the cause.
-        raise min(errors, key=lambda error: str(error).startswith("RuntimeError"))
+        raise min(errors, key=lambda error: isinstance(error, UnexpectedError) and error.is_runtime_error)
     return calls[0].result()
 
 

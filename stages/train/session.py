@@ -103,7 +103,7 @@ def _warn_of_overlap(images: TrainingSplits) -> None:
     trained_on = set(images.training.digests)
     if shared := sum(digest in trained_on for digest in images.validation.digests):
         events.warn(
-            f"{shared:,} of the {len(images.validation):,} validation images are among the training ones too, "
+            f"{shared:,} of the {len(images.validation):,} validation images are also training images, "
             "which flatters the scores."
         )
 

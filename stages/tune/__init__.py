@@ -1,5 +1,5 @@
-"""`pipe tune`: the fastest setting on this machine that keeps the accuracy budget."""
+"""`pipe tune`: find the fastest configuration on this machine that keeps the accuracy budget."""
 
-from stages.tune.stage import NothingToTune, current, current_or_new, holds, tune
+from stages.tune.stage import NothingToTune, current_or_new, tune
 
-__all__ = ["NothingToTune", "current", "current_or_new", "holds", "tune"]
+__all__ = ["NothingToTune", "current_or_new", "tune"]

@@ -1,142 +1,166 @@
-"""The settings that the tuner may try: where it starts, and what lies one step from a setting."""
+"""The tuner's search space: where it starts, and the neighbours of a candidate."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-from pipeline.engines import registry
 from pipeline.engines.base import RunConfig
-from pipeline.engines.registry import ENGINES, unsupported_reason
+from pipeline.engines.registry import ENGINES, require, unsupported_reason
 from pipeline.errors import Unavailable
 from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES, UINT8, Preprocess
+from pipeline.precisions.registry import PRECISIONS
 from pipeline.results.records import Row
 from pipeline.system import environment
 from stages.common.options import AUTO, RunOptions, device_for
 
-# A batch of this many pixels hides the cost of a call, and on a CPU still fits in the caches.
-_PIXELS_IN_A_BATCH = {"cpu": 4 * 224 * 224, "gpu": 64 * 224 * 224}
-_LARGEST_FIRST_BATCH, _LARGEST_BATCH = 64, 256
-# The likeliest winners first, for when time is short.
-_PRECISION_ORDER = ("int8", "fp16", "bf16", "tf32", "fp32")
-_ENGINE_ORDER = ("trt", "openvino", "ort", "torch", "torch-compile")
+# A batch of this many pixels hides the overhead of a call, and on a CPU still fits in the caches.
+_CPU_BATCH_PIXELS = 4 * 224 * 224
+_GPU_BATCH_PIXELS = 64 * 224 * 224
+_MAX_FIRST_BATCH = 64
+_MAX_BATCH = 256
 
 
 @dataclass(frozen=True)
-class Choice:
+class Candidate:
     config: RunConfig
     feed: str
 
     def __str__(self) -> str:
         return Row.of(self.config, self.feed).id
 
-    def changed(self, **fields: object) -> "Choice":
-        return replace(self, config=replace(self.config, **fields))  # type: ignore[arg-type]
+    def with_config(self, **changes: Any) -> "Candidate":
+        return replace(self, config=replace(self.config, **changes))
+
+
+Neighbours = Callable[[Candidate], list[Candidate]]
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     named: RunOptions
+    """The values that the user listed. The search keeps to them."""
     feeds: tuple[str, ...]
     preprocess: Preprocess
     precisions: tuple[str, ...]
-    """Those that can be held to the budget."""
+    """Those whose accuracy can be checked."""
     for_throughput: bool
-    starts_small: bool
-    """There is a limit on latency, which a batch of one is likeliest to keep."""
+    has_latency_limit: bool
+    """If so, the search starts at batch size 1, which is the likeliest to be within the limit."""
 
-    def starts(self) -> list[Choice]:
-        """A good guess for each engine and precision. Raises Unavailable if none can run."""
-        found, refusal = [], None
-        for config in self._runtimes():
+    def starting_points(self) -> list[Candidate]:
+        """Return a good guess for each engine and precision. Raises Unavailable if a named one cannot run."""
+        candidates = []
+        first_error = None
+        for config in self._engines_and_precisions():
             try:
-                registry.require(config)
-                found.append(Choice(self._shaped(config), self._feeds(config)[0]))
+                require(config)
             except Unavailable as error:
                 if self.named.engines and len(self.named.precisions) == 1:
                     raise
-                refusal = refusal or error
-        if refusal and (not found or set(self.named.engines) - {each.config.engine for each in found}):
-            raise refusal
-        if not self.named.engines and not self.named.devices:  # a CPU does not beat a GPU
-            found = [each for each in found if each.config.device.kind != "cpu"] or found
-        return [each for each in found if not unsupported_reason(each.config)]
+                first_error = first_error or error
+            else:
+                candidates.append(Candidate(self._first_guess(config), self._feeds_for(config)[0]))
+        missing_engines = set(self.named.engines) - {candidate.config.engine for candidate in candidates}
+        if first_error and (missing_engines or not candidates):
+            raise first_error
+        on_gpu = [candidate for candidate in candidates if candidate.config.device.kind != "cpu"]
+        if on_gpu and not self.named.engines and not self.named.devices:  # a CPU does not beat a GPU
+            candidates = on_gpu
+        return [candidate for candidate in candidates if not unsupported_reason(candidate.config)]
 
-    def axes(self) -> list[Callable[[Choice], list[Choice]]]:
-        return [self._divisions, self._batch_sizes, self._inputs]
+    def axes(self) -> list[Neighbours]:
+        return [self._vary_threads_and_streams, self._vary_batch_size, self._vary_input]
 
-    def _runtimes(self) -> Iterator[RunConfig]:
-        for precision in (each for each in _PRECISION_ORDER if each in self.precisions):
-            for engine in (each for each in _ENGINE_ORDER if each in (self.named.engines or ENGINES)):
-                for device in dict.fromkeys(
-                    device_for(engine, name) for name in self.named.devices or [AUTO]
-                ):
-                    kind = ENGINES[engine]
-                    is_usual = kind.by_default and (device.kind, precision) not in kind.unusual
-                    is_named = self.named.engines or (self.named.precisions and kind.by_default)
-                    if (is_usual or is_named) and not unsupported_reason(
-                        config := RunConfig(engine, device, precision)
-                    ):
+    def _engines_and_precisions(self) -> Iterator[RunConfig]:
+        """Yield the likeliest winners first, in case time runs out."""
+        engines = [name for name in self.named.engines or ENGINES if ENGINES[name].tuning_order is not None]
+        engines.sort(key=lambda name: ENGINES[name].tuning_order or 0)
+        for precision in sorted(self.precisions, key=lambda name: PRECISIONS[name].bits):
+            for engine in engines:
+                devices = dict.fromkeys(device_for(engine, name) for name in self.named.devices or [AUTO])
+                for device in devices:
+                    config = RunConfig(engine, device, precision)
+                    if self._is_wanted(config) and not unsupported_reason(config):
                         yield config
 
-    def _shaped(self, config: RunConfig) -> RunConfig:
-        named, is_wide = self.named, self.for_throughput and not self.starts_small
-        fitting = _PIXELS_IN_A_BATCH["cpu" if config.device.kind == "cpu" else "gpu"] / math.prod(
-            self.preprocess.size
-        )
-        batch_size = min(2 ** round(math.log2(max(fitting, 1))), _LARGEST_FIRST_BATCH) if is_wide else 1
+    def _is_wanted(self, config: RunConfig) -> bool:
+        if self.named.engines:
+            return True
+        engine = ENGINES[config.engine]
+        is_usual = (config.device.kind, config.precision) not in engine.only_on_request
+        return engine.by_default and (is_usual or bool(self.named.precisions))
+
+    def _first_guess(self, config: RunConfig) -> RunConfig:
+        named = self.named
         threads = max(named.threads, default=None)
-        has_streams = is_wide and config.device.kind in ENGINES[config.engine].has_streams
-        streams = (threads or environment.default_threads()) if has_streams else 1
-        takes_bytes = self.for_throughput and config.precision == "int8"
+        batch_size = 1
+        streams = 1
+        if self.for_throughput and not self.has_latency_limit:
+            pixels = _CPU_BATCH_PIXELS if config.device.kind == "cpu" else _GPU_BATCH_PIXELS
+            images = max(pixels / math.prod(self.preprocess.size), 1)
+            batch_size = min(2 ** round(math.log2(images)), _MAX_FIRST_BATCH)
+            if config.device.kind in ENGINES[config.engine].stream_devices:
+                streams = threads or environment.default_threads()
+        prefers_bytes = self.for_throughput and PRECISIONS[config.precision].bits <= 8
+        usual_input_type = UINT8 if prefers_bytes else FLOAT32
         return replace(
             config,
             batch_size=_nearest(batch_size, named.batch_sizes),
             threads=threads,
             streams=_nearest(streams, named.streams),
-            input_type=(named.input_types or [UINT8 if takes_bytes else FLOAT32])[0],
+            input_type=named.input_types[0] if named.input_types else usual_input_type,
             cuda_graphs=any(named.cuda_graphs or [True]),
         )
 
-    def _feeds(self, config: RunConfig) -> list[str]:
+    def _feeds_for(self, config: RunConfig) -> list[str]:
         if self.feeds:
             return list(self.feeds)
-        order = ("dali", "simd") if config.device.kind == "cuda" else ("simd", "dali")
-        found = [name for name in order if _is_installed(name)] or [default_feed()]
-        return found if self.for_throughput else found[:1]
+        preferred = ("dali", "simd") if config.device.kind == "cuda" else ("simd", "dali")
+        installed = [name for name in preferred if _is_installed(name)] or [default_feed()]
+        return installed if self.for_throughput else installed[:1]
 
-    def _divisions(self, choice: Choice) -> list[Choice]:
-        """Other ways to share the CPUs out among threads and streams."""
-        config, cores = choice.config, environment.default_threads()
+    def _vary_threads_and_streams(self, candidate: Candidate) -> list[Candidate]:
+        config = candidate.config
         if config.device.kind != "cpu":
             return []
-        total = config.threads or cores
-        streams = self.named.streams or ((1, config.streams // 2, 2 * config.streams) * self.for_throughput)
-        found = [choice.changed(streams=count) for count in streams if count and total % count == 0]
-        # Hyper-threads help some models, and a small model is fastest on few cores.
-        for count in self.named.threads or (total // 2, cores, environment.usable_cpus()):
-            one_each = self.for_throughput and config.streams == total and not self.named.streams
-            threads = None if count == cores and not self.named.threads else count
-            found += [choice.changed(threads=threads, streams=count if one_each else config.streams)] * (
-                count > 0
-            )
-        return found
-
-    def _batch_sizes(self, choice: Choice) -> list[Choice]:
-        size = choice.config.batch_size
-        steps = (2, 0.5) if self.starts_small else (4, 0.25)
-        near = [int(size * step) or 1 for step in steps if size * step <= _LARGEST_BATCH]
-        return [
-            choice.changed(batch_size=each) for each in self.named.batch_sizes or near * self.for_throughput
+        cores = environment.default_threads()
+        total_threads = config.threads or cores
+        stream_counts = self.named.streams
+        if not stream_counts and self.for_throughput:
+            stream_counts = (1, config.streams // 2, 2 * config.streams)
+        neighbours = [
+            candidate.with_config(streams=count)
+            for count in stream_counts
+            if count and total_threads % count == 0
         ]
+        one_thread_each = self.for_throughput and config.streams == total_threads and not self.named.streams
+        # Hyper-threads help some models, and a small model is fastest on few cores.
+        for count in self.named.threads or (total_threads // 2, cores, environment.usable_cpus()):
+            if count > 0:
+                is_default = count == cores and not self.named.threads
+                threads = None if is_default else count
+                streams = count if one_thread_each else config.streams
+                neighbours.append(candidate.with_config(threads=threads, streams=streams))
+        return neighbours
 
-    def _inputs(self, choice: Choice) -> list[Choice]:
-        found = [choice.changed(input_type=each) for each in self.named.input_types or INPUT_TYPES]
-        return found + [replace(choice, feed=feed) for feed in self._feeds(choice.config)]
+    def _vary_batch_size(self, candidate: Candidate) -> list[Candidate]:
+        sizes = list(self.named.batch_sizes)
+        if not sizes and self.for_throughput:
+            size = candidate.config.batch_size
+            factor = 2 if self.has_latency_limit else 4
+            sizes = [near for near in (size * factor, max(size // factor, 1)) if near <= _MAX_BATCH]
+        return [candidate.with_config(batch_size=size) for size in sizes]
+
+    def _vary_input(self, candidate: Candidate) -> list[Candidate]:
+        input_types = self.named.input_types or INPUT_TYPES
+        neighbours = [candidate.with_config(input_type=input_type) for input_type in input_types]
+        return neighbours + [replace(candidate, feed=feed) for feed in self._feeds_for(candidate.config)]
 
 
 def _nearest(wanted: int, allowed: tuple[int, ...]) -> int:
-    return min(allowed or [wanted], key=lambda each: abs(math.log(each / wanted)))
+    return min(allowed or [wanted], key=lambda value: abs(math.log(value / wanted)))
 
 
 def _is_installed(feed: str) -> bool:

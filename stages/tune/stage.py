@@ -1,261 +1,281 @@
-"""`pipe tune`: the fastest setting on this machine that keeps the accuracy budget."""
+"""`pipe tune`: start from a guess for each engine and precision, then hill-climb from the fastest."""
 
+import math
 import statistics
 import time
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 from pipeline import events
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
-from pipeline.engines.base import PRECISIONS, RunConfig
-from pipeline.engines.registry import ENGINES
-from pipeline.errors import BadInput, CheckFailed, PipeError, Unavailable
+from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import ENGINES, onnx_variant
+from pipeline.errors import BadInput, CheckFailed, PipeError, attempt
 from pipeline.feeds.registry import FEEDS
 from pipeline.measure import clock
-from pipeline.onnx_io.contract import OnnxVariant
+from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.variants import all_variants
 from pipeline.results import tuning
 from pipeline.results.tuning import THROUGHPUT, Tuning
+from pipeline.runtime.session import EngineSession, SessionSpec, start_session
 from pipeline.system import environment
 from pipeline.system.worker import Worker
-from stages.common import int8
-from stages.common.artifacts import artifact_for
-from stages.common.exporter import Artifact, Exporter
+from stages.common import budget, tunings
+from stages.common.context import Context
 from stages.common.options import DEFAULT_TIMEOUT, RunOptions, TuneOptions
-from stages.tune.probe import Probe
-from stages.tune.race import Race, Trial
-from stages.tune.space import Choice, Space
+from stages.tune.accuracy import AccuracyCheck
+from stages.tune.search import Search, Trial
+from stages.tune.space import Candidate, SearchSpace
 
 DEFAULT_SECONDS = 90.0
-_IMAGES = 512
-_TURN_SECONDS = 0.5
-_TINY_TURN_SECONDS, _TINY_PIXELS = 0.1, 64 * 64  # such images pass by the thousand
-_CLOSE_BEHIND = 0.7
+_TIMING_IMAGES = 512
+_ROUND_SECONDS = 0.5
+# Thousands of images this small pass in a short round.
+_TINY_PIXELS = 64 * 64
+_TINY_ROUND_SECONDS = 0.1
+_RUNNER_UP_SHARE = 0.7  # an engine that starts this close to the best is tried again as the search moves
 
 
 class NothingToTune(BadInput):
-    """What was named leaves no setting to try."""
+    """The options that were named leave no configuration to try."""
 
 
-def tune(exporter: Exporter, named: RunOptions, options: TuneOptions) -> Tuning:
-    """Search, and store the result in the bundle. What is named limits the search."""
-    tuner = _Tuner(exporter, named, options)
-    found = tuner.search()
-    try:
-        tuning.store(exporter.bundle, found)
-    except OSError as error:
-        events.warn(
-            f"The tuning is not stored in the bundle ({error.strerror}), so only this command has it."
-        )
-    return found
+def tune(context: Context, named: RunOptions, options: TuneOptions) -> Tuning:
+    """Search within the values that were named, and store the result in the bundle."""
+    return _Tuner(context, named, options).run()
 
 
-def current(exporter: Exporter, objective: str | None = None) -> list[Tuning]:
-    """This machine's tunings that still hold, the newest first."""
-    wanted = (each for each in tuning.stored(exporter.bundle) if objective in (None, each.objective))
-    return [each for each in wanted if holds(exporter, each)]
-
-
-def holds(exporter: Exporter, found: Tuning) -> bool:
-    bundle, budget = exporter.bundle, exporter.budget
-    try:
-        FEEDS[found.feed].require()
-        if tuning.is_current(bundle, found) and found.request["keep_accuracy"] >= budget:
-            artifact_for(exporter, found.config)  # which may find the file stale, and remake it
-            if tuning.is_current(bundle, found):
-                return True
-    except (PipeError, OSError):
-        pass
-    events.note(f"The tuning for {found.objective} is out of date. `pipe tune` renews it.")
-    return False
-
-
-def current_or_new(exporter: Exporter, named: RunOptions, options: TuneOptions) -> Tuning:
-    request = _request(exporter, named, options)
-    with events.silenced():
-        same = [
-            each for each in current(exporter, options.objective or THROUGHPUT) if each.request == request
-        ]
-    return same[0] if same and not exporter.job.inputs.make.force else tune(exporter, named, options)
-
-
-def _request(exporter: Exporter, named: RunOptions, options: TuneOptions) -> dict[str, Any]:
-    files = exporter.bundle.manifest.files
-    limits = asdict(named) | {"feeds": exporter.job.inputs.options.feeds}
-    return {
-        "keep_accuracy": exporter.budget,
-        "max_latency_ms": options.max_latency_ms,
-        "time_limit_s": DEFAULT_SECONDS if options.time_limit is None else options.time_limit,
-        "only": {name: list(values) for name, values in limits.items() if values},
-        # With other files or engines to choose from, another may win.
-        "among": {name: files[name].sha256 for name in (OnnxVariant("int8", "cpu").file,) if name in files}
-        | {"openvino": environment.version("openvino")},
-    }
+def current_or_new(context: Context, named: RunOptions, options: TuneOptions) -> Tuning:
+    """Return the stored tuning if the same search found it and it is current. Otherwise, tune."""
+    tuner = _Tuner(context, named, options)
+    if not context.options.force:
+        with events.silenced():
+            stored_tunings = tunings.current(context, tuner.objective)
+        for stored in stored_tunings:
+            if _is_same_request(stored.request, tuner.request):
+                return stored
+    return tuner.run()
 
 
 class _Tuner:
-    def __init__(self, exporter: Exporter, named: RunOptions, options: TuneOptions) -> None:
-        self._exporter, self._bundle, self._options = exporter, exporter.bundle, options
-        self._objective = options.objective or THROUGHPUT
-        self._judgements: dict[tuple[str, ...], dict[str, Any] | None] = {}
-        self._artifacts: dict[Choice, Artifact] = {}
-        job, precisions = exporter.job, named.precisions or PRECISIONS
-        if not exporter.calibration.is_possible:
-            if "fp32" not in precisions:
-                raise NothingToTune(
-                    f"{precisions[0]} needs real images to be judged on. Add --data or --calibration."
-                )
-            events.note(
-                "With no real images to judge accuracy on, only fp32 is tuned. Add --data or --calibration."
-            )
-            precisions = ("fp32",)
-        for feed in job.inputs.options.feeds:
+    def __init__(self, context: Context, named: RunOptions, options: TuneOptions) -> None:
+        """Exports the files to try, so that this is not counted against the time limit."""
+        self._context = context
+        self._max_latency_ms = options.max_latency_ms
+        self._accuracy = AccuracyCheck(context)
+        self.objective = options.objective or THROUGHPUT
+        for feed in context.data_options.feeds:
             FEEDS[feed].require()
-        self._space = Space(
+        self._space = SearchSpace(
             named,
-            job.inputs.options.feeds,
-            self._bundle.preprocess,
-            precisions,
-            for_throughput=self._objective == THROUGHPUT,
-            starts_small=options.max_latency_ms is not None,
+            context.data_options.feeds,
+            context.bundle.preprocess,
+            _checkable_precisions(context, named),
+            for_throughput=self.objective == THROUGHPUT,
+            has_latency_limit=options.max_latency_ms is not None,
         )
+        self._starting_points = _usable_starting_points(context, self._space)
+        self.request = _describe_request(context, named, options)
 
-    def search(self) -> Tuning:
-        if not (
-            starts := [each for each in self._space.starts() if self._exporter.can_give(each.config.engine)]
-        ):
-            raise NothingToTune("No engine runs with all the settings that are named. Name fewer.")
-        starts = self._with_files(starts)
-        self._request = _request(self._exporter, self._space.named, self._options)
-        self._images = self._timed_images()
-        seconds, (height, width) = self._request["time_limit_s"], self._bundle.preprocess.size
-        events.begin(f"Tuning for {self._objective}, for up to {seconds:g} s")
-        turn = _TINY_TURN_SECONDS if height * width <= _TINY_PIXELS else _TURN_SECONDS
-        limits = self._space.for_throughput, self._options.max_latency_ms, turn, time.monotonic() + seconds
-        with Race(self._start, self._refuse, *limits) as race:
-            race.run(starts)
-            if race.leader:
-                self._climb(race, self._close_behind(race))
-            if not race.leader:
-                raise self._why_none(list(race.trials.values()))
-            if race.is_too_slow(race.leader):
-                raise CheckFailed(
-                    f"Nothing tried answers within {self._options.max_latency_ms:g} ms. The quickest, "
-                    f"{race.leader.choice}, takes {race.leader.latency_ms(90):.3g} ms at p90. "
-                    "Raise --max-latency."
-                )
-            if not race.has_time:
-                events.note("Tuning ended at its time limit. A longer --time-limit may find more.")
-            return self._conclude(race.leader, race)
+    def run(self) -> Tuning:
+        seconds = self.request["time_limit_s"]
+        events.begin(f"Tuning for {self.objective}, for up to {seconds:g} s")
+        is_tiny = math.prod(self._context.bundle.preprocess.size) <= _TINY_PIXELS
+        with Search(
+            self._start,
+            self._accuracy.rejection,
+            self._space.for_throughput,
+            self._max_latency_ms,
+            round_seconds=_TINY_ROUND_SECONDS if is_tiny else _ROUND_SECONDS,
+            deadline=time.monotonic() + seconds,
+        ) as search:
+            search.try_candidates(self._starting_points)
+            self._hill_climb(search)
+            result = self._describe(self._require_winner(search), search)
+        try:
+            tuning.store(self._context.bundle, result)
+        except OSError as error:
+            events.warn(
+                f"The tuning cannot be stored in the bundle ({error.strerror}), so only this command uses it."
+            )
+        return result
 
-    def _climb(self, race: Race, rivals: list[RunConfig]) -> None:
-        """Move along one axis at a time, until no step gains."""
+    def _hill_climb(self, search: Search) -> None:
+        """Move along one axis at a time, until no step is faster."""
+        runners_up = _runners_up(search)
 
-        def other_engines(choice: Choice) -> list[Choice]:
-            return [choice.changed(engine=s.engine, device=s.device, precision=s.precision) for s in rivals]
+        def vary_engine(candidate: Candidate) -> list[Candidate]:
+            return [
+                candidate.with_config(engine=other.engine, device=other.device, precision=other.precision)
+                for other in runners_up
+            ]
 
-        moved = True
-        while moved:
-            moved = False
-            for axis in (*self._space.axes(), other_engines):
-                while race.leader and race.run(axis(race.leader.choice)):
-                    moved = True
+        improved = True
+        while improved:
+            improved = False
+            for neighbours in (*self._space.axes(), vary_engine):
+                while search.best and search.try_candidates(neighbours(search.best.candidate)):
+                    improved = True
 
-    def _close_behind(self, race: Race) -> list[RunConfig]:
-        def speed(trial: Trial) -> float:
-            return statistics.median(trial.rates) if trial.rates else 1 / statistics.median(trial.durations)
+    def _require_winner(self, search: Search) -> Trial:
+        best = search.best
+        if best is None:
+            first = next(iter(search.trials.values()))
+            error_type = CheckFailed if self._accuracy.has_estimates else PipeError
+            raise error_type(
+                f"No configuration that was tried can be used. {first.candidate}: {first.rejection}"
+            )
+        if search.is_too_slow(best):
+            raise CheckFailed(
+                f"No configuration that was tried answers within {self._max_latency_ms:g} ms. The quickest, "
+                f"{best.candidate}, takes {best.latency_ms(90):.3g} ms at p90. Raise --max-latency."
+            )
+        if not search.has_time:
+            events.note("Tuning stopped at its time limit. A longer --time-limit may find a faster setting.")
+        return best
 
-        assert race.leader
-        bar = _CLOSE_BEHIND * speed(race.leader)
-        return [
-            trial.choice.config for trial in race.trials.values() if not trial.reason and speed(trial) >= bar
-        ]
+    @cached_property
+    def _timing_images(self) -> Dataset:
+        """Only their decoding time affects the choice, so using test images is no data leakage."""
+        context = self._context
+        images = context.data.test_set or (context.inputs.calibration or open_data(FAKE)).first_of()
+        return images.take(images.stratified_order()[: context.data_options.limit or _TIMING_IMAGES])
 
-    def _with_files(self, starts: list[Choice]) -> list[Choice]:
-        """Export before the clock starts, and drop the files that are not shown to keep the budget."""
-        kept, refusal = [], None
-        for choice in starts:
-            config, reads = choice.config, ENGINES[choice.config.engine].reads
-            try:
-                if reads != "weights":
-                    target = ENGINES[config.engine].target
-                    made = self._exporter.onnx(OnnxVariant.of(config.precision, target, config.input_type))
-                    if int8.standing(made.details) != "met":
-                        raise CheckFailed(int8.shortfall(made.path.name, made.details))
-                kept.append(choice)
-            except BadInput:
-                raise
-            except PipeError as error:
-                events.note(f"Tuning leaves out {config.precision}. {error}")
-                refusal = error
-        if refusal and not kept:
-            raise refusal
-        return kept
-
-    def _timed_images(self) -> Dataset:
-        """Only their decoding bears on the choice, so they may be the ones that are scored."""
-        job = self._exporter.job
-        images = job.held_out or (job.inputs.calibration or open_data(FAKE)).first_of()
-        return images.take(images.stratified_order()[: job.inputs.options.limit or _IMAGES])
-
-    def _start(self, choice: Choice) -> Worker:
-        artifact = self._artifacts[choice] = artifact_for(self._exporter, choice.config)
-        workers = self._exporter.job.inputs.options.workers
-        return Worker(
-            Probe, self._bundle.path, choice, artifact.path, self._images, workers, patience=DEFAULT_TIMEOUT
+    def _start(self, candidate: Candidate) -> Worker[EngineSession]:
+        context = self._context
+        artifact = context.artifacts.for_config(candidate.config)
+        spec = SessionSpec(
+            context.bundle.path,
+            candidate.config,
+            artifact.path,
+            candidate.feed,
+            self._timing_images,
+            context.data_options.workers,
         )
+        return start_session(spec, DEFAULT_TIMEOUT)
 
-    def _refuse(self, trial: Trial) -> str | None:
-        judgement, was_judged = self._judgement(trial), "int8" in self._artifacts[trial.choice].details
-        if judgement is None:
-            is_safe = trial.choice.config.precision == "fp32"
-            return None if is_safe else "Its judging images are gone. Name others with --calibration."
-        # A file that met the budget is not lost to the noise of a second look at the same images.
-        if judgement["standing"] == "met" or (judgement["standing"] == "unclear" and was_judged):
-            return None
-        return f"It keeps about {judgement['kept']:.1%} of fp32's top-1, which is short of the budget."
-
-    def _judgement(self, trial: Trial) -> dict[str, Any] | None:
-        """Of the engine that would really run, since each computes in its own way."""
-        config = trial.choice.config
-        key = config.engine, str(config.device), config.precision, trial.choice.feed
-        if config.precision != "fp32" and key not in self._judgements:
-            assert trial.worker
-            try:
-                images = self._exporter.calibration.judges
-            except Unavailable:
-                events.note("The judging images are gone, so only int8's record says that accuracy is kept.")
-                self._judgements[key] = self._artifacts[trial.choice].details.get("int8", {}).get("judgement")
-            else:
-                self._exporter.calibration.record()
-                found = self._exporter.int8.judge(trial.worker.call("logits", images))
-                self._judgements[key] = found.to_json(self._request["keep_accuracy"])
-        return self._judgements.get(key)
-
-    def _why_none(self, trials: list[Trial]) -> PipeError:
-        kind = CheckFailed if any(self._judgements.values()) else PipeError
-        return kind(f"No setting that was tried can be used. {trials[0].choice}: {trials[0].reason}")
-
-    def _conclude(self, leader: Trial, race: Race) -> Tuning:
-        assert leader.worker
-        trials = [
-            {
-                "id": str(trial.choice),
-                "fed_images_per_s": statistics.median(trial.rates) if trial.rates else None,
-                "p50_ms": trial.latency_ms(50),
-                "reason": trial.reason or ("It is over --max-latency." if race.is_too_slow(trial) else None),
-            }
-            for trial in race.trials.values()
-        ]
+    def _describe(self, best: Trial, search: Search) -> Tuning:
+        assert best.worker
+        # The search measured only what its objective needs.
+        rates = best.rates or [best.worker.call(EngineSession.end_to_end_rate, search.round_seconds)]
+        latencies = best.latencies or best.worker.call(EngineSession.batch_latencies, search.round_seconds)
+        artifact = self._context.artifacts.for_config(best.candidate.config)
         return Tuning(
-            self._objective,
-            leader.choice.config,
-            leader.choice.feed,
-            self._artifacts[leader.choice].path.relative_to(self._bundle.path).as_posix(),
-            statistics.median(leader.rates or [leader.worker.call("images_per_s", race.turn_seconds)]),
-            clock.percentiles_ms(leader.durations or leader.worker.call("durations", race.turn_seconds)),
-            leader.worker.call("startup_seconds"),
-            self._judgement(leader),
-            self._request,
-            trials,
+            objective=self.objective,
+            config=best.candidate.config,
+            feed=best.candidate.feed,
+            file=artifact.path.relative_to(self._context.bundle.path).as_posix(),
+            fed_images_per_s=statistics.median(rates),
+            latency_ms=clock.percentiles_ms(latencies),
+            startup_s=best.worker.call(EngineSession.startup_seconds),
+            judgement=self._accuracy.estimate(best),
+            request=self.request,
+            trials=[_describe_trial(trial, search) for trial in search.trials.values()],
         )
+
+
+def _checkable_precisions(context: Context, named: RunOptions) -> tuple[str, ...]:
+    """Return the precisions to try. Any but fp32 needs real images to check its accuracy on."""
+    precisions = named.precisions or tuple(PRECISIONS)
+    if context.calibration.is_possible:
+        return precisions
+    if "fp32" not in precisions:
+        raise NothingToTune(
+            f"{precisions[0]} needs real images to check its accuracy on. Add --data or --calibration."
+        )
+    events.note(
+        "There are no real images to check accuracy on, so only fp32 is tuned. Add --data or --calibration."
+    )
+    return ("fp32",)
+
+
+def _usable_starting_points(context: Context, space: SearchSpace) -> list[Candidate]:
+    """Export each starting point's file, and leave out those that are not shown to keep the budget."""
+    candidates = [
+        point for point in space.starting_points() if context.artifacts.supports(point.config.engine)
+    ]
+    if not candidates:
+        raise NothingToTune("No engine can be tuned with all the options that were named. Name fewer.")
+    usable = []
+    last_error = None
+    for candidate in candidates:
+        with attempt() as outcome:
+            _require_file_within_budget(context, candidate.config)
+            usable.append(candidate)
+        if outcome.error:
+            events.note(f"Tuning leaves out {candidate.config.precision}. {outcome.error}")
+            last_error = outcome.error
+    if last_error and not usable:
+        raise last_error
+    return usable
+
+
+def _require_file_within_budget(context: Context, config: RunConfig) -> None:
+    if ENGINES[config.engine].reads == "weights":
+        return
+    artifact = context.artifacts.onnx(onnx_variant(config))
+    if budget.status(artifact.precision, artifact.details) != "met":
+        raise CheckFailed(budget.describe_shortfall(artifact.path.name, artifact.precision, artifact.details))
+
+
+def _runners_up(search: Search) -> list[RunConfig]:
+    def speed(trial: Trial) -> float:
+        return statistics.median(trial.rates) if trial.rates else 1 / statistics.median(trial.latencies)
+
+    if search.best is None:
+        return []
+    min_speed = _RUNNER_UP_SHARE * speed(search.best)
+    return [
+        trial.candidate.config
+        for trial in search.trials.values()
+        if not trial.rejection and speed(trial) >= min_speed
+    ]
+
+
+def _describe_trial(trial: Trial, search: Search) -> dict[str, Any]:
+    reason = trial.rejection
+    if reason is None and search.is_too_slow(trial):
+        reason = "It is over --max-latency."
+    return {
+        "id": str(trial.candidate),
+        "fed_images_per_s": statistics.median(trial.rates) if trial.rates else None,
+        "p50_ms": trial.latency_ms(50),
+        "reason": reason,
+    }
+
+
+def _describe_request(context: Context, named: RunOptions, options: TuneOptions) -> dict[str, Any]:
+    limits = asdict(named) | {"feeds": context.data_options.feeds}
+    return {
+        "keep_accuracy": context.options.keep_accuracy,
+        "max_latency_ms": options.max_latency_ms,
+        "time_limit_s": DEFAULT_SECONDS if options.time_limit is None else options.time_limit,
+        "only": {name: list(values) for name, values in limits.items() if values},
+        "among": _available_choices(context),
+    }
+
+
+def _available_choices(context: Context) -> dict[str, str | None]:
+    """Identify the calibrated files and the optional engines. If they change, another may be fastest."""
+    records = context.bundle.manifest.files
+    choices: dict[str, str | None] = {}
+    for variant in all_variants():
+        is_calibrated = PRECISIONS[variant.precision].needs_calibration
+        if is_calibrated and variant.target != "tensorrt" and variant.file in records:
+            choices[variant.file] = records[variant.file].sha256
+    for name, engine in ENGINES.items():
+        if engine.is_optional:
+            choices[name] = environment.version(engine.library) if engine.library else "registered"
+    return choices
+
+
+def _is_same_request(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """An engine that is not installed counts the same as one that an earlier release did not have."""
+
+    def without_missing_engines(request: dict[str, Any]) -> dict[str, Any]:
+        installed = {name: version for name, version in request["among"].items() if version}
+        return request | {"among": installed}
+
+    return without_missing_engines(stored) == without_missing_engines(wanted)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import Engine, RunConfig, Runner
+from pipeline.engines.base import TRITON, Engine, Packing, RunConfig, Runner
 from pipeline.engines.on_cuda import CudaRunner
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
@@ -22,7 +22,9 @@ class TrtEngine(Engine):
     target = "tensorrt"
     library = "tensorrt"
     precisions: ClassVar = {"cuda": ("fp32", "tf32", "fp16", "int8")}
-    unusual = (("cuda", "tf32"),)
+    only_on_request = (("cuda", "tf32"),)
+    tuning_order = 0
+    packs: ClassVar = {TRITON: Packing(("cuda",), is_default=True)}
 
     @staticmethod
     def best_device() -> Device:

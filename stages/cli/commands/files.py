@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from pipeline.bundle.store import Bundle
+from pipeline.engines.base import STANDALONE
 from stages import build, export, pack
 from stages.cli import advice, flags, render
 from stages.cli.flags import (
@@ -15,10 +16,10 @@ from stages.cli.flags import (
     switch,
 )
 from stages.cli.terminal import Terminal
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Artifact, budget_error
+from stages.common.artifacts import Artifact, budget_error
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import DataOptions, Destination, device_for, one
-from stages.pack.options import STANDALONE
 
 
 def export_command(
@@ -36,10 +37,10 @@ def export_command(
     Example: pipe export --precision fp16,int8 --calibration photos/train
     """
     options = RunFlags(precision=precision, input_type=input_type).options()
-    job = Job(
+    context = Context(
         inputs=Inputs(DataOptions(data, skip_bad=skip_bad), make.options()), bundle=bundle.open(terminal)
     )
-    _conclude_files(terminal, job.bundle, export.export(job, options.precisions, options.input_types))
+    _conclude_files(terminal, context.bundle, export.export(context, options.precisions, options.input_types))
 
 
 def build_command(
@@ -61,12 +62,12 @@ def build_command(
     options = RunFlags(
         device=device, precision=precision, batch_size=batch_size, input_type=input_type
     ).options()
-    job = Job(
+    context = Context(
         inputs=Inputs(DataOptions(data, skip_bad=skip_bad), make.options()), bundle=bundle.open(terminal)
     )
     gpu = device_for("trt", one("--device", options.devices))
-    built = build.build(job, options.precisions, options.batch_sizes, gpu, options.input_types)
-    _conclude_files(terminal, job.bundle, built)
+    built = build.build(context, options.precisions, options.batch_sizes, gpu, options.input_types)
+    _conclude_files(terminal, context.bundle, built)
 
 
 def pack_command(
@@ -96,10 +97,10 @@ def pack_command(
     running = RunFlags(engine, device, precision, batch_size, input_type=input_type).options()
     goal, place = flags.TuneFlags(objective).options().objective, Destination(out, overwrite)
     options = pack.PackOptions(target.lower(), running, goal, with_plan, place)
-    job = Job(
+    context = Context(
         inputs=Inputs(DataOptions(data, skip_bad=skip_bad), make.options()), bundle=bundle.open(terminal)
     )
-    made, error = pack.pack(job, options)
+    made, error = pack.pack(context, options)
     render.pack(terminal, made)
     if error:
         raise error

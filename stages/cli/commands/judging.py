@@ -11,8 +11,8 @@ from stages import compare, explain, report
 from stages.cli import findings, flags
 from stages.cli.flags import BundleFlags, DataFlags, MakeFlags, RunFlags, require_writable
 from stages.cli.terminal import Terminal, short
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import one
 
 
@@ -27,8 +27,8 @@ def explain_command(
     """
     config, data_options = running.one_config(), data.options()
     one("--feed", data_options.feeds)
-    job = Job(inputs=Inputs(data_options, make.options()), bundle=bundle.open(terminal))
-    findings.explanation(terminal, job.bundle, explain.explain(Exporter(job), config))
+    context = Context(inputs=Inputs(data_options, make.options()), bundle=bundle.open(terminal))
+    findings.explanation(terminal, context.bundle, explain.explain(context, config))
 
 
 def compare_command(

@@ -18,8 +18,9 @@ from stages.cli.flags import (
     require_writable,
 )
 from stages.cli.terminal import Terminal, short
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Artifact, Exporter
+from stages.common.artifacts import Artifact
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 
 
 def tune_command(
@@ -39,9 +40,9 @@ def tune_command(
     Example: pipe tune --objective throughput --max-latency 50
     """
     named, options = running.options(), tuning.options()
-    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
-    render.tuning(terminal, job.bundle, tune.tune(Exporter(job), named, options))
-    advice.next_steps(terminal, job.bundle)
+    context = Context(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
+    render.tuning(terminal, context.bundle, tune.tune(context, named, options))
+    advice.next_steps(terminal, context.bundle)
 
 
 def bench_command(
@@ -64,11 +65,11 @@ def bench_command(
     """
     options, timing_options, chosen = running.options(), timing.options(), selection.options(strict=strict)
     require_writable(save)
-    job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
+    context = Context(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
     conclude(
         terminal,
-        job.bundle,
-        bench.bench(job, options, timing_options, chosen),
+        context.bundle,
+        bench.bench(context, options, timing_options, chosen),
         save,
     )
 
@@ -92,10 +93,10 @@ def eval_command(
     options, chosen = running.options(), selection.options()
     require_writable(save)
     with ranks.joined() as team:
-        job = Job(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
-        outcome = bench.evaluate(job, options, chosen, team)
+        context = Context(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
+        outcome = bench.evaluate(context, options, chosen, team)
     if team.dist.is_rank0:
-        conclude(terminal, job.bundle, outcome, save)
+        conclude(terminal, context.bundle, outcome, save)
 
 
 def conclude(

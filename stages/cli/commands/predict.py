@@ -15,8 +15,8 @@ from stages.cli.flags import (
     require_writable,
 )
 from stages.cli.terminal import Terminal
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import one
 
 
@@ -47,16 +47,16 @@ def predict_command(
     one("--feed", data_options.feeds)
     require_writable(save)
     layout = predictions.layout_for(format, save, as_json=terminal.as_json)
-    named, images = running.one_config(), predict.Listing(paths)
-    exporter = Exporter(
-        Job(inputs=Inputs(data_options, make.options()), bundle=terminal.about(predict.choose_bundle(bundle)))
+    named, images = running.one_config(), predict.ImagePaths(paths)
+    context = Context(
+        inputs=Inputs(data_options, make.options()), bundle=terminal.about(predict.choose_bundle(bundle))
     )
-    way = predict.choose_way(exporter, named, images)
+    way = predict.choose_config(context, named, images)
     terminal.fields |= {
         "engine": way.config.engine,
         "precision": way.config.precision,
         "device": str(way.config.device),
         "tuned": way.tuned,
     }
-    top = min(top, exporter.bundle.manifest.architecture.classes)
-    predictions.show(terminal, predict.predict(exporter, images, way, top), images.count, top, layout, save)
+    top = min(top, context.bundle.manifest.architecture.classes)
+    predictions.show(terminal, predict.predict(context, images, way, top), images.count, top, layout, save)

@@ -22,7 +22,8 @@ from stages.cli.flags import (
 )
 from stages.cli.terminal import Terminal
 from stages.cli.training_flags import TrainingFlags
-from stages.common.context import Inputs, Job
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import DEFAULT_TIMEOUT, RowFilter
 
 
@@ -78,7 +79,7 @@ def run_command(
             preprocess=changes,
             destination=destination.options(),
         )
-        if (opened := train.train(run.training_for(asked, inputs.options, options))) is None:
+        if (opened := train.train(run.training_for(asked, inputs.data_options, options))) is None:
             return
     else:
         loading = load.LoadOptions(
@@ -86,6 +87,6 @@ def run_command(
         )
         opened = load.open_or_load(source or str(named), loading, is_bundle=bool(bundle))
     render.bundle(terminal, opened)
-    done = run.run(Job(opened, inputs), options, timing_options, tune_options, selection)
+    done = run.run(Context(opened, inputs), options, timing_options, tune_options, selection)
     terminal.fields["tuning"] = done.tuning and done.tuning.to_json()
     conclude(terminal, opened, done.outcome, save, done.artifacts, done.report)

@@ -12,8 +12,8 @@ from stages.cli import flags, speeds
 from stages.cli.flags import BundleFlags, MakeFlags, PreprocessFlags, RunFlags, TimingFlags, option, switch
 from stages.cli.terminal import Terminal
 from stages.cli.training_flags import Augment, FeedingFlags, Nproc, StepFlags, TrainingFlags, augmentations
-from stages.common.context import Inputs, Job
-from stages.common.exporter import Exporter
+from stages.common.context import Context
+from stages.common.inputs import Inputs
 from stages.common.options import DataOptions, one
 from stages.train import TrainOptions
 
@@ -146,7 +146,7 @@ def profile_command(
         reject_flags("only with --train", model_arg=model_arg, size=size, **vars(step))
         inputs = Inputs(DataOptions(data, feeds=flags.names("--feed", feed)), make.options())
         config = running.options().config()
-        found = profile.profile_inference(Exporter(Job(bundle.open(terminal), inputs)), config, options)
+        found = profile.profile_inference(Context(bundle.open(terminal), inputs), config, options)
     if found:
         speeds.profile(terminal, found, top, save)
 

@@ -1,0 +1,62 @@
+"""The parity check that every ONNX file must pass: it is valid, and its logits match the reference's."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from pipeline.errors import CheckFailed, summarize
+from pipeline.images.preprocessing import Floats, Pixels
+from pipeline.onnx_io.contract import INPUT
+from pipeline.onnx_io.ort_session import open_session
+from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.variants import OnnxVariant
+
+IMAGES = 16
+
+
+def relative_error(logits: Floats, reference: Floats) -> float:
+    """Compare after subtracting each image's mean logit, because a common shift changes no probability."""
+    actual = logits - logits.mean(axis=1, keepdims=True, dtype=np.float64)
+    expected = reference - reference.mean(axis=1, keepdims=True, dtype=np.float64)
+    return float(np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-12))
+
+
+def check(
+    path: Path,
+    variant: OnnxVariant,
+    images: Floats | Pixels,
+    reference: Floats,
+    *,
+    enforce_limit: bool = True,
+) -> dict[str, Any]:
+    """Run the file on the whole batch and on each image alone, and return its distance from `reference`."""
+    precision = PRECISIONS[variant.precision]
+
+    def failure(cause: str) -> CheckFailed:
+        return CheckFailed(f"The {variant} ONNX file was not kept: {cause}. {precision.parity_advice}")
+
+    try:
+        onnx.checker.check_model(path, full_check=True)
+        session = open_session(path, simulate_int8=variant.target == "tensorrt")
+        (batched,) = session.run(None, {INPUT: images})
+        one_by_one = np.concatenate([session.run(None, {INPUT: image[None]})[0] for image in images])
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        raise failure(f"it does not run ({summarize(error)})") from error
+    if not batched.shape == one_by_one.shape == reference.shape:
+        raise failure(f"its output has the shape {batched.shape}, and the reference's has {reference.shape}")
+    if not np.isfinite([batched, one_by_one]).all():
+        raise failure("its outputs are not finite")
+    worst_error = max(relative_error(batched, reference), relative_error(one_by_one, reference))
+    if enforce_limit and not worst_error <= precision.parity_limit:
+        raise failure(
+            f"its logits differ from the reference's by {worst_error:.1%}, and the limit is "
+            f"{precision.parity_limit:.1%}"
+        )
+    return {
+        "images": len(images),
+        "batch_sizes": [1, len(images)],
+        "relative_error": worst_error,
+        "agreement": float(np.mean(batched.argmax(axis=1) == reference.argmax(axis=1))),
+    }

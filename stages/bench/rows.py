@@ -1,0 +1,145 @@
+"""The rows of a benchmark, from choosing them to giving each its file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pipeline import events
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, RunConfig
+from pipeline.engines.registry import unsupported_reason
+from pipeline.errors import PipeError, Unavailable, attempt
+from pipeline.feeds.registry import FEEDS, default_feed
+from pipeline.measure.budget import BudgetStatus
+from pipeline.precisions.registry import PRECISIONS
+from pipeline.results.records import Row
+from pipeline.results.tuning import THROUGHPUT, Tuning
+from stages.bench import selection
+from stages.common import budget
+from stages.common.context import Context
+from stages.common.options import RunOptions
+
+
+@dataclass
+class PendingRow:
+    """A row of the result, with what is needed while it is being measured."""
+
+    config: RunConfig
+    row: Row
+    is_required: bool = False
+    """Whether the command fails if this row is skipped."""
+    budget_status: BudgetStatus | None = None
+    """Whether its calibrated file met the accuracy budget on the validation images."""
+    artifact: Path | None = None
+    error: PipeError | None = None
+    """Set if what happened to this row should also fail the command."""
+
+    @classmethod
+    def of(cls, config: RunConfig, feed: str, *, is_required: bool = False) -> "PendingRow":
+        return cls(config, Row.of(config, feed), is_required)
+
+    @property
+    def is_ok(self) -> bool:
+        return self.row.status == "ok"
+
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        """Mark this row as skipped or failed if the block raises, and let the other rows go on."""
+        with attempt() as outcome:
+            yield
+        if outcome.error:
+            is_skipped = isinstance(outcome.error, Unavailable)
+            self.row.status = "skipped" if is_skipped else "failed"
+            self.row.reason = str(outcome.error)
+            if self.is_required or not is_skipped:
+                self.error = outcome.error
+
+    def clear_failure(self) -> None:
+        self.row.status = "ok"
+        self.row.reason = None
+        self.error = None
+
+    def provide_artifact(self, context: Context) -> None:
+        """Find or make the file that this row runs."""
+        reason = unsupported_reason(self.config)
+        if reason:
+            self.row.status = "skipped"
+            self.row.reason = reason
+            return
+        with self.recording_failure():
+            artifact = context.artifacts.for_config(self.config)
+            self.artifact = artifact.path
+            self.row.artifact = {
+                "path": str(artifact.path),
+                "sha256": artifact.sha256,
+                "bytes": artifact.bytes,
+            }
+            if budget.estimate(artifact.precision, artifact.details):
+                self.budget_status = budget.status(artifact.precision, artifact.details)
+
+
+def select_rows(
+    context: Context, options: RunOptions, *, everything: bool, is_eval: bool
+) -> list[PendingRow]:
+    feeds = context.data_options.feeds or (default_feed(),)
+    for feed in feeds:
+        FEEDS[feed].require()
+    left_out = _precisions_to_leave_out(context, options, everything=everything, is_eval=is_eval)
+    if not everything and options == RunOptions():
+        events.note("Running the default rows for this machine. --all adds every other device and precision.")
+    return [
+        PendingRow.of(selected.config, feed, is_required=selected.is_required)
+        for selected in selection.select_configs(options, everything=everything, left_out=left_out)
+        for feed in feeds
+        if options.engines or context.artifacts.supports(selected.config.engine)
+    ]
+
+
+def add_tuned_rows(rows: list[PendingRow], tunings: Sequence[Tuning]) -> None:
+    """Add a row for each tuning, or mark the row that already has its configuration."""
+    for tuning in tunings:
+        new = PendingRow.of(tuning.config, tuning.feed, is_required=True)
+        tuned = next((pending for pending in rows if pending.row.id == new.row.id), new)
+        if tuned is new:
+            rows.append(new)
+        tuned.row.tuned = True
+        tuned.row.objective = tuning.objective
+
+
+def find_reference(context: Context, rows: list[PendingRow]) -> PendingRow | None:
+    """Return the first row that runs the original model in fp32, on the engine that it came for."""
+    engine = context.bundle.manifest.reference_engine
+    for pending in rows:
+        if pending.is_ok and pending.config.engine == engine and pending.config.precision == "fp32":
+            return pending
+    return None
+
+
+def new_reference(context: Context, rows: list[PendingRow], *, only_tuned: bool) -> PendingRow:
+    """Return a reference row for these working rows, which include none."""
+    engine = context.bundle.manifest.reference_engine
+    config = selection.reference_for([pending.config for pending in rows], engine)
+    if only_tuned and rows[0].row.objective == THROUGHPUT:
+        # A batch that was tuned for one core of several would make the reference look slow.
+        config = replace(config, batch_size=max(config.batch_size, DEFAULT_BATCH_SIZE), threads=None)
+    return PendingRow.of(config, rows[0].row.feed)
+
+
+def _precisions_to_leave_out(
+    context: Context, options: RunOptions, *, everything: bool, is_eval: bool
+) -> list[str]:
+    """Return the calibrated precisions, if they cannot be made or would use up needed test images."""
+    calibrated = [name for name, precision in PRECISIONS.items() if precision.needs_calibration]
+    if not set(calibrated) & set(context.precisions_to_make(options.precisions)):
+        return calibrated
+    if options.precisions or everything:
+        return []
+    images = context.data.test_set_or_fake
+    remaining = len(images.without(context.calibration.digests()))
+    if remaining == 0 or (is_eval and remaining < len(images)):
+        events.note(
+            "Left out int8, so that every test image is used: it is calibrated on some of them. "
+            "Add --calibration with other images, or --precision int8."
+        )
+        return calibrated
+    return []

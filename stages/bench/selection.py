@@ -1,0 +1,128 @@
+"""Which configurations a benchmark runs: what the user named, crossed with the defaults for the rest."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from pipeline import events
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, RunConfig
+from pipeline.engines.registry import ENGINES, precisions_on, unsupported_reason
+from pipeline.errors import Unavailable
+from pipeline.images.preprocessing import FLOAT32
+from pipeline.precisions.registry import PRECISIONS
+from pipeline.system.devices import CPU, CUDA, DEVICES, Device
+from stages.common.options import AUTO, RunOptions, device_for
+
+
+@dataclass(frozen=True)
+class Selected:
+    config: RunConfig
+    is_required: bool
+    """The user named its engine, its device or a hardware-dependent precision, so it must not be skipped."""
+
+
+def select_configs(
+    options: RunOptions, *, everything: bool, left_out: Collection[str] = ()
+) -> list[Selected]:
+    """`left_out` are precisions that get no row unless `options` names them."""
+    selected: dict[RunConfig, Selected] = {}
+    for engine, device, is_required in _engines_and_devices(options, everything):
+        for precision in options.precisions or _default_precisions(engine, device, everything, left_out):
+            needs_hardware = bool(options.precisions and PRECISIONS[precision].require_hardware)
+            for config in _variations(RunConfig(engine, device, precision), options):
+                selected[config] = Selected(config, is_required or needs_hardware)
+    if options.engines:  # an unsupported combination is then shown as a skipped row
+        return list(selected.values())
+    supported = [choice for choice in selected.values() if not unsupported_reason(choice.config)]
+    if not supported and not options.devices:  # for example, int8 on a machine with a GPU but no TensorRT
+        return select_configs(replace(options, devices=(str(CPU),)), everything=everything, left_out=left_out)
+    return supported or list(selected.values())
+
+
+def reference_for(configs: list[RunConfig], engine: str) -> RunConfig:
+    """Return the fp32 baseline: on the GPU if the other rows use one and `engine` can, else on the CPU."""
+    gpu = next((config.device for config in configs if config.device.kind == "cuda"), None)
+    device = gpu if gpu and ENGINES[engine].best_device() == CUDA else CPU
+    return RunConfig(engine, device, "fp32", configs[0].batch_size, configs[0].threads)
+
+
+def _variations(config: RunConfig, options: RunOptions) -> Iterator[RunConfig]:
+    graph_choices = options.cuda_graphs if config.device.kind == "cuda" else ()
+    for batch_size, threads, streams, input_type, cuda_graphs in itertools.product(
+        options.batch_sizes or [DEFAULT_BATCH_SIZE],
+        options.threads or [None],
+        options.streams or [1],
+        options.input_types or [FLOAT32],
+        graph_choices or [True],
+    ):
+        yield replace(
+            config,
+            batch_size=batch_size,
+            threads=threads,
+            streams=streams,
+            input_type=input_type,
+            cuda_graphs=cuda_graphs,
+        )
+
+
+def _default_precisions(
+    engine: str, device: Device, everything: bool, left_out: Collection[str]
+) -> list[str]:
+    supported = precisions_on(engine, device.kind) or ("fp32",)
+    return [
+        precision
+        for precision in supported
+        if precision not in left_out and (everything or _is_worth_a_row(engine, device, precision))
+    ]
+
+
+def _is_worth_a_row(engine: str, device: Device, precision: str) -> bool:
+    if (device.kind, precision) in ENGINES[engine].only_on_request:
+        return False
+    require_hardware = PRECISIONS[precision].require_hardware
+    try:
+        if require_hardware:
+            require_hardware(device)
+    except Unavailable:
+        return False
+    return True
+
+
+def _engines(options: RunOptions, everything: bool) -> list[str]:
+    if options.engines or everything:
+        return list(options.engines or ENGINES)
+    defaults = [name for name, engine in ENGINES.items() if engine.by_default]
+    uses_gpu = set(options.devices) <= {AUTO} and device_for("ort", AUTO) != CPU
+    if uses_gpu:  # an engine that runs only on the CPU cannot win then
+        return [name for name in defaults if set(ENGINES[name].precisions) != {"cpu"}]
+    return defaults
+
+
+def _engines_and_devices(options: RunOptions, everything: bool) -> Iterator[tuple[str, Device, bool]]:
+    """Yield each engine and device to run, and whether it is an error if that pair cannot run."""
+    engines_are_named = bool(options.engines)
+    for engine in _engines(options, everything):
+        device_kinds = ENGINES[engine].precisions.keys()
+        if everything and not options.devices:
+            for device in DEVICES:
+                if device.kind in device_kinds:
+                    yield engine, device, engines_are_named and device == device_for(engine, AUTO)
+            continue
+        for name in options.devices or [AUTO]:
+            device = device_for(engine, name)
+            device_is_named = name != AUTO
+            reason = _unavailable_reason(engine, device)
+            # --device cuda needs some engine to run on CUDA, and not every engine.
+            no_engine_can = device_is_named and all(_unavailable_reason(other, device) for other in ENGINES)
+            if reason is None or engines_are_named or no_engine_can:
+                yield engine, device, engines_are_named or device_is_named
+            elif device.kind in device_kinds:
+                events.note(f"Left out {engine}: {reason}")
+
+
+def _unavailable_reason(engine: str, device: Device) -> str | None:
+    try:
+        ENGINES[engine].require(device)
+    except Unavailable as error:
+        return str(error)
+    return None

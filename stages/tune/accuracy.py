@@ -1,0 +1,65 @@
+"""Checks that a trial keeps the accuracy budget, on the engine that would really run it."""
+
+from typing import Any
+
+from pipeline import events
+from pipeline.errors import Unavailable
+from pipeline.precisions.variants import FP32_ONNX
+from pipeline.runtime.session import EngineSession
+from stages.common import budget
+from stages.common.context import Context
+from stages.tune.search import Trial
+
+Estimate = dict[str, Any]
+
+
+class AccuracyCheck:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._estimates: dict[tuple[str, ...], Estimate | None] = {}
+
+    @property
+    def has_estimates(self) -> bool:
+        return any(self._estimates.values())
+
+    def rejection(self, trial: Trial) -> str | None:
+        """Return why the trial's accuracy is not good enough, or None if it is."""
+        if trial.candidate.config.precision == "fp32":
+            return None
+        estimate = self.estimate(trial)
+        if estimate is None:
+            return "Its validation images were not found. Name others with --calibration."
+        if estimate["standing"] == "met":
+            return None
+        # A file that met the budget at export is not rejected for the noise of a second look.
+        if estimate["standing"] == "unclear" and self._estimate_at_export(trial):
+            return None
+        return f"It keeps about {estimate['kept']:.1%} of fp32's top-1, which is under the accuracy budget."
+
+    def estimate(self, trial: Trial) -> Estimate | None:
+        """Return the trial's accuracy estimate. fp32 needs none."""
+        config = trial.candidate.config
+        if config.precision == "fp32":
+            return None
+        # Batch size, threads and streams do not change the outputs.
+        key = (config.engine, str(config.device), config.precision, trial.candidate.feed)
+        if key not in self._estimates:
+            self._estimates[key] = self._measure(trial)
+        return self._estimates[key]
+
+    def _measure(self, trial: Trial) -> Estimate | None:
+        assert trial.worker
+        calibration = self._context.calibration
+        try:
+            images = calibration.validation_set
+        except Unavailable:
+            events.note("The validation images were not found. Using the int8 accuracy recorded at export.")
+            return self._estimate_at_export(trial)
+        calibration.record()
+        estimator = calibration.estimator(self._context.artifacts.onnx(FP32_ONNX).path)
+        logits = trial.worker.call(EngineSession.logits, images)
+        return estimator(logits).to_json(self._context.options.keep_accuracy)
+
+    def _estimate_at_export(self, trial: Trial) -> Estimate | None:
+        artifact = self._context.artifacts.for_config(trial.candidate.config)
+        return budget.estimate(artifact.precision, artifact.details)
