@@ -31,6 +31,7 @@ from stages.bench_train import Trials, steps
 from stages.common.context import Context
 from stages.common.options import Destination, Timing
 from stages.load import LoadOptions, load
+from stages.profile.stage import _inference, _training
 from tests.helpers import colour_folders, needs_gpu, needs_openvino, pipe
 
 DELAY = 0.1
@@ -195,9 +196,7 @@ def test_a_planted_slow_layer_comes_first(planted, tmp_path, config):
     session = EngineSession(
         SessionSpec(planted.bundle.path, config, planted.artifacts.for_config(config).path, "pillow", images)
     )
-    found = profile._inference(
-        session, profile.ProfileOptions(Detail(3, shapes=True), 1, tmp_path / "trace.json")
-    )
+    found = _inference(session, profile.ProfileOptions(Detail(3, shapes=True), 1, tmp_path / "trace.json"))
     slowest = found.operators[0]
     assert (slowest.layer, "conv" in slowest.kind.lower(), slowest.calls) == ("slow", True, 1)
     if config.engine != "openvino":
@@ -220,7 +219,7 @@ def test_profile_from_the_command_line(digits, tmp_path):
 def test_a_training_step_is_put_down_to_its_layers_both_ways(colours, tmp_path, monkeypatch):
     plant(monkeypatch, nn.Linear, "forward")
     options = profile.ProfileOptions(Detail(2, stacks=True), 1, tmp_path / "trace.json")
-    found = profile._training(
+    found = _training(
         options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu"))
     )
     rows = {(each.layer, each.kind): each for each in found.operators}
@@ -238,7 +237,7 @@ def test_nsight_gets_ranges_between_a_start_and_a_stop(colours, monkeypatch):
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: None)
     for name in ("start", "stop"):
         monkeypatch.setattr(torch.cuda.profiler, name, lambda name=name: marks.append(name))
-    found = profile._training(
+    found = _training(
         options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu"))
     )
     watched = marks[marks.index("start") :]

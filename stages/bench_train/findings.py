@@ -1,39 +1,12 @@
 """What `pipe bench-train` is asked, and what it finds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from pipeline.errors import BadInput, require_choice, require_range
-from pipeline.feeds.registry import FEEDS
 from pipeline.measure import rounds
-from stages.common.options import Timing
+from stages.bench_train.options import PRELOADED
 
-PRELOADED = "preloaded"
-NHWC, NCHW = LAYOUTS = ("nhwc", "nchw")
 _MOST_WAITING = 0.2  # of a step. Past it, a free feed would gain a quarter or more
-
-
-@dataclass(frozen=True)
-class Trials:
-    """Each feed with each layout is a row."""
-
-    feeds: tuple[str, ...] = ()
-    """With none, the one that `pipe train` would choose."""
-    layouts: tuple[str, ...] = (NHWC,)
-    forward_only: bool = False
-    timing: Timing = field(default_factory=Timing)
-    epochs: int | None = None
-    """Whole passes, in place of a number of steps."""
-    test_pass: bool = False
-
-    def __post_init__(self) -> None:
-        for feed in self.feeds:
-            require_choice("feed", feed, (*FEEDS, PRELOADED))
-        for layout in self.layouts:
-            require_choice("--layout", layout, LAYOUTS)
-        require_range("--epochs", self.epochs, 1, 1000)
-        if self.epochs and (self.timing.iterations or self.timing.rounds):
-            raise BadInput("--epochs times whole passes, a round each. Leave out --iterations and --rounds.")
 
 
 @dataclass

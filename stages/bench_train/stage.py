@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from pipeline.data.dataset import DatasetSplits
 from pipeline.feeds.registry import FEEDS
-from stages.bench_train.findings import PRELOADED, TrainingSpeed, Trials
+from stages.bench_train.findings import TrainingSpeed
+from stages.bench_train.options import PRELOADED, Trials
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:

@@ -17,7 +17,8 @@ from pipeline.training import runtime
 from pipeline.training.history import TrainState
 from pipeline.training.loop import PHASES, StepOptions, Trainer
 from pipeline.training.phases import PhaseClock
-from stages.bench_train.findings import NHWC, PRELOADED, TrainingRow, TrainingSpeed, Trials, conclude
+from stages.bench_train.findings import TrainingRow, TrainingSpeed, conclude
+from stages.bench_train.options import NHWC, PRELOADED, Trials
 from stages.train import TrainOptions, plan
 
 _WARM_UP_STEPS = 3

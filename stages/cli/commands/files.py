@@ -7,6 +7,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.engines.base import STANDALONE
 from stages import build, export, pack
 from stages.cli import advice, flags, render
+from stages.cli.benchmark_output import print_artifacts
 from stages.cli.flags import (
     BundleFlags,
     MakeFlags,
@@ -107,7 +108,7 @@ def pack_command(
 
 
 def _conclude_files(terminal: Terminal, bundle: Bundle, artifacts: list[Artifact]) -> None:
-    render.artifacts(terminal, bundle, artifacts)
+    print_artifacts(terminal, bundle, artifacts)
     if error := budget_error(artifacts):
         raise error
     advice.next_steps(terminal, bundle)

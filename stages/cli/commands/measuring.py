@@ -1,12 +1,9 @@
 """The commands that measure a model."""
 
-from pathlib import Path
-
-from pipeline.bundle.store import Bundle
-from pipeline.files import write_json
 from stages import bench, tune
 from stages.bench import ranks
 from stages.cli import advice, flags, render
+from stages.cli.benchmark_output import print_benchmark
 from stages.cli.flags import (
     BundleFlags,
     DataFlags,
@@ -17,8 +14,7 @@ from stages.cli.flags import (
     TuneFlags,
     require_writable,
 )
-from stages.cli.terminal import Terminal, short
-from stages.common.artifacts import Artifact
+from stages.cli.terminal import Terminal
 from stages.common.context import Context
 from stages.common.inputs import Inputs
 
@@ -66,7 +62,7 @@ def bench_command(
     options, timing_options, chosen = running.options(), timing.options(), selection.options(strict=strict)
     require_writable(save)
     context = Context(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
-    conclude(
+    print_benchmark(
         terminal,
         context.bundle,
         bench.bench(context, options, timing_options, chosen),
@@ -96,33 +92,4 @@ def eval_command(
         context = Context(inputs=Inputs(data.options(), make.options()), bundle=bundle.open(terminal))
         outcome = bench.evaluate(context, options, chosen, team)
     if team.dist.is_rank0:
-        conclude(terminal, context.bundle, outcome, save)
-
-
-def conclude(
-    terminal: Terminal,
-    bundle: Bundle,
-    outcome: bench.Outcome,
-    save: Path | None,
-    artifacts: list[Artifact] | None = None,
-    report: Path | None = None,
-) -> None:
-    try:
-        if save:
-            write_json(save, outcome.result.to_json())
-    finally:  # in this order, so that neither a closed pipe nor a failed write loses the result
-        if artifacts is not None:
-            render.artifacts(terminal, bundle, artifacts)
-        render.outcome(terminal, outcome)
-    if report:
-        terminal.fields["report"] = str(report)
-        terminal.say(f"The report is {short(report)}", "dim")
-    if not outcome.error:
-        advice.next_steps(
-            terminal, bundle, has_loss=any(row.verdict == "lost" for row in outcome.result.rows)
-        )
-    if outcome.result.ship:
-        terminal.say()
-        terminal.say(outcome.result.ship["sentence"], "bold")
-    if outcome.error:
-        raise outcome.error
+        print_benchmark(terminal, context.bundle, outcome, save)

@@ -8,7 +8,7 @@ import typer
 from pipeline.errors import BadInput, reject_flags
 from stages import load, run, train
 from stages.cli import flags, render
-from stages.cli.commands.measuring import conclude
+from stages.cli.benchmark_output import print_benchmark
 from stages.cli.flags import (
     DataFlags,
     DestinationFlags,
@@ -89,4 +89,4 @@ def run_command(
     render.bundle(terminal, opened)
     done = run.run(Context(opened, inputs), options, timing_options, tune_options, selection)
     terminal.fields["tuning"] = done.tuning and done.tuning.to_json()
-    conclude(terminal, opened, done.outcome, save, done.artifacts, done.report)
+    print_benchmark(terminal, opened, done.outcome, save, done.artifacts, done.report)

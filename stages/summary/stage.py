@@ -1,29 +1,18 @@
 """`pipe summary`: a model's layers, shapes, parameters and multiply-adds."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline.bundle import workspace
 from pipeline.bundle.architecture import Architecture
 from pipeline.bundle.store import Bundle
-from pipeline.data.labels import MAX_CLASSES
-from pipeline.errors import BadInput, require_range
-from pipeline.images.preprocessing import Preprocess, PreprocessChanges
+from pipeline.errors import BadInput
+from pipeline.images.preprocessing import Preprocess
+from stages.summary.options import SummaryOptions
 
 if TYPE_CHECKING:
     from pipeline.models.layers import Layer
-
-
-@dataclass(frozen=True)
-class SummaryOptions:
-    arch: str | None = None
-    model_args: dict[str, Any] = field(default_factory=dict)
-    classes: int | None = None
-    preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
-
-    def __post_init__(self) -> None:
-        require_range("--classes", self.classes, 2, MAX_CLASSES)
 
 
 @dataclass(frozen=True)

@@ -11,39 +11,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import events, files
-from pipeline.bundle.workspace import ARTIFACTS
 from pipeline.data.dataset import DatasetSplits
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, unsupported_reason
-from pipeline.errors import BadInput, Unavailable, require_range
+from pipeline.errors import BadInput, Unavailable
 from pipeline.feeds.registry import default_feed
 from pipeline.measure import clock
 from pipeline.measure.clock import Duration
-from pipeline.profiling.records import Detail, Operator, Profile
+from pipeline.profiling.records import Operator, Profile
 from pipeline.runtime.session import EngineSession, SessionSpec, start_session
 from pipeline.system.devices import Device
 from stages.common.context import Context
+from stages.profile.options import ProfileOptions
 from stages.train import TrainOptions, launch
 
 if TYPE_CHECKING:
     from pipeline.system.distributed.process_group import ProcessGroup
 
-DEFAULT_TRACE = ARTIFACTS / "profile.trace.json"
+
 Mark = Callable[[str], AbstractContextManager[object]]
-
-
-@dataclass(frozen=True)
-class ProfileOptions:
-    detail: Detail = field(default_factory=Detail)
-    warmup: int = 3
-    trace: Path = DEFAULT_TRACE
-    cprofile: bool = False
-    nsight: bool = False
-    """Marks the runs for a profiler outside, and starts none here: two cannot watch one GPU."""
-
-    def __post_init__(self) -> None:
-        require_range("--iterations", self.detail.runs, 1, 1000)
-        require_range("--warmup", self.warmup, 0)
 
 
 @dataclass(frozen=True)

@@ -12,51 +12,30 @@ import numpy as np
 from pipeline import events
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
-from pipeline.engines.base import MAX_BATCH_SIZE
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import (
     PipeError,
     Unavailable,
     attempt,
     most_severe,
-    require_choice,
-    require_range,
 )
 from pipeline.feeds.registry import FEEDS, open_feed
 from pipeline.images import augmentation
-from pipeline.images.preprocessing import IMAGENET, Preprocess, PreprocessChanges
+from pipeline.images.preprocessing import IMAGENET, Preprocess
 from pipeline.measure import clock, rounds
 from pipeline.measure.clock import Duration
 from pipeline.measure.interleave import interleaved
 from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 from pipeline.system.worker import Worker
-from pipeline.training.settings import TrainSettings
+from stages.bench_feed.options import DATALOADER, FeedTrials
 from stages.common.options import DEFAULT_TIMEOUT, DataOptions, device_for
 
 if TYPE_CHECKING:
     from pipeline.feeds.tensors import TensorFeed
 
-DATALOADER = "dataloader"
+
 PASSES = TRAIN, TEST = ("train", "test")
-
-
-@dataclass(frozen=True)
-class FeedTrials:
-    feeds: tuple[str, ...] = ()
-    """With none, all that are installed."""
-    batch_size: int = 128
-    device: str | None = None
-    augment: tuple[str, ...] | None = None
-    preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
-    rounds: int = 1
-
-    def __post_init__(self) -> None:
-        for feed in self.feeds:
-            require_choice("feed", feed, (DATALOADER, *FEEDS))
-        require_range("--batch-size", self.batch_size, 1, MAX_BATCH_SIZE)
-        require_range("--rounds", self.rounds, 1, 1000)
-        TrainSettings(augment=self.augment or ())
 
 
 @dataclass

@@ -12,6 +12,7 @@ from pipeline.measure.paired import ALPHA, PairedCounts
 from pipeline.results import verdict
 from pipeline.results.records import Result, Row
 from pipeline.system import environment
+from stages.compare.options import Limits
 
 _CLASS_LEEWAY = 10  # one class may lose this many times what the total may
 _MISFIT = 0.15  # an engine follows the machine's pace only to within this share of its change
@@ -28,23 +29,6 @@ _MEASURES = {
     "latency_ms": _Measure("The median batch", 2.5),
     "fed_images_per_s": _Measure("The way from files to labels", 2),
 }
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_drop: float = 0.005
-    """In top-1, as a fraction."""
-    max_slowdown: float = 0.1
-    """Extra time, as a share of the baseline's."""
-    strict: bool = False
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.max_drop <= 1:
-            raise BadInput(
-                f"--max-drop takes a fraction or a percentage, as in 0.005 or 0.5%, not {self.max_drop:g}."
-            )
-        if not 0 <= self.max_slowdown < math.inf:
-            raise BadInput(f"--max-slowdown takes 0 or more, as in 0.1 or 10%, not {self.max_slowdown:g}.")
 
 
 @dataclass
