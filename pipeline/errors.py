@@ -9,25 +9,32 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-_MOST_COMPARED = 50_000  # about a second's worth
-# As torch, ONNX Runtime, cuDNN and cuBLAS, TensorRT, DALI, DirectML and pycuda word it.
+_MAX_NAMES_COMPARED = 50_000  # this many take about a second
+# These libraries share no exception type for it, so this goes by the message: torch,
+# ONNX Runtime, cuDNN and cuBLAS, TensorRT, DALI, DirectML and pycuda.
 _NO_MEMORY = re.compile(
     r"out.?of.?memory|(can't|cannot|failed to|unable to) allocate|ALLOC_FAILED|bad.alloc|8007000E"
     r"|ErrorMemoryAllocation|^MemoryError",
     re.IGNORECASE,
 )
-_PATH_FAULTS = (
-    *(errno.ENOENT, errno.EACCES, errno.EROFS, errno.ENOTDIR),
-    *(errno.EISDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG),
+_PATH_ERRORS = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
 )
 
 
 class PipeError(Exception):
-    """Something failed. Raised as itself, it is no fault of the input."""
+    """The base class of pipe's errors. Raised directly, it is a failure that the input did not cause."""
 
     exit_status = 4
     result: Any = None
-    """What the function would have returned, if the work was finished all the same."""
+    """What the function would have returned, if the work finished despite the error."""
 
 
 class OutOfMemory(PipeError):
@@ -45,7 +52,7 @@ class DiskFull(PipeError):
 
 
 class CheckFailed(PipeError):
-    """The work ran, and its result is not good enough to keep."""
+    """The work ran, and its result failed a check, such as the accuracy budget."""
 
     exit_status = 1
 
@@ -96,8 +103,8 @@ def attempt() -> Iterator[Attempt]:
 
 
 def near_matches(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests names like `name`, with a leading space, or nothing."""
-    close = difflib.get_close_matches(name, list(islice(known, _MOST_COMPARED)), n=3)
+    """Return " Did you mean ...?" with the known names that are like `name`, or an empty string."""
+    close = difflib.get_close_matches(name, list(islice(known, _MAX_NAMES_COMPARED)), n=3)
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
@@ -105,8 +112,9 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def reject_flags(when: str, **given: object) -> None:
-    for name, value in given.items():
+def reject_flags(when: str, **flags: object) -> None:
+    """Raise BadInput if any of these flags is set. `when` says where they do apply."""
+    for name, value in flags.items():
         if value is not None and value is not False:
             raise BadInput(f"{flag_of(name)} applies {when}. Leave it out.")
 
@@ -117,9 +125,12 @@ def require_choice(what: str, name: str, choices: Collection[str]) -> None:
 
 
 def require_range(flag: str, value: int | None, lowest: int, highest: int | None = None) -> None:
-    if value is not None and not lowest <= value <= (highest or value):
-        span = f"from {lowest} to {highest:,}" if highest else f"of {lowest} or more"
-        raise BadInput(f"{flag} takes a number {span}, not {value}.")
+    if value is None:
+        return
+    if highest is None and value < lowest:
+        raise BadInput(f"{flag} takes a number of {lowest} or more, not {value}.")
+    if highest is not None and not lowest <= value <= highest:
+        raise BadInput(f"{flag} takes a number from {lowest} to {highest:,}, not {value}.")
 
 
 def is_out_of_memory(error: BaseException | str) -> bool:
@@ -132,12 +143,12 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def to_pipe_error(error: Exception) -> PipeError | None:
-    """In words that a user can act on, unless it is a bug."""
+    """Convert an exception to one that a user can act on. Returns None for what looks like a bug."""
     if isinstance(error, PipeError):
         return error
     if is_disk_full(error):
         return DiskFull()
-    if isinstance(error, OSError) and error.errno in _PATH_FAULTS and error.filename:
+    if isinstance(error, OSError) and error.errno in _PATH_ERRORS and error.filename:
         return BadInput(f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
     return OutOfMemory() if is_out_of_memory(error) else None
 
@@ -147,7 +158,7 @@ def most_severe(errors: Iterable[PipeError | None]) -> PipeError | None:
 
 
 def summarize(error: BaseException) -> str:
-    """One line for any exception: ours whole, a library's by its type and first line."""
+    """Return one line: a PipeError's whole message, or another exception's type and first line."""
     if isinstance(error, PipeError):
         return str(error)
     first_line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")

@@ -1,4 +1,4 @@
-"""How the library says what it is doing without knowing who listens. By default nobody does."""
+"""Notes, warnings and progress. The library emits them, and the command line or the API listens."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_PULSES = 0.5
+_SECONDS_BETWEEN_HEARTBEATS = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Progress:
     done: int = 0
     total: int | None = None
     minor: bool = False
-    """Worth showing to someone who waits, but not worth a line in a log."""
+    """Whether it is shown only on a terminal, and left out of a log."""
     figures: str = ""
     """The latest readings, such as a loss."""
     logged: bool | None = None
-    """Whether a log gets this line. None leaves it to the listener's own pace."""
+    """Whether a log gets this line. With None, the listener decides."""
     seconds_left: float | None = None
     """For work that ends at a time limit and not at a count: the most that it can still take."""
 
@@ -51,15 +51,15 @@ _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=(
 
 
 def listening(listener: Listener) -> AbstractContextManager[None]:
-    return _heard_by((*_listeners.get(), listener))
+    return _with_listeners((*_listeners.get(), listener))
 
 
 def silenced() -> AbstractContextManager[None]:
-    return _heard_by(())
+    return _with_listeners(())
 
 
 @contextmanager
-def _heard_by(listeners: tuple[Listener, ...]) -> Iterator[None]:
+def _with_listeners(listeners: tuple[Listener, ...]) -> Iterator[None]:
     token = _listeners.set(listeners)
     try:
         yield
@@ -69,7 +69,7 @@ def _heard_by(listeners: tuple[Listener, ...]) -> Iterator[None]:
 
 @contextmanager
 def collecting_notes() -> Iterator[list[str]]:
-    """Keep the notes made inside the block, so that a result can carry them."""
+    """Collect the notes emitted inside the block, so that a result can store them."""
     notes: list[str] = []
 
     def keep(event: Event) -> None:
@@ -85,21 +85,21 @@ def emit(event: Event) -> None:
         listener(event)
 
 
-class _Heart:
+class _Heartbeat:
     listener: Callable[[], None] | None = None
-    last = 0.0
+    last_sent = 0.0
 
 
 def on_heartbeat(listener: Callable[[], None]) -> None:
-    """For the whole process, since pulses come from any thread."""
-    _Heart.listener = listener
+    """Set the listener for the whole process, because heartbeats come from any thread."""
+    _Heartbeat.listener = listener
 
 
 def heartbeat() -> None:
-    """Long work that has nothing to report says that it is alive. It costs next to nothing."""
-    if _Heart.listener and time.monotonic() - _Heart.last > _SECONDS_BETWEEN_PULSES:
-        _Heart.last = time.monotonic()
-        _Heart.listener()
+    """Signal that long work is still going, so that its Worker does not time out. This is very cheap."""
+    if _Heartbeat.listener and time.monotonic() - _Heartbeat.last_sent > _SECONDS_BETWEEN_HEARTBEATS:
+        _Heartbeat.last_sent = time.monotonic()
+        _Heartbeat.listener()
 
 
 def note(text: str) -> None:
@@ -116,6 +116,7 @@ def begin(activity: str, *, minor: bool = False, seconds_left: float | None = No
 
 
 def track(items: Iterable[T], activity: str, total: int | None) -> Iterator[T]:
+    """Yield the items, and report progress after each."""
     emit(Progress(activity, 0, total))
     for done, item in enumerate(items, start=1):
         yield item

@@ -1,4 +1,4 @@
-"""Hashing and atomic writing."""
+"""Reading, hashing and atomic writing of files."""
 
 import codecs
 import glob
@@ -28,7 +28,7 @@ def sha256(path: Path) -> str:
 
 @contextmanager
 def temporary_beside(path: Path) -> Iterator[Path]:
-    """A hidden name beside `path` to write to. It is removed unless it was published."""
+    """Yield a hidden path beside `path` to write to. It is deleted afterwards unless it was renamed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
@@ -38,16 +38,16 @@ def temporary_beside(path: Path) -> Iterator[Path]:
 
 
 def remove_temporaries_of(path: Path) -> None:
-    """Those that a kill left. Only for the one process that may write `path` just now."""
+    """Delete the temporary files that a killed process left. The caller must hold the lock on `path`."""
     for temporary in path.parent.glob(f".draft-{'?' * 8}-{glob.escape(path.name)}"):
         temporary.unlink(missing_ok=True)
 
 
 def atomic_rename(temporary: Path, path: Path) -> None:
-    """Put `draft` in the place of `path` in one step, once its bytes are on the disk."""
+    """Flush `temporary` to the disk, and replace `path` with it in one step."""
     with temporary.open("r+b") as file:
         os.fsync(file.fileno())
-    # Windows replaces no file that is open, as one is for a moment when it is read or scanned.
+    # Windows cannot replace a file that is open, as it briefly is while a virus scanner reads it.
     for _ in range(_TRIES_ON_WINDOWS if sys.platform == "win32" else 0):
         with suppress(PermissionError):
             temporary.replace(path)
@@ -57,17 +57,18 @@ def atomic_rename(temporary: Path, path: Path) -> None:
 
 
 def read_bytes(path: Path, most_mb: int) -> bytes:
-    if (size := path.stat().st_size) > most_mb * 10**6:
+    size = path.stat().st_size
+    if size > most_mb * 10**6:
         raise BadInput(
-            f"{path} has {size / 1e6:,.0f} MB, and such a file may have {most_mb:,}. Check that it is the "
-            "right one."
+            f"{path} is {size / 1e6:,.0f} MB, and the limit for such a file is {most_mb:,} MB. Check that it "
+            "is the right one."
         )
     with path.open("rb") as file:
         return file.read(size or most_mb * 10**6)  # a device or a pipe has no size
 
 
 def read_text(path: Path, most_mb: int) -> str:
-    """A file that a person wrote: UTF-8, or what Windows saves, which starts with a byte-order mark."""
+    """Read UTF-8 text, or UTF-16 with a byte-order mark, which some Windows programs save."""
     raw = read_bytes(path, most_mb)
     try:
         return raw.decode(encoding_of(raw))
@@ -80,16 +81,16 @@ def encoding_of(raw: bytes) -> str:
 
 
 def matching(paths: Iterable[Path]) -> list[Path]:
-    """With wildcards expanded, which Windows' shells leave to the program."""
-
-    def matches(path: Path) -> list[Path]:
-        return [] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (it may be absolute)
-
-    return [match for path in paths for match in matches(path) or [path]]
+    """Return the paths with wildcards expanded, which Windows' shells leave to the program."""
+    expanded = []
+    for path in paths:
+        matches = [] if path.exists() else glob.glob(str(path))  # noqa: PTH207 (it may be absolute)
+        expanded += sorted(map(Path, matches)) or [path]
+    return expanded
 
 
 def takes_files(folder: Path) -> bool:
-    """By trying: os.access knows nothing of Windows' permissions."""
+    """Whether files can be created in the folder. It tries, because os.access ignores Windows' ACLs."""
     try:
         with temporary_beside(folder / "trial") as temporary:
             temporary.touch()
@@ -99,14 +100,14 @@ def takes_files(folder: Path) -> bool:
 
 
 def known_fields(kind: Any, document: dict[str, Any]) -> dict[str, Any]:
-    """Those that this dataclass has. A later version may have added others."""
+    """Return the entries that are fields of this dataclass. A later release may have added others."""
     return {field.name: document[field.name] for field in fields(kind) if field.name in document}
 
 
 def to_json(document: Any) -> str:
-    """A list of numbers, such as a label for each image, takes one line."""
+    """Return indented JSON, with each list of numbers, such as a label for each image, on one line."""
     text = json.dumps(document, indent=1, allow_nan=False)
-    return _NUMBERS.sub(lambda found: f"[{' '.join(found[1].split())}]", text) + "\n"
+    return _NUMBERS.sub(lambda match: f"[{' '.join(match[1].split())}]", text) + "\n"
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
@@ -121,5 +122,5 @@ def write_json(path: Path, document: Any) -> None:
 
 def cache_folder(*parts: str) -> Path:
     """Where pipe keeps what it can fetch or make again: data sets, resized photos and kernel timings."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipe"
-    return Path(os.environ.get("PIPE_CACHE") or usual).expanduser().absolute().joinpath(*parts)
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipe"
+    return Path(os.environ.get("PIPE_CACHE") or default).expanduser().absolute().joinpath(*parts)

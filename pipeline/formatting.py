@@ -1,33 +1,45 @@
-"""Figures and names as people read them, alike in the terminal, the report and a spreadsheet."""
+"""Formats figures and names in the same way for the terminal, the report and spreadsheets."""
 
 import shlex
 import subprocess
 import sys
 import unicodedata
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+_UNPRINTABLE = ("Cc", "Cs")  # control characters and lone surrogates
 
 
 def printable(text: object) -> str:
-    """With no control character that a terminal would obey, and nothing that UTF-8 cannot hold."""
-    return "".join("?" if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(text))
+    """Replace the characters that a terminal would obey, or that UTF-8 cannot encode, with '?'."""
+    return "".join("?" if unicodedata.category(char) in _UNPRINTABLE else char for char in str(text))
 
 
 def command(*words: object) -> str:
-    """As it is typed into this system's shell."""
-    return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(list(map(str, words)))
+    """Join and quote the words for this system's shell."""
+    texts = [str(word) for word in words]
+    return subprocess.list2cmdline(texts) if sys.platform == "win32" else shlex.join(texts)
 
 
 def cell(text: str) -> str:
-    """For CSV. A spreadsheet would take these beginnings for formulas."""
-    return (
-        f"'{text}"
-        if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-        else text
-    )
+    """Escape a CSV cell that a spreadsheet would otherwise run as a formula."""
+    looks_like_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if looks_like_formula else text
 
 
-def size(count: float) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{max(count / 1e3, count > 0):.0f} kB"
+def size(byte_count: float) -> str:
+    if byte_count >= 1e6:
+        return f"{byte_count / 1e6:,.1f} MB"
+    return f"{max(byte_count / 1e3, 1):.0f} kB" if byte_count else "0 kB"
+
+
+def duration(seconds: float) -> str:
+    """Format a rough length of time, such as the time that is left."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def percent(fraction: float | None) -> str | None:
@@ -35,20 +47,26 @@ def percent(fraction: float | None) -> str | None:
 
 
 def figure(value: float | None) -> str | None:
-    """About three digits."""
+    """Format a measurement with about three significant digits."""
     if value is None:
         return None
-    return (
-        f"{value:.2g}" if 0 < value < 0.1 else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-    )
+    if 0 < value < 0.1:
+        return f"{value:.2g}"
+    if value < 10:
+        return f"{value:,.2f}"
+    return f"{value:.1f}" if value < 100 else f"{value:,.0f}"
 
 
-def points(difference: float, interval: list[float]) -> str:
-    return "{:+.2f} [{:+.2f}, {:+.2f}]".format(*(100 * each for each in (difference, *interval)))
+def points(difference: float, interval: Sequence[float]) -> str:
+    """Format a difference of two accuracies, and its interval, in percentage points."""
+    low, high = interval
+    return f"{100 * difference:+.2f} [{100 * low:+.2f}, {100 * high:+.2f}]"
 
 
-def times(speedup: dict[str, Any] | None) -> str | None:
+def times(speedup: Mapping[str, Any] | None) -> str | None:
+    """Format a speed-up, with its interval if it has one."""
     if speedup is None:
         return None
+    ratio = f"{speedup['ratio']:.2f}x"
     low, high = speedup["interval"] or (None, None)
-    return f"{speedup['ratio']:.2f}x" + ("" if low == high else f" [{low:.2f}, {high:.2f}]")
+    return ratio if low == high else f"{ratio} [{low:.2f}, {high:.2f}]"

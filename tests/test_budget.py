@@ -59,7 +59,7 @@ def test_standings():
     near = judge(disturbed(reference, 1))
     budgets = near.kept - 1e-6, (near.kept + near.kept_at_most) / 2, near.kept_at_most + 1e-6
     assert list(map(near.standing, budgets)) == ["met", "unclear", "missed"]
-    assert judge(np.full_like(reference, np.nan)).standing(0.01) == "missed"
+    assert judge(np.full_like(reference, np.nan)).status(0.01) == "missed"
 
 
 def test_labels_overrule_a_loss_that_the_probabilities_hide():
@@ -68,5 +68,5 @@ def test_labels_overrule_a_loss_that_the_probabilities_hide():
     logits[1:40:2] = 0, 0.01
     targets = np.zeros(200, np.int64)
     targets[100:] = 1  # so that it is right no more often than its near ties suggest
-    assert AccuracyEstimator(reference)(logits).standing(0.99) == "met"
-    assert AccuracyEstimator(reference, targets)(logits).standing(0.99) == "missed"
+    assert AccuracyEstimator(reference)(logits).status(0.99) == "met"
+    assert AccuracyEstimator(reference, targets)(logits).status(0.99) == "missed"

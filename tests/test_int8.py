@@ -217,13 +217,13 @@ def searched(ruined, seconds=60):
 )
 def test_the_search_leaves_the_fewest_layers_in_float(ruined, expected):
     found, search = searched(ruined)
-    assert (set(found.recipe.keep_float), found.judgement.standing(0.99)) == (expected, "met")
+    assert (set(found.recipe.keep_float), found.judgement.status(0.99)) == (expected, "met")
     assert (len(search.trials) == 1) == (not ruined)
 
 
 def test_the_search_gives_up_rather_than_leave_most_in_float_or_overrun():
     found, search = searched((0, 1, 2))
-    assert (found.judgement.standing(0.99), search.ran_out_of_time) == ("missed", False)
+    assert (found.judgement.status(0.99), search.ran_out_of_time) == ("missed", False)
     assert found.judgement.divergence == min(trial.judgement.divergence for trial in search.trials)
     _, search = searched((2,), seconds=1e-9)
     assert (len(search.trials), search.ran_out_of_time) == (1, True)

@@ -219,9 +219,7 @@ def test_profile_from_the_command_line(digits, tmp_path):
 def test_a_training_step_is_put_down_to_its_layers_both_ways(colours, tmp_path, monkeypatch):
     plant(monkeypatch, nn.Linear, "forward")
     options = profile.ProfileOptions(Detail(2, stacks=True), 1, tmp_path / "trace.json")
-    found = _training(
-        options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu"))
-    )
+    found = _training(options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu")))
     rows = {(each.layer, each.kind): each for each in found.operators}
     assert next(iter(rows)) == ("linear", "Python")
     assert rows["layer3.0.conv1", "ConvolutionBackward0"].calls == rows["layer3.0.conv1", "conv2d"].calls == 1
@@ -237,9 +235,7 @@ def test_nsight_gets_ranges_between_a_start_and_a_stop(colours, monkeypatch):
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: None)
     for name in ("start", "stop"):
         monkeypatch.setattr(torch.cuda.profiler, name, lambda name=name: marks.append(name))
-    found = _training(
-        options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu"))
-    )
+    found = _training(options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu")))
     watched = marks[marks.index("start") :]
     assert [mark for mark in watched if not mark.startswith("layer")] == [
         "start",

@@ -96,7 +96,7 @@ class Search:
         return trial
 
     def _meets(self, trial: Trial) -> bool:
-        return trial.judgement.standing(self._budget) == "met"
+        return trial.judgement.status(self._budget) == "met"
 
     def _has_time(self, share: float = 1) -> bool:
         """Each kind of step ends at its share of the limit, so that the next kinds get a turn."""

@@ -1,1 +1,1 @@
-"""Accuracy, time and memory: measured here for every engine alike."""
+"""Accuracy, time and memory, measured in the same way for every engine."""

@@ -1,4 +1,4 @@
-"""Scores a stream of logits. It keeps a few numbers for each image, and none for each class."""
+"""Top-1 and top-5 accuracy and loss, accumulated batch by batch. No logits are kept."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ NO_LABEL = -1
 class Accuracy:
     top1: float
     top5: float | None
-    """None with five classes or fewer, where it could not be missed."""
+    """None with five classes or fewer, where it is always 100%."""
     balanced_top1: float
     """The mean recall of the classes that have images."""
     loss: float
@@ -49,7 +49,7 @@ def require_finite(logits: Floats) -> None:
 
 class Scorer:
     def __init__(self, images: int, targets: Indices | None) -> None:
-        """An image whose outputs are not finite is wrong, and its label is NO_LABEL."""
+        """An image whose outputs are not finite counts as wrong, and gets the label NO_LABEL."""
         self._targets = targets
         self._classes = 0
         self._times_seen = np.zeros(images, np.int64)
@@ -68,14 +68,15 @@ class Scorer:
         self._classes = logits.shape[1]
         if self._targets is not None:
             targets = self._targets[indices, None]
-            right = np.take_along_axis(logits, targets, axis=1)
+            target_logits = np.take_along_axis(logits, targets, axis=1)
             # Ties go to the lower index, as in argmax, so that equal logits do not all count as right.
-            ahead = (logits > right) | ((logits == right) & (np.arange(self._classes) < targets))
+            wins_tie = (logits == target_logits) & (np.arange(self._classes) < targets)
+            ahead = (logits > target_logits) | wins_tie
             self._in_top5[indices] = ahead.sum(axis=1) < 5
             self._losses[indices] = -np.take_along_axis(log_softmax(logits), targets, axis=1)[:, 0]
 
     def merge(self, other: "Scorer") -> None:
-        """Take in the images that another process scored."""
+        """Add the images that another process scored."""
         self._classes = max(self._classes, other._classes)
         self._times_seen += other._times_seen
         self._top_labels += other._top_labels
@@ -83,18 +84,19 @@ class Scorer:
         self._losses += other._losses
 
     def top_labels(self) -> Indices:
-        if wrong := int((self._times_seen != 1).sum()):
-            raise PipeError(f"The feed gave {wrong} image(s) twice or not at all. Try another --feed.")
+        miscounted = int((self._times_seen != 1).sum())
+        if miscounted:
+            raise PipeError(f"The feed gave {miscounted} image(s) twice or not at all. Try another --feed.")
         return self._top_labels
 
     def accuracy(self) -> Accuracy | None:
         if self._targets is None:
             return None
-        right = self.top_labels() == self._targets
+        correct = self.top_labels() == self._targets
         counts = np.bincount(self._targets)
-        recalls = np.bincount(self._targets, weights=right)[counts > 0] / counts[counts > 0]
+        recalls = np.bincount(self._targets, weights=correct)[counts > 0] / counts[counts > 0]
         return Accuracy(
-            top1=float(right.mean()),
+            top1=float(correct.mean()),
             top5=float(self._in_top5.mean()) if self._classes > 5 else None,
             balanced_top1=float(recalls.mean()),
             loss=float(self._losses.sum() / max((self._top_labels != NO_LABEL).sum(), 1)),

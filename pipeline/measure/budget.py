@@ -1,7 +1,7 @@
-"""Whether a faster form of a model keeps its share of the top-1, judged by its outputs beside fp32's.
+"""Estimates the share of fp32's top-1 that a faster model keeps, from both models' outputs.
 
-On a few hundred images, counting right answers cannot tell 99% from 97%. But only an image whose top
-label changes can cost anything, and fp32's own probabilities say how much it is likely to cost.
+On a few hundred images, counting correct answers cannot tell 99% from 97%. But only an image whose top
+label changes can cost accuracy, and fp32's own probabilities say how much it is likely to cost.
 """
 
 import math
@@ -16,12 +16,12 @@ from pipeline.images.preprocessing import Floats
 from pipeline.measure.accuracy import log_softmax, mean_kl_divergence
 
 DEFAULT_BUDGET = 0.99
-"""MLPerf's rule."""
+"""The share of the reference's top-1 to keep. It is MLPerf's rule."""
 _ONE_SIDED_95 = 1.645
-# With no labels to show otherwise, a model that hedges is taken to be right this often. Read as they
-# are, its flat probabilities would make every change of label look free.
-_LEAST_CONFIDENCE = 0.75
-_LARGEST_DIVERGENCE = 1e9
+# Without labels, an underconfident model is assumed to be right this often. Taken at face value, its flat
+# probabilities would make every change of label look free.
+_MIN_ASSUMED_ACCURACY = 0.75
+_NON_FINITE_DIVERGENCE = 1e9
 
 BudgetStatus = Literal["met", "unclear", "missed"]
 
@@ -32,60 +32,84 @@ class AccuracyEstimate:
     divergence: float
     """The mean Kullback-Leibler divergence from fp32's probabilities. It ranks candidates."""
     agreement: float
+    """The share of images whose top label is fp32's."""
     kept: float
     """The share of fp32's top-1 that it is expected to keep."""
     kept_at_most: float
-    """At 95% confidence, by that estimate or by the labels, whichever says less."""
+    """A 95% upper bound on `kept`, from the probabilities or from the labels, whichever is lower."""
 
-    def standing(self, budget: float) -> BudgetStatus:
-        return "missed" if self.kept_at_most < budget else "met" if self.kept >= budget else "unclear"
+    def status(self, budget: float) -> BudgetStatus:
+        if self.kept_at_most < budget:
+            return "missed"
+        return "met" if self.kept >= budget else "unclear"
 
     def to_json(self, budget: float) -> dict[str, Any]:
-        return asdict(self) | {"keep_accuracy": budget, "standing": self.standing(budget)}
+        return asdict(self) | {"keep_accuracy": budget, "standing": self.status(budget)}
 
 
 class AccuracyEstimator:
+    """Call it with another model's logits for the same images to get an AccuracyEstimate."""
+
     def __init__(self, reference: Floats, targets: Indices | None = None) -> None:
-        self._targets, self._labels = targets, reference.argmax(axis=1)
-        if targets is None:
-            confidence = max(_confidence(reference), _LEAST_CONFIDENCE)
-        else:
-            confidence = (int((self._labels == targets).sum()) + 1) / (len(targets) + 2)
-        self._chances = np.exp(log_softmax(reference * _sharpness(reference, confidence)))
         self._reference = reference
+        self._targets = targets
+        self._reference_labels = reference.argmax(axis=1)
+        if targets is None:
+            accuracy = max(_mean_confidence(reference), _MIN_ASSUMED_ACCURACY)
+        else:
+            correct = int((self._reference_labels == targets).sum())
+            accuracy = (correct + 1) / (len(targets) + 2)  # Laplace's rule, which never gives 0 or 1
+        # Calibrated by a temperature, each probability is the chance that its class is the true one.
+        self._probabilities = np.exp(log_softmax(reference * _inverse_temperature(reference, accuracy)))
 
     def divergence(self, logits: Floats) -> float:
-        """`logits` may be for the leading images only."""
+        """`logits` may cover only the first few images."""
         if not np.isfinite(logits).all():
-            return _LARGEST_DIVERGENCE
+            return _NON_FINITE_DIVERGENCE
         return mean_kl_divergence(self._reference[: len(logits)], logits)
 
     def __call__(self, logits: Floats) -> AccuracyEstimate:
         if not np.isfinite(logits).all():
-            return AccuracyEstimate(len(logits), self.divergence(logits), 0.0, 0.0, 0.0)
+            return AccuracyEstimate(
+                len(logits), self.divergence(logits), agreement=0.0, kept=0.0, kept_at_most=0.0
+            )
         labels = logits.argmax(axis=1)
-        kept, at_most = _share(self._chances[np.arange(len(labels)), labels], self._chances.max(axis=1))
-        if self._targets is not None and (was_right := self._labels == self._targets).any():
-            at_most = min(at_most, _share(1.0 * (labels == self._targets), 1.0 * was_right)[1])
-        agreement = float(np.mean(labels == self._labels))
-        return AccuracyEstimate(len(labels), self.divergence(logits), agreement, min(kept, at_most), at_most)
+        chance_correct = self._probabilities[np.arange(len(labels)), labels]
+        kept, upper_bound = _ratio_and_upper_bound(chance_correct, self._probabilities.max(axis=1))
+        if self._targets is not None:
+            was_correct = (self._reference_labels == self._targets).astype(float)
+            is_correct = (labels == self._targets).astype(float)
+            if was_correct.any():
+                _, bound_from_labels = _ratio_and_upper_bound(is_correct, was_correct)
+                upper_bound = min(upper_bound, bound_from_labels)
+        return AccuracyEstimate(
+            images=len(labels),
+            divergence=self.divergence(logits),
+            agreement=float(np.mean(labels == self._reference_labels)),
+            kept=min(kept, upper_bound),
+            kept_at_most=upper_bound,
+        )
 
 
-def _share(after: NDArray[Any], before: NDArray[Any]) -> tuple[float, float]:
-    """The ratio of two paired sums, and its upper bound."""
-    error = float(np.std(after - before)) * math.sqrt(len(before))
-    return float(after.sum() / before.sum()), float((after.sum() + _ONE_SIDED_95 * error) / before.sum())
+def _ratio_and_upper_bound(after: NDArray[Any], before: NDArray[Any]) -> tuple[float, float]:
+    """Return the ratio of the sums of two paired samples, and its one-sided 95% upper bound."""
+    standard_error = float(np.std(after - before)) * math.sqrt(len(before))
+    upper_sum = after.sum() + _ONE_SIDED_95 * standard_error
+    return float(after.sum() / before.sum()), float(upper_sum / before.sum())
 
 
-def _confidence(logits: Floats) -> float:
+def _mean_confidence(logits: Floats) -> float:
     return float(np.exp(log_softmax(logits).max(axis=1)).mean())
 
 
-def _sharpness(logits: Floats, confidence: float) -> np.float32:
-    """The factor under which the top probability is `confidence` on average."""
-    low, high = -8.0, 8.0
+def _inverse_temperature(logits: Floats, confidence: float) -> np.float32:
+    """Find by bisection the factor on the logits that makes the mean top probability `confidence`."""
+    log_low = -8.0
+    log_high = 8.0
     for _ in range(16):
-        middle = (low + high) / 2
-        is_enough = _confidence(logits * np.float32(math.exp(middle))) >= confidence
-        low, high = (low, middle) if is_enough else (middle, high)
-    return np.float32(math.exp(high))
+        log_middle = (log_low + log_high) / 2
+        if _mean_confidence(logits * np.float32(math.exp(log_middle))) >= confidence:
+            log_high = log_middle
+        else:
+            log_low = log_middle
+    return np.float32(math.exp(log_high))

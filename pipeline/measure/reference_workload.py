@@ -9,18 +9,21 @@ from pipeline.measure.clock import Duration
 from pipeline.system import environment
 
 _SHAPE = (64, 48, 48)  # products so small that no BLAS starts threads of its own, which would go on spinning
-_SPAN = Duration(calls=3, seconds=0.015)
-_MOST_THREADS = 4
+_DURATION = Duration(calls=3, seconds=0.015)
+_MAX_THREADS = 4
 
 
 def pace() -> float:
-    """Products per second. Only its ratio to another reading on the same machine means anything."""
+    """Return the machine's speed in matrix products per second. Only ratios on one machine mean anything."""
 
     def on_one_core(_: int) -> float:
-        left, out = np.ones(_SHAPE, np.float32), np.empty(_SHAPE, np.float32)
+        left = np.ones(_SHAPE, np.float32)
+        out = np.empty_like(left)
         right = left.copy()
-        return _SHAPE[0] / float(np.median(clock.time_calls(lambda: np.matmul(left, right, out=out), _SPAN)))
+        return _SHAPE[0] / float(
+            np.median(clock.time_calls(lambda: np.matmul(left, right, out=out), _DURATION))
+        )
 
-    threads = min(environment.default_threads(), _MOST_THREADS)
+    threads = min(environment.default_threads(), _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         return min(pool.map(on_one_core, range(threads)))  # an engine's threads wait for the slowest

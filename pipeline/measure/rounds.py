@@ -1,4 +1,4 @@
-"""Ratios of speeds. A round is one sample, since the batches within it share the machine's mood."""
+"""Ratios of speeds. Each round is one sample, because the batches within a round are not independent."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from pipeline.measure.paired import ALPHA
 
 
 def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float | None, float | None]:
-    """Of rates from the same interleaved rounds: the geometric mean ratio, and its 95% interval."""
+    """Return the geometric mean ratio of rates from the same rounds, and the ends of its 95% interval."""
     logs = log_ratios(ours, theirs)
     if len(logs) < 2:
         return math.exp(logs[0]), None, None
-    reach = student(len(logs) - 1, ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
-    return math.exp(logs.mean()), math.exp(logs.mean() - reach), math.exp(logs.mean() + reach)
+    half_width = student(len(logs) - 1, ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
+    return math.exp(logs.mean()), math.exp(logs.mean() - half_width), math.exp(logs.mean() + half_width)
 
 
 def speedup(ours: Sequence[float], theirs: Sequence[float], against: str) -> dict[str, Any]:
@@ -30,17 +30,18 @@ def are_tied(ours: Sequence[float], theirs: Sequence[float]) -> bool:
 
 
 def spread(rates: Sequence[float]) -> float:
-    """The standard deviation from round to round, as a share of the rate."""
+    """Return the standard deviation from round to round, as a share of the rate."""
     return float(np.log(rates).std(ddof=1)) if len(rates) > 1 else 0.0
 
 
 def log_ratios(ours: Sequence[float], theirs: Sequence[float]) -> NDArray[np.float64]:
-    """Round by round, for as many as both have."""
+    """Return the log of the ratio in each round that both have."""
     count = min(len(ours), len(theirs))
     return np.log(np.divide(ours[:count], theirs[:count]))
 
 
 def student(degrees: float, tail: float) -> float:
+    """Return the critical value of Student's t distribution for this upper tail."""
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, 1 - tail))

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MOUNT = Path("/sys/fs/cgroup")
+_V1_FILES = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+_V2_FILES = ("cpu.max",)
 
 
 def cpu_quota() -> float | None:
-    """In CPUs: the tightest limit on this process's group and those above it, or None."""
+    """Return the tightest limit, in CPUs, on this process's group and its ancestors, if any."""
     return min(_quotas(), default=None)
 
 
@@ -17,14 +20,17 @@ def _quotas() -> Iterator[float]:
         lines = _MEMBERSHIP.read_text().splitlines()
     except OSError:
         return
-    for _, controllers, group in (line.split(":", 2) for line in lines):
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # version 1 or 2
-        inner = PurePosixPath(group.lstrip("/"))
+        file_names = _V1_FILES if controllers else _V2_FILES
+        group_path = PurePosixPath(group.lstrip("/"))
         # In a container the mount is the group itself, whatever its name is on the host.
-        for folder in (_MOUNT / controllers / each for each in (inner, *inner.parents)):
+        for ancestor in (group_path, *group_path.parents):
+            folder = _MOUNT / controllers / ancestor
             with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                text = " ".join((folder / name).read_text() for name in file_names)
+                quota, period = map(int, text.split())
                 if quota > 0:
                     yield quota / period

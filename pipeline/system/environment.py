@@ -49,12 +49,17 @@ def distribution_version(name: str) -> str | None:
 
 
 def version(library: str) -> str | None:
-    """The installed version of a library under any of its names, or None."""
-    return next(filter(None, map(distribution_version, DISTRIBUTIONS.get(library, (library,)))), None)
+    """Return the installed version of a library under any of its names, or None."""
+    for name in DISTRIBUTIONS.get(library, (library,)):
+        installed = distribution_version(name)
+        if installed:
+            return installed
+    return None
 
 
 def is_older(library: str, than: tuple[int, ...]) -> bool:
-    return tuple(map(int, re.findall(r"\d+", version(library) or "0")[: len(than)])) < than
+    numbers = re.findall(r"\d+", version(library) or "0")
+    return tuple(map(int, numbers[: len(than)])) < than
 
 
 def versions(*libraries: str) -> dict[str, str | None]:
@@ -62,20 +67,20 @@ def versions(*libraries: str) -> dict[str, str | None]:
 
 
 def usable_cpus() -> int:
-    """How many logical CPUs this process may keep busy, given its affinity and a container's quota."""
+    """Return how many logical CPUs this process may use, given its affinity and a container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = cgroups.cpu_quota()
-    # Rounded down: threads that outrun a quota are all stopped until its next period.
+    # Rounded down: threads that exceed a quota are all throttled until its next period.
     return allowed if quota is None else min(allowed, max(1, int(quota)))
 
 
 def default_threads() -> int:
-    """One thread for each physical core: two that share a core's vector units slow each other."""
+    """Return one thread for each physical core. Two that share a core's vector units slow each other."""
     return min(usable_cpus(), _usable_cores() or psutil.cpu_count(logical=False) or usable_cpus())
 
 
 def _usable_cores() -> int | None:
-    """Linux alone says which CPUs of the affinity mask are two threads of one core."""
+    """Count the physical cores in the affinity mask. Only Linux reports which CPUs share a core."""
     try:
         folders = (_TOPOLOGY / f"cpu{cpu}/topology" for cpu in os.sched_getaffinity(0))
         return len({(folder / "thread_siblings_list").read_text() for folder in folders})
@@ -104,16 +109,15 @@ def cpu_features() -> list[str]:
 
 
 def has_bf16() -> bool:
-    """Whether the CPU computes in bf16 itself. Emulated, it is slower than fp32."""
+    """Whether the CPU has bf16 instructions. Emulated bf16 is slower than fp32."""
     return "avx512_bf16" in cpu_features()
 
 
 def machine(described: dict[str, Any] | None = None) -> dict[str, Any]:
-    """What must be equal for two speeds to be compared: of a result's environment, or else of this one."""
-    found = described or _hardware()
-    return {key: found.get(key) for key in ("cpu", "cpu_features", "cpus")} | {
-        "gpus": [gpu["name"] for gpu in found["gpus"]]
-    }
+    """Return what must be equal for two speeds to be comparable, from a result's environment or this one."""
+    hardware = described or _hardware()
+    identity = {key: hardware.get(key) for key in ("cpu", "cpu_features", "cpus")}
+    return identity | {"gpus": [gpu["name"] for gpu in hardware["gpus"]]}
 
 
 def _hardware() -> dict[str, Any]:
