@@ -30,7 +30,7 @@ class Progress:
     logged: bool | None = None
     """Whether a log gets this line. With None, the listener decides."""
     seconds_left: float | None = None
-    """For work that ends at a time limit and not at a count: the most that it can still take."""
+    """The time left in the larger work that this is a step of, such as a search with a time limit."""
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,9 @@
 
 import os
 import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from rich import progress
 from rich.console import Console, RenderableType
 from rich.text import Text
 
@@ -16,11 +13,10 @@ from pipeline.bundle.store import Bundle
 from pipeline.files import to_json
 from pipeline.formatting import printable
 from pipeline.results import records
+from stages.cli.progress import ProgressBar, ProgressLog
 
 CLOSED_PIPE = 141
 _PIPED_WIDTH = 200
-_SECONDS_BETWEEN_DRAWS = 0.2
-_SECONDS_BETWEEN_PIPED_LINES = 30
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -53,17 +49,6 @@ class _Console(Console):
         raise SystemExit(CLOSED_PIPE)
 
 
-class _Bar(progress.Progress):
-    """A progress bar with a line of figures under it."""
-
-    figures = ""
-
-    def get_renderables(self) -> Iterator[RenderableType]:
-        yield from super().get_renderables()
-        if self.figures:
-            yield plain(self.figures)
-
-
 class Terminal:
     """Under --json, standard output holds one document, and all else goes to standard error."""
 
@@ -75,19 +60,7 @@ class Terminal:
         self._err = _Console(sys.stderr)
         self._out = self._err if as_json else _Console(sys.stdout)
         self._said: set[str] = set()
-        self._activity, self._shown_at = "", 0.0
-        # It is drawn by hand, as a thread that redraws would disturb the timings.
-        self._bar = _Bar(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            progress.TimeRemainingColumn(),
-            console=self._err,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
+        self._progress = ProgressBar(self._err) if self._err.is_interactive else ProgressLog(self._err)
 
     def about(self, bundle: Bundle) -> Bundle:
         """Name the bundle that the command works on, which then gets its log."""
@@ -100,7 +73,7 @@ class Terminal:
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Progress):
-            self._show_progress(event)
+            self._progress.show(event)
         elif isinstance(event, events.Saving):
             self.fields["bundle"] = event.bundle
         elif event.text not in self._said:
@@ -109,7 +82,7 @@ class Terminal:
             self._err.sentence(text)
 
     def say(self, text: str = "", style: str = "") -> None:
-        self._clear_bar()
+        self._progress.clear()
         self._out.sentence(plain(text, style))
 
     def write(self, text: str) -> None:
@@ -117,39 +90,14 @@ class Terminal:
         self._out.out(text, end="")
 
     def show(self, renderable: RenderableType) -> None:
-        self._clear_bar()
+        self._progress.clear()
         self._out.print(renderable)
 
     def finish(self, error: str | None, *, is_fault: bool = True) -> None:
-        self._clear_bar()
+        self._progress.clear()
         if error:
             self._err.sentence(plain(f"Error: {error}", "red") if is_fault else plain(error, "yellow"))
         if self.as_json:
             document = records.document(self.command) | self.fields | ({"error": error} if error else {})
             self._stdout.write(to_json(document))
         self._stdout.flush()
-
-    def _show_progress(self, event: events.Progress) -> None:
-        is_new = event.activity != self._activity or not event.done
-        interval = _SECONDS_BETWEEN_DRAWS if self._err.is_interactive else _SECONDS_BETWEEN_PIPED_LINES
-        is_due = is_new or time.monotonic() - self._shown_at >= interval
-        is_logged = event.logged is not None and not self._err.is_interactive
-        if not (event.logged if is_logged else is_due):
-            return
-        self._activity, self._shown_at, self._bar.figures = event.activity, time.monotonic(), event.figures
-        if not self._err.is_interactive:  # a log gets a line for each step, and for long counts only
-            if is_logged or not is_new or (event.total is None and not event.minor):
-                count = f": {event.done:,} of {event.total:,}" if event.total else "..."
-                self._err.sentence(plain(f"{event.activity}{count}  {event.figures}".rstrip()))
-        elif is_new:
-            for task in self._bar.task_ids:
-                self._bar.remove_task(task)
-            self._bar.add_task(plain(event.activity).plain, total=event.total, completed=event.done)
-            self._bar.start()
-        else:
-            self._bar.update(self._bar.task_ids[0], completed=event.done, refresh=True)
-
-    def _clear_bar(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
-        self._activity = ""
