@@ -59,7 +59,7 @@ def run_tests(work: Path) -> dict[str, Any]:
     return found
 
 
-def run_race(name: str, arguments: tuple[object, ...], seconds: float) -> dict[str, Any]:
+def run_race(name: str, arguments: tuple[Any, ...], seconds: float) -> dict[str, Any]:
     if seconds <= 0:
         return {"status": "failed", "reason": "No time was left for it."}
     with Worker(partial(Races, *arguments)) as races:

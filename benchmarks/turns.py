@@ -105,7 +105,9 @@ def race_streams(commands: Mapping[str, Sequence[object]], rounds: int, seconds:
 def race_loops(loops: Mapping[str, Sequence[Any]], rounds: int) -> Samples:
     """Each is a class and its arguments. Its `turn()` gives a figure, in a process of its own."""
     with ExitStack() as stack:
-        workers = {name: stack.enter_context(Worker(partial(*loop))) for name, loop in loops.items()}
+        workers = {
+            name: stack.enter_context(Worker(partial(loop[0], *loop[1:]))) for name, loop in loops.items()
+        }
         found: Samples = {name: [] for name in loops}
         for number in range(rounds + 1):
             for name in list(workers)[:: 1 if number % 2 else -1]:

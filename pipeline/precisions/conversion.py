@@ -31,7 +31,8 @@ class SearchSettings:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "SearchSettings":
-        return cls(**document | {"first": Int8Recipe.from_json(document["first"])})
+        fields: dict[str, Any] = document | {"first": Int8Recipe.from_json(document["first"])}
+        return cls(**fields)
 
 
 class CalibrationData(Protocol):

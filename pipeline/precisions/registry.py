@@ -74,8 +74,9 @@ def register_precision(precision: Precision) -> None:
         raise ValueError(f"The precision name '{precision.name}' must be lower-case letters, digits and _.")
     if PRECISIONS.get(precision.name, precision) != precision:
         raise ValueError(f"There is already a precision named '{precision.name}'.")
-    functions = (precision.convert, precision.require_hardware)
-    plugins.share_with_children(partial(register_precision, precision), *filter(None, functions))
+    plugins.share_with_children(
+        partial(register_precision, precision), precision.convert, precision.require_hardware
+    )
     PRECISIONS[precision.name] = precision
 
 

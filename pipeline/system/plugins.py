@@ -23,9 +23,9 @@ def import_from_environment() -> None:
             ) from error
 
 
-def share_with_children(registration: Callable[[], None], *definitions: Callable[..., object]) -> None:
+def share_with_children(registration: Callable[[], None], *definitions: Callable[..., object] | None) -> None:
     """Repeat a registration in child processes, which must be able to import its classes and functions."""
-    for definition in definitions:
+    for definition in filter(None, definitions):
         function = definition.func if isinstance(definition, partial) else definition
         name = getattr(function, "__qualname__", type(function).__qualname__)
         if function.__module__ == "__main__" or "<" in name:

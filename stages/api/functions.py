@@ -97,7 +97,7 @@ def tune_settings(
     """`pipe tune`. Returns the `tuning` of its JSON."""
     given, options = Keywords(Running, keywords), TuneOptions(objective, max_latency, time_limit)
     named = given.running()
-    return tune.tune(Context(_job(model, given)), named, options).to_json()
+    return tune.tune(_job(model, given), named, options).to_json()
 
 
 @public()

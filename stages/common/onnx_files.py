@@ -13,7 +13,7 @@ from pipeline import events, files
 from pipeline.bundle.manifest import SUPERSEDES, Provenance
 from pipeline.bundle.store import Bundle
 from pipeline.errors import PipeError
-from pipeline.images.preprocessing import FLOAT32
+from pipeline.images.preprocessing import FLOAT32, Floats, Pixels
 from pipeline.onnx_io import contract
 from pipeline.precisions.conversion import Conversion, SearchSettings
 from pipeline.precisions.registry import PRECISIONS
@@ -91,7 +91,7 @@ class OnnxExporter:
         onnx.save(model, path)
 
         events.begin(f"Checking {variant} against the reference")
-        images = batch.pixels
+        images: Pixels | Floats = batch.pixels
         if variant.input_type == FLOAT32:
             images = self._bundle.preprocess.normalize(batch.pixels)
         # A file that misses the budget is kept and reported, or every command would search for it again.

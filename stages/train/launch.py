@@ -56,7 +56,8 @@ def together(task: Task[T], options: TrainOptions, ranks: int) -> T:
         seats = [DistInfo(rank, ranks, rank, ranks, str(Path(folder, "ranks"))) for rank in range(ranks)]
         workers = [stack.enter_context(Worker(partial(_Rank, dist), env=env)) for dist in seats]
         calls = [
-            pool.submit(copy_context().run, worker.call, _Rank.work, task, options) for worker in workers
+            pool.submit(copy_context().run, partial(worker.call, _Rank.work, task, options))
+            for worker in workers
         ]
         try:
             outcome: T = _outcome(calls)
