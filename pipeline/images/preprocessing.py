@@ -80,6 +80,12 @@ class Preprocess:
     def shape(self) -> tuple[int, int, int]:
         return (3, *self.size)
 
+    @property
+    def frame_size(self) -> tuple[int, int]:
+        """The height and width that an image is resized to fit, before the centre crop."""
+        height, width = self.size
+        return math.floor(height / self.crop_fraction), math.floor(width / self.crop_fraction)
+
     def batch_shape(self, count: int, input_type: str) -> tuple[int, ...]:
         return (count, *self.size, 3) if input_type == UINT8 else (count, *self.shape)
 
@@ -88,7 +94,7 @@ class Preprocess:
 
         Branch-free integer arithmetic, so that a DALI graph can run the very same lines.
         """
-        frame_h, frame_w = (math.floor(side / self.crop_fraction) for side in self.size)
+        frame_h, frame_w = self.frame_size
         same_aspect_h, same_aspect_w = height * frame_w // width, width * frame_h // height
         resized_h, resized_w = height * 0 + frame_h, width * 0 + frame_w  # nodes, if the sides are
         if self.resize == "crop":
