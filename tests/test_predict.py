@@ -52,7 +52,7 @@ def test_a_closed_pipe_ends_it_quietly(digits, folder, tmp_path):
 
 
 def test_a_folder_is_listed_as_it_is_needed(digits, folder, monkeypatch):
-    monkeypatch.setattr(predict, "_LISTED_AT_ONCE", 7)
+    monkeypatch.setattr(predict, "_CHUNK_SIZE", 7)
     later = folder / "later"
     later.mkdir()
     way = predict.PredictConfig(RunConfig("ort", CPU, "fp32", 3, streams=2), "pillow")
