@@ -30,7 +30,8 @@ from pipeline.system.devices import CPU, CUDA, nvidia_gpus
 from pipeline.system.worker import Worker
 
 ROOT = Path(__file__).parent.parent
-_SECONDS, _TEST_SECONDS = 470, 220
+_SECONDS = 470
+_TEST_SECONDS = 220
 
 
 def run_tests(work: Path) -> dict[str, Any]:
@@ -46,17 +47,22 @@ def run_tests(work: Path) -> dict[str, Any]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             return {"status": "failed", "reason": f"They took over {_TEST_SECONDS} s."}
-    found: dict[str, Any] = {"status": "failed" if status else "ok", "passed": 0, "skipped": {}, "failed": {}}
+    summary: dict[str, Any] = {
+        "status": "failed" if status else "ok",
+        "passed": 0,
+        "skipped": {},
+        "failed": {},
+    }
     for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
-        if (
-            fault := next((each for each in case if each.tag in ("failure", "error", "skipped")), None)
-        ) is None:
-            found["passed"] += 1
+        problem = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
+        if problem is None:
+            summary["passed"] += 1
         else:
-            found["skipped" if fault.tag == "skipped" else "failed"][case.get("name")] = fault.get("message")
-    if not (found["passed"] or status):
-        found |= {"status": "skipped", "reason": "No test could run here."}
-    return found
+            kind = "skipped" if problem.tag == "skipped" else "failed"
+            summary[kind][case.get("name")] = problem.get("message")
+    if not (summary["passed"] or status):
+        summary |= {"status": "skipped", "reason": "No test could run here."}
+    return summary
 
 
 def run_race(name: str, arguments: tuple[Any, ...], seconds: float) -> dict[str, Any]:
@@ -74,7 +80,7 @@ def run_race(name: str, arguments: tuple[Any, ...], seconds: float) -> dict[str,
             return {"status": "failed", "reason": reason}
         finally:
             timer.cancel()
-    return {"status": "ok" if all(each["met"] for each in ratios) else "missed", "ratios": ratios}
+    return {"status": "ok" if all(ratio["met"] for ratio in ratios) else "missed", "ratios": ratios}
 
 
 def main() -> int:
@@ -95,15 +101,15 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.only:
             given = Path(folder), arguments.data, device
-            found = (
+            summary = (
                 run_tests(Path(folder))
                 if name == "tests"
                 else run_race(name, given, deadline - time.monotonic())
             )
-            parts[name] = found
+            parts[name] = summary
             files.write_json(arguments.save, results)  # after each, so that a hard limit loses only one
-            lines = (each["line"] for each in found.get("ratios", ()))
-            print(f"{name}: {found['status']}. {found.get('reason', '')}", *lines, sep="\n", flush=True)
+            lines = (each["line"] for each in summary.get("ratios", ()))
+            print(f"{name}: {summary['status']}. {summary.get('reason', '')}", *lines, sep="\n", flush=True)
     print(f"Saved as {arguments.save}")
     return int(any(part["status"] in ("failed", "missed") for part in parts.values()))
 

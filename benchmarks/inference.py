@@ -2,7 +2,7 @@
 
     python benchmarks/inference.py IMAGENET [--model NAME...] [--only RACE...] [--work FOLDER]
 
-IMAGENET has train/, photos at their own size that calibrate and are timed, and val/, which is scored.
+IMAGENET has train/, full-size photos for calibration and timing, and val/, the test set.
 Run it with nothing else busy. It exits 1 if a target is missed. Ratios are medians and quartiles of rounds.
 """
 
@@ -60,7 +60,8 @@ class Races:
     board: Scoreboard
 
     def __post_init__(self) -> None:
-        self.photos, self.bundle = self.data / "train", self.work / "bundle"
+        self.photos = self.data / "train"
+        self.bundle = self.work / "bundle"
         self.int8 = self.bundle / "onnx/int8-cpu.onnx"
         pipe("load", f"timm/{self.model}", "--data", self.data, "--out", self.bundle)
         if not (self.work / peers.ORT_INT8).exists():
@@ -73,9 +74,9 @@ class Races:
                 t.objective == objective and tuning.is_current(bundle, t) for t in tuning.stored(bundle)
             ):
                 pipe("tune", self.bundle, "--objective", objective, "--device", "cpu", "--split", "train")
-        for each in tuning.stored(Bundle(self.bundle)):
-            self.tunings[each.objective] = each
-            print(f"  tuned for {each.objective}: {Row.of(each.config, each.feed).id}")
+        for tuned in tuning.stored(Bundle(self.bundle)):
+            self.tunings[tuned.objective] = tuned
+            print(f"  tuned for {tuned.objective}: {Row.of(tuned.config, tuned.feed).id}")
 
     def throughput(self) -> None:
         ours = [
@@ -116,7 +117,7 @@ class Races:
         with Worker(loops.Chores) as chores:
             exact, *rounded = chores.call(loops.Chores.logits, files, self.model, self.data / "val")
         ours, theirs = map(AccuracyEstimator(exact), rounded)
-        changed = [round((1 - each.agreement) * each.images) for each in (ours, theirs)]
+        changed = [round((1 - estimate.agreement) * estimate.images) for estimate in (ours, theirs)]
         self.board.ratio("labels that int8 changes: NNCF", changed[:1], changed[1:], most=0.75)
         self.board.ratio("divergence from fp32: NNCF", [ours.divergence], [theirs.divergence], most=1)
         bare = {str(path): (loops.Bare, "openvino", path, 1, self.model, self.photos) for path in files[1:]}
@@ -137,9 +138,9 @@ class Races:
             [*PIPE, "predict", image, "--bundle", self.bundle],
             [sys.executable, "-c", TIMM_SCRIPT, self.model, image],
         )
-        ours, theirs = np.array([list(map(cost_of, commands)) for _ in range(self.rounds + 1)])[1:].transpose(
-            1, 2, 0
-        )
+        costs = np.array([[cost_of(command) for command in commands] for _ in range(self.rounds + 1)])
+        # Without the first round, which warms up, and indexed by command, then seconds or MB, then round.
+        ours, theirs = costs[1:].transpose(1, 2, 0)
         self.board.ratio("one image from a cold start, s: a timm script", ours[0], theirs[0], most=1 / 6)
         self.board.ratio("the same, peak MB", ours[1], theirs[1], most=0.4)
 
@@ -156,15 +157,19 @@ class Races:
         self.board.ratio("eval on ten times the images, peak MB: itself", peaks[:1], peaks[1:], most=1.1)
 
     def limit(self) -> None:
-        work, tuned = pipe("summary", self.bundle)["multiply_adds"], self.tunings[tuning.THROUGHPUT]
-        config, fp32 = tuned.config, RunConfig("ort", CPU, "fp32", 4)
-        for each, file in ((fp32, "onnx/fp32.onnx"), (config, tuned.file)):
-            row = loops.BenchRow, self.bundle, self.photos, each, self.bundle / file
-            ours, most = map(
-                np.array, race_loops({"row": row, "product": [loops.Product]}, 2 * self.rounds).values()
-            )
-            rates = work * each.batch_size * each.streams / ours / 1e6, loops.Product.SIDE**3 / most / 1e6
-            self.board.ratio(f"{each}, GMAC/s: an fp32 product", rates[0].tolist(), rates[1].tolist())
+        """Compare the engines' rate of multiply-adds with a large matrix product's, the machine's limit."""
+        multiply_adds = pipe("summary", self.bundle)["multiply_adds"]
+        tuned = self.tunings[tuning.THROUGHPUT]
+        for config, file in (
+            (RunConfig("ort", CPU, "fp32", 4), "onnx/fp32.onnx"),
+            (tuned.config, tuned.file),
+        ):
+            row = loops.BenchRow, self.bundle, self.photos, config, self.bundle / file
+            times = race_loops({"row": row, "product": [loops.Product]}, 2 * self.rounds)
+            work = multiply_adds * config.batch_size * config.streams
+            ours = [work / ms / 1e6 for ms in times["row"]]
+            product = [loops.Product.SIDE**3 / ms / 1e6 for ms in times["product"]]
+            self.board.ratio(f"{config}, GMAC/s: an fp32 product", ours, product)
 
     def _peer(self, name: str) -> list[object]:
         return [sys.executable, HERE / "peers.py", name, self.model, self.work, self.photos]
@@ -179,10 +184,9 @@ def main() -> int:
     parser.add_argument("--model", nargs="+", default=list(TIMES_TIMM), help="timm's names")
     parser.add_argument("--only", nargs="+", choices=RACES, default=RACES)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument(
-        "--work", type=Path, help="keep the models here, and use them again while pipe's code stays the same"
-    )
-    arguments, board = parser.parse_args(), Scoreboard()
+    parser.add_argument("--work", type=Path, help="keep the models here, and reuse them in later runs")
+    arguments = parser.parse_args()
+    board = Scoreboard()
 
     print(f"{environment.cpu_name()} ({', '.join(environment.cpu_features())}), {peers.THREADS} threads")
     with tempfile.TemporaryDirectory() as temporary:

@@ -22,7 +22,7 @@ _TURN_SECONDS = 0.25
 
 
 class BenchRow:
-    """The process that `pipe bench` runs for a row, here taking its turns with a peer's."""
+    """The process that `pipe bench` runs for a row, here timed in alternation with a peer's."""
 
     def __init__(self, bundle: Path, folder: Path, config: RunConfig, artifact: Path) -> None:
         images = open_data(str(folder)).first_of().sample(config.batch_size)

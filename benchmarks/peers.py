@@ -64,8 +64,8 @@ def make_files(model: str, work: Path, calibration: Path) -> None:
         dynamic_shapes=({0: "batch"},),
         external_data=False,
     )
-    quantised = nncf.quantize(openvino.convert_model(work / FP32), nncf.Dataset(images))
-    openvino.save_model(quantised, work / NNCF)
+    quantized = nncf.quantize(openvino.convert_model(work / FP32), nncf.Dataset(images))
+    openvino.save_model(quantized, work / NNCF)
 
     class Reader(quantization.CalibrationDataReader):
         def get_next(self) -> dict[str, Array] | None:

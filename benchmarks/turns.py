@@ -1,4 +1,4 @@
-"""Ways to make contenders take turns, and the line that reports a ratio."""
+"""Times contenders in interleaved rounds, and reports the ratios."""
 
 import os
 import statistics
@@ -24,7 +24,7 @@ Samples = dict[str, list[float]]
 
 
 class _Command:
-    """Out of its turn it is frozen, with all its children."""
+    """A process that is suspended, with all its children, while another contender runs."""
 
     def __init__(self, command: Sequence[object], stdout: Any = subprocess.PIPE) -> None:
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
@@ -32,13 +32,13 @@ class _Command:
         self._family: list[psutil.Process] = []
 
     def close(self) -> None:
-        self.tell("kill")
+        self.send("kill")
         self.process.wait()
 
-    def tell(self, action: str) -> None:
-        if self.process.returncode is not None:  # its id may be another's by now
+    def send(self, action: str) -> None:
+        if self.process.returncode is not None:  # another process may have its id by now
             return
-        if action != "resume":  # looked up while it runs, and never on the clock of a frozen process
+        if action != "resume":  # not on resuming, where the look-up would be timed
             with suppress(psutil.NoSuchProcess):
                 parent = psutil.Process(self.process.pid)
                 self._family = [parent, *parent.children(recursive=True)]
@@ -55,39 +55,45 @@ class _Stream(_Command):
         lines = 0
         while lines < _WARM_UP_LINES:
             lines += self._read()
-        self.tell("suspend")
+        self.send("suspend")
 
     def images_per_s(self, seconds: float) -> float:
-        """A turn ends as a batch does, so the next starts with as much work in hand as this one did."""
-        lines, started = 0, time.perf_counter()
-        self.tell("resume")
+        """A round ends when a batch does, so that every round starts with the same work in progress."""
+        lines = 0
+        started = time.perf_counter()
+        self.send("resume")
         while time.perf_counter() - started < seconds:
             lines += self._read()
-        self.tell("suspend")
+        self.send("suspend")
         return lines / (time.perf_counter() - started)
 
     def _read(self) -> int:
         assert self.process.stdout
-        if not (text := os.read(self.process.stdout.fileno(), 1 << 20)):
+        text = os.read(self.process.stdout.fileno(), 1 << 20)
+        if not text:
             sys.exit(f"{self.process.args!r} ended early.")
         return text.count(b"\n")
 
 
 def outputs_in_turns(commands: Sequence[Sequence[object]], seconds: float) -> list[bytes]:
-    """One that has ended keeps its turn, so that every command's clock is slowed alike to the end."""
+    """Run the commands in alternating time slices, and return what each printed.
+
+    One that has ended keeps its slice, so that every command's clock is slowed equally to the end.
+    """
     with ExitStack() as stack:
-        outputs, running = [stack.enter_context(tempfile.TemporaryFile()) for _ in commands], []
+        outputs = [stack.enter_context(tempfile.TemporaryFile()) for _ in commands]
+        running = []
         for command, output in zip(commands, outputs, strict=True):
             running.append(stack.enter_context(closing(_Command(command, output))))
-            running[-1].tell("suspend")
-        while any(each.process.poll() is None for each in running):
-            for each in running:
-                each.tell("resume")
+            running[-1].send("suspend")
+        while any(contender.process.poll() is None for contender in running):
+            for contender in running:
+                contender.send("resume")
                 time.sleep(seconds)
-                each.tell("suspend")
-        for each, output in zip(running, outputs, strict=True):
-            if each.process.returncode:
-                sys.exit(f"{each.process.args!r} failed.")
+                contender.send("suspend")
+        for contender, output in zip(running, outputs, strict=True):
+            if contender.process.returncode:
+                sys.exit(f"{contender.process.args!r} failed.")
             output.seek(0)
         return [output.read() for output in outputs]
 
@@ -98,27 +104,32 @@ def race_streams(commands: Mapping[str, Sequence[object]], rounds: int, seconds:
         for name, command in commands.items():
             streams[name] = _Stream(command)
             stack.callback(streams[name].close)
-        turns = [{name: each.images_per_s(seconds) for name, each in streams.items()} for _ in range(rounds)]
-    return {name: [turn[name] for turn in turns] for name in commands}
+        rates: Samples = {name: [] for name in commands}
+        for _ in range(rounds):
+            for name, stream in streams.items():
+                rates[name].append(stream.images_per_s(seconds))
+    return rates
 
 
 def race_loops(loops: Mapping[str, Sequence[Any]], rounds: int) -> Samples:
-    """Each is a class and its arguments. Its `turn()` gives a figure, in a process of its own."""
+    """Each loop is a class and its arguments. It runs in its own process, and `turn()` times a round."""
     with ExitStack() as stack:
         workers = {
             name: stack.enter_context(Worker(partial(loop[0], *loop[1:]))) for name, loop in loops.items()
         }
-        found: Samples = {name: [] for name in loops}
+        samples: Samples = {name: [] for name in loops}
         for number in range(rounds + 1):
-            for name in list(workers)[:: 1 if number % 2 else -1]:
-                time.sleep(0.1)  # for the last one's threads to stop spinning
-                found[name].append(workers[name].call(methodcaller("turn")))
-    return {name: figures[1:] for name, figures in found.items()}
+            order = list(workers) if number % 2 else reversed(workers)
+            for name in order:
+                time.sleep(0.1)  # for the previous contender's threads to stop spinning
+                samples[name].append(workers[name].call(methodcaller("turn")))
+    return {name: figures[1:] for name, figures in samples.items()}  # the first round warms up
 
 
 def cost_of(command: Sequence[object]) -> tuple[float, float]:
-    """Seconds from start to exit, and the peak megabytes of its largest process."""
-    environment, started = os.environ | {"HF_HUB_OFFLINE": "1"}, time.perf_counter()
+    """Return the seconds from start to exit, and the peak megabytes of its largest process."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    started = time.perf_counter()
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, env=environment)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
@@ -133,7 +144,7 @@ class Scoreboard:
 
     @property
     def missed(self) -> list[str]:
-        return [each["what"] for each in self.records if not each["met"]]
+        return [record["what"] for record in self.records if not record["met"]]
 
     def ratio(
         self,
@@ -143,20 +154,22 @@ class Scoreboard:
         least: float = 0,
         most: float = float("inf"),
     ) -> None:
-        """Round by round, since the machine's speed drifts."""
+        """Print and record the median ratio. It is taken round by round, as the machine's speed drifts."""
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        middle = statistics.median(ratios)
+        median = statistics.median(ratios)
         low, _, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
         bounds = [
             f"{word} {value:.3g}"
             for word, value in (("at least", least), ("at most", most))
             if 0 < value < 1e9
         ]
-        is_met = least <= middle <= most
+        is_met = least <= median <= most
         line = (
             f"  {what:52} {statistics.median(ours):9.4g} against {statistics.median(theirs):<9.4g} "
-            f"ratio {middle:.3f} ({low:.3f} to {high:.3f}) "
-        ) + f"{' and '.join(bounds)}: {'met' if is_met else 'MISSED'}" * bool(bounds)
+            f"ratio {median:.3f} ({low:.3f} to {high:.3f}) "
+        )
+        if bounds:
+            line += f"{' and '.join(bounds)}: {'met' if is_met else 'MISSED'}"
         rounds = {"ours": list(ours), "theirs": list(theirs)}
-        self.records.append({"what": what, "ratio": middle, "met": is_met, "line": line} | rounds)
+        self.records.append({"what": what, "ratio": median, "met": is_met, "line": line} | rounds)
         print(line, flush=True)
