@@ -1,4 +1,4 @@
-"""An object that lives in a process of its own, so that its crash or its memory costs nobody else.
+"""Keeps an object in a child process, so that its crash or its memory use affects nothing else.
 
 `multiprocessing` would fork, or import the user's main script again; a plain child does neither.
 """
@@ -73,7 +73,8 @@ class Worker(Generic[T]):
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
         try:
-            self._exchange((_inherited_calls, pickle.dumps(factory, pickle.HIGHEST_PROTOCOL)))
+            self._exchange(_inherited_calls)
+            self._exchange(factory)
         except BaseException:
             self.close()
             raise
@@ -161,23 +162,24 @@ class Worker(Generic[T]):
 
 
 def _send(stream: IO[bytes], message: object) -> None:
-    # One write, so that events from a library's threads do not cut into each other.
+    # One write, so that events from a library's threads are not interleaved.
     stream.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
     stream.flush()
 
 
 def serve() -> None:
-    """The child's side: make the object, then answer calls until the parent goes away."""
+    """Run the child's side: make the object, then answer calls until the parent closes the pipe."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print goes to the log, not between the replies
     reading.allow_large_images()
     events.on_heartbeat(lambda: _send(replies, _Heartbeat()))
     with events.listening(lambda event: _send(replies, event)), suppress(EOFError):
-        inherited_calls, factory = pickle.load(sys.stdin.buffer)
         try:
-            for call in inherited_calls:
-                pickle.loads(call)()
-            target = pickle.loads(factory)()
+            for inherited_call in pickle.load(sys.stdin.buffer):
+                pickle.loads(inherited_call)()
+            _send(replies, None)
+            factory = pickle.load(sys.stdin.buffer)
+            target = factory()
         except Exception as error:
             _send(replies, _for_parent(error))
             return
