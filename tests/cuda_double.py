@@ -95,7 +95,7 @@ class Driver:
 
     def batch(self, images):
         """As DALI gives one: its memory goes to other use as soon as nothing holds it."""
-        buffer = memory.FromDriver().allocate(images.nbytes)
+        buffer = memory.DriverAllocator().allocate(images.nbytes)
         self.view(buffer.address, images.shape, images.dtype, "device")[:] = images
         return CudaImages(buffer.address, images.shape, buffer)
 
@@ -217,5 +217,5 @@ class Driver:
 def install(monkeypatch, **how):
     double = Driver(**how)
     monkeypatch.setattr(driver, "bindings", lambda: double)
-    monkeypatch.setattr(memory, "allocator_for", lambda _: memory.FromDriver())
+    monkeypatch.setattr(memory, "allocator_for", lambda _: memory.DriverAllocator())
     return double

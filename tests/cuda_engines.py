@@ -54,7 +54,7 @@ def _torch(monkeypatch, cuda):
     """torch computes at once, so entering a stream waits for it. A graph of torch's cannot be had."""
 
     def allocate(_, size):
-        buffer = memory.FromDriver().allocate(size)
+        buffer = memory.DriverAllocator().allocate(size)
         tensor = torch.from_numpy(cuda.view(buffer.address, (size,), np.uint8, "device"))
         tensor.buffer = buffer
         return memory.Buffer(buffer.address, size, tensor)
@@ -66,7 +66,7 @@ def _torch(monkeypatch, cuda):
     def no_graph(*_, **__):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(memory.FromTorch, "allocate", allocate)
+    monkeypatch.setattr(memory.TorchAllocator, "allocate", allocate)
     monkeypatch.setattr(pytorch, "torch_device", lambda _: torch.device(str(CPU)))
     for name, stand_in in {
         "ExternalStream": lambda handle, _: handle,

@@ -79,14 +79,14 @@ def test_the_double_refuses_what_tensorrt_refuses(cuda, digits, monkeypatch):
         .deserialize_cuda_engine((digits.path / FP32_ONNX.file).read_bytes())
         .create_execution_context()
     )
-    stream, (source, result) = driver.Stream(), (memory.FromDriver().allocate(4096) for _ in range(2))
+    stream, (source, result) = driver.Stream(), (memory.DriverAllocator().allocate(4096) for _ in range(2))
     assert not context.set_input_shape("images", (5, 3, 8, 8))
     assert context.set_input_shape("images", IMAGES.shape)
     assert not context.set_tensor_address("images", source.address + 4)
     assert context.set_tensor_address("images", source.address)
     assert not context.execute_async_v3(stream.handle)
     assert context.set_tensor_address("logits", result.address)
-    assert stream.captured(lambda: context.execute_async_v3(stream.handle)) is None  # it has not run yet
+    assert stream.capture_graph(lambda: context.execute_async_v3(stream.handle)) is None  # it has not run yet
 
     stream.clear(source.address, source.size)
     assert context.execute_async_v3(stream.handle)

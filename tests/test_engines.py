@@ -137,7 +137,7 @@ def test_webgpu_says_what_ran_and_what_fell_to_the_cpu(digits, webgpu):
     )
     partly = options(OnnxVariant("int8", "cpu"))
     assert partly["cpu_nodes"]["QuantizeLinear"] > 5
-    assert "fell to the CPU" in partly["note"]
+    assert "fell back to the CPU" in partly["note"]
 
 
 def test_a_webgpu_row(digits, webgpu, tmp_path):

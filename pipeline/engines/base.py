@@ -1,4 +1,4 @@
-"""The one interface of every engine: an Engine says what it can run, and opens a Runner that runs it."""
+"""The engine interface: an Engine says what it can run, and opens a Runner that runs it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,18 +29,18 @@ class RunConfig:
     device: Device
     precision: str
     batch_size: int = DEFAULT_BATCH_SIZE
-    """The largest batch. Smaller ones run too."""
+    """The largest batch size. Smaller batches run too."""
     threads: int | None = None
-    """Over all streams."""
+    """The total over all streams."""
     streams: int = 1
     """How many batches run at once."""
     input_type: str = FLOAT32
     cuda_graphs: bool = True
     """On CUDA, whether a batch's kernels are replayed as one launch."""
     brief: bool = False
-    """So few images will follow that a quick start is worth more than a quick run."""
+    """Whether so few images will be run that start-up time matters more than throughput."""
     profiled: bool = False
-    """Its runner will be asked to `profile`, for which most must be opened in another way."""
+    """Whether `Runner.profile` will be called. Most engines must know that when they open the model."""
 
     def __str__(self) -> str:
         return f"{self.engine} {self.precision} on {self.device}"
@@ -51,21 +51,24 @@ class RunConfig:
 
 
 def allows_tf32(precision: str) -> bool:
-    """For whatever is left in 32 bits. Every NVIDIA library allows it by default, even in fp32."""
+    """Whether 32-bit layers may use TF32. NVIDIA's libraries allow it by default, even in fp32."""
     return precision != "fp32"
 
 
 def padded(images: Images, size: int) -> NDArray[Any]:
-    """For an engine that keeps to one shape: blank images fill a short batch up."""
-    on_host = np.asarray(images)
-    return on_host if len(on_host) >= size else np.pad(on_host, [(0, size - len(on_host)), *[(0, 0)] * 3])
+    """Pad a short batch with zeros up to `size` images, for an engine with a static input shape."""
+    batch = np.asarray(images)
+    missing = size - len(batch)
+    if missing <= 0:
+        return batch
+    return np.pad(batch, [(0, missing), (0, 0), (0, 0), (0, 0)])
 
 
 class Runner(ABC):
-    """A model that is open on a device. It runs batches, and owns no clock."""
+    """A model that is open on a device. It runs batches, and the caller times them."""
 
     options: dict[str, Any]
-    """What a reader of its figures must know about how it ran."""
+    """How it runs, such as its threads and provider. A result stores this with the row."""
     depth: ClassVar[int] = 1
     """How many submitted batches it takes to keep the device busy."""
 
@@ -79,10 +82,10 @@ class Runner(ABC):
 
     @abstractmethod
     def logits(self) -> Floats:
-        """The last run's logits, in host memory that is the caller's to keep."""
+        """Return the last run's logits, in host memory that no later run overwrites."""
 
     def submit(self, images: Images) -> Callable[[], Floats]:
-        """Start on a batch. The call that is returned waits for its logits."""
+        """Start running a batch, and return a function that waits for its logits."""
         self.put(images)
         self.run()
         logits = self.logits()
@@ -96,15 +99,15 @@ class Runner(ABC):
         raise Unavailable("This engine has no profiler. Use another --engine.")
 
     def clone(self) -> "Runner":
-        """Another stream of the same model, which another thread may run at the same time."""
+        """Return another runner of the same model, which another thread may use at the same time."""
         raise NotImplementedError
 
-    def remark(self, sentence: str) -> None:
+    def add_note(self, sentence: str) -> None:
         self.options["note"] = f"{self.options.get('note', '')} {sentence}".lstrip()
 
 
 @dataclass(frozen=True)
-class Packing:
+class PackSupport:
     """How an engine is shipped in one kind of pack."""
 
     devices: tuple[str, ...]
@@ -121,7 +124,7 @@ class Engine(ABC):
     precisions: ClassVar[dict[str, tuple[str, ...]]]
     """The precisions that it runs on each kind of device."""
     only_on_request: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """Pairs of device kind and precision that work, but are seldom worth a row."""
+    """Pairs of device kind and precision that work, but are benchmarked only when they are named."""
     target: ClassVar[str] = "cpu"
     """Which file it takes of a precision that has several: see `Precision.targets`."""
     by_default: ClassVar[bool] = True
@@ -134,7 +137,7 @@ class Engine(ABC):
     """The package that decides its speed. A new version of it makes the engine's tunings out of date."""
     is_optional: ClassVar[bool] = True
     """Whether it is installed separately from pipe. `pipe run` tunes again when such an engine appears."""
-    packs: ClassVar[dict[str, Packing]] = {}
+    packs: ClassVar[dict[str, PackSupport]] = {}
     """The kinds of pack that can ship it."""
 
     @staticmethod

@@ -1,7 +1,7 @@
-"""How every engine runs on CUDA: between two buffers that never move, on a stream of its own.
+"""The base of every CUDA runner: static input and output buffers, and a stream of its own.
 
-Fixed addresses and one shape are what a CUDA graph needs. A short batch leaves the rest of the input as it
-was, and those logits are dropped.
+A CUDA graph needs fixed addresses and a fixed shape. A short batch overwrites only the start of the input
+buffer, and the logits of the remainder are dropped.
 """
 
 import functools
@@ -21,16 +21,18 @@ from pipeline.system.cuda import driver, memory
 from pipeline.system.cuda.driver import Event, Stream
 
 
-class _Lane:
-    """One batch's way in and out. While the GPU computes one lane's batch, the other's is copied."""
+class _BufferSlot:
+    """The buffers of one batch in flight. While the GPU computes one slot's batch, the other's is copied."""
 
     def __init__(self, runner: "CudaRunner", allocator: memory.Allocator) -> None:
-        self.images = memory.pinned(runner.input_shape, runner.input_type)
-        self.logits = memory.pinned(runner.output_shape, FLOAT32)
-        self.landing = allocator.allocate(self.images.nbytes)
-        self.landed, self.finished = Event(), Event()
-        self.count = 0
-        self.borrowed: CudaImages | None = None
+        self.host_images = memory.pinned(runner.input_shape, runner.input_type)
+        self.host_logits = memory.pinned(runner.output_shape, FLOAT32)
+        self.staging_buffer = allocator.allocate(self.host_images.nbytes)
+        self.uploaded = Event()
+        self.finished = Event()
+        self.image_count = 0
+        self.device_batch: CudaImages | None = None
+        """A batch that came in GPU memory. This reference keeps it alive until its logits are collected."""
         self.collect: Callable[[], object] = lambda: None
 
 
@@ -38,16 +40,17 @@ class CudaRunner(Runner):
     depth = 2
 
     def __init__(self, config: RunConfig, bundle: Bundle, allocator: memory.Allocator | None = None) -> None:
-        gc.collect()  # freeing an earlier runner's memory in the middle of a capture would spoil it
+        gc.collect()  # freeing an earlier runner's memory during a graph capture would invalidate it
         driver.make_current(config.device)
         allocator = allocator or memory.allocator_for(config.device)
         self.input_type = config.input_type
         self.input_shape = bundle.preprocess.batch_shape(config.batch_size, config.input_type)
         self.output_shape = config.batch_size, bundle.manifest.architecture.classes
-        self.stream, self._uploads = Stream(), Stream()
-        self._lanes = deque(_Lane(self, allocator) for _ in range(self.depth))
-        self.input = allocator.allocate(self._lanes[0].images.nbytes)
-        self.output = allocator.allocate(self._lanes[0].logits.nbytes)
+        self.stream = Stream()
+        self._upload_stream = Stream()
+        self._slots = deque(_BufferSlot(self, allocator) for _ in range(self.depth))
+        self.input = allocator.allocate(self._slots[0].host_images.nbytes)
+        self.output = allocator.allocate(self._slots[0].host_logits.nbytes)
         self.stream.clear(self.input.address, self.input.size)
         self.options = {
             "allocator": allocator.name,
@@ -57,10 +60,10 @@ class CudaRunner(Runner):
 
     @abstractmethod
     def enqueue(self) -> None:
-        """Queue on `stream` the work that turns `input` into `output`."""
+        """Queue on `stream` the work that computes `output` from `input`."""
 
     def put(self, images: Images) -> None:
-        self._load(images)
+        self._enqueue_upload(images)
         self.stream.synchronize()
 
     def run(self) -> None:
@@ -68,56 +71,66 @@ class CudaRunner(Runner):
         self.stream.synchronize()
 
     def logits(self) -> Floats:
-        return self._unload()()
+        collect = self._enqueue_download()
+        return collect()
 
     def submit(self, images: Images) -> Callable[[], Floats]:
-        self._load(images)
+        self._enqueue_upload(images)
         self.enqueue()
-        return self._unload()
+        return self._enqueue_download()
 
     def copies(self) -> dict[str, Callable[[], None]]:
-        """Calls that queue on `stream` a whole batch's copy each way, and change no result."""
-        lane, copy = self._lanes[-1], self.stream.copy
-        lane.collect()
-        return {
-            "host_to_device": lambda: copy(lane.landing.address, lane.images.ctypes.data, self.input.size),
-            "device_to_host": lambda: copy(lane.logits.ctypes.data, self.output.address, self.output.size),
-        }
+        """Return, for each direction, a function that queues a full batch's copy and changes no result."""
+        slot = self._slots[-1]
+        slot.collect()
 
-    def note_graphs(self, *, refusal: str | None = None) -> None:
-        self.options["cuda_graphs"] = refusal is None
-        if refusal:
-            self.remark(f"It ran with no CUDA graph, as {refusal}.")
+        def host_to_device() -> None:
+            self.stream.copy(slot.staging_buffer.address, slot.host_images.ctypes.data, self.input.size)
 
-    def _load(self, images: Images) -> None:
+        def device_to_host() -> None:
+            self.stream.copy(slot.host_logits.ctypes.data, self.output.address, self.output.size)
+
+        return {"host_to_device": host_to_device, "device_to_host": device_to_host}
+
+    def record_graph_capture(self, *, failure: str | None = None) -> None:
+        """Record in `options` that a CUDA graph was captured, or why it was not."""
+        self.options["cuda_graphs"] = failure is None
+        if failure:
+            self.add_note(f"It ran with no CUDA graph, because {failure}.")
+
+    def _enqueue_upload(self, images: Images) -> None:
+        """Take the next slot, and queue the copies that bring the batch into `input`."""
         if not 0 < images.shape[0] <= self.input_shape[0] or images.shape[1:] != self.input_shape[1:]:
             raise PipeError(f"A batch of {images.shape} does not fit an engine made for {self.input_shape}.")
-        self._lanes.rotate()
-        lane = self._lanes[0]
-        lane.collect()  # its last batch has to be out of its buffers
-        lane.count = images.shape[0]
-        size = lane.images[: lane.count].nbytes
+        self._slots.rotate()
+        slot = self._slots[0]
+        slot.collect()  # the slot's previous batch must finish before its buffers are reused
+        slot.image_count = images.shape[0]
+        size = slot.host_images[: slot.image_count].nbytes
         if isinstance(images, CudaImages):
-            lane.borrowed, source = images, images.address
+            slot.device_batch = images
+            source = images.address
         else:
-            lane.images[: lane.count], source = images, lane.landing.address
-            self._uploads.copy(source, lane.images.ctypes.data, size)
-            self._uploads.record(lane.landed)
-            self.stream.wait_for(lane.landed)
+            slot.host_images[: slot.image_count] = images
+            source = slot.staging_buffer.address
+            self._upload_stream.copy(source, slot.host_images.ctypes.data, size)
+            self._upload_stream.record(slot.uploaded)
+            self.stream.wait_for(slot.uploaded)
         self.stream.copy(self.input.address, source, size)
 
-    def _unload(self) -> Callable[[], Floats]:
-        lane = self._lanes[0]
-        lane.collect()
-        logits = lane.logits[: lane.count]
+    def _enqueue_download(self) -> Callable[[], Floats]:
+        """Queue the copy of the logits to the host, and return a function that waits for them."""
+        slot = self._slots[0]
+        slot.collect()
+        logits = slot.host_logits[: slot.image_count]
         self.stream.copy(logits.ctypes.data, self.output.address, logits.nbytes)
-        self.stream.record(lane.finished)
+        self.stream.record(slot.finished)
 
         @functools.cache
         def collect() -> Floats:
-            lane.finished.synchronize()
-            lane.borrowed = None
+            slot.finished.synchronize()
+            slot.device_batch = None
             return np.array(logits)
 
-        lane.collect = collect
+        slot.collect = collect
         return collect

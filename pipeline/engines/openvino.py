@@ -7,20 +7,28 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.bundle.store import Bundle
-from pipeline.engines.base import STANDALONE, Engine, Packing, RunConfig, Runner, padded
+from pipeline.engines.base import STANDALONE, Engine, PackSupport, RunConfig, Runner, padded
 from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
+from pipeline.precisions.registry import BF16
 from pipeline.profiling.records import Detail, Operator, Profile
 from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 
-_FLOATS = "INFERENCE_PRECISION_HINT"
+_PRECISION_HINT = "INFERENCE_PRECISION_HINT"
 
 
-def arithmetic(precision: str) -> dict[str, Any]:
-    """Left to itself, it takes bf16 or fp16 wherever the CPU has them."""
-    return {_FLOATS: "bf16" if precision == "bf16" else "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+def _precision_properties(precision: str) -> dict[str, Any]:
+    """Return the properties that fix the compute type. By default it uses bf16 or fp16 if the CPU can."""
+    compute_type = "bf16" if precision == BF16.name else "f32"
+    return {_PRECISION_HINT: compute_type, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+
+
+def _last_line(error: RuntimeError) -> str:
+    """Return the cause in an OpenVINO error, whose earlier lines only name its own source files."""
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    return lines[-1].strip(" .") if lines else ""
 
 
 class OpenVinoEngine(Engine):
@@ -29,7 +37,7 @@ class OpenVinoEngine(Engine):
     precisions: ClassVar = {"cpu": ("fp32", "bf16", "int8")}
     stream_devices = ("cpu",)
     tuning_order = 1
-    packs: ClassVar = {STANDALONE: Packing(("cpu",))}
+    packs: ClassVar = {STANDALONE: PackSupport(("cpu",))}
 
     @staticmethod
     def best_device() -> Device:
@@ -44,7 +52,7 @@ class OpenVinoEngine(Engine):
 
     @staticmethod
     def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
-        return _Request(config, bundle, artifact)
+        return OpenVinoRunner(config, bundle, artifact)
 
     @staticmethod
     def pack_requirements(config: RunConfig) -> list[str]:
@@ -53,51 +61,51 @@ class OpenVinoEngine(Engine):
 
     @staticmethod
     def pack_settings(config: RunConfig) -> dict[str, Any]:
-        return {"engine_options": arithmetic(config.precision)}
+        return {"engine_options": _precision_properties(config.precision)}
 
 
-class _Request(Runner):
+class OpenVinoRunner(Runner):
     def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
         import openvino
 
-        self._config, self._tensor, self._artifact = config, openvino.Tensor, artifact
-        properties = arithmetic(config.precision) | {
+        self._config = config
+        self._artifact = artifact
+        self._tensor_class = openvino.Tensor
+        properties = _precision_properties(config.precision) | {
             "NUM_STREAMS": config.streams,
             "INFERENCE_NUM_THREADS": config.threads_per_stream * config.streams,
-            "ENABLE_CPU_PINNING": False,  # a pinned thread cannot step aside from the feed's
+            "ENABLE_CPU_PINNING": False,  # pinned threads cannot move off the cores that the feed uses
             "PERF_COUNT": config.profiled,
         }
         core = openvino.Core()
         try:
             model = core.read_model(artifact)
-            # Its kernels are fastest when made for one shape.
+            # Its kernels are fastest with a static shape.
             model.reshape(bundle.preprocess.batch_shape(config.batch_size, config.input_type))
             self._model = core.compile_model(model, "CPU", properties)
-        except RuntimeError as error:  # its first lines only name its source files
-            cause = next((line for line in str(error).splitlines()[::-1] if line.strip()), "").strip(" .")
+        except RuntimeError as error:
+            cause = _last_line(error)
             raise PipeError(f"OpenVINO cannot run {artifact.name}: {cause}. Use --engine ort.") from error
-        if (got := self._model.get_property(_FLOATS).get_type_name()) != properties[_FLOATS]:
-            raise Unavailable(f"OpenVINO would compute in {got} on this CPU. Use another --precision.")
+        compute_type = self._model.get_property(_PRECISION_HINT).get_type_name()
+        if compute_type != properties[_PRECISION_HINT]:
+            raise Unavailable(
+                f"OpenVINO would compute in {compute_type} on this CPU. Use another --precision."
+            )
         self._request = self._model.create_infer_request()
         self.options = {"threads": self._model.get_property("INFERENCE_NUM_THREADS")}
 
     def profile(self, detail: Detail) -> Profile:
         from pipeline.profiling.of_onnx import Names
 
-        for _ in range(detail.runs):  # it keeps each node's mean over all runs
+        for _ in range(detail.runs):  # OpenVINO averages each node's time over all runs
             self.run()
-        names, nodes = Names(self._artifact), self._request.get_profiling_info()
-        ran = [node for node in nodes if node.real_time]
-        return Profile.of_means(
-            [
-                Operator(
-                    names.of(node.node_name, node.node_type),
-                    node.node_type,
-                    1000 * node.real_time.total_seconds(),
-                )
-                for node in ran
-            ]
-        )
+        names = Names(self._artifact)
+        operators = []
+        for node in self._request.get_profiling_info():
+            if node.real_time:
+                name = names.of(node.node_name, node.node_type)
+                operators.append(Operator(name, node.node_type, 1000 * node.real_time.total_seconds()))
+        return Profile.of_means(operators)
 
     def clone(self) -> Runner:
         clone = copy.copy(self)
@@ -106,9 +114,10 @@ class _Request(Runner):
 
     def put(self, images: Images) -> None:
         self._count = images.shape[0]
-        whole = padded(images, self._config.batch_size)
-        self._images = np.require(whole, self._config.input_type, ["C", "W"])  # the tensor only borrows it
-        self._request.set_input_tensor(self._tensor(self._images, shared_memory=True))
+        batch = padded(images, self._config.batch_size)
+        # The tensor shares this array's memory, so the array must stay alive.
+        self._images = np.require(batch, self._config.input_type, ["C", "W"])
+        self._request.set_input_tensor(self._tensor_class(self._images, shared_memory=True))
 
     def run(self) -> None:
         self._request.infer(share_outputs=True)

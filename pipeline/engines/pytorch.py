@@ -15,14 +15,14 @@ from pipeline.precisions.registry import PRECISIONS
 from pipeline.profiling.records import Detail, Profile
 from pipeline.system import installation
 from pipeline.system.cuda import driver
-from pipeline.system.cuda.memory import FromTorch
+from pipeline.system.cuda.memory import TorchAllocator
 from pipeline.system.devices import CPU, CUDA, Device, nvidia_gpus
 
 if TYPE_CHECKING:
     import torch
 
 Forward = Callable[["torch.Tensor"], "torch.Tensor"]
-_WARM_UP_RUNS = 3  # in which cuDNN picks its kernels and the allocator settles, before a graph is captured
+_WARM_UP_RUNS = 3  # before a graph is captured, so that cuDNN has chosen its kernels and memory is allocated
 
 
 class TorchEngine(Engine):
@@ -40,23 +40,28 @@ class TorchEngine(Engine):
     @staticmethod
     def require(device: Device) -> None:
         if device.kind not in TorchEngine.precisions:
-            why = ", since torch-directml pins an old torch" * (device.kind == "dml")
+            if device.kind == "dml":
+                cause = "DirectML is served by ONNX Runtime alone, because torch-directml pins an old torch."
+            else:
+                cause = "WebGPU is served by ONNX Runtime alone."
             raise Unavailable(
-                f"{'DirectML' if why else 'WebGPU'} is served by ONNX Runtime alone{why}. Give PyTorch "
-                f"--device cpu or cuda, and run the model with `--engine ort --device {device.kind}`."
+                f"{cause} Use --device cpu or cuda for PyTorch, or run the model with "
+                f"`--engine ort --device {device.kind}`."
             )
         if device.kind == "cuda":
             driver.require(device, "PyTorch on CUDA")
-            if fault := installation.torch_fault():
+            fault = installation.torch_fault()
+            if fault:
                 raise Unavailable(fault)
 
     @staticmethod
     def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner:
-        return runner_for(config, bundle, forward_of(config, bundle))
+        forward = load_forward(config, bundle, name_layers=config.profiled)
+        return runner_for(config, bundle, forward)
 
 
 def torch_device(device: Device) -> "torch.device":
-    """The device for torch, once it is shown to work."""
+    """Check that torch can use the device, make it the current one, and return it."""
     import torch
 
     TorchEngine.require(device)
@@ -65,15 +70,19 @@ def torch_device(device: Device) -> "torch.device":
     if not torch.cuda.is_available():
         raise Unavailable(
             f"This torch is built for CUDA {torch.version.cuda} and cannot use the driver, which supports "
-            f"{nvidia_gpus()[0].cuda_driver}. Update the driver, or see docs/gpu.md, or pass --device cpu."
+            f"{nvidia_gpus()[0].cuda_driver}. Update the driver (see docs/gpu.md), or use --device cpu."
         )
     torch.cuda.set_device(device.index)
     torch.backends.cudnn.benchmark = True
     return torch.device("cuda", device.index)
 
 
-def forward_of(config: RunConfig, bundle: Bundle) -> Forward:
-    """From float32 NCHW to float32 logits, as for the other engines: so its casts are on the clock."""
+def load_forward(config: RunConfig, bundle: Bundle, *, name_layers: bool = False) -> Forward:
+    """Return a function from float32 NCHW images to float32 logits.
+
+    The casts are inside it, so they are timed, as they are for the other engines. `name_layers` adds the
+    hooks that label each module for the profiler.
+    """
     import torch
 
     from pipeline.models import layout, weights
@@ -82,13 +91,12 @@ def forward_of(config: RunConfig, bundle: Bundle) -> Forward:
     dtype = getattr(torch, PRECISIONS[config.precision].torch_dtype or "float32")
     torch.set_num_threads(config.threads_per_stream)
     if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allows_tf32(
-            config.precision
-        )
+        torch.backends.cudnn.allow_tf32 = allows_tf32(config.precision)
+        torch.backends.cuda.matmul.allow_tf32 = allows_tf32(config.precision)
     model = weights.restore(bundle).to(dtype)
     layout.to_channels_last(model, device)
     run: Forward = model
-    if config.profiled and config.engine == "torch":  # hooks would break a compiled graph up
+    if name_layers:
         from pipeline.profiling import of_torch
 
         run = of_torch.with_named_layers(model)
@@ -99,11 +107,14 @@ def forward_of(config: RunConfig, bundle: Bundle) -> Forward:
     return forward
 
 
-def runner_for(config: RunConfig, bundle: Bundle, forward: Forward, *, one_shape: bool = False) -> Runner:
+def runner_for(config: RunConfig, bundle: Bundle, forward: Forward, *, static_shape: bool = False) -> Runner:
     import torch
 
-    on_cuda = config.device.kind == "cuda"
-    runner = _OnCuda(config, bundle, forward) if on_cuda else _OnCpu(forward, config.batch_size * one_shape)
+    runner: Runner
+    if config.device.kind == "cuda":
+        runner = TorchCudaRunner(config, bundle, forward)
+    else:
+        runner = TorchCpuRunner(forward, pad_to=config.batch_size if static_shape else 0)
     runner.options |= {"channels_last": True, "threads": torch.get_num_threads()}
     return runner
 
@@ -117,15 +128,18 @@ def _profile(runner: Runner, detail: Detail) -> Profile:
     return of_torch.record(work, detail, on_gpu=isinstance(runner, CudaRunner))
 
 
-class _OnCpu(Runner):
-    def __init__(self, forward: Forward, smallest_batch: int) -> None:
+class TorchCpuRunner(Runner):
+    def __init__(self, forward: Forward, pad_to: int) -> None:
         import torch
 
-        self._torch, self._forward, self._smallest_batch, self.options = torch, forward, smallest_batch, {}
+        self.options = {}
+        self._torch = torch
+        self._forward = forward
+        self._pad_to = pad_to
 
     def put(self, images: Images) -> None:
         self._count = images.shape[0]
-        self._images = self._torch.from_numpy(padded(images, self._smallest_batch))
+        self._images = self._torch.from_numpy(padded(images, self._pad_to))
 
     def run(self) -> None:
         with self._torch.inference_mode():
@@ -138,20 +152,22 @@ class _OnCpu(Runner):
         return self._logits[: self._count].numpy()
 
 
-class _OnCuda(CudaRunner):
+class TorchCudaRunner(CudaRunner):
     def __init__(self, config: RunConfig, bundle: Bundle, forward: Forward) -> None:
         import torch
 
-        super().__init__(config, bundle, FromTorch(config.device))  # which also waits for the weights
-        self._torch, self._forward = torch, forward
+        # The allocator synchronizes the device, so the weights have arrived before the first run.
+        super().__init__(config, bundle, TorchAllocator(config.device))
+        self._torch = torch
+        self._forward = forward
         self._images = self.input.owner.view(torch.float32).view(self.input_shape)
         self._logits = self.output.owner.view(torch.float32).view(self.output_shape)
         self._torch_stream = torch.cuda.ExternalStream(self.stream.handle, self._images.device)
-        self._step: Callable[[], Any] = self._eagerly
+        self._step: Callable[[], Any] = self._run_eagerly
         for _ in range(_WARM_UP_RUNS):
             self.run()
         if config.cuda_graphs:
-            self._capture()
+            self._capture_graph()
 
     def enqueue(self) -> None:
         with self._torch.cuda.stream(self._torch_stream):
@@ -160,24 +176,24 @@ class _OnCuda(CudaRunner):
     def profile(self, detail: Detail) -> Profile:
         return _profile(self, detail)
 
-    def _eagerly(self) -> None:
+    def _run_eagerly(self) -> None:
         with self._torch.inference_mode():
             self._logits.copy_(self._forward(self._images))
 
-    def _capture(self) -> None:
+    def _capture_graph(self) -> None:
         cuda = self._torch.cuda
         graph = cuda.CUDAGraph()
         try:
-            # The outer block puts the current stream back, which a failed capture does not.
+            # The outer context restores the current stream, which a failed capture does not do.
             with (
                 cuda.stream(self._torch_stream),
                 cuda.graph(graph, stream=self._torch_stream, capture_error_mode="thread_local"),
             ):
-                self._eagerly()
+                self._run_eagerly()
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            self.note_graphs(refusal=f"the model cannot be captured ({summarize(error)})")
+            self.record_graph_capture(failure=f"the model cannot be captured ({summarize(error)})")
         else:
             self._step = graph.replay
-            self.note_graphs()
+            self.record_graph_capture()

@@ -21,15 +21,19 @@ from pipeline.images.preprocessing import Floats
 from pipeline.measure import clock
 from pipeline.measure.clock import Duration
 
-_WAITING_PER_STREAM = 3
-_COPIES = Duration(calls=20)
+_QUEUED_PER_STREAM = 3
+_COPY_DURATION = Duration(calls=20)
 
 
 class Streams:
-    """With one stream, all runs on the caller's thread, to which a GPU's context is bound."""
+    """The runners of one configuration.
+
+    With one stream, everything runs on the caller's thread, to which a GPU's context is bound.
+    """
 
     def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
-        self._config, self._preprocess = config, bundle.preprocess
+        self._config = config
+        self._preprocess = bundle.preprocess
         first = ENGINES[config.engine].open(config, bundle, artifact)
         self.options = first.options | {"streams": config.streams, "input_type": config.input_type}
         self._runners = [first, *(first.clone() for _ in range(config.streams - 1))]
@@ -43,7 +47,7 @@ class Streams:
         return self._runners[0]
 
     def feed(self, name: str, images: Dataset, workers: int | None = None) -> Feed:
-        """One that gives batches of the size and type that these streams take, on their device."""
+        """Open a feed with this configuration's batch size, input type and device."""
         config = self._config
         return open_feed(
             name, images, self._preprocess, config.batch_size, config.device, workers, config.input_type
@@ -53,29 +57,32 @@ class Streams:
         for runner in self._runners:
             runner.put(images)
 
-    def time(self, span: Duration) -> list[float]:
-        """The seconds of each run of the batch that was put, on all streams at once."""
-        if isinstance(first := self._runners[0], CudaRunner):
-            return clock.time_on_stream(first.enqueue, first.stream, span)
-        each = (self._pool.map if self._pool else map)(
-            lambda one: clock.time_calls(one.run, span), self._runners
-        )
-        return [duration for durations in each for duration in durations]
+    def time(self, duration: Duration) -> list[float]:
+        """Run the loaded batch repeatedly on all streams at once, and return the seconds of each run."""
+        first = self.first_runner
+        if isinstance(first, CudaRunner):
+            return clock.time_on_stream(first.enqueue, first.stream, duration)
+        if self._pool is None:
+            return clock.time_calls(first.run, duration)
+        per_stream = self._pool.map(lambda runner: clock.time_calls(runner.run, duration), self._runners)
+        return [seconds for samples in per_stream for seconds in samples]
 
     def time_copies(self) -> dict[str, list[float]]:
-        """The seconds of a batch's copies to and from a GPU, where they can be timed apart."""
-        if not isinstance(first := self._runners[0], CudaRunner):
+        """Return the seconds of a batch's copies in each direction. Only CUDA can time them separately."""
+        runner = self.first_runner
+        if not isinstance(runner, CudaRunner):
             return {}
         return {
-            way: clock.time_on_stream(copy, first.stream, _COPIES) for way, copy in first.copies().items()
+            direction: clock.time_on_stream(copy, runner.stream, _COPY_DURATION)
+            for direction, copy in runner.copies().items()
         }
 
     def infer(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Floats]]:
-        """Each batch with its logits, in order. A batch goes to whichever stream is free."""
-        depth = _WAITING_PER_STREAM * len(self._runners) if self._pool else self._runners[0].depth
+        """Yield each batch with its logits, in order. A batch runs on whichever stream is free."""
+        depth = _QUEUED_PER_STREAM * len(self._runners) if self._pool else self._runners[0].depth
         pending: deque[tuple[Batch, Callable[[], Floats]]] = deque()
 
-        def oldest() -> tuple[Batch, Floats]:
+        def collect_oldest() -> tuple[Batch, Floats]:
             batch, collect = pending.popleft()
             return batch, collect()
 
@@ -84,24 +91,24 @@ class Streams:
                 events.heartbeat()
                 pending.append((batch, self._submit(batch.images)))
                 if len(pending) >= depth:
-                    yield oldest()
+                    yield collect_oldest()
             while pending:
-                yield oldest()
+                yield collect_oldest()
         finally:  # an abandoned pass must leave no runner busy
             while pending:
                 with suppress(Exception):
-                    oldest()
+                    collect_oldest()
 
     def logits(self, batches: Iterable[Batch]) -> Floats:
-        """Of every image. Raises BadInput if one cannot be read."""
+        """Return the logits of every image. Raises BadInput if one cannot be read."""
         return np.concatenate([logits for _, logits in self.infer(map(Batch.checked, batches))])
 
     def _submit(self, images: Images) -> Callable[[], Floats]:
         if self._pool is None:
             return self._runners[0].submit(images)
-        return self._pool.submit(self._on_an_idle_one, images).result
+        return self._pool.submit(self._infer_on_idle_runner, images).result
 
-    def _on_an_idle_one(self, images: Images) -> Floats:
+    def _infer_on_idle_runner(self, images: Images) -> Floats:
         runner = self._idle.get()
         try:
             return runner.infer(images)

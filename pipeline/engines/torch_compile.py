@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import RunConfig, Runner
-from pipeline.engines.pytorch import TorchEngine, forward_of, runner_for
+from pipeline.engines.pytorch import TorchEngine, load_forward, runner_for
 from pipeline.errors import OutOfMemory, PipeError, Unavailable, is_out_of_memory, summarize
 from pipeline.system.devices import Device
 
@@ -35,12 +35,13 @@ class CompiledTorchEngine(TorchEngine):
         import torch
         from torch._inductor import config as inductor_config
 
-        # Freezing folds each batch normalisation into its convolution, and lays the weights out once.
+        # Freezing folds each BatchNorm into its convolution, and prepacks the weights.
         inductor_config.freezing = True
         inductor_config.cpp.enable_kernel_profile = config.profiled
-        forward = torch.compile(forward_of(config, bundle), dynamic=False)
-        try:  # it compiles here, so that no clock sees it
-            runner = runner_for(config, bundle, forward, one_shape=True)
+        # The layers are not named for the profiler, because hooks would cause graph breaks.
+        forward = torch.compile(load_forward(config, bundle), dynamic=False)
+        try:  # the first batch compiles the model, so it runs here and is never timed
+            runner = runner_for(config, bundle, forward, static_shape=True)
             runner.infer(np.zeros((config.batch_size, *bundle.preprocess.shape), np.float32))
         except torch._dynamo.exc.TorchDynamoException as error:
             if is_out_of_memory(error):

@@ -1,16 +1,21 @@
-"""What all of pipe's ONNX files have in common."""
+"""The tensor names, opset and metadata that all of pipe's ONNX files have."""
 
 import json
 from dataclasses import asdict
 
 from pipeline.bundle.manifest import Manifest
 
-INPUT, OUTPUT, BATCH_AXIS = "images", "logits", "batch"
-OPSET = 18  # the exporter's own, so nothing is converted; every TensorRT 10 reads it
+INPUT = "images"
+OUTPUT = "logits"
+BATCH_AXIS = "batch"
+OPSET = 18  # the exporter's native opset, so nothing is converted; every TensorRT 10 reads it
 
 
 def metadata(manifest: Manifest) -> dict[str, str]:
-    """What an ONNX file needs in order to be used away from its bundle."""
+    """Return the metadata that makes an ONNX file usable without its bundle.
+
+    Bundles store its hash, so any change to this output makes every user's ONNX files stale.
+    """
     return {
         "architecture": manifest.architecture.name,
         "labels": json.dumps(manifest.labels.names if manifest.labels else None),

@@ -28,21 +28,24 @@ def require(device: Device) -> None:
         raise Unavailable("DirectML exists only on Windows. Here, use --device cpu, cuda or webgpu.")
     package = PACKAGES.get(device.kind)
     if package and not environment.distribution_version(package):
-        rivals = " ".join(environment.DISTRIBUTIONS["onnxruntime"])
-        first = "" if device == WEBGPU else f"`pip uninstall {rivals}`, then "  # a plug-in clashes with none
-        raise Unavailable(
-            f"ONNX Runtime on {device.kind} needs {package}. Run {first}`pip install {package}`."
-        )
+        commands = f"`pip install {package}`"
+        if device != WEBGPU:  # WebGPU's provider is a plug-in, which conflicts with no other package
+            conflicting = " ".join(environment.DISTRIBUTIONS["onnxruntime"])
+            commands = f"`pip uninstall {conflicting}`, then {commands}"
+        raise Unavailable(f"ONNX Runtime on {device.kind} needs {package}. Run {commands}.")
 
 
 def remedy(device: Device) -> str:
+    """Return what to try when the device's provider does not start."""
     if device == WEBGPU:
         return "Update the graphics driver, and on Linux install the Vulkan loader (libvulkan1)"
     return f"Check that the driver is recent and {PACKAGES[device.kind]} is the only onnxruntime package"
 
 
-def attach(options: Any, device: Device, settings: Mapping[str, object]) -> list[tuple[str, Any]] | None:
-    """Ready the session's options for the device, and return its `providers` argument."""
+def configure(
+    options: Any, device: Device, provider_options: Mapping[str, object]
+) -> list[tuple[str, Any]] | None:
+    """Set the session options that the device needs, and return the session's `providers` argument."""
     import onnxruntime
 
     # DirectML forbids it. On a CPU it gains nothing, and takes one more block of memory for each batch size.
@@ -55,22 +58,18 @@ def attach(options: Any, device: Device, settings: Mapping[str, object]) -> list
         return None
     if device.kind == "dml":
         options.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
-    return [
-        (
-            NAMES[device.kind],
-            {key: str(value) for key, value in {"device_id": device.index, **settings}.items()},
-        )
-    ]
+    settings = {"device_id": device.index, **provider_options}
+    return [(NAMES[device.kind], {key: str(value) for key, value in settings.items()})]
 
 
 @functools.cache
 def preload_cuda() -> str | None:
-    """Load the CUDA libraries that came with torch or from NVIDIA's wheels. Returns the first complaint."""
+    """Load the CUDA libraries that came with torch or from NVIDIA's wheels. Returns the first warning."""
     import onnxruntime
 
-    with contextlib.redirect_stdout(io.StringIO()) as said:
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
         onnxruntime.preload_dlls()
-    return next((line for line in said.getvalue().splitlines() if not line.startswith("Skip")), None)
+    return next((line for line in printed.getvalue().splitlines() if not line.startswith("Skip")), None)
 
 
 def webgpu_adapter_name() -> str:
@@ -78,14 +77,15 @@ def webgpu_adapter_name() -> str:
     if hardware.type.name == "CPU":
         return f"a software adapter on {environment.cpu_name()}"
     # The provider picks the adapter itself, so a name is known only where there is no choice.
-    is_alone = len(_webgpu_adapters()) == 1
-    return (
-        is_alone and (hardware.metadata.get("Description") or hardware.vendor)
-    ) or "WebGPU's default adapter"
+    name = None
+    if len(_webgpu_adapters()) == 1:
+        name = hardware.metadata.get("Description") or hardware.vendor
+    return name or "WebGPU's default adapter"
 
 
 def _webgpu_adapter() -> Any:
-    if not (adapters := _webgpu_adapters()):
+    adapters = _webgpu_adapters()
+    if not adapters:
         raise Unavailable("it found no GPU")
     return adapters[0]
 
@@ -96,4 +96,4 @@ def _webgpu_adapters() -> list[Any]:
     import onnxruntime_ep_webgpu as plugin
 
     onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
-    return [each for each in onnxruntime.get_ep_devices() if each.ep_name == plugin.get_ep_name()]
+    return [adapter for adapter in onnxruntime.get_ep_devices() if adapter.ep_name == plugin.get_ep_name()]

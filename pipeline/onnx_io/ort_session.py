@@ -18,23 +18,25 @@ from pipeline.onnx_io.ort_providers import NAMES
 from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 
-_ONLY_FATAL = 4
-_TOOK_THE_CPU = "it took the CPU instead"
+_LOG_ONLY_FATAL = 4
+_FELL_BACK = "it fell back to the CPU"
 
 
 @functools.cache
 def start_failure(device: Device) -> str | None:
-    """Why the device's provider cannot open even a trivial model, if it cannot."""
+    """Return why the device's provider cannot open even a trivial model, or None if it can."""
     from onnxruntime.datasets import get_example
 
-    complaint = ort_providers.preload_cuda() if device.kind == "cuda" else None
+    warning = ort_providers.preload_cuda() if device.kind == "cuda" else None
     try:
-        session = _create(get_example("sigmoid.onnx"), device, _options(), {})
+        session = _create_session(get_example("sigmoid.onnx"), device, _session_options(), {})
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         if is_out_of_memory(error):
             raise OutOfMemory from error
         return summarize(error)
-    return None if _got_provider(session, device) else complaint or _TOOK_THE_CPU
+    if _uses_provider(session, device):
+        return None
+    return warning or _FELL_BACK
 
 
 def open_session(
@@ -48,24 +50,29 @@ def open_session(
     brief: bool = False,
     profiled: bool = False,
 ) -> Any:
-    """`simulate_int8` computes in floats: a CPU's integer kernels would saturate on a file for TensorRT."""
-    options = _options(threads)
-    if device != CPU and (cause := start_failure(device)):
+    """Open a session on the device. Raises Unavailable if its provider does not start.
+
+    `simulate_int8` runs the Q/DQ nodes in float, because a CPU's integer kernels would saturate on a file
+    made for TensorRT. `brief` skips the slowest graph optimizations, for a faster start.
+    """
+    options = _session_options(threads)
+    cause = None if device == CPU else start_failure(device)
+    if cause:
         raise _cannot_start(device, cause)
     if fixed_batch:
         options.add_free_dimension_override_by_name(BATCH_AXIS, fixed_batch)
-    if brief:  # the last level lays every weight out anew for the CPU's vectors
+    if brief:  # the highest level reorders every weight for the CPU's vector units
         options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_EXTENDED
     if profiled:
         options.enable_profiling = True
         options.profile_file_prefix = str(Path(tempfile.gettempdir(), f"pipe-{uuid.uuid4().hex}"))
     if simulate_int8:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        # It takes any range under 1e-7 for one that needs no clipping, and so drops a ReLU6.
+        # This optimizer treats any range under 1e-7 as needing no clipping, and so drops a ReLU6.
         options.add_session_config_entry("optimization.disable_specified_optimizers", "ClipQuantRewrite")
-    session = _create(path, device, options, provider_options or {})
-    if not _got_provider(session, device):
-        raise _cannot_start(device, _TOOK_THE_CPU)
+    session = _create_session(path, device, options, provider_options or {})
+    if not _uses_provider(session, device):
+        raise _cannot_start(device, _FELL_BACK)
     return session
 
 
@@ -75,44 +82,46 @@ def run_batches(session: Any, batches: Iterable[object]) -> Floats:
 
 
 def save_folded(model: bytes, path: Path) -> None:
-    """Only the first level of optimisation, whose result is plain ONNX that suits any machine."""
-    options = _options()
+    """Save the model after the basic optimizations, such as constant folding, which keep it portable ONNX."""
+    options = _session_options()
     options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path)
-    _create(model, CPU, options, {})
+    _create_session(model, CPU, options, {})
 
 
 def nodes_on_cpu(session: Any, device: Device) -> dict[str, int] | None:
-    """How many of each operator the provider left to the CPU. None where ONNX Runtime is too old to say."""
+    """Count the nodes that fell back to the CPU, by operator. None if ONNX Runtime is too old to say."""
     if not hasattr(session, "get_provider_graph_assignment_info"):
         return None
     parts = session.get_provider_graph_assignment_info()
     if parts and not any(part.ep_name == NAMES[device.kind] for part in parts):
-        raise Unavailable(f"{NAMES[device.kind]} took none of this model's nodes. Use another --device.")
-    fallen = (node.op_type for part in parts if part.ep_name == NAMES["cpu"] for node in part.get_nodes())
-    return dict(Counter(fallen).most_common())
+        raise Unavailable(f"{NAMES[device.kind]} supports none of this model's nodes. Use another --device.")
+    operators = (node.op_type for part in parts if part.ep_name == NAMES["cpu"] for node in part.get_nodes())
+    return dict(Counter(operators).most_common())
 
 
-def _options(threads: int | None = None) -> Any:
+def _session_options(threads: int | None = None) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or environment.default_threads()
-    options.log_severity_level = _ONLY_FATAL  # errors arrive as exceptions anyway
+    options.log_severity_level = _LOG_ONLY_FATAL  # errors arrive as exceptions anyway
     # Idle threads would otherwise spin, and take the cores from the feed and from other rows.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
 
 
-def _create(path: Path | str | bytes, device: Device, options: Any, settings: Mapping[str, object]) -> Any:
+def _create_session(
+    path: Path | str | bytes, device: Device, options: Any, provider_options: Mapping[str, object]
+) -> Any:
     import onnxruntime
 
-    providers = ort_providers.attach(options, device, settings)
+    providers = ort_providers.configure(options, device, provider_options)
     return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
 
 
-def _got_provider(session: Any, device: Device) -> bool:
-    """A provider that fails to start may be dropped with no error, and the CPU then runs in its place."""
+def _uses_provider(session: Any, device: Device) -> bool:
+    # ONNX Runtime may silently drop a provider that fails to start, and run on the CPU instead.
     return bool(session.get_providers()[0] == NAMES[device.kind])
 
 

@@ -26,10 +26,16 @@ class Device:
         return f"{self.kind}:{self.index}" if self.index else self.kind
 
 
-CPU, CUDA, DML, WEBGPU = DEVICES = (Device("cpu"), Device("cuda"), Device("dml"), Device("webgpu"))
+CPU = Device("cpu")
+CUDA = Device("cuda")
+DML = Device("dml")
+WEBGPU = Device("webgpu")
+DEVICES = (CPU, CUDA, DML, WEBGPU)
 TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 """At 0, this variable turns TF32 off in all of NVIDIA's libraries."""
-_MAJOR, _MINOR = 75, 76  # the driver's numbers for the two parts of a compute capability
+# The driver's attribute numbers for the two parts of a compute capability.
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
 
 
 @dataclass(frozen=True)
@@ -51,30 +57,39 @@ def _driver() -> ctypes.CDLL | None:
 
 @functools.cache
 def nvidia_gpus() -> tuple[Gpu, ...]:
-    """The GPUs as CUDA numbers them. Unlike NVML, the driver API honours CUDA_VISIBLE_DEVICES."""
-    count, version = ctypes.c_int(), ctypes.c_int()
-    if not (cuda := _driver()) or cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+    """Return the GPUs in CUDA's order. Unlike NVML, the driver API honours CUDA_VISIBLE_DEVICES."""
+    cuda = _driver()
+    count = ctypes.c_int()
+    # Each driver call returns 0 on success.
+    if cuda is None or cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return ()
+    version = ctypes.c_int()
     cuda.cuDriverGetVersion(ctypes.byref(version))
-    driver = f"{version.value // 1000}.{version.value % 1000 // 10}"
-    gpus = []
-    for index in range(count.value):
-        handle, memory, name = _handle(cuda, index), ctypes.c_size_t(), ctypes.create_string_buffer(256)
-        major, minor = ctypes.c_int(), ctypes.c_int()
-        cuda.cuDeviceGetName(name, len(name), handle)
-        cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), handle)
-        cuda.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, handle)
-        cuda.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, handle)
-        gpus.append(Gpu(name.value.decode(), memory.value // 10**6, driver, f"{major.value}.{minor.value}"))
-    return tuple(gpus)
+    cuda_driver = f"{version.value // 1000}.{version.value % 1000 // 10}"
+    return tuple(_describe_gpu(cuda, index, cuda_driver) for index in range(count.value))
+
+
+def _describe_gpu(cuda: ctypes.CDLL, index: int, cuda_driver: str) -> Gpu:
+    handle = _handle(cuda, index)
+    name = ctypes.create_string_buffer(256)
+    cuda.cuDeviceGetName(name, len(name), handle)
+    memory = ctypes.c_size_t()
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), handle)
+    major = ctypes.c_int()
+    cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, handle)
+    minor = ctypes.c_int()
+    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, handle)
+    return Gpu(name.value.decode(), memory.value // 10**6, cuda_driver, f"{major.value}.{minor.value}")
 
 
 def bus_id(device: Device) -> str:
+    """Return the GPU's PCI bus id."""
     require_gpu(device, "NVML")
-    cuda, found = _driver(), ctypes.create_string_buffer(32)
+    cuda = _driver()
     assert cuda
-    cuda.cuDeviceGetPCIBusId(found, len(found), _handle(cuda, device.index))
-    return found.value.decode()
+    buffer = ctypes.create_string_buffer(32)
+    cuda.cuDeviceGetPCIBusId(buffer, len(buffer), _handle(cuda, device.index))
+    return buffer.value.decode()
 
 
 def _handle(cuda: ctypes.CDLL, index: int) -> ctypes.c_int:
@@ -83,11 +98,11 @@ def _handle(cuda: ctypes.CDLL, index: int) -> ctypes.c_int:
     return handle
 
 
-def require_gpu(device: Device, who: str) -> Gpu:
+def require_gpu(device: Device, needed_by: str) -> Gpu:
     gpus = nvidia_gpus()
     if not gpus:
         raise Unavailable(
-            f"{who} needs an NVIDIA GPU to run, and none is visible here. If there is one, check the "
+            f"{needed_by} needs an NVIDIA GPU to run, and none is visible here. If there is one, check the "
             "driver with `nvidia-smi`."
         )
     if device.index >= len(gpus):
@@ -96,7 +111,10 @@ def require_gpu(device: Device, who: str) -> Gpu:
 
 
 def only_visible(device: Device) -> dict[str, str]:
-    """The environment in which a process sees `device` as its one GPU, or none if there is no such GPU."""
+    """Return the environment in which a process sees only `device`, or no GPU if that one does not exist."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    chosen = str(device.index) if visible is None else "".join(visible.split(",")[device.index :][:1])
+    if visible is None:
+        return {"CUDA_VISIBLE_DEVICES": str(device.index)}
+    gpus = visible.split(",")
+    chosen = gpus[device.index] if device.index < len(gpus) else ""
     return {"CUDA_VISIBLE_DEVICES": chosen or "-1"}

@@ -13,13 +13,15 @@ from pipeline.system.devices import TF32_OVERRIDE, Device, nvidia_gpus, require_
 
 
 def installed() -> str | None:
+    """Return the name of the TensorRT package to use, or None if neither is installed."""
     # tensorrt cannot even build without a GPU; tensorrt_rtx can.
     preferred = ("tensorrt", "tensorrt_rtx") if nvidia_gpus() else ("tensorrt_rtx", "tensorrt")
     return next(filter(environment.version, preferred), None)
 
 
 def require() -> str:
-    if name := installed():
+    name = installed()
+    if name:
         return name
     if nvidia_gpus():
         raise Unavailable("TensorRT is not installed. Run `pip install tensorrt`.")
@@ -30,24 +32,23 @@ def require() -> str:
 
 
 def binding(device: Device) -> dict[str, str | None]:
-    """All that a plan built now would be bound to. With no GPU, RTX builds for several."""
+    """Return everything that a plan built now would depend on. With no GPU, RTX builds a portable plan."""
     name = require()
-    gpu = (
-        None if name == "tensorrt_rtx" and not nvidia_gpus() else require_gpu(device, "The tensorrt package")
-    )
+    is_portable = name == "tensorrt_rtx" and not nvidia_gpus()
+    gpu = None if is_portable else require_gpu(device, "The tensorrt package")
     return {
         "library": name,
         "version": environment.version(name),
         "gpu": gpu.name if gpu else None,
         "compute_capability": gpu.compute_capability if gpu else None,
         "platform": f"{platform.system()}-{platform.machine()}",
-        # It refuses to run a plan that was built under another value.
+        # TensorRT refuses to run a plan that was built with another value of this variable.
         "tf32_override": os.environ.get(TF32_OVERRIDE),
     }
 
 
 def target(device: Device) -> str:
-    """The binding in brief, for a file's name."""
+    """Return the library, version and GPU in a form that suits a file name."""
     bound = binding(device)
     name = f"{bound['library']}-{bound['version']}-{bound['gpu'] or 'portable'}"
     return re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-")
@@ -55,12 +56,12 @@ def target(device: Device) -> str:
 
 @functools.cache
 def load() -> tuple[Any, Any]:
-    """The module, and the one logger of this process: TensorRT keeps the first that it is given."""
+    """Return the module and this process's only logger. TensorRT keeps the first logger that it is given."""
     name = require()
     try:
         trt: Any = importlib.import_module(name)
     except (ImportError, OSError) as error:
-        raise Unavailable(f"{name} does not load ({summarize(error)}). Install it again.") from error
+        raise Unavailable(f"{name} cannot be imported ({summarize(error)}). Install it again.") from error
 
     class Logger(trt.ILogger):
         """TensorRT fails by returning None or False, and gives the cause only to its logger."""

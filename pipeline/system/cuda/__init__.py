@@ -1,1 +1,1 @@
-"""What every engine on an NVIDIA GPU shares: streams, memory and readings. None of it needs torch."""
+"""CUDA streams, memory and NVML readings, shared by every engine. None of it needs torch."""

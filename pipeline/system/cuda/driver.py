@@ -12,13 +12,15 @@ from pipeline.system.devices import Device, require_gpu
 _NON_BLOCKING = 1  # it does not wait for the legacy default stream
 
 
-def require(device: Device, who: str) -> None:
-    newest = int(float(require_gpu(device, who).cuda_driver))
+def require(device: Device, needed_by: str) -> None:
+    """Raise Unavailable unless the GPU exists, and `cuda-bindings` is installed and suits its driver."""
+    driver_major = int(float(require_gpu(device, needed_by).cuda_driver))
     if not environment.version("cuda-bindings"):
-        raise Unavailable(f"{who} needs NVIDIA's driver bindings. Run `pip install cuda-bindings`.")
-    if not environment.is_older("cuda-bindings", (newest + 1,)):  # they would look for newer functions
+        raise Unavailable(f"{needed_by} needs NVIDIA's driver bindings. Run `pip install cuda-bindings`.")
+    too_new = driver_major + 1  # these bindings would look for functions that the driver lacks
+    if not environment.is_older("cuda-bindings", (too_new,)):
         raise Unavailable(
-            f'The driver is too old for cuda-bindings. Run `pip install "cuda-bindings<{newest + 1}"`.'
+            f'The driver is too old for cuda-bindings. Run `pip install "cuda-bindings<{too_new}"`.'
         )
 
 
@@ -30,7 +32,7 @@ def bindings() -> Any:
 
 
 def call(name: str, *arguments: object) -> Any:
-    """What the driver's function gives besides its status."""
+    """Call a driver function, check its status, and return its result if it has one."""
     status, *values = getattr(bindings(), name)(*arguments)
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise OutOfMemory
@@ -40,14 +42,19 @@ def call(name: str, *arguments: object) -> Any:
 
 
 def release_with(owner: object, name: str, handle: object) -> None:
-    """Not at exit, when the context may be gone, and the driver frees everything anyway."""
+    """Call the driver function `name` on `handle` when `owner` is garbage collected.
+
+    It is skipped at exit, when the context may be gone and the driver frees everything anyway.
+    """
     weakref.finalize(owner, getattr(bindings(), name), handle).atexit = False
 
 
 def make_current(device: Device) -> None:
-    """For this thread. It is the primary context, which torch, DALI, ONNX Runtime and TensorRT all use."""
+    """Bind this thread to the GPU's primary context, which torch, DALI, ONNX Runtime and TensorRT share."""
     call("cuInit", 0)
-    call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device.index)))
+    handle = call("cuDeviceGet", device.index)
+    context = call("cuDevicePrimaryCtxRetain", handle)
+    call("cuCtxSetCurrent", context)
 
 
 class Event:
@@ -56,7 +63,7 @@ class Event:
         release_with(self, "cuEventDestroy", self.handle)
 
     def synchronize(self) -> None:
-        """Returns at once if it was never recorded."""
+        """Wait for the event. This returns at once if it was never recorded."""
         call("cuEventSynchronize", self.handle)
 
     def seconds_since(self, start: "Event") -> float:
@@ -65,14 +72,14 @@ class Event:
 
 
 class Stream:
-    """Never destroyed, since torch and ONNX Runtime keep the handle of any stream that they were given."""
+    """A CUDA stream. It is never destroyed, because torch and ONNX Runtime keep its handle."""
 
     def __init__(self) -> None:
         self._stream = call("cuStreamCreate", _NON_BLOCKING)
         self.handle = int(self._stream)
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        """Between any two of device memory and pinned host memory."""
+        """Queue a copy of `size` bytes. Each address is in device memory or pinned host memory."""
         call("cuMemcpyAsync", destination, source, size, self._stream)
 
     def clear(self, address: int, size: int) -> None:
@@ -87,19 +94,19 @@ class Stream:
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self._stream)
 
-    def captured(self, enqueue: Callable[[], bool]) -> Callable[[], None] | None:
-        """A call that replays what `enqueue` queues, as one launch. None if a graph cannot hold that work."""
+    def capture_graph(self, enqueue: Callable[[], bool]) -> Callable[[], None] | None:
+        """Capture what `enqueue` queues as a CUDA graph. Returns a function that replays it, or None."""
         # Thread-local, so that a feed's threads may go on allocating.
         mode = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         call("cuStreamBeginCapture", self._stream, mode)
         try:
-            is_whole = enqueue()
+            was_enqueued = enqueue()
         finally:
             status, graph = bindings().cuStreamEndCapture(self._stream)
         if status.name != "CUDA_SUCCESS":
             return None
         try:
-            if not is_whole:
+            if not was_enqueued:
                 return None
             executable = call("cuGraphInstantiate", graph, 0)
         finally:

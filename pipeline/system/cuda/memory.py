@@ -30,27 +30,28 @@ class Allocator(Protocol):
 
 
 def allocator_for(device: Device) -> Allocator:
-    """torch's where torch is on the GPU already. Importing it for this would take seconds."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        return FromTorch(device)
-    return FromPycuda(device) if environment.version("pycuda") else FromDriver()
+    """Return torch's allocator if torch already uses the GPU, else pycuda's, else the driver's."""
+    torch = sys.modules.get("torch")  # importing it only for this would take seconds
+    if torch and torch.cuda.is_initialized():
+        return TorchAllocator(device)
+    return PycudaAllocator(device) if environment.version("pycuda") else DriverAllocator()
 
 
-class FromTorch:
+class TorchAllocator:
     name = "torch"
 
     def __init__(self, device: Device) -> None:
-        self._place = f"cuda:{device.index}"
+        self._device = f"cuda:{device.index}"
 
     def allocate(self, size: int) -> Buffer:
         import torch
 
-        tensor = torch.empty(size, dtype=torch.uint8, device=self._place)
-        torch.cuda.synchronize(self._place)  # a cached block may still be in use on torch's own stream
+        tensor = torch.empty(size, dtype=torch.uint8, device=self._device)
+        torch.cuda.synchronize(self._device)  # a cached block may still be in use on torch's own stream
         return Buffer(tensor.data_ptr(), size, tensor)
 
 
-class FromPycuda:
+class PycudaAllocator:
     name = "pycuda"
 
     def __init__(self, device: Device) -> None:
@@ -59,7 +60,7 @@ class FromPycuda:
         pycuda.init()
         # pycuda.autoinit would make a context of its own, whose memory DALI could not share.
         pycuda.Device(device.index).retain_primary_context().push()
-        atexit.register(pycuda.Context.pop)  # it aborts at exit if one is left
+        atexit.register(pycuda.Context.pop)  # pycuda aborts at exit if a context is still pushed
         self._pycuda = pycuda
 
     def allocate(self, size: int) -> Buffer:
@@ -67,7 +68,7 @@ class FromPycuda:
         return Buffer(int(allocation), size, allocation)
 
 
-class FromDriver:
+class DriverAllocator:
     name = "driver"
 
     def allocate(self, size: int) -> Buffer:
@@ -78,7 +79,7 @@ class FromDriver:
 
 
 def pinned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    """Host memory that the GPU can copy from and to while the CPU goes on."""
+    """Allocate an array in page-locked host memory, which asynchronous copies need."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     address = int(driver.call("cuMemHostAlloc", size, 0))
     memory = (ctypes.c_byte * size).from_address(address)
