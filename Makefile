@@ -9,14 +9,14 @@ TRITON_SCHEMA := .venv/triton
 # With no virtual environment, test-gpu takes the machine's own Python, and installs nothing.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint test-slow test-install test-gpu bench bench-training
+.PHONY: demo test lint keywords test-slow test-install test-gpu bench bench-training
 
 demo: $(INSTALLED)
 	$(BIN)/pipe run
 
 # Two at a time, since most tests wait on one core for imports. Idle OpenMP threads must then not spin.
 test: lint $(LAVAPIPE) $(TRITON_SCHEMA)
-	@$(BIN)/python -m compileall -q pipeline stages
+	@$(BIN)/python -m compileall -q pipe_classifier pipeline stages
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
@@ -24,6 +24,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# The types of the Python API's keywords, from the declared options.
+keywords: $(INSTALLED)
+	$(BIN)/python -m stages.api.generate_keywords
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
@@ -54,5 +58,5 @@ $(INSTALLED): pyproject.toml
 	@extra=$(TENSORRT_EXTRA) && set -x && \
 		$(PYTHON) -m venv .venv && \
 		$(BIN)/python -m pip install --editable ".[dev,openvino$${extra:+,$$extra}]"
-	@$(BIN)/python -m compileall -q pipeline stages
+	@$(BIN)/python -m compileall -q pipe_classifier pipeline stages
 	@touch $@

@@ -1,6 +1,6 @@
-"""The Python API, which docs/python.md describes. Only the names in `__all__` are public.
+"""One module or folder for each command of `pipe`, each with a plain function that returns a result.
 
-Beside it is one module for each command of `pipe`, each a plain function that returns a result.
+The names in `__all__` are the Python API, which users import from `pipe_classifier`. All else is private.
 """
 
 import importlib

@@ -6,18 +6,27 @@ from pathlib import Path
 from typing import TypeVar
 
 from pipeline import events
+from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for
 from pipeline.data.sources import DIGITS, open_data
-from pipeline.errors import PipeError, attempt, most_severe
+from pipeline.errors import BadInput, PipeError, attempt, most_severe
 from pipeline.results.result_files import Stored
 from pipeline.results.tuning import Tuning
-from stages import bench, report, tune
+from stages import bench, load, report, train, tune
 from stages.common.artifacts import Artifact, budget_error
 from stages.common.context import Context
+from stages.common.declarations import OptionValues, options_of
 from stages.common.options import DataOptions, RowFilter, RunOptions, Timing, TuneOptions
 from stages.train import TrainOptions
 
 T = TypeVar("T")
+
+_TRAIN_OPTIONS = options_of(TrainOptions)
+_LOAD_OPTIONS = options_of(load.LoadOptions)
+# The benchmark's options are left out: `training_for` decides which of them also apply to training.
+TRAINING_OPTIONS = _TRAIN_OPTIONS - options_of(DataOptions, RunOptions)
+_ONLY_TO_TRAIN = TRAINING_OPTIONS - _LOAD_OPTIONS
+_ONLY_TO_LOAD = _LOAD_OPTIONS - _TRAIN_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -69,25 +78,43 @@ def _tune(
     return None, failure if tune_options.max_latency_ms else None
 
 
+def train_or_load(source: str | None, bundle: Path | None, values: OptionValues) -> Bundle | None:
+    """Return the bundle to start from. It is trained if no model is named, or with --resume.
+
+    Under torchrun, only rank 0 gets the trained bundle.
+    """
+    if source and bundle:
+        raise BadInput(f"Both {source} and --bundle {bundle} are named. Name one.")
+    model = Path(source) if source else bundle
+    if model and not values.get("resume"):
+        values.reject(_ONLY_TO_TRAIN, "only when pipe trains")
+        return load.open_or_load(source or str(model), values.build(load.LoadOptions), is_bundle=bool(bundle))
+
+    values.reject(_ONLY_TO_LOAD, "only to a model that is loaded")
+    training = values.only(TRAINING_OPTIONS).build(TrainOptions, resume_from=model)
+    return train.train(training_for(training, values.build(DataOptions), values.build(RunOptions)))
+
+
 def training_for(training: TrainOptions, data: DataOptions, running: RunOptions) -> TrainOptions:
-    """One value of a flag governs the training too, and a list only the benchmark."""
-
-    def single(values: Sequence[T]) -> T | None:
-        return values[0] if len(values) == 1 else None
-
+    """Apply the benchmark's options to the training. A single value applies to both, and a list does not."""
     if data.split and data.data is None and not training.resume:
-        open_data(DIGITS).split(data.split)  # a slip is answered before the training
-    size = single([size for size in running.batch_sizes if size > 1])
+        open_data(DIGITS).split(data.split)  # an unknown split fails now, not after the training
+    batch_size = _single([size for size in running.batch_sizes if size > 1])
+    chosen = training.chosen | {"batch_size": batch_size} if batch_size else training.chosen
     devices = [name for kind in ("cuda", "cpu") for name in running.devices if name.startswith(kind)]
     return replace(
         training,
         data=data.data,
         limit=data.limit,
-        feed=single(data.feeds),
+        feed=_single(data.feeds),
         workers=data.workers,
         skip_bad=data.skip_bad,
-        chosen=training.chosen | ({"batch_size": size} if size else {}),
-        device=next(iter(devices), None),
-        threads=single(running.threads),
+        chosen=chosen,
+        device=devices[0] if devices else None,
+        threads=_single(running.threads),
         keeps_finished=True,
     )
+
+
+def _single(values: Sequence[T]) -> T | None:
+    return values[0] if len(values) == 1 else None

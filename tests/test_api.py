@@ -1,32 +1,27 @@
 """The Python API, through its public names alone."""
 
 import copy
-import inspect
 import io
 import logging
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import typer
 from PIL import Image
 from torch import nn
 
+import pipe_classifier
 import pipeline
 import stages
 from pipeline import BadInput, CheckFailed
 from pipeline.bundle.store import Bundle
 from pipeline.engines.tensorrt import library as tensorrt_library
-from pipeline.training.settings import TrainSettings
 from stages import Classifier
-from stages.api import keywords
-from stages.cli.app import app_for
 from tests.helpers import ROOT, colour_folders, digit_files, examples, photo, pipe
 
 
@@ -58,13 +53,10 @@ def test_the_examples_of_the_docs_run_and_use_every_public_name(tmp_path):
     assert found["prediction"].label == "red"
     assert min(row.top1 for row in found["result"].rows) > 0.9
     functions = [name for name in stages.__all__ if name.islower()]
-    assert [name for name in functions if f"stages.{name}(" not in "".join(blocks)] == []
+    assert [name for name in functions if f"pc.{name}(" not in "".join(blocks)] == []
     page = (ROOT / "docs/python.md").read_text("utf-8")
     assert [
-        name
-        for package in (stages, pipeline)
-        for name in package.__all__
-        if name not in page or not getattr(package, name)
+        name for name in pipe_classifier.__all__ if name not in page or not getattr(pipe_classifier, name)
     ] == []
 
 
@@ -157,8 +149,10 @@ def test_each_image_is_read_before_an_iterator_moves_on(digits, tmp_path):
 
 def test_a_classifier_imports_no_torch_and_prints_nothing(digits, tmp_path):
     digit_files(tmp_path)
-    code = "print(stages.Classifier.open('digits').predict('7.png')[0].label, 'torch' in sys.modules)"
-    command = [sys.executable, "-c", f"import stages, sys; {code}"]
+    code = (
+        "print(pipe_classifier.Classifier.open('digits').predict('7.png')[0].label, 'torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", f"import pipe_classifier, sys; {code}"]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("7 False\n", "")
 
@@ -222,10 +216,10 @@ def test_a_slip_is_refused_by_name(digits):
 @pytest.mark.parametrize(
     ("slip", "message"),
     [
-        ({"labels": {0: "cat", 1: "dog", 2: "owl"}}, "labels is a list in the model's order"),
-        ({"mean": {0.1, 0.2, 0.3}}, "mean is a list in the model's order"),
-        ({"cuda_graphs": "off"}, "cuda_graphs is True or False"),
-        ({"trust": "no"}, "trust is True or False"),
+        ({"labels": {0: "cat", 1: "dog", 2: "owl"}}, "labels must be a list in the model's order"),
+        ({"mean": {0.1, 0.2, 0.3}}, "mean must be a list in the model's order"),
+        ({"cuda_graphs": "off"}, "cuda_graphs must be True or False"),
+        ({"trust": "no"}, "trust must be True or False"),
     ],
 )
 def test_a_value_that_would_be_misread_is_refused(slip, message):
@@ -233,22 +227,16 @@ def test_a_value_that_would_be_misread_is_refused(slip, message):
         stages.benchmark(small_net(), **slip)
 
 
-@pytest.mark.parametrize(
-    ("command", "function", "kind"),
-    [
-        ("load", stages.load_model, keywords.Loading),
-        ("train", stages.train_model, keywords.Training),
-        ("export", stages.export_onnx, keywords.Exporting),
-        ("build", stages.build_engines, keywords.Building),
-        ("tune", stages.tune_settings, keywords.Running),
-        ("bench", stages.benchmark, keywords.Running),
-        ("eval", stages.evaluate, keywords.Running),
-        ("pack", stages.pack_model, keywords.Packing),
-    ],
-)
-def test_each_flag_is_a_keyword(command, function, kind):
-    parameters = typer.main.get_command(app_for(command)).commands[command].params
-    flags = {each.opts[0][2:].replace("-", "_") for each in parameters if each.opts[0].startswith("--")}
-    only_in_a_terminal = {"json", "debug", "bundle", "save", "config", "log_every"}
-    assert flags - only_in_a_terminal <= {*kind.__optional_keys__, *inspect.signature(function).parameters}
-    assert {each.name for each in fields(TrainSettings)} <= keywords.Training.__optional_keys__
+def test_the_released_packages_have_the_same_names():
+    assert set(pipe_classifier.__all__) == {*stages.__all__, *pipeline.__all__, "__version__"}
+    assert pipe_classifier.__version__ == pipeline.__version__
+    for package in (stages, pipeline):
+        for name in package.__all__:
+            assert getattr(pipe_classifier, name) is getattr(package, name)
+
+
+def test_a_classifier_that_may_not_build_says_what_is_missing(digits):
+    assert Classifier.open(digits.path, engine="ORT", build=False).engine == "ort"
+    (digits.path / "onnx/fp32.onnx").unlink()
+    with pytest.raises(pipe_classifier.Unavailable, match="pipe export"):
+        Classifier.open(digits.path, build=False)

@@ -13,7 +13,7 @@ import pipeline
 from pipeline.data.sources import open_data
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.system import environment
-from stages.cli import commands
+from stages.cli import registry as command_registry
 from stages.listing import listing
 from tests.helpers import interrupt, needs_no_gpu, needs_tensorrt, pipe
 
@@ -71,7 +71,7 @@ def test_the_stages_follow_one_another_with_no_arguments(tmp_path):
         assert len(line) <= 80
 
 
-@pytest.mark.parametrize("command", commands.BY_NAME)
+@pytest.mark.parametrize("command", command_registry.NAMES)
 def test_help_has_an_example_and_imports_nothing_heavy(command, tmp_path):
     done = pipe(command, "--help", cwd=tmp_path, python_flags=["-X", "importtime"])
     assert f"Example: pipe {command}" in done.stdout
@@ -119,7 +119,7 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("tune --max-latency nan", "milliseconds"),
         ("bench digits --tuned --engine ort", "as it is"),
         ("predict artifacts --save labels.xlsx", ".jsonl or .csv"),
-        ("predict artifacts --format csv", "both want standard output"),
+        ("predict artifacts --format csv", "both write to standard output"),
         ("pack --target docker", "standalone, triton"),
         ("pack --engine torch", "takes --engine ort or openvino"),
         ("pack --with-plan", "only with --target triton"),
@@ -146,7 +146,7 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("train --momentum nan", "--momentum"),
         ("train --optimizer lion", "sgd, adam, adamw"),
         ("train --augment mixup", "pad-crop"),
-        ("train --augment none,mirror", "stands alone"),
+        ("train --augment none,mirror", "none cannot be combined with other augmentations"),
         ("train --schedule cosine --step-every 3", "--schedule step"),
         ("train --freeze -1", "or all"),
         ("train --model-arg shortcut", "NAME=VALUE"),

@@ -2,22 +2,21 @@ import json
 from pathlib import Path
 
 import pytest
-import typer
 
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.training import schedule
 from pipeline.training.settings import TrainSettings
-from stages.cli import config, flags
-from stages.cli.app import app_for
+from stages.cli import config, registry
+from stages.common.options import MODEL_ARG
 from tests.helpers import ROOT, outcome, pipe
 
-PARAMETERS = typer.main.get_command(app_for("")).commands["train"].params
+OPTIONS = registry.load("train").options
 
 
 def flags_of(tmp_path, content):
     (tmp_path / "run.toml").write_bytes(content.encode() if isinstance(content, str) else content)
-    return config.expand([f"--config={tmp_path / 'run.toml'}"], PARAMETERS)[:-1]
+    return config.expand([f"--config={tmp_path / 'run.toml'}"], OPTIONS)[:-1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -47,7 +46,7 @@ def test_entries_become_flags(tmp_path, encoding):
         ("arch = resnet18", "line 1"),
         ("[optimiser]\nlr = 3", r"table \[optimiser\]"),
         ("epochs 3\nlr = 1", "line 1"),
-        pytest.param("#" * 1_000_001, "such a file may have 1", id="huge"),
+        pytest.param("#" * 1_000_001, "the limit for such a file is 1 MB", id="huge"),
         ("balance = 'no'", "true or false"),
         ("epochs = true", "takes a value"),
         ("batch-size = 8\nbatch_size = 16", "twice"),
@@ -69,7 +68,7 @@ def test_a_faulty_file_is_explained(tmp_path, text, message):
 )
 def test_a_typed_schedule_displaces_the_files(tmp_path, typed, left):
     everything = flags_of(tmp_path, 'schedule = "step"\nstep-at = [1, 2]\nstep-factor = 0.5')
-    assert config.expand(["--config", str(tmp_path / "run.toml"), typed], PARAMETERS)[:-3] == (
+    assert config.expand(["--config", str(tmp_path / "run.toml"), typed], OPTIONS)[:-3] == (
         left or everything
     )
 
@@ -89,7 +88,7 @@ def test_a_config_reads_the_same_as_windows_saves_it(tmp_path, text):
 def test_model_args_are_literals_or_words():
     pairs = ["a=1", "b=0.5", "c=true", "d=None", "e=(1, 2)", "f=avg", "g='7'", "h=x=y", "a=2"]
     expected = {"a": 2, "b": 0.5, "c": True, "d": None, "e": [1, 2], "f": "avg", "g": "7", "h": "x=y"}
-    assert json.dumps(flags.model_args(pairs)) == json.dumps(expected)
+    assert json.dumps(MODEL_ARG.kind.from_python("model_arg", pairs)) == json.dumps(expected)
 
 
 def test_typed_flags_win_and_the_bundles_own_file_repeats_the_run(tmp_path):

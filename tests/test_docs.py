@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from stages.cli import commands
+from stages.cli import registry
 from stages.cli.app import app_for
 from tests.helpers import ROOT, Finished, examples, started
 
@@ -69,7 +69,7 @@ def test_every_link_leads_somewhere(page):
 def test_every_page_and_command_is_listed():
     readme, listed = ((ROOT / page).read_text("utf-8") for page in ("README.md", "docs/commands.md"))
     assert [page for page in PAGES[1:] if f"({page})" not in readme] == []
-    assert [name for name in commands.BY_NAME if not re.search(rf"`pipe {name}[` ]", listed)] == []
+    assert [name for name in registry.NAMES if not re.search(rf"`pipe {name}[` ]", listed)] == []
 
 
 @pytest.fixture
@@ -95,10 +95,10 @@ def test_the_walk(photos):
 def test_the_readme(photos, real_data):
     import torch
 
-    from pipeline.models.zoo import registry
+    from pipeline.models.zoo import registry as zoo
 
     shutil.copytree(real_data / "imagenet/train", photos / "imagenet")
-    torch.save(registry.build(registry.describe("resnet18", 3)[0]).state_dict(), photos / "best.pth")
+    torch.save(zoo.build(zoo.describe("resnet18", 3)[0]).state_dict(), photos / "best.pth")
     said = follow("README.md", photos)
     assert len(said) == sum(words[:1] == ["pipe"] for words in lines_of("README.md")) > 5
     assert all("Ship " in done.stdout for arguments, done in said if arguments[0] == "run")

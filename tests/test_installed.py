@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -111,6 +112,12 @@ def test_from_a_wheel_to_a_pack_that_runs_on_its_requirements_alone(scripts, pro
     for answer, wanted in zip(map(json.loads, lines), expected, strict=True):
         best = wanted["top"][0]
         assert answer["top"][0] == best | {"probability": pytest.approx(best["probability"], abs=1e-3)}
+
+
+def test_the_wheel_has_the_typed_python_api(scripts, tmp_path):
+    code = "import pipe_classifier as pc; pc.Classifier; print(pc.__path__[0])"
+    folder = run(scripts / "python", "-c", code, cwd=tmp_path).stdout.strip()
+    assert (Path(folder) / "py.typed").is_file()
 
 
 def test_from_a_git_url(scripts, repository, project):

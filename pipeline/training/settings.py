@@ -1,4 +1,4 @@
-"""What decides the weights that a run reaches. Each field is a flag of `pipe train`."""
+"""A training run's hyperparameters. Bundles store these field names. Each is a flag of `pipe train`."""
 
 import math
 from dataclasses import dataclass
@@ -11,24 +11,27 @@ OPTIMIZERS = ("sgd", "adam", "adamw")
 SCHEDULES = ("one-cycle", "cosine", "step")
 PRECISIONS = ("fp32", "bf16", "fp16")
 ALL = "all"
+FINE_TUNING_EPOCHS = 20
+WEIGHT_DECAY = {"sgd": 5e-4, "adam": 0.0, "adamw": 0.05}
+"""The default for each optimizer."""
 _HIGHEST_LR = 1e30  # any more overflows float32
-_MOST = 10**6
+_UPPER_BOUND = 10**6
 
 
 @dataclass(frozen=True)
 class TrainSettings:
     epochs: int = 30
     patience: int = 0
-    """Stop after this many epochs with no gain. 0 never stops early."""
+    """Stop after this many epochs with no improvement. 0 never stops early."""
     batch_size: int = 128
-    """Over all ranks, in one forward pass."""
+    """Images in one forward pass, in total over all ranks."""
     accumulate: int = 1
     optimizer: str = "sgd"
     lr: float = 0.2
-    """The peak of the schedule."""
+    """The peak learning rate of the schedule."""
     momentum: float = 0.9
     nesterov: bool = True
-    weight_decay: float = 5e-4
+    weight_decay: float = WEIGHT_DECAY["sgd"]
     schedule: str = "one-cycle"
     warmup_epochs: float = 0.0
     step_every: int | None = None
@@ -37,11 +40,11 @@ class TrainSettings:
     label_smoothing: float = 0.1
     augment: tuple[str, ...] = ()
     settle_epochs: int = 0
-    """The last epochs, which have no pad-crop or cutout, and so see images as inference will."""
+    """How many final epochs have no pad-crop or cutout, and so see images as inference will."""
     balance: bool = False
     freeze: int | str = 0
     freeze_bn: bool = False
-    """Whether every batch norm keeps the statistics that it came with."""
+    """Whether every batch norm keeps its pretrained running statistics."""
     precision: str = "fp32"
     seed: int = 0
     deterministic: bool = False
@@ -50,39 +53,50 @@ class TrainSettings:
         require_choice("--optimizer", self.optimizer, OPTIMIZERS)
         require_choice("--schedule", self.schedule, SCHEDULES)
         require_choice("training --precision", self.precision, PRECISIONS)
-        require_range("--epochs", self.epochs, 1, _MOST)
+        require_range("--epochs", self.epochs, 1, _UPPER_BOUND)
         require_range("--patience", self.patience, 0)
         require_range("--settle-epochs", self.settle_epochs, 0)
-        require_range("--batch-size", self.batch_size, 2, _MOST)
-        require_range("--accumulate", self.accumulate, 1, _MOST)
+        require_range("--batch-size", self.batch_size, 2, _UPPER_BOUND)
+        require_range("--accumulate", self.accumulate, 1, _UPPER_BOUND)
         require_range("--seed", self.seed, 0, 2**63 - 1)
         require_range("--step-every", self.step_every, 1)
         for epoch in self.step_at:
             require_range("--step-at", epoch, 1)
-        for flag, value, holds, wanted in (
+        self._check_real_numbers()
+        if self.step_every and self.step_at:
+            raise BadInput("--step-every and --step-at both say when the learning rate drops. Give one.")
+        if self.freeze != ALL and not (isinstance(self.freeze, int) and self.freeze >= 0):
+            raise BadInput(f"--freeze takes a number of blocks, or all, not '{self.freeze}'.")
+        self._check_augmentations()
+
+    def _check_real_numbers(self) -> None:
+        for flag, value, is_valid, expected in (
             ("--lr", self.lr, 0 < self.lr <= _HIGHEST_LR, "above zero, such as 0.1"),
             ("--momentum", self.momentum, 0 <= self.momentum < 1, "from 0 to under 1"),
-            ("--weight-decay", self.weight_decay, 0 <= self.weight_decay <= _MOST, "such as 0 or 5e-4"),
+            (
+                "--weight-decay",
+                self.weight_decay,
+                0 <= self.weight_decay <= _UPPER_BOUND,
+                "such as 0 or 5e-4",
+            ),
             ("--warmup-epochs", self.warmup_epochs, 0 <= self.warmup_epochs < math.inf, "of 0 or more"),
             ("--step-factor", self.step_factor, 0 < self.step_factor <= 1, "above 0 and up to 1"),
             ("--label-smoothing", self.label_smoothing, 0 <= self.label_smoothing < 1, "from 0 to under 1"),
         ):
-            if not holds:
-                raise BadInput(f"{flag} takes a number {wanted}, not {value:g}.")
-        if self.step_every and self.step_at:
-            raise BadInput("--step-every and --step-at both say when the rate falls. Give one.")
-        if self.freeze != ALL and not (isinstance(self.freeze, int) and self.freeze >= 0):
-            raise BadInput(f"--freeze takes a number of blocks, or all, not '{self.freeze}'.")
+            if not is_valid:
+                raise BadInput(f"{flag} takes a number {expected}, not {value:g}.")
+
+    def _check_augmentations(self) -> None:
         for kind in self.augment:
             require_choice("--augment", kind, (*augmentation.KINDS, augmentation.NONE))
         if augmentation.NONE in self.augment:
-            raise BadInput("--augment none stands alone. Leave it out, or leave out the others.")
+            raise BadInput("--augment none cannot be combined with other augmentations. Remove it or them.")
         if {augmentation.PAD_CROP, augmentation.RESIZED_CROP} <= set(self.augment):
             raise BadInput("--augment has two kinds of crop. Choose pad-crop or resized-crop.")
 
     @classmethod
     def among(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Those of a stored document's fields that are settings."""
+        """Return the entries of a stored document that are settings, with lists as tuples."""
         known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
         return {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
 

@@ -1,4 +1,4 @@
-"""What the command line is to a person, for a program: keywords for flags, and `logging` for notes."""
+"""What every call of the API shares: notes go to `logging`, and known failures become PipeErrors."""
 
 import logging
 from collections.abc import Iterator
@@ -11,14 +11,15 @@ _LOG = logging.getLogger("pipe")
 
 
 @contextmanager
-def public() -> Iterator[None]:
-    """Around each call from outside."""
+def api_call() -> Iterator[None]:
+    """Wrap a call from the user's program, as a decorator or in a `with` statement."""
     try:
         with events.listening(_log):
             yield
     except Exception as error:
-        if (known := to_pipe_error(error)) and known is not error:
-            raise known from error
+        pipe_error = to_pipe_error(error)
+        if pipe_error and pipe_error is not error:
+            raise pipe_error from error
         raise
 
 

@@ -20,43 +20,47 @@ from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, reject_flags, require_range
 from pipeline.feeds.base import Batch
 from pipeline.feeds.pillow import fit
-from pipeline.images import reading as pictures
+from pipeline.images import reading
 from pipeline.images.preprocessing import UINT8, Floats, Pixels
 from pipeline.images.reading import UnreadableImage
 from pipeline.measure.accuracy import require_finite
 from pipeline.runtime.predictions import Prediction, top_classes
 from pipeline.system.devices import CPU
-from stages.api.boundary import public
-from stages.api.keywords import Keywords, Place, Running
+from stages.api.boundary import api_call
+from stages.api.keywords import StrPath
 from stages.common import tunings
 from stages.common.context import Context
-from stages.common.options import TuneOptions
+from stages.common.declarations import options_of
+from stages.common.options import RunOptions, TuneOptions
 
 T = TypeVar("T")
-Picture = Place | bytes | bytearray | memoryview | Image.Image | NDArray[np.uint8]
+ImageInput = StrPath | bytes | bytearray | memoryview | Image.Image | NDArray[np.uint8]
 """A file's path or content, a Pillow image, or RGB bytes as height x width x 3 (or grey, or RGBA)."""
 
 _CHANNELS = (1, 3, 4)
-_LOADING = threading.Lock()  # Pillow reads a file on first use, and not safely from two threads
+_PILLOW_LOAD_LOCK = threading.Lock()  # Pillow loads a file lazily, which is not thread-safe
 
 
 class Classifier:
-    """Any number of threads may share one. Each decodes its own images, and they take turns on the engine."""
+    """A thread-safe classifier. Each thread decodes its own images, and waits for a free engine stream."""
 
     def __init__(self, bundle: Bundle, config: RunConfig, artifact: Path) -> None:
         """Use `Classifier.open`."""
-        self._bundle, self._config = bundle, config
+        self._bundle = bundle
+        self._config = config
         self.labels = tuple(map(bundle.label, range(bundle.manifest.architecture.classes)))
-        self.engine, self.device, self.precision = config.engine, str(config.device), config.precision
-        self._turns = threading.Semaphore(config.streams)
+        self.engine = config.engine
+        self.device = str(config.device)
+        self.precision = config.precision
+        self._free_streams = threading.Semaphore(config.streams)
         # A GPU's context is bound to the thread that opened it.
-        self._owner = None if config.device == CPU else ThreadPoolExecutor(1)
-        self._streams = self._in_turn(lambda: Streams(config, bundle, artifact))
+        self._device_thread = None if config.device == CPU else ThreadPoolExecutor(1)
+        self._streams = self._run_on_engine(lambda: Streams(config, bundle, artifact))
 
     @classmethod
     def open(
         cls,
-        bundle: Place,
+        bundle: StrPath,
         *,
         engine: str | None = None,
         device: str | None = None,
@@ -72,25 +76,33 @@ class Classifier:
 
         A file that the bundle lacks is made first. With `build=False` that raises Unavailable instead.
         """
-        named = {"engine": engine, "device": device, "precision": precision}
-        counts = {"batch_size": batch_size, "threads": threads, "streams": streams}
-        with public():
+        run_keywords = {
+            "engine": engine,
+            "device": device,
+            "precision": precision,
+            "batch_size": batch_size,
+            "threads": threads,
+            "streams": streams,
+        }
+        with api_call():
             context = Context(workspace.open_bundle(Path(bundle)), may_build=build)
+            values = options_of(RunOptions, TuneOptions).parse({**run_keywords, "objective": objective})
             if tuned:
-                reject_flags("only without tuned=True", **named, **counts)
-                if not (found := tunings.for_inference(context, TuneOptions(objective).objective)):
+                reject_flags("only without tuned=True", **run_keywords)
+                tuning = tunings.for_inference(context, values.build(TuneOptions).objective)
+                if not tuning:
                     raise BadInput(
-                        f"{bundle} has no tuning that holds on this machine. Run `pipe tune` here."
+                        f"{bundle} has no tuning that is valid on this machine. Run `pipe tune` here."
                     )
-                config = found.config
+                config = tuning.config
             else:
                 reject_flags("only with tuned=True", objective=objective)
-                config = Keywords(Running, {**named, **counts}).running().config()
+                config = values.build(RunOptions).config()
             require_supported(config)
             return cls(context.bundle, config, context.artifacts.for_config(config).path)
 
-    def predict(self, images: Picture | Iterable[Picture], top: int = 5) -> list[Prediction]:
-        """One prediction for each image, in order. Raises BadInput if one cannot be read."""
+    def predict(self, images: ImageInput | Iterable[ImageInput], top: int = 5) -> list[Prediction]:
+        """Return one prediction for each image, in order. Raises BadInput if one cannot be read."""
         require_range("top", top, 1)
         return [
             Prediction(name, top_classes(self._bundle, row, top))
@@ -98,63 +110,78 @@ class Classifier:
             for name, row in zip(names, logits, strict=True)
         ]
 
-    def logits(self, images: Picture | Iterable[Picture]) -> Floats:
-        """A row for each image, with a column for each of `labels`."""
-        none = np.empty((0, len(self.labels)), np.float32)
-        return np.concatenate([none, *(logits for _, logits in self._batches(images))])
+    def logits(self, images: ImageInput | Iterable[ImageInput]) -> Floats:
+        """Return a row for each image, with a column for each of `labels`."""
+        empty = np.empty((0, len(self.labels)), np.float32)
+        return np.concatenate([empty, *(logits for _, logits in self._batches(images))])
 
-    def _batches(self, images: Picture | Iterable[Picture]) -> Iterable[tuple[list[str], Floats]]:
-        prepared = starmap(self._prepare, enumerate(_several(images)))
-        while part := list(islice(prepared, self._config.batch_size)):
-            yield [name for name, _ in part], self._infer(np.stack([pixels for _, pixels in part]))
+    def _batches(self, images: ImageInput | Iterable[ImageInput]) -> Iterable[tuple[list[str], Floats]]:
+        prepared = starmap(self._prepare, enumerate(_as_iterable(images)))
+        while batch := list(islice(prepared, self._config.batch_size)):
+            yield [name for name, _ in batch], self._infer(np.stack([pixels for _, pixels in batch]))
 
-    def _prepare(self, place: int, image: Any) -> tuple[str, Pixels]:
-        """Before the next is asked for, since an iterator may close this one or draw over it."""
-        name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"images[{place}]"
+    def _prepare(self, index: int, image: Any) -> tuple[str, Pixels]:
+        """Decode and resize an image now, because an iterator may close or overwrite it when it advances."""
+        name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"images[{index}]"
         return name, fit(_read(image, name), self._bundle.preprocess)
 
-    def _infer(self, fitted: Pixels) -> Floats:
-        images = fitted if self._config.input_type == UINT8 else self._bundle.preprocess.normalize(fitted)
-        with public():
-            logits = self._in_turn(lambda: self._streams.logits([Batch(images, np.arange(len(images)))]))
+    def _infer(self, pixels: Pixels) -> Floats:
+        images = pixels if self._config.input_type == UINT8 else self._bundle.preprocess.normalize(pixels)
+        with api_call():
+            logits = self._run_on_engine(
+                lambda: self._streams.logits([Batch(images, np.arange(len(images)))])
+            )
         require_finite(logits)
         return logits
 
-    def _in_turn(self, work: Callable[[], T]) -> T:
-        with self._turns:
-            return self._owner.submit(work).result() if self._owner else work()
+    def _run_on_engine(self, work: Callable[[], T]) -> T:
+        with self._free_streams:
+            return self._device_thread.submit(work).result() if self._device_thread else work()
 
 
-def _several(images: Any) -> Iterable[Any]:
+def _as_iterable(images: Any) -> Iterable[Any]:
+    """Return the images of a batch or a collection, or a single image in a list."""
     if hasattr(images, "ndim"):
-        return images if images.ndim in (1, 4) and not _is_content(images) else [images]
-    is_one = isinstance(images, str | os.PathLike | bytes | bytearray | Image.Image)
-    return images if isinstance(images, Iterable) and not is_one and not hasattr(images, "read") else [images]
+        is_batch = images.ndim in (1, 4) and not _is_encoded(images)
+        return images if is_batch else [images]
+    is_single = isinstance(images, str | os.PathLike | bytes | bytearray | Image.Image) or hasattr(
+        images, "read"
+    )
+    return images if isinstance(images, Iterable) and not is_single else [images]
 
 
-def _is_content(image: Any) -> bool:
-    is_flat = isinstance(image, np.ndarray) and image.ndim == 1 and image.dtype == np.uint8
-    return is_flat or isinstance(image, bytes | bytearray | memoryview)
+def _is_encoded(image: Any) -> bool:
+    """Return whether this is the content of an image file."""
+    is_byte_vector = isinstance(image, np.ndarray) and image.ndim == 1 and image.dtype == np.uint8
+    return is_byte_vector or isinstance(image, bytes | bytearray | memoryview)
 
 
 def _read(image: Any, name: str) -> Image.Image:
     try:
         if isinstance(image, str | os.PathLike):
-            return pictures.read_image(name)
-        if _is_content(image) or hasattr(image, "read"):
-            return pictures.decode_image(image.read() if hasattr(image, "read") else bytes(image), name)
+            return reading.read_image(name)
+        if hasattr(image, "read"):
+            return reading.decode_image(image.read(), name)
+        if _is_encoded(image):
+            return reading.decode_image(bytes(image), name)
         if isinstance(image, Image.Image):
-            with _LOADING:
-                return pictures.as_viewed(image, name)
+            with _PILLOW_LOAD_LOCK:
+                return reading.as_viewed(image, name)
     except UnreadableImage as error:
         raise BadInput(error.single_image_message) from error
+    return _from_array(image, name)
+
+
+def _from_array(image: Any, name: str) -> Image.Image:
     if not hasattr(image, "__array__"):
         raise BadInput(f"{name} is a {type(image).__name__}. Pass a path, bytes, a Pillow image or an array.")
     pixels = np.asarray(image)
-    is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)
-    if pixels.dtype != np.uint8 or not is_picture or not pixels.size:
+    has_image_shape = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)
+    if pixels.dtype != np.uint8 or not has_image_shape or not pixels.size:
         raise BadInput(
             f"{name} is {pixels.dtype} of shape {pixels.shape}. Pass RGB as uint8 of shape (height, width, "
-            "3), and leave the normalising to pipe."
+            "3), without normalizing it."
         )
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).convert("RGB")
+    if pixels.shape[2:] == (1,):
+        pixels = pixels[..., 0]
+    return Image.fromarray(pixels).convert("RGB")

@@ -1,10 +1,12 @@
 """The options of `pipe bench-train`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.feeds.registry import FEEDS
-from stages.common.options import Timing
+from stages.common.declarations import Group, option, section, shared
+from stages.common.option_kinds import INTEGER, SWITCH, ListOf, Word
+from stages.common.options import FEED, Timing
 
 PRELOADED = "preloaded"
 NHWC, NCHW = LAYOUTS = ("nhwc", "nchw")
@@ -12,16 +14,27 @@ NHWC, NCHW = LAYOUTS = ("nhwc", "nchw")
 
 @dataclass(frozen=True)
 class Trials:
-    """Each feed with each layout is a row."""
+    """What to time. Each combination of a feed and a layout is a row."""
 
-    feeds: tuple[str, ...] = ()
-    """With none, the one that `pipe train` would choose."""
-    layouts: tuple[str, ...] = (NHWC,)
-    forward_only: bool = False
-    timing: Timing = field(default_factory=Timing)
-    epochs: int | None = None
-    """Whole passes, in place of a number of steps."""
-    test_pass: bool = False
+    feeds: tuple[str, ...] = shared(
+        FEED, choices=lambda: (*FEEDS, PRELOADED), shown_default="the one that `pipe train` would use"
+    )
+    layouts: tuple[str, ...] = option(
+        ListOf(Word({"": NHWC})),
+        "The memory format. `pipe train` uses nhwc (channels last).",
+        Group.RUNTIME,
+        name="layout",
+        default=(NHWC,),
+        choices=LAYOUTS,
+    )
+    forward_only: bool = option(
+        SWITCH, "Skip the backward pass and the optimizer step.", Group.TIMING, default=False
+    )
+    timing: Timing = section(Timing)
+    epochs: int | None = option(INTEGER, "Time N whole epochs instead of a number of steps.", Group.TIMING)
+    test_pass: bool = option(
+        SWITCH, "Also time a pass over the validation images.", Group.TIMING, default=False
+    )
 
     def __post_init__(self) -> None:
         for feed in self.feeds:
@@ -30,4 +43,4 @@ class Trials:
             require_choice("--layout", layout, LAYOUTS)
         require_range("--epochs", self.epochs, 1, 1000)
         if self.epochs and (self.timing.iterations or self.timing.rounds):
-            raise BadInput("--epochs times whole passes, a round each. Leave out --iterations and --rounds.")
+            raise BadInput("--epochs times whole epochs, one per round. Leave out --iterations and --rounds.")

@@ -1,13 +1,5 @@
 """The command line: it parses arguments and prints, and leaves the work to the stages."""
 
-import gc
-import sys
-from typing import NoReturn
+from stages.cli.entry import main
 
-
-def main() -> NoReturn:
-    from stages.cli.app import invoke
-
-    status = invoke(sys.argv[1:])
-    gc.freeze()  # or the exit spends a quarter of a second collecting the libraries' modules
-    sys.exit(status)
+__all__ = ["main"]

@@ -1,4 +1,6 @@
-"""What to type next."""
+"""Suggests the commands to run next."""
+
+from typing import NamedTuple
 
 from pipeline import formatting
 from pipeline.bundle.store import Bundle
@@ -6,43 +8,54 @@ from pipeline.data.sources import DIGITS
 from stages.cli.terminal import Terminal, short
 
 
+class _Suggestion(NamedTuple):
+    command: str
+    purpose: str
+
+
+_BEYOND_THE_DEMO = (
+    _Suggestion("pipe run --data my-photos", "train on your own data, with a folder for each class"),
+    _Suggestion("pipe run timm/resnet50.a1_in1k --data imagenet", "start from a published model"),
+)
+
+
 def next_steps(terminal: Terminal, bundle: Bundle, *, has_loss: bool = False) -> None:
+    """Print the suggestions. `has_loss` says whether a row lost accuracy."""
+    terminal.say()
+    terminal.say("Next:", "bold")
+    for suggestion in _suggestions(terminal.command, bundle, has_loss=has_loss):
+        terminal.say(f"  # {suggestion.purpose}", "dim")
+        terminal.say(f"  {suggestion.command}")
+
+
+def _suggestions(command: str, bundle: Bundle, *, has_loss: bool) -> list[_Suggestion]:
     path = formatting.command(short(bundle.path))
+    if bundle.manifest.architecture.is_autoencoder:
+        train = f"pipe train --arch patchvae --pretrained {path} --freeze all --data FOLDER"
+        return [_Suggestion(train, "train a classifier on its trunk")]
+
     data = "" if bundle.manifest.data else " --data FOLDER"
-    export = (f"pipe export {path}{data}", "write ONNX files")
-    bench = (f"pipe bench {path}{data}", "compare accuracy and speed")
-    predict = (f"pipe predict IMAGE --bundle {path}", "label your images")
-    tune = (f"pipe tune {path}{data}", "find the fastest setting here")
-    tuned = (f"pipe bench {path}{data} --tuned", "score it beside the reference")
-    pack = (f"pipe pack {path}", "write the files for production")
-    after = {
+    export = _Suggestion(f"pipe export {path}{data}", "write ONNX files")
+    bench = _Suggestion(f"pipe bench {path}{data}", "compare accuracy and speed")
+    predict = _Suggestion(f"pipe predict IMAGE --bundle {path}", "label your images")
+    tune = _Suggestion(f"pipe tune {path}{data}", "find the fastest configuration on this machine")
+    bench_tuned = _Suggestion(f"pipe bench {path}{data} --tuned", "compare it with the reference")
+    pack = _Suggestion(f"pipe pack {path}", "write the files for production")
+    report = _Suggestion(f"pipe report {path}", "write an HTML report")
+    explain = _Suggestion(f"pipe explain {path}{data}", "find where the accuracy was lost")
+    by_command = {
         "run": [predict, pack],
-        "bench": [predict, pack],
+        "bench": [report, predict, pack],
+        "eval": [report, predict],
         "train": [export],
         "load": [bench, predict],
         "export": [tune, bench],
         "build": [bench],
-        "tune": [tuned, predict],
+        "tune": [bench_tuned, predict],
     }
-    steps = after.get(terminal.command, [predict])
-    if bundle.manifest.architecture.is_autoencoder:
-        steps = [
-            (
-                f"pipe train --arch patchvae --pretrained {path} --freeze all --data FOLDER",
-                "put a classifier on its trunk",
-            )
-        ]
-    if terminal.command in ("bench", "eval"):
-        steps.insert(0, (f"pipe report {path}", "write this up as one HTML page"))
+    suggestions = by_command.get(command, [predict])
     if has_loss:
-        steps.insert(0, (f"pipe explain {path}{data}", "find where the accuracy went"))
-    if bundle.manifest.data == DIGITS and not bundle.manifest.architecture.is_autoencoder:
-        steps += [
-            ("pipe run --data my-photos", "train on your own data, with a folder for each class"),
-            ("pipe run timm/resnet50.a1_in1k --data imagenet", "start from a published model"),
-        ]
-    terminal.say()
-    terminal.say("Next:", "bold")
-    for command, purpose in steps:
-        terminal.say(f"  # {purpose}", "dim")
-        terminal.say(f"  {command}")
+        suggestions.insert(0, explain)
+    if bundle.manifest.data == DIGITS:
+        suggestions += _BEYOND_THE_DEMO
+    return suggestions

@@ -6,7 +6,7 @@ import sys
 import traceback
 from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,17 +16,19 @@ from pipeline.errors import BadInput, PipeError, Stopped, summarize, to_pipe_err
 from pipeline.images import reading
 from pipeline.system import plugins
 from pipeline.system.distributed import dist_info
-from stages.cli import commands, config, log
-from stages.cli.groups import expand_groups
+from stages.cli import config, log, parser, registry
 from stages.cli.terminal import Terminal
 
 INTERRUPTED = Stopped.exit_status
-_LED = ("train", "pretrain", "bench-train", "profile", "run", "eval")
-"""Under torchrun, only rank 0 speaks for these."""
+_DISTRIBUTED_COMMANDS = ("train", "pretrain", "bench-train", "profile", "run", "eval")
+"""Under torchrun, only rank 0 prints the result of these."""
 
 
 def app_for(command: str) -> typer.Typer:
-    """With just that command, if it is one: typer spends time on each flag of each that it has."""
+    """Return an app with only that command, or with all if there is no such command.
+
+    Typer spends time on every flag of every command that it is given.
+    """
     app = typer.Typer(
         help="Take an image classifier to the fastest engine that kept its accuracy. Start with `pipe run`.",
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
@@ -34,8 +36,9 @@ def app_for(command: str) -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback(invoke_without_command=True)(_before_any_command)
-    for name in [command] if command in commands.BY_NAME else commands.BY_NAME:
-        app.command(name)(expand_groups(commands.named(name)))
+    names = [command] if command in registry.NAMES else registry.NAMES
+    for name in names:
+        parser.add_command(app, name, registry.load(name))
     return app
 
 
@@ -49,36 +52,44 @@ def _before_any_command(
 
 
 def invoke(arguments: list[str]) -> int:
+    """Run a command line, and return its exit status."""
     command = next((word for word in arguments if not word.startswith("-")), "")
-    wants_help = bool({"-h", "--help"} & {*arguments})
-    fault = None
-    try:
-        arguments = arguments if wants_help else _with_config(command, arguments)
-    except (BadInput, OSError) as in_config:
-        fault = in_config
-    # Read here as well, since they also govern how a fault in the other arguments is reported.
-    as_json, debug = "--json" in arguments, "--debug" in arguments
+    wants_help = "-h" in arguments or "--help" in arguments
+    config_error = None
+    if not wants_help:
+        try:
+            arguments = _with_config(command, arguments)
+        except (BadInput, OSError) as error:
+            config_error = error
+    # These two are read before parsing, because they also decide how a parsing error is reported.
+    as_json = "--json" in arguments and not wants_help
+    debug = "--debug" in arguments
     _prepare_process()
-    with nullcontext() if debug else log.diverted() as said:
-        follows = command in _LED and not dist_info.is_rank_0()
-        terminal = Terminal(command, as_json=as_json and not wants_help and not follows)
-        error = fault or _attempt(terminal, arguments)
-        failure = _as_pipe_error(error, command) if error else None
-        status, message = (failure.exit_status, str(failure)) if failure else (0, None)
-        if error and not said:
-            traceback.print_exception(error)
-        elif error and said and status == PipeError.exit_status:
-            said.write("".join(traceback.format_exception(error)))
-        if said and (bundle := terminal.fields.get("bundle")):
-            said.add_to(Path(bundle), formatting.command("pipe", *arguments))
+    with nullcontext() if debug else log.capturing() as captured:
+        is_other_rank = command in _DISTRIBUTED_COMMANDS and not dist_info.is_rank_0()
+        terminal = Terminal(command, as_json=as_json and not is_other_rank)
+        exception = config_error or _run(terminal, arguments)
+        failure = _as_pipe_error(exception, command) if exception else None
+        status = failure.exit_status if failure else 0
+
+        if captured:
+            if exception and status == PipeError.exit_status:
+                captured.write("".join(traceback.format_exception(exception)))
+            bundle = terminal.fields.get("bundle")
+            if bundle:
+                captured.append_to(Path(bundle), formatting.command("pipe", *arguments))
+        elif exception:
+            traceback.print_exception(exception)
+
+        is_interrupted = status == INTERRUPTED
+        is_silent = failure is None or (is_other_rank and is_interrupted)
         with suppress(BrokenPipeError):
-            terminal.finish(
-                None if follows and status == INTERRUPTED else message, is_fault=status != INTERRUPTED
-            )
+            terminal.finish(None if is_silent else str(failure), is_fault=not is_interrupted)
     return status
 
 
-def _attempt(terminal: Terminal, arguments: list[str]) -> Exception | None:
+def _run(terminal: Terminal, arguments: list[str]) -> Exception | None:
+    """Parse the arguments and run the command. Returns the exception that ended it, if any."""
     command = terminal.command
     try:
         with events.listening(terminal), redirect_stdout(sys.stderr if terminal.as_json else sys.stdout):
@@ -94,15 +105,15 @@ def _attempt(terminal: Terminal, arguments: list[str]) -> Exception | None:
 
 
 def _with_config(command: str, arguments: list[str]) -> list[str]:
-    if command not in commands.BY_NAME or not any(word.startswith("--config") for word in arguments):
+    if command not in registry.NAMES or not any(word.startswith("--config") for word in arguments):
         return arguments
-    after = arguments.index(command) + 1
-    group: Any = typer.main.get_command(app_for(command))
-    return [*arguments[:after], *config.expand(arguments[after:], group.commands[command].params)]
+    start = arguments.index(command) + 1
+    return [*arguments[:start], *config.expand(arguments[start:], registry.load(command).options)]
 
 
 def _prepare_process() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and children are cleaned up
+    # As a KeyboardInterrupt, SIGTERM lets temporary files and child processes be cleaned up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     reading.allow_large_images()
     for stream in (sys.stdout, sys.stderr):  # Windows would write to a file in its code page
         stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")  # type: ignore[union-attr]
@@ -113,8 +124,10 @@ def _prepare_process() -> None:
 def _as_pipe_error(error: Exception, command: str) -> PipeError:
     if hasattr(error, "format_message"):  # a usage error, whose class differs between versions of typer
         cause = " ".join(error.format_message().split())
-        usage = f"pipe {command} --help" if command in commands.BY_NAME else "pipe --help"
-        return BadInput(f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See `{usage}`.")
+        if not cause.endswith((".", "?")):
+            cause += "."
+        usage = f"pipe {command} --help" if command in registry.NAMES else "pipe --help"
+        return BadInput(f"{cause} See `{usage}`.")
     return to_pipe_error(error) or PipeError(
         f"Internal error ({summarize(error)}). Run again with --debug, and report the traceback."
     )

@@ -1,26 +1,28 @@
-"""What `pipe load` was asked for."""
+"""The options of `pipe load`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipeline.images.preprocessing import PreprocessChanges
-from stages.common.options import Destination
+from stages.common.declarations import Group, option, section, shared
+from stages.common.option_kinds import PATH, SWITCH, TEXT, LabelSource
+from stages.common.options import ARCH, DATA, MODEL_ARG, PREPROCESSING, Destination
 
 
 @dataclass(frozen=True)
 class LoadOptions:
-    arch: str | None = None
-    labels: str | tuple[str, ...] | None = None
-    """A file or a data set, or the names themselves."""
-    data: str | None = None
-    preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
-    destination: Destination = field(default_factory=Destination)
-    model_args: dict[str, Any] = field(default_factory=dict)
-    weights: Path | None = None
-    """For a class that is named."""
-    key: str | None = None
-    """The entry of a checkpoint that holds the weights."""
-    onnx_output: str | None = None
-    """The output of an ONNX file that holds the scores."""
-    trust: bool = False
+    arch: str | None = shared(ARCH)
+    labels: str | tuple[str, ...] | None = option(
+        LabelSource(), "A text or JSON file of class names, or a data set to take them from.", Group.MODEL
+    )
+    data: str | None = shared(DATA)
+    preprocess: PreprocessChanges = section(PreprocessChanges, PREPROCESSING)
+    destination: Destination = section(Destination)
+    model_args: dict[str, Any] = shared(MODEL_ARG)
+    weights: Path | None = option(PATH, "The checkpoint for a model given as my_net.py:Net.", Group.MODEL)
+    key: str | None = option(TEXT, "The checkpoint entry with the weights, such as model_ema.", Group.MODEL)
+    onnx_output: str | None = option(TEXT, "The ONNX output that has the class scores.", Group.MODEL)
+    trust: bool = option(
+        SWITCH, "Allow the code in a TorchScript file or a pickled model to run.", Group.MODEL, default=False
+    )

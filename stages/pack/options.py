@@ -1,12 +1,13 @@
-"""What `pipe pack` was asked for."""
+"""The options of `pipe pack`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pipeline.engines.base import STANDALONE, TRITON
 from pipeline.engines.registry import ENGINES
 from pipeline.errors import BadInput, require_choice
-from pipeline.results.tuning import OBJECTIVES
-from stages.common.options import Destination, RunOptions
+from stages.common.declarations import Group, option, options_of, section, shared
+from stages.common.option_kinds import SWITCH, WORD
+from stages.common.options import OBJECTIVE, Destination, RunOptions, require_objective
 
 TARGETS = (STANDALONE, TRITON)
 
@@ -25,24 +26,29 @@ def devices_for(target: str) -> list[str]:
 
 @dataclass(frozen=True)
 class PackOptions:
-    target: str = STANDALONE
-    running: RunOptions = field(default_factory=RunOptions)
-    """What production will run. What is left out is as the newest result says to ship it."""
-    objective: str | None = None
-    with_plan: bool = False
-    destination: Destination = field(default_factory=Destination)
+    target: str = option(WORD, "The kind of pack.", Group.PACK, default=STANDALONE, choices=TARGETS)
+    running: RunOptions = section(RunOptions)
+    """What production will run. What is left out follows the newest result's recommendation."""
+    objective: str | None = shared(OBJECTIVE, group=Group.PACK)
+    with_plan: bool = option(
+        SWITCH, "For Triton, include a TensorRT engine built on this GPU.", Group.PACK, default=False
+    )
+    destination: Destination = section(Destination)
 
     def __post_init__(self) -> None:
         require_choice("--target", self.target, TARGETS)
-        if self.objective is not None:
-            require_choice("--objective", self.objective, OBJECTIVES)
-        for flag, named, offered in (
-            ("--engine", self.running.engines, engines_for(self.target)),
-            ("--device", self.running.devices, devices_for(self.target)),
-        ):
-            for name in (name for name in named if name not in offered):
-                raise BadInput(f"--target {self.target} takes {flag} {' or '.join(offered)}, not {name}.")
-        if self.with_plan and (
-            self.target != TRITON or "ort" in self.running.engines or "cpu" in self.running.devices
-        ):
-            raise BadInput("--with-plan goes only with --target triton on TensorRT. Leave it out.")
+        require_objective(self.objective)
+        self._require_supported("--engine", self.running.engines, engines_for(self.target))
+        self._require_supported("--device", self.running.devices, devices_for(self.target))
+        avoids_tensorrt = "ort" in self.running.engines or "cpu" in self.running.devices
+        if self.with_plan and (self.target != TRITON or avoids_tensorrt):
+            raise BadInput("--with-plan works only with --target triton on TensorRT. Leave it out.")
+
+    def _require_supported(self, flag: str, names: tuple[str, ...], supported: list[str]) -> None:
+        for name in names:
+            if name not in supported:
+                raise BadInput(f"--target {self.target} takes {flag} {' or '.join(supported)}, not {name}.")
+
+
+PACK_OPTIONS = options_of(PackOptions).without("threads", "streams", "cuda_graphs")
+"""A pack does not fix these three, which depend on the production machine."""

@@ -1,9 +1,9 @@
-"""What `pipe train` was asked for. None leaves a choice to the defaults."""
+"""The options of `pipe train` and `pipe pretrain`. None leaves a choice to defaults.py."""
 
 import hashlib
 import json
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,49 +14,153 @@ from pipeline.errors import BadInput, flag_of, reject_flags, require_choice, req
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.system.devices import Device
+from pipeline.training import settings
 from pipeline.training.settings import TrainSettings
+from stages.common import option_kinds as kinds
+from stages.common import options as common
+from stages.common.declarations import Group, Option, OptionSet, option, options_of, section, shared
+from stages.common.option_kinds import INTEGER, LOCATION, REAL, SWITCH, SWITCH_WITH_NEGATIVE, WORD
 from stages.common.options import MAX_THREADS, Destination, device_for
 
 if TYPE_CHECKING:
     from torch import nn
 
 _STEP_SETTINGS = ("step_every", "step_at", "step_factor")
-_MAX_RANKS = 64
+_MAX_WORLD_SIZE = 64
+
+SETTINGS = {
+    "epochs": Option(
+        INTEGER,
+        "Passes over the training set.",
+        Group.TRAINING,
+        shown_default=f"{TrainSettings.epochs}, or {settings.FINE_TUNING_EPOCHS} to fine-tune",
+    ),
+    "patience": Option(INTEGER, "Stop after N epochs with no improvement. 0 never stops.", Group.TRAINING),
+    "batch_size": common.BATCH_SIZE.variant(
+        kind=INTEGER,
+        help="Images in a batch, in total over all ranks.",
+        group=Group.TRAINING,
+        shown_default=f"up to {TrainSettings.batch_size}",
+    ),
+    "accumulate": Option(INTEGER, "Accumulate the gradients of N batches in each step.", Group.TRAINING),
+    "augment": common.AUGMENT,
+    "settle_epochs": Option(INTEGER, "Turn off pad-crop and cutout for the last N epochs.", Group.TRAINING),
+    "label_smoothing": Option(
+        REAL,
+        "Label smoothing in the cross-entropy loss.",
+        Group.TRAINING,
+        shown_default=f"{TrainSettings.label_smoothing}, or none to fine-tune",
+    ),
+    "balance": Option(
+        SWITCH_WITH_NEGATIVE,
+        "Sample every class equally often.",
+        Group.TRAINING,
+        shown_default="on if the classes are imbalanced",
+    ),
+    "freeze": Option(kinds.BlockCount(), "Freeze the first N blocks, or all but the head.", Group.TRAINING),
+    "freeze_bn": Option(
+        SWITCH_WITH_NEGATIVE, "Freeze batch-norm statistics.", Group.TRAINING, shown_default="on to fine-tune"
+    ),
+    "seed": Option(INTEGER, "Seeds the weights, the shuffling and the augmentation.", Group.TRAINING),
+    "optimizer": Option(WORD, "The optimizer.", Group.OPTIMIZER, choices=settings.OPTIMIZERS),
+    "lr": Option(REAL, "The peak learning rate.", Group.OPTIMIZER),
+    "momentum": Option(
+        REAL, "SGD's momentum, or Adam's beta1.", Group.OPTIMIZER, shown_default=TrainSettings.momentum
+    ),
+    "nesterov": Option(
+        SWITCH_WITH_NEGATIVE,
+        "Nesterov momentum, for SGD.",
+        Group.OPTIMIZER,
+        shown_default=TrainSettings.nesterov,
+    ),
+    "weight_decay": Option(
+        REAL,
+        "Weight decay.",
+        Group.OPTIMIZER,
+        shown_default=", ".join(f"{decay:g} for {name}" for name, decay in settings.WEIGHT_DECAY.items()),
+    ),
+    "schedule": Option(
+        kinds.OneOf(kinds.Word({"onecycle": "one-cycle"})),
+        "The learning-rate schedule.",
+        Group.OPTIMIZER,
+        choices=settings.SCHEDULES,
+    ),
+    "warmup_epochs": Option(REAL, "Epochs for the learning rate to reach its peak.", Group.OPTIMIZER),
+    "step_every": Option(INTEGER, "Lower the learning rate every N epochs.", Group.OPTIMIZER),
+    "step_at": Option(kinds.Milestones(), "Lower the learning rate after these epochs.", Group.OPTIMIZER),
+    "step_factor": Option(
+        REAL,
+        "What each step multiplies the rate by.",
+        Group.OPTIMIZER,
+        shown_default=TrainSettings.step_factor,
+    ),
+    "precision": common.PRECISION.variant(
+        kind=WORD, choices=settings.PRECISIONS, shown_default="the fastest on this machine"
+    ),
+    "deterministic": Option(SWITCH, "Use only deterministic kernels.", Group.RUNTIME),
+}
+"""The fields of TrainSettings."""
+
+# Their defaults are those of patchvae.Design, which cannot be imported without torch. A test compares them.
+PATCHVAE_OPTIONS = OptionSet.named(
+    {
+        "encoder": Option(WORD, "The trunk: resnet or pyramid.", Group.PATCHVAE, default="resnet"),
+        "width": Option(INTEGER, "The trunk's base width.", Group.PATCHVAE, default=64),
+        "decoder": Option(WORD, "The decoder: pyramid or resnet.", Group.PATCHVAE, default="pyramid"),
+        "decoder_width": Option(INTEGER, "The decoder's base width.", Group.PATCHVAE, default=64),
+        "parts": Option(INTEGER, "The number of parts.", Group.PATCHVAE, default=16),
+        "hidden_size": Option(
+            INTEGER, "Dimension of each part's appearance vector.", Group.PATCHVAE, default=6
+        ),
+        "scale": Option(INTEGER, "The stride of the occurrence maps, in pixels.", Group.PATCHVAE, default=8),
+        "kl_weight": Option(REAL, "The weight of both KL divergence terms.", Group.PATCHVAE, default=0.005),
+        "categorical": Option(SWITCH, "Give each location exactly one part.", Group.PATCHVAE, default=False),
+        "independent": Option(SWITCH, "Give each part its own decoder.", Group.PATCHVAE, default=False),
+        "hard": Option(SWITCH, "Round the sampled occurrences to 0 or 1.", Group.PATCHVAE, default=False),
+    }
+)
 
 
 @dataclass(frozen=True)
 class TrainOptions:
-    data: str | None = None
-    arch: str | None = None
-    pretrained: str | None = None
+    data: str | None = shared(common.DATA, shown_default=DIGITS)
+    arch: str | None = shared(common.ARCH)
+    pretrained: str | None = option(
+        LOCATION,
+        "Fine-tune timm/NAME, torchvision/NAME, a bundle or a checkpoint.",
+        Group.MODEL,
+        metavar="MODEL",
+    )
     module: "nn.Module | None" = None
-    """A live model, a copy of which is trained in place of an architecture."""
-    model_args: dict[str, Any] = field(default_factory=dict)
-    chosen: dict[str, Any] = field(default_factory=dict)
-    """The fields of TrainSettings that were given."""
-    limit: int | None = None
-    feed: str | None = None
-    workers: int | None = None
-    skip_bad: bool = False
-    device: str | None = None
-    threads: int | None = None
-    nproc: int | None = None
-    compile: bool | None = None
-    log_every: int | None = None
-    resume: bool = False
+    """A live model. A copy of it is trained in place of an architecture."""
+    model_args: dict[str, Any] = shared(common.MODEL_ARG)
+    chosen: dict[str, Any] = section(dict, SETTINGS)
+    """The fields of TrainSettings that the user gave."""
+    limit: int | None = shared(common.LIMIT)
+    feed: str | None = shared(common.FEED, kind=WORD, default=None)
+    workers: int | None = shared(common.WORKERS)
+    skip_bad: bool = shared(common.SKIP_BAD, default=False)
+    device: str | None = shared(common.DEVICE, kind=WORD, default=None, choices=common.TRAINING_DEVICES)
+    threads: int | None = shared(common.THREADS, kind=kinds.OneOf(INTEGER), default=None)
+    nproc: int | None = option(INTEGER, "Train in N processes, one per GPU if there are GPUs.", Group.RUNTIME)
+    compile: bool | None = option(SWITCH_WITH_NEGATIVE, "Train with torch.compile.", Group.RUNTIME)
+    log_every: int | None = option(
+        INTEGER, "When the output is not a terminal, log every N steps instead of on a timer.", Group.OUTPUT
+    )
+    resume: bool = option(SWITCH, "Continue a run from its last checkpoint.", Group.TRAINING, default=False)
     resume_from: Path | None = None
     """A bundle, or a checkpoint of the PyTorch ImageNet example."""
-    preprocess: PreprocessChanges = field(default_factory=PreprocessChanges)
-    destination: Destination = field(default_factory=Destination)
+    preprocess: PreprocessChanges = section(PreprocessChanges, common.PREPROCESSING)
+    destination: Destination = section(Destination)
     keeps_finished: bool = False
-    """Whether a finished run of this very request in `destination` will do, since more work follows it."""
+    """Whether to reuse a finished run of this same request in `destination`, as `pipe run` does."""
 
     def __post_init__(self) -> None:
-        TrainSettings(**self.chosen)
+        TrainSettings(**self.chosen)  # validates them
         require_range("--limit", self.limit, 2)
         require_range("--workers", self.workers, 0, MAX_THREADS)
         require_range("--threads", self.threads, 1, MAX_THREADS)
-        require_range("--nproc", self.nproc, 1, _MAX_RANKS)
+        require_range("--nproc", self.nproc, 1, _MAX_WORLD_SIZE)
         require_range("--log-every", self.log_every, 1)
         if self.feed is not None:
             require_choice("feed", self.feed, FEEDS)
@@ -85,8 +189,8 @@ class TrainOptions:
 
     @property
     def request(self) -> str:
-        """The same whenever the same run is asked for."""
-        asked = (
+        """A hash of the options that decide the result, by which a repeated command finds its run."""
+        identity = (
             self.source,
             self.arch,
             self.pretrained,
@@ -95,7 +199,7 @@ class TrainOptions:
             self.limit,
             self.preprocess.given(),
         )
-        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def steps_given(self) -> list[str]:
@@ -110,11 +214,18 @@ class TrainOptions:
         return open_data(self.source, skip_bad=self.skip_bad)
 
     def device_of(self, local_rank: int) -> Device:
-        """Each rank of a machine takes the next GPU."""
+        """Return this rank's device. The ranks of a machine take consecutive GPUs."""
         first = device_for("torch", self.device)
         return replace(first, index=first.index + local_rank) if first.kind == "cuda" else first
 
 
+STEP_OPTIONS = options_of(TrainOptions).only(
+    "pretrained", "freeze", "optimizer", "accumulate", "augment", "compile"
+)
+"""The training options that change what one step costs."""
+
+
 def slurm_name() -> str | None:
+    """Return a bundle name that stays the same when Slurm requeues the job, or None outside Slurm."""
     job = os.environ.get("SLURM_JOB_ID", "")
     return f"slurm-{job}" if job.isdecimal() else None

@@ -1,0 +1,48 @@
+"""What the commands that make a bundle, or files in it, print."""
+
+from dataclasses import asdict
+
+from pipeline.bundle.store import Bundle
+from stages.cli import advice
+from stages.cli.benchmark_output import print_artifacts
+from stages.cli.terminal import Terminal, short
+from stages.common.artifacts import Artifact, budget_error
+
+
+def print_bundle(terminal: Terminal, bundle: Bundle) -> None:
+    manifest = bundle.manifest
+    training = manifest.training
+    terminal.fields |= {
+        "bundle": str(bundle.path),
+        "architecture": manifest.architecture.name,
+        "labels": manifest.labels.names if manifest.labels else None,
+        "preprocess": asdict(manifest.preprocess),
+        "history": training["history"] if training else [],
+    }
+    if manifest.architecture.is_autoencoder:
+        pictures = [short(bundle.path / name) for name in manifest.files if name.endswith(".png")]
+        terminal.say(f"{short(bundle.path)}: a pretrained PatchVAE.", "bold")
+        terminal.say(f"See what it has learnt in {' and '.join(pictures)}." if pictures else "")
+        return
+
+    classes = f"{manifest.architecture.classes:,} classes"
+    if not manifest.labels:
+        classes += " with no labels"
+    terminal.say(f"{short(bundle.path)}: {manifest.architecture.name}, {classes}.", "bold")
+    if training and training["best_epoch"]:
+        best = next(epoch for epoch in training["history"] if epoch["epoch"] == training["best_epoch"])
+        top1 = f"{best['val_top1']:.2%}"
+        balanced = f"{best['val_balanced_top1']:.2%}"
+        accuracy = top1 if balanced == top1 else f"{top1} ({balanced} balanced)"
+        terminal.say(f"It holds the weights of epoch {best['epoch']}, with a validation top-1 of {accuracy}.")
+    else:
+        terminal.say(f"Preprocessing: {' '.join(manifest.preprocess.flags().values())}")
+
+
+def finish_with_artifacts(terminal: Terminal, bundle: Bundle, artifacts: list[Artifact]) -> None:
+    """Print the files, and then fail if one missed the accuracy budget or else say what to do next."""
+    print_artifacts(terminal, bundle, artifacts)
+    error = budget_error(artifacts)
+    if error:
+        raise error
+    advice.next_steps(terminal, bundle)

@@ -1,0 +1,88 @@
+"""`pipe compare`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+
+from pipeline import formatting
+from pipeline.results.result_files import open_result
+from stages import compare
+from stages.cli import tables
+from stages.cli.common_options import argument
+from stages.cli.terminal import Terminal, plain, short
+from stages.common.declarations import OptionValues, options_of
+from stages.common.option_kinds import PATH
+from stages.compare import Comparison
+
+BASE = argument(
+    PATH, "BASE", "The baseline: a result file, or a bundle for its newest result.", required=True
+)
+NEW = argument(PATH, "NEW", "The result file or bundle to check against it.", required=True)
+OPTIONS = options_of(compare.Limits) | BASE | NEW
+
+
+def command(terminal: Terminal, values: OptionValues) -> None:
+    """Compare two results, and exit with status 1 if the new one is worse.
+
+    Example: pipe compare baseline.json artifacts/resnet50 --max-drop 0.2%
+    """
+    limits = values.build(compare.Limits)
+    base = open_result(values[BASE])
+    new = open_result(values[NEW])
+    comparison = compare.compare(base.result, new.result, limits)
+    _print_comparison(terminal, base.path, new.path, comparison)
+    error = comparison.error()
+    if error:
+        raise error
+
+
+def _print_comparison(terminal: Terminal, base: Path, new: Path, comparison: Comparison) -> None:
+    terminal.fields |= {
+        "results": [str(base.absolute()), str(new.absolute())],
+        "comparison": asdict(comparison),
+    }
+    terminal.say(f"{short(new)} against {short(base)}", "bold")
+    terminal.show(_table_of(comparison))
+    terminal.say()
+    limits = comparison.limits
+    terminal.say(
+        "A row fails if its change exceeds both the noise (in brackets) and the limit: "
+        f"{100 * limits.max_drop:g} points of top-1, or {100 * limits.max_slowdown:g}% more time after "
+        "correcting for the machine's speed.",
+        "dim",
+    )
+    if comparison.added:
+        terminal.say(f"Not in the baseline: {', '.join(comparison.added)}.", "dim")
+    for change in comparison.changes:
+        if change.new_id not in (None, change.id):
+            terminal.say(f"{change.id} is now tuned as {change.new_id}.", "dim")
+        for failure in change.failures:
+            terminal.say(f"{change.id}: {failure}", "red")
+    if not comparison.error():
+        scope = " in what could be compared" if comparison.not_compared else ""
+        terminal.say(f"No regression{scope}.", "bold")
+
+
+def _table_of(comparison: Comparison) -> Table:
+    table = tables.new(
+        "row", ">top-1", ">change, points", ">engine\ntime", ">end-to-end\ntime", ">machine\ntime", ""
+    )
+    for change in comparison.changes:
+        top1 = change.top1
+        engine = change.speed.get("images_per_s")
+        table.add_row(
+            plain(change.id),
+            f"{top1['new']:.2%}" if top1 else "-",
+            formatting.points(top1["new"] - top1["base"], top1["interval"]) if top1 else "-",
+            _slowdown(engine),
+            _slowdown(change.speed.get("fed_images_per_s")),
+            f"{engine['machine_slowdown']:+.0%}" if engine else "-",
+            plain("fails", "red") if change.failures else plain("passes", "green"),
+        )
+    return table
+
+
+def _slowdown(speed: dict[str, Any] | None) -> str:
+    return f"{speed['own_slowdown']:+.0%} [{speed['noise']:.0%}]" if speed else "-"

@@ -1,0 +1,29 @@
+"""`pipe export`."""
+
+from pipeline.precisions.registry import precisions_with_files
+from stages import export
+from stages.cli.bundle_output import finish_with_artifacts
+from stages.cli.common_options import BUNDLE_OPTIONS, CALIBRATION_DATA, open_context
+from stages.cli.terminal import Terminal
+from stages.common.declarations import Group, OptionValues, options_of
+from stages.common.options import BuildOptions, RunOptions
+
+OPTIONS = (
+    BUNDLE_OPTIONS
+    | CALIBRATION_DATA
+    | options_of(RunOptions)
+    .only("precision", "input_type")
+    .varying("precision", choices=precisions_with_files)
+    | options_of(BuildOptions).without_group(Group.TENSORRT)
+)
+
+
+def command(terminal: Terminal, values: OptionValues) -> None:
+    """Write ONNX files, and check each against the reference and int8 against the accuracy budget.
+
+    Example: pipe export --precision fp16,int8 --calibration photos/train
+    """
+    options = values.build(RunOptions)
+    context = open_context(terminal, values)
+    artifacts = export.export(context, options.precisions, options.input_types)
+    finish_with_artifacts(terminal, context.bundle, artifacts)
