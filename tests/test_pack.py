@@ -17,6 +17,10 @@ from google.protobuf import text_format
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.engines.base import STANDALONE, PackSupport
+from pipeline.engines.openvino import OpenVinoEngine
+from pipeline.engines.ort import OrtEngine
+from pipeline.engines.registry import ENGINES
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.feeds.pillow import fit
@@ -25,8 +29,8 @@ from pipeline.images.reading import read_image, walk_images
 from pipeline.results import result_files
 from pipeline.system import environment
 from stages import Classifier, pack_model
-from stages.common.artifacts import Artifact
-from stages.pack import standalone, triton
+from stages.common.artifacts import Artifact, ArtifactStore
+from stages.pack import standalone
 from tests.helpers import digit_files, needs_dali, needs_openvino, photo, pipe
 
 
@@ -48,20 +52,22 @@ def parse_config():
     if not path.is_file():
         pytest.skip("Triton's schema is missing: `make test` installs it")
     spec = importlib.util.spec_from_file_location("model_config_pb2", path)
-    spec.loader.exec_module(schema := importlib.util.module_from_spec(spec))
+    schema = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(schema)
     return lambda folder: text_format.Parse((folder / "config.pbtxt").read_text(), schema.ModelConfig())
 
 
-def run_alone(pack, images, tmp_path):
-    """In a Python that can import only the packages which the pack's requirements name."""
-    (site := tmp_path / "site").mkdir()
+def run_isolated(pack, images, tmp_path):
+    """Run predict.py in a Python that can import only the packages in the pack's requirements.txt."""
+    site = tmp_path / "site"
+    site.mkdir()
     names = [line.partition(">")[0] for line in (pack / "requirements.txt").read_text().splitlines()]
     for name in names:
         package = Path(
             importlib.util.find_spec({"pillow": "PIL"}.get(name, name).replace("-", "_")).origin
         ).parent
-        for each in (package, *package.parent.glob(f"{name}.libs")):
-            (site / each.name).symlink_to(each)
+        for folder in (package, *package.parent.glob(f"{name}.libs")):
+            (site / folder.name).symlink_to(folder)
     command = [sys.executable, "-S", pack / "predict.py", *images]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True)
     return done, list(map(json.loads, done.stdout.splitlines()))
@@ -77,23 +83,25 @@ def run_alone(pack, images, tmp_path):
 )
 def test_a_standalone_pack_gives_the_answers_of_predict_with_no_torch(digits, tmp_path, flags):
     (tmp_path / "bad.png").write_text("no image")
-    images, flags = [*digit_files(tmp_path), "bad.png"], [*flags.split(), "--device", "cpu", "--json"]
-    made = pipe("pack", "--target", "standalone", "--out", "shipped", *flags, cwd=tmp_path).json["pack"]
+    images = [*digit_files(tmp_path), "bad.png"]
+    flags = [*flags.split(), "--device", "cpu", "--json"]
+    pack = pipe("pack", "--target", "standalone", "--out", "shipped", *flags, cwd=tmp_path).json["pack"]
     names = ["README.md", "labels.txt", "model.onnx", "pack.json", "predict.py", "requirements.txt"]
-    assert sorted(os.listdir("shipped")) == made["files"] == names  # noqa: PTH208
+    assert sorted(os.listdir("shipped")) == pack["files"] == names  # noqa: PTH208
     expected = pipe("predict", *images, "--bundle", digits.path, *flags, cwd=tmp_path, status=2).json
     shutil.rmtree(digits.path)
-    done, (*answers, bad) = run_alone(Path(made["path"]), images, tmp_path)
+    done, (*answers, bad) = run_isolated(Path(pack["path"]), images, tmp_path)
     assert (done.returncode, done.stderr, bad.keys()) == (2, "", {"image", "error"})
-    assert [each["top"][0]["label"] for each in answers] == list("0123456789")
+    assert [answer["top"][0]["label"] for answer in answers] == list("0123456789")
     for answer, wanted in zip(answers, expected["predictions"], strict=False):
         assert answer["top"] == [
-            each | {"probability": pytest.approx(each["probability"], abs=1e-5)} for each in wanted["top"]
+            guess | {"probability": pytest.approx(guess["probability"], abs=1e-5)} for guess in wanted["top"]
         ]
 
 
 def test_the_scripts_class_takes_one_file_or_many(digits, tmp_path):
-    root, seven = pack_model(digits.path, engine="ort", device="cpu").path, Path(digit_files(tmp_path)[7])
+    root = pack_model(digits.path, engine="ort", device="cpu").path
+    seven = Path(digit_files(tmp_path)[7])
     classifier = runpy.run_path(root / "predict.py")["Classifier"]()
     for images in (seven, str(seven), seven.read_bytes(), [seven]):
         assert [top[0]["label"] for top in classifier.predict(images)] == ["7"]
@@ -114,7 +122,7 @@ def test_the_scripts_class_takes_one_file_or_many(digits, tmp_path):
     st.integers(1, 300),
     st.integers(1, 90),
 )
-def test_the_script_prepares_the_very_pixels_of_the_feed(script, preprocess, width, height):
+def test_the_script_prepares_the_same_pixels_as_the_feed(script, preprocess, width, height):
     picture = photo(width, height)
     pixels = fit(picture, preprocess)
     np.testing.assert_array_equal(script["prepare"](picture, asdict(preprocess), "uint8"), pixels)
@@ -141,7 +149,9 @@ def rewrite_result(bundle, change, year=2998):
 def make_int8_fastest(verdict):
     def change(row):
         if (row.engine, row.precision) == ("ort", "int8"):
-            row.fed_images_per_s, row.verdict, row.verdict_reason = 1e9, verdict, "As planted."
+            row.fed_images_per_s = 1e9
+            row.verdict = verdict
+            row.verdict_reason = "As planted."
         elif row.precision == "int8":
             row.verdict = "lost"
 
@@ -150,13 +160,14 @@ def make_int8_fastest(verdict):
 
 def test_the_fastest_row_that_kept_the_accuracy_is_packed_and_its_card_says_how_it_was_measured(digits):
     result = rewrite_result(digits, make_int8_fastest("kept"))
-    made = pack_model(digits.path)
-    assert (made.engine, made.precision, made.path) == (
+    pack = pack_model(digits.path)
+    assert (pack.engine, pack.precision, pack.path) == (
         "ort",
         "int8",
         Path("artifacts/digits-standalone").absolute(),
     )
-    card, row = (made.path / "README.md").read_text(), result.row(made.measured[0])
+    card = (pack.path / "README.md").read_text()
+    row = result.row(pack.measured[0])
     for fact in (
         f"{row.top1:.2%}",
         row.id,
@@ -179,28 +190,57 @@ def test_a_row_that_lost_accuracy_is_packed_only_by_name_and_fails(digits, later
     assert "is lost. As planted" in (failure.value.result.path / "README.md").read_text()
 
 
+@pytest.mark.parametrize("field", ["engine", "precision"])
+def test_the_row_of_a_plugin_that_is_not_loaded_is_not_packed(digits, field):
+    def change(row):
+        make_int8_fastest("kept")(row)
+        if row.precision == "int8":
+            setattr(row, field, "gone")
+
+    rewrite_result(digits, change)
+    assert pack_model(digits.path).precision == "fp32"
+
+
+@pytest.mark.parametrize("base", [OrtEngine, pytest.param(OpenVinoEngine, marks=needs_openvino)])
+def test_a_plugin_engine_is_packed_with_the_library_that_it_declares(digits, tmp_path, monkeypatch, base):
+    monkeypatch.setitem(ENGINES, "custom", type("Custom", (base,), {}))
+    root = pack_model(digits.path, engine="custom", precision="fp32").path
+    classifier = runpy.run_path(root / "predict.py")["Classifier"]()
+    assert classifier.predict(digit_files(tmp_path)[7])[0][0]["label"] == "7"
+
+
+def test_a_plugin_engine_that_the_script_cannot_run_is_refused(digits, monkeypatch):
+    attributes = {"library": "tvm", "packs": {STANDALONE: PackSupport(("cpu",))}}
+    monkeypatch.setitem(ENGINES, "custom", type("Custom", (OrtEngine,), attributes))
+    with pytest.raises(BadInput, match="runs only on onnxruntime or openvino"):
+        pack_model(digits.path, engine="custom", precision="fp32", out="shipped")
+    assert not Path("shipped").exists()
+
+
 def test_results_of_other_weights_are_neither_followed_nor_shown(digits):
     from pipeline.models import weights
 
     rewrite_result(digits, make_int8_fastest("kept"))
     state = weights.restore(digits).state_dict()
     weights.store(digits, weights.serialize(state | {"linear.bias": state["linear.bias"] + 0.01}))
-    made = pack_model(digits.path)
-    assert (made.precision, made.measured) == ("fp32", [])
-    assert "has not been scored" in (made.path / "README.md").read_text()
+    pack = pack_model(digits.path)
+    assert (pack.precision, pack.measured) == ("fp32", [])
+    assert "has not been evaluated" in (pack.path / "README.md").read_text()
 
 
-def test_a_pack_replaces_only_a_pack_and_only_when_told(digits):
+def test_a_pack_replaces_only_a_pack_and_only_with_overwrite(digits):
     first = pack_model(digits.path, target="triton", out="repository")
-    (stale := first.path / "digits_classifier/1/model.plan").write_text("built from the old model")
-    (mine := first.path / "notes.txt").write_text("mine")
+    stale = first.path / "digits_classifier/1/model.plan"
+    stale.write_text("built from the old model")
+    users_file = first.path / "notes.txt"
+    users_file.write_text("not from pipe")
     (first.path / "README.md").unlink()  # as a kill would leave it
     assert pack_model(digits.path, target="triton", out="repository") == first
     assert stale.exists()
     with pytest.raises(BadInput, match="--overwrite"):
         pack_model(digits.path, out="repository")
     second = pack_model(digits.path, out="repository", overwrite=True)
-    assert sorted(each.name for each in first.path.iterdir()) == sorted([*second.files, mine.name])
+    assert sorted(path.name for path in first.path.iterdir()) == sorted([*second.files, users_file.name])
     with pytest.raises(BadInput, match="not a pack"):
         pack_model(digits.path, out=digits.path, overwrite=True)
     (first.path / "pack.json").write_text('{"name": "mine", "files": ["notes.txt"]}')
@@ -219,28 +259,26 @@ def test_a_pack_replaces_only_a_pack_and_only_when_told(digits):
 )
 def test_tritons_configs_parse_and_fit_one_another_and_the_model(digits, parse_config, asked, platform, file):
     root = pack_model(digits.path, target="triton", batch_size=16, **asked).path
-    configs = {each.name: parse_config(each) for each in root.iterdir() if each.is_dir()}
+    configs = {path.name: parse_config(path) for path in root.iterdir() if path.is_dir()}
     assert all(name == config.name and (root / name / "1").is_dir() for name, config in configs.items())
     assert {config.max_batch_size for config in configs.values()} == {16}
     ensemble, dali, model = (configs[f"digits{suffix}"] for suffix in ("", "_preprocess", "_classifier"))
     assert (ensemble.platform, dali.backend, model.platform) == ("ensemble", "dali", platform)
-    assert (
-        dali.HasField("dynamic_batching"),
-        model.HasField("dynamic_batching"),
-        dali.input[0].allow_ragged_batch,
-    ) == (True,) * 3
+    assert dali.HasField("dynamic_batching")
+    assert model.HasField("dynamic_batching")
+    assert dali.input[0].allow_ragged_batch
 
     def kind(tensor):
         return tensor.data_type, list(tensor.dims)
 
-    flowing = {each.name: kind(each) for each in ensemble.input}
+    available = {tensor.name: kind(tensor) for tensor in ensemble.input}
     for step in ensemble.ensemble_scheduling.step:
         config = configs[step.model_name]
-        assert {each.name: kind(each) for each in config.input} == {
-            k: flowing[v] for k, v in step.input_map.items()
+        assert {tensor.name: kind(tensor) for tensor in config.input} == {
+            k: available[v] for k, v in step.input_map.items()
         }
-        flowing |= {step.output_map[each.name]: kind(each) for each in config.output}
-    assert kind(ensemble.output[0]) == flowing[ensemble.output[0].name]
+        available |= {step.output_map[tensor.name]: kind(tensor) for tensor in config.output}
+    assert kind(ensemble.output[0]) == available[ensemble.output[0].name]
 
     packed = root / model.name / "1/model.onnx"
     assert packed.read_bytes() == (digits.path / f"onnx/{file}.onnx").read_bytes()
@@ -307,10 +345,11 @@ def test_a_plan_is_packed_on_request_with_its_gpu_and_never_from_rtx(digits, tmp
         pack_model(digits.path, target="triton", with_plan=True)
     assert not Path("artifacts/digits-triton").exists()
 
-    (built := tmp_path / "built.plan").write_bytes(b"a plan")
+    built = tmp_path / "built.plan"
+    built.write_bytes(b"a plan")
     bound = {"gpu": "NVIDIA L4", "compute_capability": "8.9", "version": "10.9", "platform": "Linux-x86_64"}
     monkeypatch.setattr(tensorrt_library, "require", lambda: "tensorrt")
-    monkeypatch.setattr(triton, "plan", lambda *_: Artifact("fp32", "l4", built, "", 6, False, bound))
+    monkeypatch.setattr(ArtifactStore, "plan", lambda *_: Artifact("fp32", "l4", built, "", 6, False, bound))
     root = pack_model(digits.path, target="triton", with_plan=True).path
     assert (root / "digits_classifier/1/model.plan").read_bytes() == b"a plan"
     assert json.loads((root / "pack.json").read_text())["plan"] == bound
@@ -321,5 +360,5 @@ def test_without_dali_the_repository_has_the_model_alone(digits, monkeypatch, no
     installed = environment.version
     monkeypatch.setattr(environment, "version", lambda name: None if name == "dali" else installed(name))
     root = pack_model(digits.path, target="triton").path
-    assert [each.name for each in root.iterdir() if each.is_dir()] == ["digits_classifier"]
+    assert [path.name for path in root.iterdir() if path.is_dir()] == ["digits_classifier"]
     assert any("no ensemble" in note for note in notes)

@@ -1,4 +1,4 @@
-"""`pipe pack`: what production needs, and nothing else."""
+"""`pipe pack`: writes a folder with only what production needs."""
 
 from stages.pack.options import PackOptions
 from stages.pack.stage import Pack, pack

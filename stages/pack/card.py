@@ -1,6 +1,5 @@
 """The model card: what the model is, how its input is prepared, and what was measured."""
 
-import math
 from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Any
@@ -9,19 +8,29 @@ import pipeline
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import ALL_SPLIT
+from pipeline.engines.base import allows_tf32
 from pipeline.images.preprocessing import UINT8, Preprocess
+from pipeline.results.records import Result
 from pipeline.system import environment
+from stages.common import budget
 from stages.pack import templates
-from stages.pack.choice import Choice
-from stages.pack.triton import Names
+from stages.pack.selection import PackedModel
+from stages.pack.triton import TritonModelNames
 from stages.report.tables import escaped, markdown_table
 
-_MOST_LABELS = 20
+_MAX_LABELS_LISTED = 20
 
 
-def write(bundle: Bundle, choice: Choice, triton: Names | None, plan: dict[str, Any] | None) -> str:
-    manifest, input_type = bundle.manifest, choice.config.input_type
-    shape = ", ".join(map(str, bundle.preprocess.batch_shape(0, input_type)[1:]))
+def render(
+    bundle: Bundle,
+    model: PackedModel,
+    triton: TritonModelNames | None = None,
+    plan: dict[str, Any] | None = None,
+) -> str:
+    """Return the card as Markdown. `plan` describes the TensorRT plan of a Triton pack that holds one."""
+    manifest = bundle.manifest
+    input_type = model.config.input_type
+    image_shape = ", ".join(map(str, bundle.preprocess.batch_shape(0, input_type)[1:]))
     return templates.render(
         "card.md",
         name=escaped(bundle.path.name),
@@ -30,106 +39,134 @@ def write(bundle: Bundle, choice: Choice, triton: Names | None, plan: dict[str, 
         origin=_origin(manifest),
         version=pipeline.__version__,
         labels=_labels(manifest),
-        config=choice.config,
-        sha256=choice.onnx.sha256,
-        input=f"{input_type}, of shape [batch, {shape}]",
-        steps=_steps(bundle.preprocess, input_type),
-        measured=_measured(choice),
+        config=model.config,
+        needs_plan=model.needs_plan,
+        tf32=allows_tf32(model.config.precision),
+        sha256=model.onnx.sha256,
+        input=f"{input_type}, of shape [batch, {image_shape}]",
+        steps=_preprocessing_steps(bundle.preprocess, input_type),
+        measured=[*_benchmark_paragraphs(model), *_export_paragraphs(model)],
         triton=triton,
         plan=plan,
         dali=environment.version("dali"),
     )
 
 
-def _name(source: str) -> str:
-    """Without the folders, which are nobody else's business."""
-    path = PureWindowsPath(source)
+def _without_folders(source: str) -> str:
+    """Shorten an absolute path to its last part, so that the card does not reveal local folders."""
+    path = PureWindowsPath(source)  # it understands both kinds of separator
     return escaped(path.name if path.anchor else source)
 
 
 def _origin(manifest: Manifest) -> str:
     if not manifest.training:
-        return f"loaded from {_name(manifest.source or 'a file')}"
-    parent = "its published weights" if manifest.source == manifest.architecture.name else manifest.source
-    how = f"fine-tuned from {_name(parent)}" if parent else "trained"
-    data, epoch = _name(manifest.training["settings"]["data"]), manifest.training["best_epoch"]
-    return f"{how} on {data}, with the weights of epoch {epoch}"
+        return f"loaded from {_without_folders(manifest.source or 'a file')}"
+    if manifest.source == manifest.architecture.name:
+        method = "fine-tuned from its published weights"
+    elif manifest.source:
+        method = f"fine-tuned from {_without_folders(manifest.source)}"
+    else:
+        method = "trained"
+    data = _without_folders(manifest.training["settings"]["data"])
+    return f"{method} on {data}, with the weights of epoch {manifest.training['best_epoch']}"
 
 
 def _labels(manifest: Manifest) -> str:
     if not manifest.labels:
-        return "The classes have no names, so `labels.txt` holds their numbers."
+        return "The classes have no names, so `labels.txt` holds their indices."
     names = manifest.labels.names
-    more = f"; and {len(names) - _MOST_LABELS:,} more" * (len(names) > _MOST_LABELS)
-    return f"Classes: {'; '.join(map(escaped, names[:_MOST_LABELS]))}{more}."
+    listed = "; ".join(map(escaped, names[:_MAX_LABELS_LISTED]))
+    if len(names) > _MAX_LABELS_LISTED:
+        listed += f"; and {len(names) - _MAX_LABELS_LISTED:,} more"
+    return f"Classes: {listed}."
 
 
-def _steps(preprocess: Preprocess, input_type: str) -> list[str]:
-    def numbers(values: tuple[float, ...]) -> str:
-        return ", ".join(f"{value:g}" for value in values)
+def _numbers(values: tuple[float, ...]) -> str:
+    return ", ".join(f"{value:g}" for value in values)
 
+
+def _preprocessing_steps(preprocess: Preprocess, input_type: str) -> list[str]:
     height, width = preprocess.size
-    tall, wide = (math.floor(side / preprocess.crop_fraction) for side in preprocess.size)
-    frame = f"{wide} pixels wide and {tall} high"
-    how = {
-        "crop": f"keeping its shape, until it just covers a frame {frame}",
-        "pad": f"keeping its shape, until it just fits in a frame {frame}",
-        "squash": f"whatever its shape, to {frame}",
+    frame_height, frame_width = preprocess.frame_size
+    frame = f"{frame_width} x {frame_height} pixels (width x height)"
+    resize = {
+        "crop": f"keeping its aspect ratio, to the smallest size that covers {frame}",
+        "pad": f"keeping its aspect ratio, to the largest size that fits in {frame}",
+        "squash": f"ignoring its aspect ratio, to {frame}",
     }[preprocess.resize]
     steps = [
-        "Turn the image upright by its EXIF orientation, and make it 8-bit RGB.",
-        f"Resize it, {how}, with Pillow's antialiased {preprocess.interpolation} filter.",
+        "Apply the image's EXIF orientation, and convert it to 8-bit RGB.",
+        f"Resize it, {resize}, with Pillow's antialiased {preprocess.interpolation} filter.",
     ]
-    if preprocess.resize != "squash" or (tall, wide) != (height, width):
-        padding = f", padding with the colour {numbers(preprocess.pad_colour)}" * preprocess.may_pad
-        steps.append(f"Take the centre, {width} wide and {height} high{padding}.")
+    if preprocess.resize != "squash" or preprocess.frame_size != (height, width):
+        padding = f", padding with the colour {_numbers(preprocess.pad_colour)}" if preprocess.may_pad else ""
+        steps.append(f"Crop the central {width} x {height} pixels{padding}.")
     if input_type == UINT8:
         return [*steps, "Pass the RGB bytes as they are. The model normalises them."]
     return [
         *steps,
-        f"Put the channels first, in {preprocess.channel_order.upper()} order, on a scale of 0 to "
-        f"{preprocess.pixel_range}.",
-        f"Subtract the mean ({numbers(preprocess.mean)}), and divide by the std ({numbers(preprocess.std)}).",
+        f"Put the channels first, in {preprocess.channel_order.upper()} order, and scale the values to the "
+        f"range 0 to {preprocess.pixel_range}.",
+        f"Subtract the mean ({_numbers(preprocess.mean)}), and divide by the standard deviation "
+        f"({_numbers(preprocess.std)}).",
     ]
 
 
-def _measured(choice: Choice) -> list[str]:
-    blocks = []
-    result = choice.evidence.result if choice.evidence else None
-    if result is None:
-        blocks.append("**This file has not been scored or timed.**")
-    else:
-        data, machine = result.data, result.environment
-        split = "" if data["split"] == ALL_SPLIT else f" ({escaped(data['split'])})"
-        hardware = ", ".join(
-            [f"{machine['cpu']} ({machine['cpus']} CPUs)", *(gpu["name"] for gpu in machine["gpus"])]
+def _benchmark_paragraphs(model: PackedModel) -> list[str]:
+    if model.evidence is None:
+        return ["**This file has not been evaluated or timed.**"]
+    result = model.evidence.result
+    rows = [row for row in result.ran if row.id == result.reference or row in model.rows]
+    paragraphs = [_test_conditions(result), markdown_table([replace(result, rows=rows)]), _legend(result)]
+    config = model.config
+    if not any(
+        row.engine == config.engine and row.config.device.kind == config.device.kind for row in model.rows
+    ):
+        paragraphs.append(f"**The packed configuration, {config}, has not been measured itself.**")
+    return paragraphs
+
+
+def _test_conditions(result: Result) -> str:
+    data = result.data
+    machine = result.environment
+    split = "" if data["split"] == ALL_SPLIT else f" ({escaped(data['split'])})"
+    hardware = ", ".join(
+        [f"{machine['cpu']} ({machine['cpus']} CPUs)", *(gpu["name"] for gpu in machine["gpus"])]
+    )
+    text = (
+        f"Measured on {result.created[:10]}, on {data['images']:,} images of "
+        f"{_without_folders(data['source'])}{split} with the fingerprint `{data['fingerprint'][:16]}`. "
+        f"Hardware: {escaped(hardware)}."
+    )
+    if not data.get("labelled"):
+        text += " The images have no labels, so **accuracy was not measured**."
+    return text
+
+
+def _legend(result: Result) -> str:
+    reference = escaped(result.reference) if result.reference else "which did not run"
+    versions = ", ".join(
+        f"{name} {version}" for name, version in result.environment["versions"].items() if version
+    )
+    return (
+        f"A row is `kept` if it is confirmed to keep {100 * result.keep_accuracy:g}% of the top-1 of the "
+        f"reference, {reference}. Brackets hold 95% confidence intervals. Speeds were measured with pipe's "
+        f"own runners and feeds, using {escaped(versions)}."
+    )
+
+
+def _export_paragraphs(model: PackedModel) -> list[str]:
+    paragraphs = []
+    onnx = model.onnx
+    parity = onnx.details.get("check")
+    if parity:
+        paragraphs.append(
+            f"At export, its logits were within {parity['relative_error']:.2%} of the reference's."
         )
-        shown = [row for row in result.ran if row.id == result.reference or row in choice.rows]
-        versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items() if number)
-        blocks += [
-            f"On {data['images']:,} images of {_name(data['source'])}{split}, with the fingerprint "
-            f"`{data['fingerprint'][:16]}`, on {result.created[:10]}. The machine: {escaped(hardware)}."
-            + " The images have no labels, so **accuracy was not measured**."
-            * (not data.get("labelled")),
-            markdown_table([replace(result, rows=shown)]),
-            f"A row is `kept` if it is shown to keep {100 * result.keep_accuracy:g}% of the top-1 of the "
-            f"reference{f', {escaped(result.reference)}' if result.reference else ', which did not run'}. "
-            "Brackets hold 95% intervals. Speeds are those of pipe's own runners and feeds, with "
-            f"{escaped(versions)}.",
-        ]
-        if all(
-            (row.engine, row.config.device.kind) != (choice.config.engine, choice.config.device.kind)
-            for row in choice.rows
-        ):
-            blocks.append(f"**It has not been measured as it is packed, for {choice.config}.**")
-    if check := choice.onnx.details.get("check"):
-        blocks.append(
-            f"When it was exported, its logits were within {check['relative_error']:.2%} of the reference's."
+    estimate = budget.estimate(onnx.precision, onnx.details)
+    if estimate:
+        paragraphs.append(
+            f"On {estimate['images']:,} validation images, {onnx.precision} kept about "
+            f"{estimate['kept']:.1%} of fp32's top-1."
         )
-    if found := choice.onnx.details.get("int8"):
-        judged = found["judgement"]
-        blocks.append(
-            f"On {judged['images']:,} judging images, its int8 recipe kept about {judged['kept']:.1%} of "
-            "fp32's top-1."
-        )
-    return blocks
+    return paragraphs

@@ -1,20 +1,21 @@
-"""`pipe pack`: what production needs, and nothing else."""
+"""`pipe pack`: writes a folder with only what production needs."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from pipeline import files
 from pipeline.bundle import workspace
+from pipeline.bundle.store import Bundle
 from pipeline.engines.base import TRITON
-from pipeline.engines.registry import ENGINES
 from pipeline.errors import CheckFailed
 from pipeline.formatting import printable
 from pipeline.results import records
 from stages.common.artifacts import budget_error
 from stages.common.context import Context
 from stages.pack import card, folder, standalone, triton
-from stages.pack.choice import Choice, choose
 from stages.pack.options import PackOptions
+from stages.pack.selection import PackedModel, select_model
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,12 @@ class Pack:
 
 
 def pack(context: Context, options: PackOptions) -> tuple[Pack, CheckFailed | None]:
-    """A file that was named is packed even if it lost accuracy. The card and the error then say so."""
+    """Write the pack. A precision that was named is packed even if it lost accuracy, with an error."""
     bundle = context.bundle
     path = options.destination.out or workspace.ARTIFACTS / f"{bundle.path.name}-{options.target}"
-    folder.require_free(path)
-    choice = choose(context, options)
-    config = choice.config
-    # A line for each class, whatever its name holds.
-    labels = "".join(
-        f"{printable(' '.join(bundle.label(index).splitlines()))}\n"
-        for index in range(bundle.manifest.architecture.classes)
-    )
+    folder.require_empty_or_pack(path)
+    model = select_model(context, options)
+    config = model.config
     runs_as = {
         "engine": config.engine,
         "device": config.device.kind,
@@ -49,31 +45,59 @@ def pack(context: Context, options: PackOptions) -> tuple[Pack, CheckFailed | No
         "input_type": config.input_type,
     }
     index = records.document("pack", target=options.target, **runs_as, batch_size=config.batch_size)
-    index |= {"sha256": choice.onnx.sha256, "preprocess": asdict(bundle.preprocess)}
+    index |= {"sha256": model.onnx.sha256, "preprocess": asdict(bundle.preprocess)}
     if options.target == TRITON:
-        names, ready = (
-            triton.Names.of(bundle),
-            triton.ready_plan(context, config) if options.with_plan else None,
-        )
-        index["plan"] = ready and {
-            key: ready.details[key] for key in ("gpu", "compute_capability", "version", "platform")
-        }
-        contents = triton.contents(bundle, choice, names, labels, ready)
-        contents["README.md"] = card.write(bundle, choice, names, index["plan"])
+        contents, settings = _triton_pack(context, model, with_plan=options.with_plan)
     else:
-        index |= ENGINES[config.engine].pack_settings(config)
-        contents = standalone.contents(choice, labels) | {"README.md": card.write(bundle, choice, None, None)}
-    listed = sorted([*contents, folder.INDEX])
-    contents[folder.INDEX] = files.to_json(index | {"files": listed})
+        contents, settings = _standalone_pack(bundle, model)
+    file_names = sorted([*contents, folder.INDEX])
+    contents[folder.INDEX] = files.to_json(index | settings | {"files": file_names})
     folder.write(path, contents, overwrite=options.destination.overwrite)
-    made = Pack(options.target, path.absolute(), listed, **runs_as, measured=[row.id for row in choice.rows])
-    return made, _loss(choice)
+
+    measured = [row.id for row in model.rows]
+    written = Pack(options.target, path.absolute(), file_names, **runs_as, measured=measured)
+    return written, _accuracy_error(model)
 
 
-def _loss(choice: Choice) -> CheckFailed | None:
-    row = choice.evidence.lost_row(choice.config.engine) if choice.evidence else None
+def _standalone_pack(bundle: Bundle, model: PackedModel) -> tuple[folder.Contents, dict[str, Any]]:
+    """Return the files of a standalone pack, and its own entries of pack.json."""
+    settings = standalone.settings(model.config)
+    contents = standalone.contents(model, _labels_text(bundle))
+    contents["README.md"] = card.render(bundle, model)
+    return contents, settings
+
+
+def _triton_pack(
+    context: Context, model: PackedModel, *, with_plan: bool
+) -> tuple[folder.Contents, dict[str, Any]]:
+    """Return the files of a Triton model repository, and its own entries of pack.json."""
+    bundle = context.bundle
+    names = triton.TritonModelNames.of(bundle)
+    plan = None
+    plan_details = None
+    if with_plan:
+        plan = triton.build_plan(context, model.config)
+        plan_details = {
+            key: plan.details[key] for key in ("gpu", "compute_capability", "version", "platform")
+        }
+    contents = triton.contents(bundle, model, names, _labels_text(bundle), plan)
+    contents["README.md"] = card.render(bundle, model, names, plan_details)
+    return contents, {"plan": plan_details}
+
+
+def _labels_text(bundle: Bundle) -> str:
+    """Return labels.txt, with exactly one line for each class even if its name holds a line break."""
+    lines = []
+    for index in range(bundle.manifest.architecture.classes):
+        one_line = " ".join(bundle.label(index).splitlines())
+        lines.append(f"{printable(one_line)}\n")
+    return "".join(lines)
+
+
+def _accuracy_error(model: PackedModel) -> CheckFailed | None:
+    row = model.evidence.lost_row(model.config.engine) if model.evidence else None
     if row:
         return CheckFailed(
             f"The packed model lost accuracy as {row.id}. {row.verdict_reason} Pack another --precision."
         )
-    return budget_error([choice.onnx])
+    return budget_error([model.onnx])

@@ -15,26 +15,26 @@ from pipeline.system import environment
 from stages.common.artifacts import Artifact
 from stages.common.context import Context
 from stages.pack import templates
-from stages.pack.choice import Choice
 from stages.pack.folder import Contents
+from stages.pack.selection import PackedModel
 
 ENCODED = "encoded"
 
 
-class Names(NamedTuple):
-    """Of the models. Without DALI there is only the classifier."""
+class TritonModelNames(NamedTuple):
+    """The names of the repository's models. Without DALI there is only the classifier."""
 
     classifier: str
     preprocess: str | None = None
     ensemble: str | None = None
 
     @classmethod
-    def of(cls, bundle: Bundle) -> "Names":
+    def of(cls, bundle: Bundle) -> "TritonModelNames":
         name = re.sub(r"[^A-Za-z0-9_-]+", "_", bundle.path.name).strip("_-") or "model"
         if not environment.version("dali"):
             events.warn(
-                "DALI is not installed, so the pack has no ensemble that takes encoded images. For one, pack "
-                "on Linux."
+                "DALI is not installed, so the pack has no ensemble that takes encoded images. To get one, "
+                "pack on Linux."
             )
             return cls(f"{name}_classifier")
         return cls(f"{name}_classifier", f"{name}_preprocess", name)
@@ -44,21 +44,25 @@ class Names(NamedTuple):
         return f"{self.classifier}/1/model.plan"
 
 
-def ready_plan(context: Context, config: RunConfig) -> Artifact:
+def build_plan(context: Context, config: RunConfig) -> Artifact:
     if tensorrt_library.require() != "tensorrt":
         raise Unavailable(
-            "Triton cannot load a plan from TensorRT-RTX. Leave out --with-plan, and build it on the server; "
-            "or pack with the tensorrt package, on the server's kind of GPU."
+            "Triton cannot load a plan from TensorRT-RTX. Leave out --with-plan, and build the plan on the "
+            "server. Or pack with the tensorrt package, on the same kind of GPU as the server's."
         )
     return context.artifacts.plan(config)
 
 
-def contents(bundle: Bundle, choice: Choice, names: Names, labels: str, ready: Artifact | None) -> Contents:
-    config, preprocess = choice.config, bundle.preprocess
+def contents(
+    bundle: Bundle, model: PackedModel, names: TritonModelNames, labels: str, plan: Artifact | None
+) -> Contents:
+    config = model.config
+    preprocess = bundle.preprocess
     shape = preprocess.batch_shape(config.batch_size, config.input_type)
-    facts = {
+    variables = {
         "names": names,
         "config": config,
+        "needs_plan": model.needs_plan,
         "tensors": {"encoded": ENCODED, "input": INPUT, "output": OUTPUT},
         "input_type": "TYPE_UINT8" if config.input_type == UINT8 else "TYPE_FP32",
         "input_dims": list(shape[1:]),
@@ -66,24 +70,24 @@ def contents(bundle: Bundle, choice: Choice, names: Names, labels: str, ready: A
         "kind": "KIND_GPU" if config.device.kind == "cuda" else "KIND_CPU",
         "tf32": allows_tf32(config.precision),
     }
-    found: Contents = {
-        f"{names.classifier}/config.pbtxt": templates.render("classifier.pbtxt", **facts),
+    pack_files: Contents = {
+        f"{names.classifier}/config.pbtxt": templates.render("classifier.pbtxt", **variables),
         f"{names.classifier}/labels.txt": labels,
-        f"{names.classifier}/1/model.onnx": choice.onnx.path,
+        f"{names.classifier}/1/model.onnx": model.onnx.path,
     }
-    if config.engine == "trt":
-        found["build_plan.sh"] = templates.render("build_plan.sh", **facts)
-    if ready:
-        found[names.plan_file] = ready.path
+    if model.needs_plan:
+        pack_files["build_plan.sh"] = templates.render("build_plan.sh", **variables)
+    if plan:
+        pack_files[names.plan_file] = plan.path
     if names.ensemble:
         graph = dali_graph.serialized(
             ENCODED, preprocess, config.batch_size, config.input_type, on_gpu=config.device.kind == "cuda"
         )
-        found |= {
-            f"{names.preprocess}/config.pbtxt": templates.render("preprocess.pbtxt", **facts),
+        pack_files |= {
+            f"{names.preprocess}/config.pbtxt": templates.render("preprocess.pbtxt", **variables),
             f"{names.preprocess}/1/model.dali": graph,
-            f"{names.ensemble}/config.pbtxt": templates.render("ensemble.pbtxt", **facts),
+            f"{names.ensemble}/config.pbtxt": templates.render("ensemble.pbtxt", **variables),
             f"{names.ensemble}/labels.txt": labels,
-            f"{names.ensemble}/1/.keep": "",  # Triton wants the folder, and git drops an empty one
+            f"{names.ensemble}/1/.keep": "",  # Triton needs the folder, and git drops an empty one
         }
-    return found
+    return pack_files

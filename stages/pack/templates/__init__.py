@@ -3,7 +3,7 @@
 from pathlib import Path
 
 
-def render(name: str, /, **facts: object) -> str:
+def render(name: str, /, **variables: object) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -12,4 +12,4 @@ def render(name: str, /, **facts: object) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.get_template(f"{name}.jinja").render(facts)
+    return environment.get_template(f"{name}.jinja").render(variables)

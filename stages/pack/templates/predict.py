@@ -1,6 +1,6 @@
-"""Labels images: `python predict.py IMAGE...` prints a line of JSON for each. README.md has the model card.
+"""Classifies images: `python predict.py IMAGE...` prints a line of JSON for each. See README.md.
 
-In a service, make one `Classifier()`, and call its `predict` from any thread.
+In a service, create one `Classifier()`, and call its `predict` from any thread.
 """
 
 import argparse
@@ -28,55 +28,89 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 
 def read(source: File) -> Image.Image:
-    """Upright, and in 8-bit RGB."""
-    with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as opened:
+    """Decode an image to 8-bit RGB, with its EXIF orientation applied."""
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    with Image.open(file, formats=FORMATS) as opened:
         image = ImageOps.exif_transpose(opened)
-    if image.mode == "F":
+    if image.mode == "F":  # floats, of 0..1 or 0..255
         values = np.nan_to_num(np.asarray(image))
         values = values * 255 if values.max() <= 1 else values
         image = Image.fromarray(values.clip(0, 255).round().astype(np.uint8))
-    elif image.mode.startswith("I"):
+    elif image.mode.startswith("I"):  # 16-bit grey
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     return image.convert("RGB")
 
 
-def prepare(image: Image.Image, how: dict[str, Any], input_type: str = "float32") -> NDArray[Any]:
-    """The model's input for one image. A change to any rounding here changes labels."""
-    height, width = how["size"]
-    tall, wide = (math.floor(side / how["crop_fraction"]) for side in (height, width))
-    if how["resize"] != "squash":
-        choose = max if how["resize"] == "crop" else min
-        by_width, by_height = image.height * wide // image.width, image.width * tall // image.height
-        tall, wide = max(choose(by_width, tall), 1), max(choose(by_height, wide), 1)
-    top, left = (round(spare / 2) if spare > 0 else -(-spare // 2) for spare in (tall - height, wide - width))
-    resample = Image.Resampling[how["interpolation"].upper()]
-    order = -1 if how["channel_order"] == "bgr" else 1
-    if tall * wide > 16 * height * width and how["resize"] != "pad" and how["crop_fraction"] <= 1:
-        across, down = image.width / wide, image.height / tall  # a sliver, whose window alone is resized
-        right, bottom = left * across + width * across, top * down + height * down
-        box = left * across, top * down, min(right, image.width), min(bottom, image.height)
-        window = image.resize((width, height), resample, box)
-    else:
-        colour = tuple(max(0, round(mean * 255 / how["pixel_range"])) for mean in how["mean"])
-        window = Image.new("RGB", (width, height), colour[::order])
-        window.paste(image.resize((wide, tall), resample), (-left, -top))
+def resized_size(image: Image.Image, preprocess: dict[str, Any]) -> tuple[int, int]:
+    """Return the height and width that the whole image is resized to, before the centre crop."""
+    height, width = (math.floor(side / preprocess["crop_fraction"]) for side in preprocess["size"])
+    if preprocess["resize"] == "squash":
+        return height, width
+    # Keep the aspect ratio: "crop" covers that frame, and "pad" fits inside it.
+    choose = max if preprocess["resize"] == "crop" else min
+    new_height = choose(image.height * width // image.width, height)
+    new_width = choose(image.width * height // image.height, width)
+    return max(new_height, 1), max(new_width, 1)
+
+
+def crop_offset(excess: int) -> int:
+    """Return where a centre crop starts, given the pixels to spare. It is negative for padding."""
+    return round(excess / 2) if excess > 0 else -(-excess // 2)
+
+
+def resize_and_crop(image: Image.Image, preprocess: dict[str, Any]) -> Image.Image:
+    """Fit the image to the model's input size. Changing any rounding here changes some predictions."""
+    height, width = preprocess["size"]
+    resized_height, resized_width = resized_size(image, preprocess)
+    top = crop_offset(resized_height - height)
+    left = crop_offset(resized_width - width)
+    resample = Image.Resampling[preprocess["interpolation"].upper()]
+
+    may_pad = preprocess["resize"] == "pad" or preprocess["crop_fraction"] > 1
+    if resized_height * resized_width > 16 * height * width and not may_pad:
+        # Most of a very long image is cropped away, so resize only the part that is kept.
+        x_scale = image.width / resized_width
+        y_scale = image.height / resized_height
+        right = min(left * x_scale + width * x_scale, image.width)
+        bottom = min(top * y_scale + height * y_scale, image.height)
+        return image.resize((width, height), resample, (left * x_scale, top * y_scale, right, bottom))
+
+    pad_color = tuple(max(0, round(mean * 255 / preprocess["pixel_range"])) for mean in preprocess["mean"])
+    if preprocess["channel_order"] == "bgr":
+        pad_color = pad_color[::-1]
+    cropped = Image.new("RGB", (width, height), pad_color)
+    cropped.paste(image.resize((resized_width, resized_height), resample), (-left, -top))
+    return cropped
+
+
+def prepare(image: Image.Image, preprocess: dict[str, Any], input_type: str = "float32") -> NDArray[Any]:
+    """Return the model's input for one image: normalised float32 CHW, or uint8 HWC."""
+    pixels = np.asarray(resize_and_crop(image, preprocess))
     if input_type == "uint8":
-        return np.asarray(window)
-    mean, std = (np.array(how[name], np.float32) * (255 / how["pixel_range"]) for name in ("mean", "std"))
-    return np.asarray((np.asarray(window)[..., ::order] - mean) / std).transpose(2, 0, 1)
+        return pixels
+    if preprocess["channel_order"] == "bgr":
+        pixels = pixels[..., ::-1]
+    scale = 255 / preprocess["pixel_range"]
+    mean = np.array(preprocess["mean"], np.float32) * scale
+    std = np.array(preprocess["std"], np.float32) * scale
+    return np.asarray((pixels - mean) / std).transpose(2, 0, 1)
 
 
 def open_model() -> Callable[[NDArray[Any]], Any]:
-    path, options = str(HERE / "model.onnx"), PACK["engine_options"]
-    if PACK["engine"] == "openvino":
+    """Return a function from a batch of prepared images to its logits."""
+    path = str(HERE / "model.onnx")
+    options = PACK["engine_options"]
+    if PACK["library"] == "openvino":
         import openvino
 
         model = openvino.Core().compile_model(path, "CPU", options)
         return lambda images: model.create_infer_request().infer(images)[0]
+
     import onnxruntime
 
-    provider, session_options = PACK["provider"], onnxruntime.SessionOptions()
-    session_options.enable_mem_pattern = provider != "DmlExecutionProvider"
+    provider = PACK.get("provider", "CPUExecutionProvider")
+    session_options = onnxruntime.SessionOptions()
+    session_options.enable_mem_pattern = provider != "DmlExecutionProvider"  # DirectML forbids it
     if provider == "CUDAExecutionProvider":
         onnxruntime.preload_dlls()
     session = onnxruntime.InferenceSession(
@@ -91,36 +125,48 @@ class Classifier:
     def __init__(self) -> None:
         self.labels = (HERE / "labels.txt").read_text("utf-8").splitlines()
         self._run = open_model()
-        self._turn = nullcontext() if PACK["device"] == "cpu" else threading.Lock()
+        # On a GPU, only one thread at a time may run the session.
+        self._lock = nullcontext() if PACK["device"] == "cpu" else threading.Lock()
 
     def predict(self, images: File | Sequence[File], top: int = 5) -> list[list[dict[str, Any]]]:
-        """For each file, by its path or its content, the likeliest labels."""
+        """Return the `top` most probable classes of each image, which is a path or a file's bytes."""
         if top < 1:
             raise ValueError(f"top must be 1 or more, not {top}.")
-        images = [images] if isinstance(images, File) else images
-        found, step = [], PACK["batch_size"]
-        for part in (images[at : at + step] for at in range(0, len(images), step)):
-            batch = np.array([prepare(read(each), PACK["preprocess"], PACK["input_type"]) for each in part])
-            with self._turn:
-                logits = np.asarray(self._run(batch), np.float64)
-            if not np.isfinite(logits).all():
-                raise RuntimeError("The model's outputs are not finite.")
-            for row in np.exp(logits - logits.max(axis=1, keepdims=True)):
-                ranked, shares = np.argsort(-row, kind="stable")[:top].tolist(), (row / row.sum()).tolist()
-                found.append(
-                    [{"index": at, "label": self.labels[at], "probability": shares[at]} for at in ranked]
-                )
-        return found
+        if isinstance(images, File):
+            images = [images]
+        predictions: list[list[dict[str, Any]]] = []
+        batch_size = PACK["batch_size"]
+        for start in range(0, len(images), batch_size):
+            logits = self._logits(images[start : start + batch_size])
+            predictions += [self._top_classes(row, top) for row in logits]
+        return predictions
+
+    def _logits(self, files: Sequence[File]) -> NDArray[Any]:
+        batch = np.array([prepare(read(file), PACK["preprocess"], PACK["input_type"]) for file in files])
+        with self._lock:
+            logits = np.asarray(self._run(batch), np.float64)
+        if not np.isfinite(logits).all():
+            raise RuntimeError("The model's outputs are not finite.")
+        return logits
+
+    def _top_classes(self, logits: NDArray[Any], top: int) -> list[dict[str, Any]]:
+        scores = np.exp(logits - logits.max())
+        probabilities = scores / scores.sum()
+        return [
+            {"index": index, "label": self.labels[index], "probability": float(probabilities[index])}
+            for index in np.argsort(-scores, kind="stable")[:top].tolist()
+        ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Print each image's top labels, as lines of JSON.")
     parser.add_argument("images", nargs="+", metavar="IMAGE")
     parser.add_argument("--top", type=int, default=5)
-    arguments, status = parser.parse_args(), 0
+    arguments = parser.parse_args()
     if arguments.top < 1:
         parser.error("--top must be 1 or more")
     classifier = Classifier()
+    status = 0
     for image in arguments.images:
         try:
             print(json.dumps({"image": image, "top": classifier.predict([image], arguments.top)[0]}))

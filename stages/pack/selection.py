@@ -1,0 +1,142 @@
+"""Selects the ONNX file that goes into a pack, and finds what was measured of it."""
+
+from dataclasses import dataclass
+
+from pipeline import events
+from pipeline.bundle.store import Bundle
+from pipeline.engines.base import DEFAULT_BATCH_SIZE, TRITON, RunConfig
+from pipeline.engines.registry import ENGINES, onnx_variant, require_supported
+from pipeline.precisions.registry import FP32, PRECISIONS
+from pipeline.results import recommendation, result_files
+from pipeline.results.history import Evidence, best_evidence
+from pipeline.results.records import Result, Row
+from pipeline.results.tuning import THROUGHPUT
+from pipeline.system.devices import Device
+from stages.common.artifacts import Artifact
+from stages.common.context import Context
+from stages.pack.options import PackOptions, engines_for
+
+
+@dataclass(frozen=True)
+class PackedModel:
+    config: RunConfig
+    onnx: Artifact
+    evidence: Evidence | None
+    """What was measured of this file, if anything."""
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.evidence.rows if self.evidence else []
+
+    @property
+    def needs_plan(self) -> bool:
+        """Whether production runs a TensorRT plan that is built from the ONNX file."""
+        return ENGINES[self.config.engine].reads == "plan"
+
+
+def select_model(context: Context, options: PackOptions) -> PackedModel:
+    bundle = context.bundle
+    results = [stored.result for stored in result_files.all_in(bundle)]
+    config = _requested_config(options)
+    if not options.running.precisions:
+        config = _best_measured_config(bundle, results, options, requested=config)
+    require_supported(config)
+    variant = onnx_variant(config)
+    onnx = context.artifacts.onnx(variant)
+    evidence = best_evidence(results, config, _digests_with_plans(bundle, variant.file))
+    if evidence is None:
+        events.warn(
+            f"{onnx.path.name} has not been evaluated, and the model card says so. To evaluate it, run "
+            f"`pipe bench --engine {config.engine} --precision {config.precision} --data FOLDER`."
+        )
+    return PackedModel(config, onnx, evidence)
+
+
+def _requested_config(options: PackOptions) -> RunConfig:
+    """Return the configuration that the flags name. The rest is fp32 on the target's default engine."""
+    running = options.running
+    engines = list(running.engines) or engines_for(options.target)
+    on_named_device = [
+        name for name in engines if set(running.devices) <= set(ENGINES[name].packs[options.target].devices)
+    ]
+    engine = (on_named_device or engines)[0]
+    default_device = ENGINES[engine].packs[options.target].devices[0]
+    return running.config(engine, Device(default_device))
+
+
+def _best_measured_config(
+    bundle: Bundle, results: list[Result], options: PackOptions, requested: RunConfig
+) -> RunConfig:
+    """Return the configuration of the best measured row that kept the accuracy, or else `requested`."""
+    objective = options.objective or THROUGHPUT
+    row = _best_row(bundle, results, options, requested, objective)
+    if row is None:
+        events.note(
+            f"Packing {requested}, because no faster configuration was measured to keep the accuracy. "
+            "To choose another, add --precision."
+        )
+        return requested
+    events.note(f"Packing {row.id}, the best for {objective} of the measured rows that this target can run.")
+    batch_size = max(row.batch_size, DEFAULT_BATCH_SIZE)
+    if options.running.batch_sizes:
+        batch_size = requested.batch_size
+    device = Device(row.config.device.kind)
+    return RunConfig(row.engine, device, row.precision, batch_size, input_type=row.config.input_type)
+
+
+def _best_row(
+    bundle: Bundle, results: list[Result], options: PackOptions, requested: RunConfig, objective: str
+) -> Row | None:
+    """Choose among the rows that can be packed, in the newest result that timed any."""
+    for result in results:
+        timed = [
+            row
+            for row in result.ran
+            if row.rounds
+            and _can_pack(row.config, options, requested)
+            and result_files.is_current(bundle, row)
+        ]
+        if timed:
+            accurate = [row for row in timed if _kept_accuracy(row, result, results)]
+            return recommendation.best_for(objective, result, accurate) if accurate else None
+    return None
+
+
+def _can_pack(config: RunConfig, options: PackOptions, requested: RunConfig) -> bool:
+    """Whether this kind of pack can run the configuration, and the flags allow it."""
+    if config.engine not in ENGINES or config.precision not in PRECISIONS:
+        return False  # it came from a plug-in that is not loaded
+    support = ENGINES[config.engine].packs.get(options.target)
+    if support is None or config.device.kind not in support.devices:
+        return False
+    running = options.running
+    # A server's hardware is seldom this machine's, so no row chooses Triton's engine or device.
+    is_triton = options.target == TRITON
+    if (running.engines or is_triton) and config.engine != requested.engine:
+        return False
+    if (running.devices or is_triton) and config.device.kind != requested.device.kind:
+        return False
+    return not running.input_types or config.input_type in running.input_types
+
+
+def _kept_accuracy(row: Row, result: Result, all_results: list[Result]) -> bool:
+    if not recommendation.may_ship(result, row):
+        return False
+    if row.precision != FP32.name and row.top1 is None:
+        return False  # a reduced precision must have been evaluated on labelled images
+    if row.verdict == "kept" or row.artifact is None:
+        return True
+    # The row is inconclusive, and another result may have shown that its file loses accuracy.
+    evidence = best_evidence(all_results, row.config, [row.artifact["sha256"]])
+    return evidence is None or evidence.lost_row(row.engine) is None
+
+
+def _digests_with_plans(bundle: Bundle, onnx_file: str) -> list[str]:
+    """Return the hashes of an ONNX file and of the TensorRT plans that were built from it."""
+    digests = bundle.manifest.files[onnx_file].digests
+    plan_digests = [
+        record.sha256
+        for name, record in bundle.manifest.files.items()
+        if name.startswith("engines/") and set(digests) & set(record.made_from.inputs.values())
+    ]
+    return digests + plan_digests
