@@ -1,4 +1,4 @@
-"""Faults are planted, and must be named."""
+"""`pipe explain` must name each fault that a test plants."""
 
 import shlex
 from dataclasses import replace
@@ -12,24 +12,22 @@ from PIL import Image
 from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.models import weights
+from pipeline.results import result_files
 from pipeline.system.devices import CPU
 from stages.common.context import Context
 from stages.common.inputs import Inputs
 from stages.common.options import DataOptions
-from stages.explain import explain, half_precision, int8_layers, steps, suspects
+from stages.explain import explain, half_precision, int8_layers, preprocessing, steps
 from tests.helpers import pipe, ruin_range
 
 DIGITS = open_data("digits").split("test")
 
 
 def test_a_sound_row_gets_no_blame(digits):
-    found = explain(Context(digits, Inputs(DataOptions(limit=100))), RunConfig("ort", CPU, "fp32"))
-    assert (found.cause, found.remedy, [step.labels_changed for step in found.steps]) == (
-        None,
-        None,
-        [None, 0, 0, 0, 0],
-    )
-    assert not any(suspect.likely for suspect in found.suspects)
+    explanation = explain(Context(digits, Inputs(DataOptions(limit=100))), RunConfig("ort", CPU, "fp32"))
+    assert (explanation.cause, explanation.remedy) == (None, None)
+    assert [step.labels_changed for step in explanation.steps] == [None, 0, 0, 0, 0]
+    assert not any(suspect.likely for suspect in explanation.suspects)
 
 
 @pytest.mark.parametrize(
@@ -46,20 +44,18 @@ def test_a_ruined_int8_range_is_found(digits, layer, factor, fault):
 
 def test_the_command_names_the_step_the_layer_and_the_flag(digits, tmp_path):
     ruin_range(digits, "linear", 200)
-    found = pipe("explain", "--precision", "int8", "--device", "cpu", "--json", cwd=tmp_path).json[
+    explanation = pipe("explain", "--precision", "int8", "--device", "cpu", "--json", cwd=tmp_path).json[
         "explanation"
     ]
-    assert (found["cause"], found["layers"][0]["name"]) == ("precision", "linear")
-    assert found["remedy"].endswith("--precision int8 --keep-float linear")
-    reference, *_, last = found["steps"]
-    assert (reference["top1"] > 0.97, last["top1"] < 0.9, "within the noise" in found["sentence"]) == (
-        True,
-        True,
-        False,
-    )
+    assert (explanation["cause"], explanation["layers"][0]["name"]) == ("precision", "linear")
+    assert explanation["remedy"].endswith("--precision int8 --keep-float linear")
+    reference, *_, last = explanation["steps"]
+    assert reference["top1"] > 0.97
+    assert last["top1"] < 0.9
+    assert "within the noise" not in explanation["sentence"]
 
 
-def test_an_overflow_of_fp16_is_found_and_its_flag_mends_it(digits, tmp_path):
+def test_an_overflow_of_fp16_is_found_and_its_flag_fixes_it(digits, tmp_path):
     model = weights.restore(digits)
     block = model.layer2[0]
     with torch.no_grad():  # the same function, with huge values between two layers
@@ -67,25 +63,39 @@ def test_an_overflow_of_fp16_is_found_and_its_flag_mends_it(digits, tmp_path):
         block.bn1.bias *= 4e4
         block.conv2.weight /= 4e4
     weights.store(digits, weights.serialize(model.state_dict()))
-    found = explain(Context(digits, Inputs(DataOptions(limit=64))), RunConfig("ort", CPU, "fp16"))
-    assert (found.cause, found.layers[0].name) == ("precision", "layer2.0.bn1")
-    assert "overflows fp16" in found.sentence
-    assert found.steps[3].not_finite > 0
-    _, *arguments = shlex.split(found.remedy)
+    explanation = explain(Context(digits, Inputs(DataOptions(limit=64))), RunConfig("ort", CPU, "fp16"))
+    assert (explanation.cause, explanation.layers[0].name) == ("precision", "layer2.0.bn1")
+    assert "overflows fp16" in explanation.sentence
+    assert explanation.steps[3].not_finite > 0
+    _, *arguments = shlex.split(explanation.remedy)
     assert arguments[-1] == "layer2.0.bn1,layer2.0.conv2"
-    (made,) = pipe(*arguments, "--json", cwd=tmp_path).json["artifacts"]
-    assert made["details"]["check"]["relative_error"] < 0.01
+    (artifact,) = pipe(*arguments, "--json", cwd=tmp_path).json["artifacts"]
+    assert artifact["details"]["check"]["relative_error"] < 0.01
     logits = half_precision.logits(
         digits, "fp16", arguments[-1].split(","), steps.batches(digits.preprocess, DIGITS)
     )
     assert np.mean(logits.argmax(axis=1) == DIGITS.targets) > 0.97
 
 
+@pytest.mark.parametrize("field", ["engine", "precision"])
+def test_the_row_of_a_plugin_that_is_not_loaded_is_passed_over(digits, notes, field):
+    result = result_files.newest_in(digits).result
+    *others, worst = [row for row in result.ran if not result.is_plain(row)]
+    worst.verdict = "lost"
+    setattr(worst, field, "gone")
+    result.rows = [row for row in result.rows if row not in others]
+    result.created = f"2999{result.created[4:]}"
+    result_files.save(digits, result)
+    explanation = explain(Context(digits, Inputs(DataOptions(limit=16))), None)
+    assert explanation.row.startswith("ort-cpu-int8-")
+    assert any(f"plug-in that is not loaded: {worst.id}" in note for note in notes)
+
+
 def likeliest(bundle, images, targets, **mistake):
     bundle.update(preprocess=replace(bundle.preprocess, **mistake))
     fp32 = bundle.path / "onnx/fp32.onnx"
     baseline = steps.logits_of(fp32, steps.batches(bundle.preprocess, images))
-    first, *_ = suspects.examine(bundle, fp32, images, targets, baseline)
+    first, *_ = preprocessing.try_alternatives(bundle, fp32, images, targets, baseline)
     return first.flags if first.likely else None
 
 
@@ -94,9 +104,9 @@ def test_pixels_on_the_wrong_scale_are_found(digits):
 
 
 def test_swapped_channels_are_found_in_tinted_digits(digits):
-    """The model is made to read the red channel alone, and the blue one holds another digit."""
+    """The model is artifact to read the red channel alone, and the blue one holds another digit."""
     model = onnx.load(digits.path / "onnx/fp32.onnx")
-    (stem,) = (each for each in model.graph.initializer if each.name == "conv1.weight")
+    (stem,) = (tensor for tensor in model.graph.initializer if tensor.name == "conv1.weight")
     weight = (
         onnx.numpy_helper.to_array(stem).sum(axis=1, keepdims=True) * np.float32([1, 0, 0])[:, None, None]
     )
@@ -113,7 +123,7 @@ def test_swapped_channels_are_found_in_tinted_digits(digits):
 def test_the_wrong_interpolation_is_found(digits):
     """The digits are enlarged and given a fine grain, which any filter but `nearest` averages away."""
     large = np.stack(
-        [Image.fromarray(each).resize((64, 64), Image.Resampling.NEAREST) for each in DIGITS.images]
+        [Image.fromarray(digit).resize((64, 64), Image.Resampling.NEAREST) for digit in DIGITS.images]
     )
     grain = np.random.default_rng(0).normal(0, 90, (*large.shape[:3], 1))
     images = replace(DIGITS.take(np.arange(355)), images=np.uint8(np.clip(large + grain, 0, 255)))
@@ -131,8 +141,10 @@ def test_a_hub_models_wrong_interpolation_is_found(real_data, tmp_path):
         real_data / "imagenet",
         cwd=tmp_path,
     )
-    found = pipe("explain", "--split", "train", "--limit", 100, "--json", cwd=tmp_path).json["explanation"]
-    assert (found["cause"], found["remedy"]) == (
+    explanation = pipe("explain", "--split", "train", "--limit", 100, "--json", cwd=tmp_path).json[
+        "explanation"
+    ]
+    assert (explanation["cause"], explanation["remedy"]) == (
         "preprocessing",
         "Load the model again with --interpolation bicubic",
     )
@@ -150,6 +162,6 @@ def test_swapped_channels_are_found(real_data, tmp_path):
         cwd=tmp_path,
     )
     arguments = "--data", real_data / "cifar-10-batches-py", "--precision", "fp32", "--json"
-    found = pipe("explain", *arguments, cwd=tmp_path).json["explanation"]
-    assert (found["cause"], "--channel-order rgb" in found["remedy"]) == ("preprocessing", True)
-    assert "swapped channels" in found["sentence"]
+    explanation = pipe("explain", *arguments, cwd=tmp_path).json["explanation"]
+    assert (explanation["cause"], "--channel-order rgb" in explanation["remedy"]) == ("preprocessing", True)
+    assert "swapped channels" in explanation["sentence"]

@@ -1,4 +1,4 @@
-"""`pipe explain`: where a row's accuracy went. It changes one thing at a time, then looks at layers."""
+"""`pipe explain`: finds why a row loses accuracy, by an ablation and then layer by layer."""
 
 from stages.explain.stage import Explanation, explain
 

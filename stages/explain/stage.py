@@ -1,28 +1,35 @@
-"""`pipe explain`: where a row's accuracy went. It changes one thing at a time, then looks at layers."""
+"""`pipe explain`: finds why a row loses accuracy, by an ablation and then layer by layer."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from pipeline import events, formatting
+from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
 from pipeline.engines.base import RunConfig
-from pipeline.engines.registry import ENGINES, require_supported
+from pipeline.engines.registry import ENGINES, precisions_on, require_supported
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS, default_feed
-from pipeline.precisions.registry import PRECISIONS
-from pipeline.precisions.variants import FP32_ONNX, OnnxVariant, all_variants
+from pipeline.precisions.registry import FP32, INT8, PRECISIONS
+from pipeline.precisions.variants import FP32_ONNX, all_variants
 from pipeline.results import result_files
 from pipeline.results.records import Row
 from pipeline.system.devices import CPU
 from stages.bench import evaluation_set
 from stages.common.context import Context
-from stages.explain import steps, suspects
-from stages.explain.findings import Layer, Step, Suspect
+from stages.explain import preprocessing, steps
+from stages.explain.records import LayerNoise, PreprocessingTrial, Step
 
 DEFAULT_IMAGES = 500
 _LAYER_IMAGES = 32
-_NOTABLE = 1e-4  # a divergence under this is the noise of arithmetic
+_NEGLIGIBLE_DIVERGENCE = 1e-4  # floating-point noise
+_REMEDIES = {
+    "feed": "Use --feed pillow, which gives exactly the reference's pixels",
+    "export": "Try a newer torch and onnxscript, and then `pipe export --force`",
+    "engine": "Use another --engine or --device",
+}
 
 
 @dataclass(frozen=True)
@@ -34,111 +41,169 @@ class Explanation:
     sentence: str
     remedy: str | None
     steps: list[Step]
-    layers: list[Layer]
-    suspects: list[Suspect]
+    layers: list[LayerNoise]
+    suspects: list[PreprocessingTrial]
 
 
-def explain(context: Context, named: RunConfig | None) -> Explanation:
+class _Diagnosis(NamedTuple):
+    cause: str | None
+    sentence: str
+    remedy: str | None
+
+
+def explain(context: Context, config: RunConfig | None) -> Explanation:
+    """Explain this configuration. With None, explain the worst row of the newest result."""
     bundle = context.bundle
-    if context.data.test_set is None or context.data.test_set.source == FAKE:
-        raise BadInput("Explaining needs real images, best with labels. Add --data FOLDER.")
-    config, feed = (named, default_feed()) if named else _worst_row(context)
-    feed = next(iter(context.data_options.feeds), feed)
+    test_set = context.data.test_set
+    if test_set is None or test_set.source == FAKE:
+        raise BadInput("`pipe explain` needs real images, preferably labelled. Add --data FOLDER.")
+    feed = default_feed()
+    if config is None:
+        config, feed = _worst_row(bundle)
+    if context.data_options.feeds:
+        feed = context.data_options.feeds[0]
     require_supported(config)
     FEEDS[feed].require()
-    images = context.data.test_set
-    if PRECISIONS[config.precision].needs_calibration:
-        images = evaluation_set.without_calibration(images, context.calibration.digests())
-    images = images.take(images.stratified_order()[: context.data_options.limit or DEFAULT_IMAGES])
+    images = _sample(context, config, test_set)
     targets = targets_for(bundle, images)
 
-    found, baseline = steps.walk(context, config, feed, images, targets)
+    ablation, baseline = steps.run_ablation(context, config, feed, images, targets)
     if targets is None:
         events.note("These images have no labels, so the preprocessing cannot be checked.")
-    tried = (
-        []
-        if targets is None
-        else suspects.examine(bundle, context.artifacts.onnx(FP32_ONNX).path, images, targets, baseline)
-    )
-    layers = _layers(context, config, images)
+        trials = []
+    else:
+        fp32 = context.artifacts.onnx(FP32_ONNX).path
+        trials = preprocessing.try_alternatives(bundle, fp32, images, targets, baseline)
+    layers = _rank_layers(context, config, images)
+    diagnosis = _diagnose(context, config, ablation, layers, trials)
     return Explanation(
-        Row.of(config, feed).id,
-        len(images),
-        *_conclude(context, config, found, layers, tried),
-        found,
-        layers,
-        tried,
+        row=Row.of(config, feed).id,
+        images=len(images),
+        cause=diagnosis.cause,
+        sentence=diagnosis.sentence,
+        remedy=diagnosis.remedy,
+        steps=ablation,
+        layers=layers,
+        suspects=trials,
     )
 
 
-def _worst_row(context: Context) -> tuple[RunConfig, str]:
-    """The row of the newest result that agrees least with the reference; or else the narrowest file."""
-    stored = result_files.newest_in(context.bundle)
+def _sample(context: Context, config: RunConfig, test_set: Dataset) -> Dataset:
+    """Return a stratified sample of the test images, without any that calibration used."""
+    if PRECISIONS[config.precision].needs_calibration:
+        test_set = evaluation_set.without_calibration(test_set, context.calibration.digests())
+    count = context.data_options.limit or DEFAULT_IMAGES
+    return test_set.take(test_set.stratified_order()[:count])
+
+
+def _worst_row(bundle: Bundle) -> tuple[RunConfig, str]:
+    """Return the configuration and feed of the newest result's row that agrees least with the reference."""
+    stored = result_files.newest_in(bundle)
     rows = [row for row in stored.result.ran if not stored.result.is_plain(row)] if stored else []
-    if not rows:
-        made = (
-            form.precision for form in reversed(all_variants()) if form.file in context.bundle.manifest.files
+    unloaded = [row.id for row in rows if not _is_registered(row)]
+    if unloaded:
+        events.note(
+            f"Ignoring the rows of a plug-in that is not loaded: {', '.join(unloaded)}. "
+            "To explain one, name the plug-in in PIPE_PLUGINS."
         )
-        return RunConfig("ort", CPU, next(made, "fp32")), default_feed()
-    row = min(rows, key=lambda row: (row.verdict != "lost", row.agreement or 0, row.precision == "fp32"))
-    events.note(f"Explaining {row.id}, the row of the newest result that is furthest from the reference.")
+    rows = list(filter(_is_registered, rows))
+    if not rows:
+        return _narrowest_file(bundle), default_feed()
+    row = min(rows, key=lambda row: (row.verdict != "lost", row.agreement or 0, row.precision == FP32.name))
+    events.note(f"Explaining {row.id}, the row of the newest result that differs most from the reference.")
     return row.config, row.feed
 
 
-def _layers(context: Context, config: RunConfig, images: Dataset) -> list[Layer]:
-    if config.precision != "int8" and PRECISIONS[config.precision].torch_dtype is None:
+def _is_registered(row: Row) -> bool:
+    return row.engine in ENGINES and row.precision in PRECISIONS and row.feed in FEEDS
+
+
+def _narrowest_file(bundle: Bundle) -> RunConfig:
+    """Return ONNX Runtime on the CPU, in the narrowest precision that the bundle has a file for."""
+    exported = {variant.precision for variant in all_variants() if variant.file in bundle.manifest.files}
+    runnable = [name for name in precisions_on("ort", CPU.kind) if name in exported]
+    precision = min(runnable, key=lambda name: PRECISIONS[name].bits, default=FP32.name)
+    return RunConfig("ort", CPU, precision)
+
+
+def _rank_layers(context: Context, config: RunConfig, images: Dataset) -> list[LayerNoise]:
+    """Return the layers from the worst, or none if this precision or model has no layer analysis."""
+    bundle = context.bundle
+    precision = PRECISIONS[config.precision]
+    is_int8 = precision is INT8  # its analysis reads the Q/DQ nodes that pipe's own quantizer writes
+    can_round_modules = precision.torch_dtype is not None and not bundle.manifest.architecture.is_graph
+    if not (is_int8 or can_round_modules):
         return []
     events.begin("Comparing layer by layer")
-    batches = steps.batches(context.bundle.preprocess, images, _LAYER_IMAGES)
-    if config.precision == "int8":
+    batches = steps.batches(bundle.preprocess, images, _LAYER_IMAGES)
+    if is_int8:
         from stages.explain import int8_layers
 
-        form = OnnxVariant.of("int8", ENGINES[config.engine].target)
-        return int8_layers.rank(
-            context.artifacts.onnx(FP32_ONNX).path, context.artifacts.onnx(form).path, form.target, batches
-        )
-    if context.bundle.manifest.architecture.is_graph:
-        return []
+        variant = steps.float_input_variant(config)
+        fp32 = context.artifacts.onnx(FP32_ONNX).path
+        int8 = context.artifacts.onnx(variant).path
+        return int8_layers.rank(fp32, int8, variant.target, batches)
     from stages.explain import half_precision
 
-    return half_precision.rank(context.bundle, config.precision, steps.float_layers(context, config), batches)
+    return half_precision.rank(bundle, config.precision, steps.float_layers(context, config), batches)
 
 
-def _conclude(
-    context: Context, config: RunConfig, found: list[Step], layers: list[Layer], tried: list[Suspect]
-) -> tuple[str | None, str, str | None]:
-    """The cause, a sentence about it, and what to type."""
-    path = formatting.command(context.bundle.path)
-    worst = max((step for step in found[1:] if step.divergence is not None), key=lambda step: step.harm())
-    if worst.name == "engine" and layers and layers[0].fault:  # engines part ways on a file that is faulty
+def _diagnose(
+    context: Context,
+    config: RunConfig,
+    ablation: list[Step],
+    layers: list[LayerNoise],
+    trials: list[PreprocessingTrial],
+) -> _Diagnosis:
+    reference, *changes = ablation
+    worst = max((step for step in changes if step.divergence is not None), key=Step.severity)
+    if worst.name == "engine" and layers and layers[0].fault:
+        # Engines disagree about a file that has a faulty layer, so the file is the real cause.
         worst = replace(worst, name="precision", change=f"fp32 to {config.precision}, as the engine runs it")
-    guilty = next((suspect for suspect in tried if suspect.likely), None)
-    if guilty and (guilty.top1 - (found[0].top1 or 0) >= -(worst.top1_change or 0) or not worst.significant):
-        evidence = "as the model was published" if guilty.published else "which fits the labels better"
-        return (
-            "preprocessing",
-            f"The preprocessing looks wrong ({guilty.name}): with {guilty.flags}, {evidence}, "
-            f"top-1 goes from {found[0].top1:.2%} to {guilty.top1:.2%}.",
-            f"Load the model again with {guilty.flags}",
-        )
-    if not worst.labels_changed and (worst.divergence or 0) < _NOTABLE:
-        return None, "Nothing is lost: every step gives the reference's labels, and nearly its outputs.", None
-    effect = f"changes {worst.labels_changed:,} label(s)"
-    if worst.top1_change is not None:
-        effect += f" and moves top-1 by {100 * worst.top1_change:+.2f} points"
-        effect += "" if worst.significant else ", which is within the noise"
-    sentence = f"The {worst.name} ({worst.change}) matters most: it {effect}."
-    if worst.name == "precision" and layers:
-        first, faulty = layers[0], [layer for layer in layers if layer.fault] or layers[:1]
-        sentence += f" They part most at {first.name}{f', which {first.fault}' if first.fault else ''}."
-        names = dict.fromkeys(name for layer in faulty for name in layer.keep_float)
-        if PRECISIONS[config.precision].convert is None or ENGINES[config.engine].reads == "weights":
-            return worst.name, sentence, "Use --precision fp32"
-        flag = formatting.command(",".join([*steps.float_layers(context, config), *names]))
-        return worst.name, sentence, f"pipe export {path} --precision {config.precision} --keep-float {flag}"
-    remedies = {
-        "feed": "Use --feed pillow, which gives the reference's very pixels",
-        "export": "Try a newer torch and onnxscript, and then `pipe export --force`",
-        "engine": "Use another --engine or --device",
-    }
-    return worst.name, sentence, remedies.get(worst.name)
+
+    correction = next((trial for trial in trials if trial.likely), None)
+    if correction:
+        gain = correction.top1 - (reference.top1 or 0)
+        worst_drop = -(worst.top1_change or 0)
+        if gain >= worst_drop or not worst.significant:
+            return _wrong_preprocessing(correction, reference)
+
+    if not worst.labels_changed and (worst.divergence or 0) < _NEGLIGIBLE_DIVERGENCE:
+        sentence = "Nothing is lost: every step gives the reference's predictions, and nearly its logits."
+        return _Diagnosis(cause=None, sentence=sentence, remedy=None)
+    sentence = f"The {worst.name} ({worst.change}) matters most: it {_effect(worst)}."
+    if worst.name != "precision" or not layers:
+        return _Diagnosis(worst.name, sentence, _REMEDIES.get(worst.name))
+    fault = f", which {layers[0].fault}" if layers[0].fault else ""
+    sentence += f" The worst layer is {layers[0].name}{fault}."
+    return _Diagnosis(worst.name, sentence, _precision_remedy(context, config, layers))
+
+
+def _wrong_preprocessing(correction: PreprocessingTrial, reference: Step) -> _Diagnosis:
+    evidence = "as the model was published" if correction.published else "which fits the labels better"
+    sentence = (
+        f"The preprocessing looks wrong ({correction.name}): with {correction.flags}, {evidence}, "
+        f"top-1 goes from {reference.top1:.2%} to {correction.top1:.2%}."
+    )
+    return _Diagnosis("preprocessing", sentence, f"Load the model again with {correction.flags}")
+
+
+def _effect(step: Step) -> str:
+    noun = "prediction" if step.labels_changed == 1 else "predictions"
+    effect = f"changes {step.labels_changed:,} {noun}"
+    if step.top1_change is not None:
+        effect += f" and moves top-1 by {100 * step.top1_change:+.2f} points"
+        if not step.significant:
+            effect += ", which is within the noise"
+    return effect
+
+
+def _precision_remedy(context: Context, config: RunConfig, layers: list[LayerNoise]) -> str:
+    """Return the command that keeps the faulty layers in fp32, or else the noisiest one."""
+    if PRECISIONS[config.precision].convert is None or ENGINES[config.engine].reads == "weights":
+        return "Use --precision fp32"  # --keep-float applies only to an ONNX file of this precision
+    faulty = [layer for layer in layers if layer.fault] or layers[:1]
+    new_names = dict.fromkeys(name for layer in faulty for name in layer.keep_float)
+    keep_float = formatting.command(",".join([*steps.float_layers(context, config), *new_names]))
+    path = formatting.command(context.bundle.path)
+    return f"pipe export {path} --precision {config.precision} --keep-float {keep_float}"

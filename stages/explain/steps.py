@@ -1,6 +1,7 @@
-"""From the reference to a row, changing one thing at a time."""
+"""The ablation: goes from the reference to a row's configuration, changing one thing at a time."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,30 +16,26 @@ from pipeline.images.preprocessing import Floats, Preprocess
 from pipeline.measure.accuracy import NO_LABEL, mean_kl_divergence, require_finite, top_labels
 from pipeline.measure.paired import ALPHA, PairedCounts
 from pipeline.onnx_io.ort_session import open_session, run_batches
-from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.registry import FP32, PRECISIONS
 from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
 from pipeline.runtime.session import EngineSession, SessionSpec, start_session
 from stages.common.context import Context
-from stages.explain.findings import Step
+from stages.explain.records import Step
 
-_BATCH = 8
+_BATCH_SIZE = 8
+_REFERENCE_FEED = "pillow"
 
 
 def batches(
-    preprocess: Preprocess, images: Dataset, count: int | None = None, feed: str = "pillow"
+    preprocess: Preprocess, images: Dataset, count: int | None = None, feed: str = _REFERENCE_FEED
 ) -> Iterator[Floats]:
-    opened = open_feed(feed, images, preprocess, _BATCH)
-    return (np.asarray(batch.whole()) for batch in opened.batches(np.arange(len(images))[:count]))
+    """Return the model's inputs for the first `count` images, or for all of them."""
+    loader = open_feed(feed, images, preprocess, _BATCH_SIZE)
+    return (np.asarray(batch.whole()) for batch in loader.batches(np.arange(len(images))[:count]))
 
 
 def logits_of(path: Path, inputs: Iterator[Floats], *, simulate_int8: bool = False) -> Floats:
     return run_batches(open_session(path, simulate_int8=simulate_int8), inputs)
-
-
-def can_be_simulated(precision: str) -> bool:
-    """TF32 cannot: it rounds only inside a GPU's matrix products, so its cost shows in the engine's step."""
-    record = PRECISIONS[precision]
-    return bool(record.convert or record.torch_dtype)
 
 
 def float_layers(context: Context, config: RunConfig) -> list[str]:
@@ -46,86 +43,116 @@ def float_layers(context: Context, config: RunConfig) -> list[str]:
     precision = PRECISIONS[config.precision]
     if precision.convert is None or ENGINES[config.engine].reads == "weights":
         return []
-    variant = OnnxVariant.of(config.precision, ENGINES[config.engine].target)
-    if precision.needs_calibration:
-        return list(
-            context.artifacts.onnx(variant).details[precision.name].get("recipe", {}).get("keep_float", [])
-        )
-    return list(context.options.keep_float(variant))
+    variant = float_input_variant(config)
+    if not precision.needs_calibration:
+        return list(context.options.keep_float(variant))
+    record = context.artifacts.onnx(variant).details.get(precision.name, {})
+    return list(record.get("recipe", {}).get("keep_float", []))
 
 
-def walk(
+def float_input_variant(config: RunConfig) -> OnnxVariant:
+    """Return the configuration's ONNX file, in the version that takes float32 input."""
+    return OnnxVariant.of(config.precision, ENGINES[config.engine].target)
+
+
+def run_ablation(
     context: Context, config: RunConfig, feed: str, images: Dataset, targets: Indices | None
 ) -> tuple[list[Step], Floats]:
-    """The steps, and the fp32 file's logits on the reference's pixels."""
-    bundle, preprocess = context.bundle, context.bundle.preprocess
-
-    def on_engine(config: RunConfig, feed: str) -> Floats:
-        spec = SessionSpec(bundle.path, config, context.artifacts.for_config(config).path, feed, images)
-        with start_session(spec) as worker:
-            return worker.call(EngineSession.logits, activity=f"Running {config}")
-
-    def in_exact_arithmetic() -> Floats:
-        """Rounded where the file says, with nothing of any engine's own."""
-        inputs = batches(preprocess, images, feed=feed)
-        if PRECISIONS[config.precision].torch_dtype is None:
-            made = context.artifacts.onnx(OnnxVariant.of(config.precision, ENGINES[config.engine].target))
-            return logits_of(made.path, inputs, simulate_int8=True)
-        if bundle.manifest.architecture.is_graph:
-            raise PipeError("This model has no modules to round one by one, so the next step holds both.")
-        from stages.explain import half_precision
-
-        return half_precision.logits(bundle, config.precision, float_layers(context, config), inputs)
-
+    """Return the steps, and the fp32 ONNX file's logits with the reference's feed."""
+    preprocess = context.bundle.preprocess
+    engine = context.bundle.manifest.reference_engine
     events.begin("Running the reference")
-    engine = bundle.manifest.reference_engine
-    last = on_engine(RunConfig(engine, ENGINES[engine].best_device(), "fp32", _BATCH), "pillow")
-    require_finite(last)
+    reference = RunConfig(engine, ENGINES[engine].best_device(), FP32.name, _BATCH_SIZE)
+    previous = _engine_logits(context, reference, _REFERENCE_FEED, images)
+    require_finite(previous)
     fp32 = context.artifacts.onnx(FP32_ONNX).path
     baseline = logits_of(fp32, batches(preprocess, images))
-    plan: list[tuple[str, str, Callable[[], Floats]]] = [
-        ("export", "PyTorch to ONNX", lambda: baseline),
-        ("feed", f"pillow to {feed}", lambda: logits_of(fp32, batches(preprocess, images, feed=feed))),
-        ("precision", f"fp32 to {config.precision}", in_exact_arithmetic),
-        (
-            "engine",
-            f"exact arithmetic to {config.engine} on {config.device}",
-            lambda: on_engine(config, feed),
-        ),
+
+    # Each step's description, and the function that computes its logits. An absent step changes nothing.
+    changes: dict[str, tuple[str, Callable[[], Floats]]] = {}
+    if ENGINES[engine].reads == "weights":
+        changes["export"] = ("PyTorch to ONNX", lambda: baseline)
+    if feed != _REFERENCE_FEED:
+        changes["feed"] = (
+            f"{_REFERENCE_FEED} to {feed}",
+            lambda: logits_of(fp32, batches(preprocess, images, feed=feed)),
+        )
+    if _can_be_simulated(config.precision):
+        changes["precision"] = (
+            f"fp32 to {config.precision}",
+            partial(_simulated_logits, context, config, feed, images),
+        )
+    changes["engine"] = (
+        f"exact arithmetic to {config.engine} on {config.device}",
+        partial(_engine_logits, context, config, feed, images),
+    )
+
+    steps = [
+        Step("reference", f"{engine} in fp32, with the {_REFERENCE_FEED} feed", _top1(previous, targets))
     ]
-    unchanged = {
-        "export": engine == "ort",
-        "feed": feed == "pillow",
-        "precision": not can_be_simulated(config.precision),
-    }
-    found = [Step("reference", f"{engine} in fp32, fed by pillow", _top1(last, targets))]
-    for name, change, run in plan:
+    for name in ("export", "feed", "precision", "engine"):
         events.begin(f"Changing the {name}")
-        with attempt() as outcome:
-            logits = last if unchanged.get(name) else run()
-        if outcome.error:
-            found.append(Step(name, change, reason=str(outcome.error)))
+        if name not in changes:
+            steps.append(_compare(name, "no change", previous, previous, targets))
             continue
-        found.append(_step(name, "no change" if unchanged.get(name) else change, last, logits, targets))
-        last = logits
-    return found, baseline
+        description, compute_logits = changes[name]
+        with attempt() as outcome:
+            logits = compute_logits()
+        if outcome.error:
+            steps.append(Step(name, description, reason=str(outcome.error)))
+            continue
+        steps.append(_compare(name, description, previous, logits, targets))
+        previous = logits
+    return steps, baseline
+
+
+def _engine_logits(context: Context, config: RunConfig, feed: str, images: Dataset) -> Floats:
+    artifact = context.artifacts.for_config(config)
+    with start_session(SessionSpec(context.bundle.path, config, artifact.path, feed, images)) as worker:
+        return worker.call(EngineSession.logits, activity=f"Running {config}")
+
+
+def _can_be_simulated(precision: str) -> bool:
+    # TF32 cannot: it rounds only inside a GPU's matrix products, so its effect shows in the engine's step.
+    record = PRECISIONS[precision]
+    return bool(record.convert or record.torch_dtype)
+
+
+def _simulated_logits(context: Context, config: RunConfig, feed: str, images: Dataset) -> Floats:
+    """Apply the precision's rounding but compute in fp32, so that no engine's own kernels play a part."""
+    bundle = context.bundle
+    inputs = batches(bundle.preprocess, images, feed=feed)
+    if PRECISIONS[config.precision].torch_dtype is None:
+        onnx = context.artifacts.onnx(float_input_variant(config))
+        return logits_of(onnx.path, inputs, simulate_int8=True)
+    if bundle.manifest.architecture.is_graph:
+        raise PipeError(
+            "This model has no PyTorch modules in which to simulate the rounding, so the engine's step "
+            "includes it."
+        )
+    from stages.explain import half_precision
+
+    return half_precision.logits(bundle, config.precision, float_layers(context, config), inputs)
 
 
 def _top1(logits: Floats, targets: Indices | None) -> float | None:
     return None if targets is None else float(np.mean(top_labels(logits) == targets))
 
 
-def _step(name: str, change: str, before: Floats, after: Floats, targets: Indices | None) -> Step:
-    old, new = top_labels(before), top_labels(after)
-    finite = (old != NO_LABEL) & (new != NO_LABEL)
-    pairs = None if targets is None else PairedCounts.of(old == targets, new == targets)
+def _compare(name: str, change: str, before: Floats, after: Floats, targets: Indices | None) -> Step:
+    old_labels = top_labels(before)
+    new_labels = top_labels(after)
+    was_finite = old_labels != NO_LABEL
+    is_finite = new_labels != NO_LABEL
+    both_finite = was_finite & is_finite
+    pairs = None if targets is None else PairedCounts.of(old_labels == targets, new_labels == targets)
     return Step(
         name,
         change,
-        _top1(after, targets),
-        pairs.difference if pairs else None,
-        bool(pairs and pairs.mcnemar() <= ALPHA),
-        int((old != new).sum()),
-        max(mean_kl_divergence(before[finite], after[finite]), 0),
-        int(((old != NO_LABEL) & (new == NO_LABEL)).sum()),
+        top1=_top1(after, targets),
+        top1_change=pairs.difference if pairs else None,
+        significant=pairs is not None and bool(pairs.mcnemar() <= ALPHA),
+        labels_changed=int((old_labels != new_labels).sum()),
+        divergence=max(mean_kl_divergence(before[both_finite], after[both_finite]), 0),
+        not_finite=int((was_finite & ~is_finite).sum()),
     )
