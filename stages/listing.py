@@ -1,4 +1,4 @@
-"""`pipe list`: the bundles, architectures and data sets that there are."""
+"""`pipe list`: the available bundles, architectures and data sets."""
 
 import fnmatch
 from dataclasses import dataclass
@@ -11,13 +11,24 @@ from pipeline.data import downloads
 from pipeline.data.sources import DIGITS, FAKE
 from pipeline.errors import require_choice
 
-BUNDLES, ARCHITECTURES, DATA = KINDS = ("bundles", "architectures", "data")
+BUNDLES = "bundles"
+ARCHITECTURES = "architectures"
+DATA = "data"
+KINDS = (BUNDLES, ARCHITECTURES, DATA)
 COMMON_ARCHITECTURES = (
-    *("cifar_resnet8", "cifar_resnet20", "cifar_resnet32", "cifar_resnet56", "patchvae"),
-    *("torchvision/resnet18", "torchvision/resnet50", "torchvision/mobilenet_v3_large"),
-    *("timm/efficientnet_b0", "timm/convnext_tiny", "timm/vit_base_patch16_224"),
+    "cifar_resnet8",
+    "cifar_resnet20",
+    "cifar_resnet32",
+    "cifar_resnet56",
+    "patchvae",
+    "torchvision/resnet18",
+    "torchvision/resnet50",
+    "torchvision/mobilenet_v3_large",
+    "timm/efficientnet_b0",
+    "timm/convnext_tiny",
+    "timm/vit_base_patch16_224",
 )
-"""For a first look, since the full list takes seconds of imports."""
+"""Shown by a plain `pipe list`, because the full list takes seconds of imports."""
 
 
 @dataclass(frozen=True)
@@ -40,45 +51,46 @@ class DataSummary:
 
 
 def listing(kind: str | None, pattern: str | None) -> dict[str, list[Any]]:
-    """With no `kind`, all three in brief. A `pattern` is part of a name, and may have wildcards."""
+    """List one kind, or all three briefly. `pattern` matches part of a name, and may have wildcards."""
     if kind is not None:
         require_choice("list", kind, KINDS)
 
-    def fits(name: str) -> bool:
+    def matches(name: str) -> bool:
         return fnmatch.fnmatch(name.lower(), f"*{(pattern or '').lower()}*")
 
-    found: dict[str, list[Any]] = {}
+    lists: dict[str, list[Any]] = {}
     if kind in (None, BUNDLES):
-        found["bundles"] = [_summary(bundle) for bundle in workspace.bundles() if fits(bundle.path.name)]
+        lists["bundles"] = [
+            _summarize_bundle(bundle) for bundle in workspace.bundles() if matches(bundle.path.name)
+        ]
     if kind in (None, ARCHITECTURES):
-        found["architectures"] = list(filter(fits, _every_architecture() if kind else COMMON_ARCHITECTURES))
+        names = _all_architectures() if kind else COMMON_ARCHITECTURES
+        lists["architectures"] = list(filter(matches, names))
     if kind in (None, DATA):
         states = dict.fromkeys((DIGITS, FAKE), "built in")
         states |= {name: "cached" if downloads.is_cached(name) else "to download" for name in downloads.SETS}
-        found["data_sets"] = [DataSummary(name, state) for name, state in states.items() if fits(name)]
-    return found
+        lists["data_sets"] = [DataSummary(name, state) for name, state in states.items() if matches(name)]
+    return lists
 
 
-def _summary(bundle: Bundle) -> BundleSummary:
+def _summarize_bundle(bundle: Bundle) -> BundleSummary:
     manifest = bundle.manifest
+    finished = manifest.training["finished"] if manifest.training else manifest.model_file in manifest.files
+    onnx_files = [name for name in manifest.files if name.startswith("onnx/")]
     return BundleSummary(
-        str(bundle.path),
-        manifest.architecture.name,
-        manifest.architecture.classes,
-        manifest.data,
-        manifest.updated,
-        manifest.training["finished"] if manifest.training else manifest.model_file in manifest.files,
-        [
-            name.removeprefix("onnx/").removesuffix(".onnx")
-            for name in manifest.files
-            if name.startswith("onnx/")
-        ],
-        sum(name.startswith("engines/") for name in manifest.files),
-        sum(map(is_result, manifest.files)),
+        path=str(bundle.path),
+        architecture=manifest.architecture.name,
+        classes=manifest.architecture.classes,
+        data=manifest.data,
+        updated=manifest.updated,
+        finished=finished,
+        onnx=[name.removeprefix("onnx/").removesuffix(".onnx") for name in onnx_files],
+        engines=sum(name.startswith("engines/") for name in manifest.files),
+        results=sum(map(is_result, manifest.files)),
     )
 
 
-def _every_architecture() -> list[str]:
+def _all_architectures() -> list[str]:
     from pipeline.models.zoo import registry
 
     return registry.names()

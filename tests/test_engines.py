@@ -1,5 +1,7 @@
 """The contract that every engine keeps, on every device that this machine has."""
 
+from typing import ClassVar
+
 import numpy as np
 import pytest
 import torch
@@ -16,20 +18,32 @@ from pipeline.precisions.parity import relative_error
 from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
+from stages import doctor
 from stages.common.context import Context
 from tests import cuda_double, cuda_engines
 from tests.helpers import needs_no_gpu, needs_openvino, pipe
 
 TOLERANCE = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.05}
-LAZY, EAGER = "lazy-double", "eager-double"
-DOUBLED = [("trt", LAZY, each) for each in ("fp32", "fp16", "int8")]
+LAZY = "lazy-double"
+EAGER = "eager-double"
+DOUBLED = [("trt", LAZY, precision) for precision in ("fp32", "fp16", "int8")]
 DOUBLED += [("trt", EAGER, "fp32"), ("ort", LAZY, "fp32"), ("ort", EAGER, "fp16"), ("torch", LAZY, "fp32")]
+
+
+def marks_for(engine, kind, precision):
+    marks = []
+    if kind in ("cuda", "dml"):
+        marks.append(pytest.mark.gpu)
+    if engine == "torch-compile" and (kind, precision) != ("cuda", "fp16"):
+        marks.append(pytest.mark.slow)
+    return marks
+
+
 CASES = [
     pytest.param(
         (name, kind, precision),
         id=f"{name}-{kind}-{precision}",
-        marks=[pytest.mark.gpu] * (kind in ("cuda", "dml"))
-        + [pytest.mark.slow] * (name == "torch-compile" and (kind, precision) != ("cuda", "fp16")),
+        marks=marks_for(name, kind, precision),
     )
     for name, engine in ENGINES.items()
     for kind, precisions in engine.precisions.items()
@@ -39,13 +53,11 @@ CASES = [
 
 @pytest.fixture(params=CASES)
 def opened(request, digits, monkeypatch):
-    """A setting, its runner, and the CUDA double if it runs on that."""
+    """A configuration, its runner, and the CUDA double if it runs on that."""
     name, kind, precision = request.param
     if kind in (LAZY, EAGER):
-        config, cuda = (
-            RunConfig(name, CUDA, precision),
-            cuda_double.install(monkeypatch, eager_copies=kind == EAGER),
-        )
+        config = RunConfig(name, CUDA, precision)
+        cuda = cuda_double.install(monkeypatch, eager_copies=kind == EAGER)
         return config, cuda_engines.open_runner(monkeypatch, cuda, config, digits), cuda
     config = RunConfig(name, Device(kind), precision)
     monkeypatch.setenv(TF32_OVERRIDE, "")  # so that what ONNX Runtime's runner sets is undone
@@ -58,11 +70,8 @@ def opened(request, digits, monkeypatch):
         require(config)
     except Unavailable as error:
         pytest.skip(str(error))
-    return (
-        config,
-        ENGINES[name].open(config, digits, Context(digits).artifacts.for_config(config).path),
-        None,
-    )
+    artifact = Context(digits).artifacts.for_config(config)
+    return config, ENGINES[name].open(config, digits, artifact.path), None
 
 
 def test_contract(opened, digits):
@@ -88,16 +97,16 @@ def test_contract(opened, digits):
         engine.run()
     assert is_right(engine.logits(), slice(8, 16))
 
-    # Batches that are all submitted before any is collected, and that their sender lets go of at once.
+    # Batches that are all submitted before any is collected, and to which the caller keeps no reference.
     senders = [np.array, cuda.batch] if cuda else [np.array]
     for send in senders:
-        tickets = [engine.submit(send(images[part])) for part in parts]
-        assert all(map(is_right, [collect() for collect in tickets[::-1]], parts[::-1]))
+        collectors = [engine.submit(send(images[part])) for part in parts]
+        assert all(map(is_right, [collect() for collect in collectors[::-1]], parts[::-1]))
 
     if environment.version("dali") and not cuda:
         feed = open_feed("dali", dataset, digits.preprocess, 32, config.device)
-        tickets = [engine.submit(batch.images) for batch in feed.batches(np.arange(40))]
-        assert all(map(is_right, [collect() for collect in tickets], [slice(32), slice(32, 40)]))
+        collectors = [engine.submit(batch.images) for batch in feed.batches(np.arange(40))]
+        assert all(map(is_right, [collect() for collect in collectors], [slice(32), slice(32, 40)]))
     if config.device.kind == "cuda" and not cuda:
         assert engine.options["cuda_graphs"], engine.options
 
@@ -105,20 +114,31 @@ def test_contract(opened, digits):
 @pytest.mark.parametrize("engine", ["ort", pytest.param("openvino", marks=needs_openvino)])
 @pytest.mark.parametrize(("streams", "threads", "input_type"), [(3, 3, "uint8"), (2, 4, "float32")])
 def test_streams_give_one_streams_answers_in_order(digits, engine, streams, threads, input_type):
-    dataset, exporter = open_data("digits").split("test"), Context(digits)
+    dataset = open_data("digits").split("test")
+    context = Context(digits)
 
     def logits(config):
-        opened = Streams(config, digits, exporter.artifacts.for_config(config).path)
+        opened = Streams(config, digits, context.artifacts.for_config(config).path)
         feed = open_feed("pillow", dataset, digits.preprocess, 4, input_type=config.input_type)
         abandoned = opened.infer(feed.batches())
         next(abandoned)
         abandoned.close()
-        return np.concatenate([found for _, found in opened.infer(feed.batches())])
+        return np.concatenate([output for _, output in opened.infer(feed.batches())])
 
     expected = logits(RunConfig("ort", CPU, "fp32", 4))
     np.testing.assert_allclose(
         logits(RunConfig(engine, CPU, "fp32", 4, threads, streams, input_type)), expected, atol=1e-4
     )
+
+
+def test_doctor_tries_a_plugin_engine_in_the_widest_precision_that_it_has(monkeypatch):
+    class Narrow(ENGINES["ort"]):
+        precisions: ClassVar = {"cpu": ("int8", "fp16"), "cuda": ("int8",)}
+
+    monkeypatch.setitem(ENGINES, "narrow", Narrow)
+    assert doctor._probe_config("narrow", CPU).precision == "fp16"
+    with pytest.raises(Unavailable, match="need calibration images"):
+        doctor._probe_config("narrow", CUDA)
 
 
 def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):
@@ -127,9 +147,11 @@ def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):
         require(RunConfig("torch", CPU, "bf16"))
 
 
-def test_webgpu_says_what_ran_and_what_fell_to_the_cpu(digits, webgpu):
-    def options(form):
-        return ENGINES["ort"].open(RunConfig("ort", WEBGPU, "fp32"), digits, digits.path / form.file).options
+def test_webgpu_says_what_ran_and_what_fell_back_to_the_cpu(digits, webgpu):
+    def options(variant):
+        return (
+            ENGINES["ort"].open(RunConfig("ort", WEBGPU, "fp32"), digits, digits.path / variant.file).options
+        )
 
     assert (options(FP32_ONNX)["provider"], options(FP32_ONNX)["cpu_nodes"]) == (
         "WebGpuExecutionProvider",

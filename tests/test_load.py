@@ -69,14 +69,16 @@ def test_torchvision_models_give_torchvisions_answers(name, monkeypatch):
         name, **{"init_weights": False} if name == "googlenet" else {}
     ).state_dict()
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
-    published, picture = torchvision.models.get_model_weights(name).DEFAULT, photo(333, 250)
-    theirs = published.transforms()(picture)[None]
+    published = torchvision.models.get_model_weights(name).DEFAULT
+    picture = photo(333, 250)
+    expected = published.transforms()(picture)[None]
 
     bundle = load(f"torchvision/{name}", LoadOptions())
-    ours = bundle.preprocess.normalize(fit(picture, bundle.preprocess)[None])
-    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    actual = bundle.preprocess.normalize(fit(picture, bundle.preprocess)[None])
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert torch.equal(
-        weights.restore(bundle)(theirs), torchvision.models.get_model(name, weights=published).eval()(theirs)
+        weights.restore(bundle)(expected),
+        torchvision.models.get_model(name, weights=published).eval()(expected),
     )
     assert bundle.label(1) == "goldfish"
     assert bundle.manifest.labels.indices_of(["n01443537"]) == [1]

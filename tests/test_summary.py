@@ -8,15 +8,17 @@ from tests.helpers import pipe
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small", "squeezenet1_1", "vit_b_32"])
 def test_totals_are_those_that_torchvision_publishes(name):
-    found, published = summary(name, SummaryOptions()), get_model_weights(name).DEFAULT.meta
-    assert found.parameters == published["num_params"]
-    assert found.multiply_adds / 1e9 == pytest.approx(published["_ops"], abs=1e-3)
+    totals = summary(name, SummaryOptions())
+    published = get_model_weights(name).DEFAULT.meta
+    assert totals.parameters == published["num_params"]
+    assert totals.multiply_adds / 1e9 == pytest.approx(published["_ops"], abs=1e-3)
 
 
 def test_rows_have_shapes_and_blocks():
     options = SummaryOptions(None, {"shortcut": "projection"}, 100, PreprocessChanges(size=(32, 64)))
     layers = {layer.name: layer for layer in summary("cifar_resnet20", options).layers}
-    projection, head = layers["layer2.0.shortcut.0"], layers["linear"]
+    projection = layers["layer2.0.shortcut.0"]
+    head = layers["linear"]
     assert (projection.shape, projection.parameters, projection.block) == ([1, 32, 16, 32], 512, 3)
     assert projection.multiply_adds == 512 * 16 * 32
     assert (layers["bn1"].block, head.block, head.shape) == (1, None, [1, 100])

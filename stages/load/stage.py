@@ -23,58 +23,67 @@ if TYPE_CHECKING:
 
 
 def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
-    found = (
-        sources.identify(source, options) if isinstance(source, str) else sources.of_module(source, options)
-    )
+    if isinstance(source, str):
+        model_source = sources.identify(source, options)
+        shown_name = source
+    else:
+        model_source = sources.of_module(source, options)
+        shown_name = model_source.name
     labels_for = _open_labels(options.labels) if options.labels is not None else None
     data = open_data(options.data).source if options.data is not None else None
-    events.begin(f"Loading {source if isinstance(source, str) else found.name}", minor=True)
-    loaded = found.open()
+    events.begin(f"Loading {shown_name}", minor=True)
+    loaded = model_source.open()
     classes = loaded.architecture.classes
     labels = labels_for(classes) if labels_for else loaded.labels
-    if labels and len(labels.names) != classes:
-        raise BadInput(
-            f"{options.labels if isinstance(options.labels, str) else 'The list'} has {len(labels.names):,} "
-            f"labels, starting with '{next(iter(labels.names), '')}', and the model has {classes:,} outputs. "
-            "Give one label for each, in the model's order, and no title."
-        )
-    if assumed := [flag for name, flag in loaded.preprocess.flags().items() if name in loaded.assumed]:
-        events.warn(f"The model does not say how its images were prepared. Assuming {' '.join(assumed)}.")
-    manifest = Manifest(loaded.architecture, labels, loaded.preprocess, found.origin, data)
-    return _store(found.name, manifest, loaded.content, options)
+    if labels:
+        _require_label_count(labels, classes, options)
+    assumed = [flag for name, flag in loaded.preprocess.flags().items() if name in loaded.assumed]
+    if assumed:
+        events.warn(f"The model does not record its preprocessing. Assuming {' '.join(assumed)}.")
+    manifest = Manifest(loaded.architecture, labels, loaded.preprocess, model_source.origin, data)
+    return _store(model_source.name, manifest, loaded.content, options)
 
 
 def open_or_load(source: "str | nn.Module", options: LoadOptions, *, is_bundle: bool = False) -> Bundle:
-    """A bundle as it is, or a new one from anything else."""
+    """Open `source` if it is a bundle, and otherwise load it into a new one."""
     if not isinstance(source, str) or not (is_bundle or workspace.is_bundle(workspace.locate(Path(source)))):
         return load(source, options)
-    given = (
-        vars(options)
-        | vars(options.preprocess)
-        | vars(options.destination)
-        | {"model_arg": options.model_args or None}
-    )
-    groups = ("data", "preprocess", "destination", "model_args")
-    reject_flags(
-        "only to a new bundle", **{name: value for name, value in given.items() if name not in groups}
-    )
+    flags = vars(options) | vars(options.preprocess) | vars(options.destination)
+    for name in ("data", "preprocess", "destination", "model_args"):
+        del flags[name]  # --data applies to any bundle, and the others are not the names of flags
+    reject_flags("only to a new bundle", **flags, model_arg=options.model_args or None)
     return workspace.open_bundle(Path(source))
 
 
+def _require_label_count(labels: Labels, classes: int, options: LoadOptions) -> None:
+    if len(labels.names) == classes:
+        return
+    source = options.labels if isinstance(options.labels, str) else "The list"
+    first = labels.names[0] if labels.names else ""
+    raise BadInput(
+        f"{source} has {len(labels.names):,} labels, starting with '{first}', and the model has {classes:,} "
+        "outputs. Give one label for each output, in the model's order, with no header line."
+    )
+
+
 def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) -> Bundle:
-    digest, file = hashlib.sha256(content).hexdigest(), manifest.model_file
+    """Write the model to a new bundle, or reuse the bundle that already holds it."""
+    digest = hashlib.sha256(content).hexdigest()
+    file = manifest.model_file
 
     def is_same(bundle: Bundle) -> bool:
         old = bundle.manifest
-        was_cut_short = not old.files and not old.training and old.source == manifest.source
-        has_it = was_cut_short or (file in old.files and old.files[file].sha256 == digest)
-        return has_it and all(
-            getattr(old, part) == getattr(manifest, part) for part in ("architecture", "labels", "preprocess")
+        was_interrupted = not old.files and not old.training and old.source == manifest.source
+        has_same_file = file in old.files and old.files[file].sha256 == digest
+        has_same_description = all(
+            getattr(old, field) == getattr(manifest, field)
+            for field in ("architecture", "labels", "preprocess")
         )
+        return (was_interrupted or has_same_file) and has_same_description
 
     path = workspace.place_for(name, options.destination.out, options.destination.overwrite, is_same)
     if workspace.is_bundle(path) and not options.destination.overwrite:
-        events.note(f"{path} holds this very model already, so its files are kept.")
+        events.note(f"{path} already holds this model, so its files are reused.")
         bundle = Bundle(path)
         bundle.update(updated=now(), data=manifest.data or bundle.manifest.data)
     else:
@@ -86,7 +95,10 @@ def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) 
 
 
 def _open_labels(source: str | tuple[str, ...]) -> Callable[[int], Labels]:
-    """Read at once, so that a slip is answered early. The model's class count then settles any doubt."""
+    """Check the source now, so that a mistake is reported before the model loads.
+
+    The function that is returned takes the model's number of classes, which resolves an ambiguous source.
+    """
     if isinstance(source, tuple):
         return lambda _: Labels(source)
     if Path(source).is_file() and not source.lower().endswith(ARCHIVE_SUFFIXES):

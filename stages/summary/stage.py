@@ -31,24 +31,24 @@ class Summary:
 
 
 def summary(source: str | None, options: SummaryOptions) -> Summary:
-    """`source` is a bundle, a checkpoint or an architecture's name. No weights are downloaded."""
-    architecture, usual = _describe(source, options)
+    """Summarize a bundle, a checkpoint or a named architecture. No weights are downloaded."""
+    architecture, default_preprocess = _describe(source, options)
     if architecture.is_graph:
-        return _of_graph(workspace.open_bundle(Path(source) if source else None), options)
+        return _summarize_graph(workspace.open_bundle(Path(source) if source else None), options)
     from pipeline.models import blocks, heads, layers
     from pipeline.models.zoo import registry
 
-    preprocess = options.preprocess.apply(usual)
+    preprocess = options.preprocess.apply(default_preprocess)
     architecture = registry.configure(architecture, preprocess.size, options.model_args)
     architecture = replace(architecture, classes=options.classes or architecture.classes)
     model = registry.build(architecture)
     registry.require_fit(model, architecture, preprocess)
-    numbers = blocks.numbers(model, heads.new_layers(model, architecture))
-    return Summary(architecture, preprocess, layers.trace(model, preprocess.shape, numbers))
+    block_numbers = blocks.numbers(model, heads.new_layers(model, architecture))
+    return Summary(architecture, preprocess, layers.trace(model, preprocess.shape, block_numbers))
 
 
-def _of_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
-    """It has no modules, so the rows are the layers of its ONNX file."""
+def _summarize_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
+    """Summarize a model that has no PyTorch modules, from the layers of its ONNX file."""
     import onnx
 
     from pipeline.int8.graph import Graph
@@ -61,35 +61,35 @@ def _of_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
             f"{bundle.manifest.architecture.name} is a fixed graph. Leave out the flags that change it."
         )
     graph = Graph(onnx.load(Context(bundle).artifacts.onnx(FP32_ONNX).path))
-    rows = [
-        Layer(
-            each.name,
-            each.node.op_type,
-            [side or 1 for side in graph.shapes.get(each.output, ())] or None,
-            each.weight.size + each.bias.size * bool(each.bias.any()),
-            each.multiply_adds,
-        )
-        for each in graph.layers
-    ]
+    rows = []
+    for layer in graph.layers:
+        shape = [side or 1 for side in graph.shapes.get(layer.output, ())]  # the dynamic batch counts as 1
+        parameters = layer.weight.size
+        if layer.bias.any():  # a layer without a bias is given one of zeros
+            parameters += layer.bias.size
+        rows.append(Layer(layer.name, layer.node.op_type, shape or None, parameters, layer.multiply_adds))
     return Summary(bundle.manifest.architecture, bundle.preprocess, rows)
 
 
 def _describe(source: str | None, options: SummaryOptions) -> tuple[Architecture, Preprocess]:
     path = workspace.locate(Path(source)) if source else None
-    if source and options.arch and not (path and path.is_file()):
+    is_file = path is not None and path.is_file()
+    if source and options.arch and not is_file:
         raise BadInput(f"Both {source} and --arch {options.arch} are named. Name one.")
     if (path and path.is_dir()) or not (source or options.arch):
         manifest = workspace.open_bundle(path).manifest
         return manifest.architecture, manifest.preprocess
-    if path and (holder := workspace.holder_of(path)):
-        return _describe(str(holder), replace(options, arch=None))
+    containing_bundle = workspace.holder_of(path) if path else None
+    if containing_bundle:
+        return _describe(str(containing_bundle), replace(options, arch=None))
     from pipeline.models.checkpoints import checkpoint
     from pipeline.models.zoo import registry
 
-    if path and path.is_file():
+    if path and is_file:
         loaded = checkpoint.load_checkpoint(path, options.arch, options.model_args)
         return loaded.architecture, loaded.preprocess
     name = str(source or options.arch)
     if "/" in name and name.partition("/")[0] not in registry.HUBS:
         raise BadInput(f"{name} does not exist. Name a bundle, a checkpoint or an architecture.")
-    return registry.describe(name, 10 if name.startswith("cifar_resnet") else 1000)
+    default_classes = 10 if name.startswith("cifar_resnet") else 1000
+    return registry.describe(name, default_classes)
