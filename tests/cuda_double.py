@@ -1,7 +1,7 @@
 """A strict stand-in for the CUDA driver, whose "device" memory is the host's.
 
 Queued work is done only when the host waits for something that depends on it, so a missing wait gives stale
-data. With `eager_copies`, a stream that only copies runs at once, and spoils a buffer reused too early.
+data. With `eager_copies`, a stream that only copies runs at once, and corrupts a buffer reused too early.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ from pipeline.feeds.base import CudaImages
 from pipeline.system.cuda import driver, memory
 from pipeline.system.devices import nvidia_gpus
 
-KERNEL_MS, BYTES_PER_MS = 2.0, 1e6
+KERNEL_MS = 2.0
+BYTES_PER_MS = 1e6
 ALIGNMENT = 256
 _CONVERTED = set()
 
@@ -28,7 +29,7 @@ class Queue:
     now_ms: float = 0.0
     computes: bool = False
     capture: list | None = None
-    is_spoilt: bool = False
+    is_invalidated: bool = False
 
 
 @dataclass(eq=False)
@@ -47,19 +48,23 @@ class Driver:
     def __init__(self, *, eager_copies=False, capacity=1 << 30):
         self.real = pytest.importorskip("cuda.bindings.driver")
         self.CUstreamCaptureMode = self.real.CUstreamCaptureMode
-        self.eager_copies, self.capacity = eager_copies, capacity
-        self.blocks, self.objects, self.calls = {}, [None], []
+        self.eager_copies = eager_copies
+        self.capacity = capacity
+        self.blocks = {}
+        self.objects = [None]
+        self.calls = []
         self.has_context = False
 
     def __getattr__(self, name):
         """Each function returns as the bindings do: a status, and then its results."""
-        action, real = object.__getattribute__(self, f"_{name}"), getattr(self.real, name)
+        action = object.__getattribute__(self, f"_{name}")
+        real = getattr(self.real, name)
 
         def call(*arguments):
             self.calls.append(name)
             if name not in _CONVERTED and not nvidia_gpus():
                 _CONVERTED.add(name)
-                with suppress(RuntimeError):  # they convert the arguments, and only then miss the driver
+                with suppress(RuntimeError):  # the real bindings check the arguments, then find no driver
                     real(*arguments)
             try:
                 results = action(*arguments)
@@ -70,7 +75,7 @@ class Driver:
         return call
 
     def view(self, address, shape, dtype, *kinds):
-        """The memory there, which must lie within one live allocation of one of these kinds."""
+        """Return the memory at `address`, which must lie within one live allocation of one of these kinds."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         inside = (
             k for start, (k, block) in self.blocks.items() if start <= address <= start + len(block) - size
@@ -94,7 +99,7 @@ class Driver:
             self._drain(queue)
 
     def batch(self, images):
-        """As DALI gives one: its memory goes to other use as soon as nothing holds it."""
+        """Return a batch in device memory which, like DALI's, is freed as soon as nothing refers to it."""
         buffer = memory.DriverAllocator().allocate(images.nbytes)
         self.view(buffer.address, images.shape, images.dtype, "device")[:] = images
         return CudaImages(buffer.address, images.shape, buffer)
@@ -111,7 +116,7 @@ class Driver:
 
     def _drain(self, queue, until=None):
         if queue.capture is not None:
-            queue.is_spoilt = True
+            queue.is_invalidated = True
             raise Refused("STREAM_CAPTURE_UNSUPPORTED")
         while queue.work and not (until and until.at_ms is not None):
             queue.work.popleft()()
@@ -158,8 +163,8 @@ class Driver:
 
     def _cuMemcpyAsync(self, destination, source, size, stream):
         def copy():
-            to, of = (self.view(at, (size,), np.uint8, "device", "pinned") for at in (destination, source))
-            to[:] = of
+            target = self.view(destination, (size,), np.uint8, "device", "pinned")
+            target[:] = self.view(source, (size,), np.uint8, "device", "pinned")
 
         self.launch(stream, copy, size / BYTES_PER_MS)
 
@@ -197,13 +202,10 @@ class Driver:
 
     def _cuStreamEndCapture(self, stream):
         queue = self._find(stream, Queue)
-        captured, is_spoilt, queue.capture, queue.is_spoilt = (
-            tuple(queue.capture),
-            queue.is_spoilt,
-            None,
-            False,
-        )
-        if is_spoilt:
+        captured = tuple(queue.capture)
+        queue.capture = None
+        if queue.is_invalidated:
+            queue.is_invalidated = False
             raise Refused("STREAM_CAPTURE_INVALIDATED")
         return self._new(self.real.CUgraph, captured)
 
@@ -214,8 +216,8 @@ class Driver:
         self._find(stream, Queue).work.extend(self._find(graph, tuple))
 
 
-def install(monkeypatch, **how):
-    double = Driver(**how)
+def install(monkeypatch, **options):
+    double = Driver(**options)
     monkeypatch.setattr(driver, "bindings", lambda: double)
     monkeypatch.setattr(memory, "allocator_for", lambda _: memory.DriverAllocator())
     return double

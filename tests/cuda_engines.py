@@ -16,8 +16,10 @@ from pipeline.system.devices import CPU, TF32_OVERRIDE
 from tests import tensorrt_double
 
 
-def open_runner(monkeypatch, cuda, config, bundle, **how):
-    {"trt": tensorrt_double.install, "ort": _ort, "torch": _torch}[config.engine](monkeypatch, cuda, **how)
+def open_runner(monkeypatch, cuda, config, bundle, **options):
+    {"trt": tensorrt_double.install, "ort": _ort, "torch": _torch}[config.engine](
+        monkeypatch, cuda, **options
+    )
     return ENGINES[config.engine].open(config, bundle, file_for(config, bundle))
 
 
@@ -31,7 +33,8 @@ def _ort(monkeypatch, cuda, *, is_capturable=True):
     def open_session(path, device, *, provider_options, fixed_batch, **_):
         if provider_options["enable_cuda_graph"] and not is_capturable:
             raise RuntimeError("This session cannot use the graph capture feature as requested by the user")
-        session, bound = on_cpu(path, fixed_batch=fixed_batch), {}
+        session = on_cpu(path, fixed_batch=fixed_batch)
+        bound = {}
 
         def bind(name, device_type, device_id, element_type, shape, buffer_ptr):
             bound[name] = cuda.view(buffer_ptr, shape, element_type, {"cuda": "device"}[device_type])
@@ -51,7 +54,7 @@ def _ort(monkeypatch, cuda, *, is_capturable=True):
 
 
 def _torch(monkeypatch, cuda):
-    """torch computes at once, so entering a stream waits for it. A graph of torch's cannot be had."""
+    """torch computes at once, so entering a stream waits for it. Capturing a CUDA graph always fails."""
 
     def allocate(_, size):
         buffer = memory.DriverAllocator().allocate(size)

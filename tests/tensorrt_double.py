@@ -1,7 +1,7 @@
 """A strict stand-in for TensorRT's runtime, on the CUDA double. Its "plan" is an ONNX file.
 
 It reads and writes the addresses that it is given, and refuses what TensorRT's headers say it refuses: by
-logging and returning False or None. The public names are TensorRT's own, which a test holds them to.
+logging and returning False or None. The public names are TensorRT's own, as a test checks.
 """
 
 from enum import Enum
@@ -41,12 +41,15 @@ class Runtime:
 
 class ICudaEngine:
     def __init__(self, world, plan):
-        self._world, self._session = world, open_session(plan, simulate_int8=True)
+        self._world = world
+        self._session = open_session(plan, simulate_int8=True)
         self._layers = [node.name for node in onnx.load_from_string(plan).graph.node]
 
     def get_tensor_dtype(self, name):
         (tensor,) = (
-            each for each in (*self._session.get_inputs(), *self._session.get_outputs()) if each.name == name
+            tensor
+            for tensor in (*self._session.get_inputs(), *self._session.get_outputs())
+            if tensor.name == name
         )
         return DataType.UINT8 if "uint8" in tensor.type else DataType.FLOAT
 
@@ -67,9 +70,13 @@ class IExecutionContext:
     profiler = None
 
     def __init__(self, world, engine):
-        self._world, self._engine = world, engine
-        (self._input,), (self._output,) = engine._session.get_inputs(), engine._session.get_outputs()
-        self._addresses, self._shape, self._last_run = {}, None, None
+        self._world = world
+        self._engine = engine
+        (self._input,) = engine._session.get_inputs()
+        (self._output,) = engine._session.get_outputs()
+        self._addresses = {}
+        self._shape = None
+        self._last_run = None
 
     def set_input_shape(self, name, shape):
         fits = 1 <= shape[0] <= self._world.largest_batch and list(shape[1:]) == self._input.shape[1:]
@@ -79,7 +86,7 @@ class IExecutionContext:
         return True
 
     def get_tensor_shape(self, name):
-        (tensor,) = (each for each in (self._input, self._output) if each.name == name)
+        (tensor,) = (tensor for tensor in (self._input, self._output) if tensor.name == name)
         return [self._shape[0] if self._shape else -1, *tensor.shape[1:]]
 
     def set_tensor_address(self, name, memory):
@@ -92,15 +99,17 @@ class IExecutionContext:
         return self._world.is_capturable
 
     def execute_async_v3(self, stream_handle):
-        cuda, shape = self._world.cuda, self._shape
-        source, result = (self._addresses.get(each.name) for each in (self._input, self._output))
+        cuda = self._world.cuda
+        shape = self._shape
+        source, result = (self._addresses.get(tensor.name) for tensor in (self._input, self._output))
         if not (shape and source and result):
             return self._world.refuse("Not all shapes are specified, or an address is not set")
-        # The first run at a shape updates the context, which waits for the stream, and so spoils a capture.
+        # The first run at a shape updates the context, which waits for the stream, and so breaks a capture.
         must_wait = shape != self._last_run or not self._world.is_capturable or self.profiler
         if must_wait and cuda.cuStreamSynchronize(stream_handle)[0]:
             return self._world.refuse("operation not permitted when stream is capturing")
-        self._last_run, dtype = shape, np.uint8 if "uint8" in self._input.type else np.float32
+        self._last_run = shape
+        dtype = np.uint8 if "uint8" in self._input.type else np.float32
 
         def compute():
             images = cuda.view(source, shape, dtype, "device")

@@ -39,7 +39,9 @@ def test_another_batch_size_or_version_gets_its_own_engine(digits, monkeypatch):
     assert [engine.reused for engine in build(Context(digits), ["fp16"], [32, 2])] == [True, False]
     real = environment.version
     monkeypatch.setattr(
-        environment, "version", lambda name: real(name) and real(name) + ".1" * ("tensorrt" in name)
+        environment,
+        "version",
+        lambda name: f"{real(name)}.1" if real(name) and "tensorrt" in name else real(name),
     )
     assert not build(Context(digits), ["fp16"])[0].reused
 
@@ -66,7 +68,8 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
     for _ in range(20):  # or batch norm's fresh statistics let the signal die out
         model(torch.randn(16, 3, 32, 32))
     torch.save(model.state_dict(), tmp_path / "model.pt")
-    data, size = str(colour_folders(tmp_path / "data", 30)), PreprocessChanges(size=(32, 32))
+    data = str(colour_folders(tmp_path / "data", 30))
+    size = PreprocessChanges(size=(32, 32))
     bundle = load(
         str(tmp_path / "model.pt"), LoadOptions(arch, None, data, size, Destination(tmp_path / "out"), args)
     )
@@ -80,25 +83,25 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
     assert len({engine.path for engine in engines}) == 4
 
     half = onnx.shape_inference.infer_shapes(onnx.load(bundle.path / "onnx/fp16.onnx")).graph
-    types = {each.name: each.type.tensor_type.elem_type for each in half.value_info}
+    types = {value.name: value.type.tensor_type.elem_type for value in half.value_info}
     for kinds, expected in (
         (("Conv", "MatMul"), onnx.TensorProto.FLOAT16),
         (("LayerNormalization",), onnx.TensorProto.FLOAT),
     ):
-        found = {types[node.output[0]] for node in half.node if node.op_type in kinds}
-        assert found == {expected} or (not found and "vit" not in arch)
+        output_types = {types[node.output[0]] for node in half.node if node.op_type in kinds}
+        assert output_types == {expected} or (not output_types and "vit" not in arch)
 
 
 @needs_tensorrt
 def test_build_settings_are_kept_and_a_plan_from_elsewhere_is_rebuilt(digits, monkeypatch):
-    def built(**make):
-        (engine,) = build(Context(digits, Inputs(build=BuildOptions(**make))), ["fp32"])
+    def built(**options):
+        (engine,) = build(Context(digits, Inputs(build=BuildOptions(**options))), ["fp32"])
         return engine.reused, engine.details["workspace_mib"], engine.details["optimization_level"]
 
-    heard = []
-    with events.listening(heard.append):
+    emitted = []
+    with events.listening(emitted.append):
         assert built(workspace_mib=64, optimization_level=1) == (False, 64, 1)
-    assert any(getattr(event, "total", None) for event in heard)
+    assert any(getattr(event, "total", None) for event in emitted)
     assert list(files.cache_folder("tensorrt").glob("*.cache"))
     assert built() == (True, 64, 1)
     for timings in files.cache_folder("tensorrt").glob("*.cache"):

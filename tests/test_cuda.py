@@ -18,6 +18,7 @@ from pipeline.engines.registry import ENGINES
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 from pipeline.feeds.registry import open_feed
+from pipeline.onnx_io import ort_session
 from pipeline.precisions.variants import FP32_ONNX
 from pipeline.profiling.records import Detail
 from pipeline.results.records import Row
@@ -44,30 +45,39 @@ def cuda(monkeypatch):
 
 @pytest.fixture
 def open_on(cuda, digits, monkeypatch):
-    return lambda config=TRT, **how: cuda_engines.open_runner(monkeypatch, cuda, config, digits, **how)
+    return lambda config=TRT, **options: cuda_engines.open_runner(
+        monkeypatch, cuda, config, digits, **options
+    )
 
 
-class Names:
+class TensorRtApiCheck:
     def missing(self):
         real, _ = tensorrt_library.load()
         missing = []
         for name, double in vars(tensorrt_double).items():
             if inspect.isclass(double) and double.__module__ == tensorrt_double.__name__:
                 members = double.__members__ if issubclass(double, Enum) else vars(double)
-                for member in (each for each in members if not each.startswith("_")):
-                    theirs, ours = getattr(getattr(real, name), member, None), getattr(double, member)
+                for member in members:
+                    if member.startswith("_"):
+                        continue
+                    real_member = getattr(getattr(real, name), member, None)
+                    double_member = getattr(double, member)
                     arguments = (
-                        list(inspect.signature(ours).parameters)[1:] if inspect.isfunction(ours) else []
+                        list(inspect.signature(double_member).parameters)[1:]
+                        if inspect.isfunction(double_member)
+                        else []
                     )
-                    if theirs is None or not all(f"{each}:" in theirs.__doc__ for each in arguments):
+                    if real_member is None or not all(
+                        f"{argument}:" in real_member.__doc__ for argument in arguments
+                    ):
                         missing.append(f"{name}.{member}")
         return missing
 
 
 @pytest.mark.skipif(tensorrt_library.installed() != "tensorrt_rtx", reason="tensorrt_rtx is not in use")
 def test_the_doubles_names_and_arguments_are_tensorrts():
-    with Worker(Names) as worker:
-        assert worker.call(Names.missing) == []
+    with Worker(TensorRtApiCheck) as worker:
+        assert worker.call(TensorRtApiCheck.missing) == []
 
 
 def test_the_double_refuses_what_tensorrt_refuses(cuda, digits, monkeypatch):
@@ -79,7 +89,9 @@ def test_the_double_refuses_what_tensorrt_refuses(cuda, digits, monkeypatch):
         .deserialize_cuda_engine((digits.path / FP32_ONNX.file).read_bytes())
         .create_execution_context()
     )
-    stream, (source, result) = driver.Stream(), (memory.DriverAllocator().allocate(4096) for _ in range(2))
+    stream = driver.Stream()
+    source = memory.DriverAllocator().allocate(4096)
+    result = memory.DriverAllocator().allocate(4096)
     assert not context.set_input_shape("images", (5, 3, 8, 8))
     assert context.set_input_shape("images", IMAGES.shape)
     assert not context.set_tensor_address("images", source.address + 4)
@@ -119,7 +131,8 @@ def test_batches_allocate_nothing_and_each_is_one_launch(open_on, cuda):
 def test_the_next_batch_is_copied_while_this_one_computes(open_on, cuda):
     engine = open_on()
     cuda.calls.clear()
-    engine.submit(IMAGES), engine.submit(IMAGES)
+    engine.submit(IMAGES)
+    engine.submit(IMAGES)
     assert not [name for name in cuda.calls if "Synchronize" in name]
     uploads, computing = sorted(
         (q for q in cuda.objects if isinstance(q, cuda_double.Queue)), key=lambda q: q.computes
@@ -127,10 +140,11 @@ def test_the_next_batch_is_copied_while_this_one_computes(open_on, cuda):
     assert (len(uploads.work), computing.computes, uploads.computes) == (4, True, False)
 
 
-@pytest.mark.parametrize(("engine", "how"), [("trt", {}), ("trt", {"rtx": True}), ("ort", {})])
-def test_a_graph_that_cannot_be_captured_is_said_so(open_on, engine, how):
+@pytest.mark.parametrize(("engine", "options"), [("trt", {}), ("trt", {"rtx": True}), ("ort", {})])
+def test_a_graph_that_cannot_be_captured_is_reported(open_on, engine, options):
     config = RunConfig(engine, CUDA, "fp32", 4)
-    captured, plain = open_on(config, **how), open_on(config, is_capturable=False, **how)
+    captured = open_on(config, **options)
+    plain = open_on(config, is_capturable=False, **options)
     assert (captured.options["cuda_graphs"], plain.options["cuda_graphs"]) == (True, False)
     assert "no CUDA graph" in plain.options["note"]
     np.testing.assert_array_equal(captured.infer(IMAGES), plain.infer(IMAGES))
@@ -168,6 +182,24 @@ def test_what_does_not_fit_is_refused_before_any_memory_is_touched(open_on, cuda
         open_on()
 
 
+@pytest.mark.parametrize(
+    ("message", "graph_attempts"), [("CUDA out of memory", [1]), ("Load model failed", [1, 0])]
+)
+def test_onnx_runtime_raises_an_error_that_the_graph_did_not_cause(
+    cuda, digits, monkeypatch, message, graph_attempts
+):
+    attempts = []
+
+    def open_session(*_, provider_options, **__):
+        attempts.append(provider_options["enable_cuda_graph"])
+        raise RuntimeError(message)
+
+    monkeypatch.setattr(ort_session, "open_session", open_session)
+    with pytest.raises(RuntimeError, match=message):
+        ENGINES["ort"].open(RunConfig("ort", CUDA, "fp16", 4), digits, digits.path / FP32_ONNX.file)
+    assert attempts == graph_attempts
+
+
 def test_out_of_memory_comes_with_advice(open_on, cuda):
     with pytest.raises(OutOfMemory, match="smaller --batch-size"):
         open_on(is_full=True)
@@ -193,7 +225,8 @@ def test_each_librarys_words_for_out_of_memory(text, expected):
 
 def fake_nvml(monkeypatch, own_pid):
     """The real module's constants and errors, with a GPU that is hot and gives no power reading."""
-    real, used = pytest.importorskip("pynvml"), iter([1000e6, 1700e6])
+    real = pytest.importorskip("pynvml")
+    used = iter([1000e6, 1700e6])
 
     def unsupported(_):
         raise real.NVMLError(real.NVML_ERROR_NOT_SUPPORTED)
@@ -216,7 +249,8 @@ def test_a_row_is_timed_by_the_gpus_events(cuda, digits, monkeypatch, notes, in_
     fake_nvml(monkeypatch, own_pid=-1 if in_container else os.getpid())
     tensorrt_double.install(monkeypatch, cuda)
     monkeypatch.setattr(schedule, "_hardware_name", lambda _: "double")
-    images, timing = open_data("digits").split("test").sample(30), Timing(warmup=1, iterations=6, rounds=2)
+    images = open_data("digits").split("test").sample(30)
+    timing = Timing(warmup=1, iterations=6, rounds=2)
     row = runner.RowRunner(
         SessionSpec(digits.path, TRT, digits.path / FP32_ONNX.file, "pillow", images, 1), images.targets
     )
@@ -225,18 +259,18 @@ def test_a_row_is_timed_by_the_gpus_events(cuda, digits, monkeypatch, notes, in_
     entry = PendingRow(TRT, Row.of(TRT, "pillow"))
     schedule._fill_row(entry, *row.measurements())
 
-    found = entry.row
-    assert found.top1 > 0.9
-    assert found.latency_ms == pytest.approx(dict.fromkeys(("p50", "p90", "p99"), cuda_double.KERNEL_MS))
+    measured = entry.row
+    assert measured.top1 > 0.9
+    assert measured.latency_ms == pytest.approx(dict.fromkeys(("p50", "p90", "p99"), cuda_double.KERNEL_MS))
     sizes = {"host_to_device": IMAGES.nbytes, "device_to_host": 4 * 10 * 4}
-    assert found.copy_ms == pytest.approx(
-        {way: size / cuda_double.BYTES_PER_MS for way, size in sizes.items()}
+    assert measured.copy_ms == pytest.approx(
+        {direction: size / cuda_double.BYTES_PER_MS for direction, size in sizes.items()}
     )
     readings = {"sm_clock_mhz": 1410, "memory_clock_mhz": 5001, "power_w": None, "throttled_by": ["heat"]}
-    assert found.gpu == {"memory_mb": memory_mb} | readings
+    assert measured.gpu == {"memory_mb": memory_mb} | readings
     assert "throttled" in notes[-1]
-    check_schema({"format": 1, "command": "", "rows": [vars(found)]})
-    headers = [column.header for table in tables.of_rows([found], 100) for column in table.columns]
+    check_schema({"format": 1, "command": "", "rows": [vars(measured)]})
+    headers = [column.header for table in tables.of_rows([measured], 100) for column in table.columns]
     assert {"copy in\nms", "GPU\nMB"} <= set(headers)
 
 
@@ -275,9 +309,9 @@ tensorrt_double.install(pytest.MonkeyPatch(), double)
 context = Context(bundle)
 context.artifacts.for_config = lambda *_: type("Plan", (), {{"path": bundle.path / "onnx/fp16.onnx"}})
 photo(9, 9).save(image := bundle.path / "photo.png")
-way = predict.PredictConfig(RunConfig("trt", CUDA, "fp16"), "pillow")
-(found,) = predict.predict(context, predict.ImagePaths([image]), way)
-print(len(found.top), "torch" in sys.modules)
+predict_config = predict.PredictConfig(RunConfig("trt", CUDA, "fp16"), "pillow")
+(prediction,) = predict.predict(context, predict.ImagePaths([image]), predict_config)
+print(len(prediction.top), "torch" in sys.modules)
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=False
@@ -296,11 +330,11 @@ def test_dalis_gpu_graph_is_its_cpu_graph_on_another_device(digits, tmp_path, in
         assert pipeline.serialize()
         return [(type(op._op).__name__, op._op.device) for op in pipeline._ops]
 
-    on_cpu, on_gpu = operators(CPU), operators(CUDA)
+    on_cpu = operators(CPU)
+    on_gpu = operators(CUDA)
     assert [name for name, _ in on_gpu] == [name for name, _ in on_cpu]
-    assert [device for _, device in on_gpu if device != "cpu"] == ["mixed", "gpu", "gpu"][
-        : 2 + (input_type == "float32")
-    ]
+    expected = ["mixed", "gpu", "gpu"] if input_type == "float32" else ["mixed", "gpu"]
+    assert [device for _, device in on_gpu if device != "cpu"] == expected
 
 
 @pytest.mark.parametrize(
