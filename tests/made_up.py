@@ -1,5 +1,7 @@
 """Results with a known truth."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from pipeline.engines.base import RunConfig
@@ -23,42 +25,59 @@ def spoiled(labels, share, seed=1):
     )
 
 
-def row(name, labels, rate, batch_size=32, noise=0.02, seed=0, pace=1.0):
+def row(name, labels, rate, batch_size=32, noise=0.02, seed=0, pace=1.0, feed="pillow", device=CPU, **config):
+    """A timed row. `name` is an engine and a precision, and `pace` is the machine's own speed."""
     engine, precision = name.split()
-    made = Row.of(RunConfig(engine, CPU, precision, batch_size), "pillow")
+    timed = Row.of(RunConfig(engine, device, precision, batch_size, **config), feed)
     rates = pace * rate * np.exp(np.random.default_rng([seed, int(rate)]).normal(0, noise, 10))
     durations = np.repeat(batch_size / rates, 10)
-    made.options, made.hardware = {"streams": 1, "input_type": "float32"}, "CPU"
-    made.artifact = {"path": f"/bundle/onnx/{precision}.onnx", "sha256": "0", "bytes": 10**6}
-    made.top_labels, made.images, made.timed_batches = labels.tolist(), len(labels), len(durations)
-    made.images_per_s, made.fed_images_per_s, made.feed_wait_share = rates.mean(), 0.8 * rates.mean(), 0.1
-    made.latency_ms, made.latency_samples_ms = (
-        clock.percentiles_ms(durations),
-        clock.samples_ms(durations, 200),
+    return replace(
+        timed,
+        options={"streams": timed.streams, "input_type": timed.input_type},
+        hardware="CPU",
+        artifact={"path": f"/bundle/onnx/{precision}.onnx", "sha256": "0", "bytes": 10**6},
+        top_labels=labels.tolist(),
+        images=len(labels),
+        timed_batches=len(durations),
+        images_per_s=rates.mean(),
+        fed_images_per_s=0.8 * rates.mean(),
+        feed_wait_share=0.1,
+        latency_ms=clock.percentiles_ms(durations),
+        latency_samples_ms=clock.samples_ms(durations, 200),
+        rounds={
+            "images_per_s": rates.tolist(),
+            "fed_images_per_s": (0.8 * rates).tolist(),
+            "machine_pace": [pace] * 10,
+        },
     )
-    made.rounds = {
-        "images_per_s": rates.tolist(),
-        "fed_images_per_s": (0.8 * rates).tolist(),
-        "machine_pace": [pace] * 10,
-    }
-    return made
 
 
 def result(targets, *rows, names=None, strict=False, labelled=True):
+    """A judged result, whose reference is the first row."""
     data = {
         "source": "made up",
         "split": "val",
         "images": len(targets),
         "labelled": labelled,
         "fingerprint": "f",
+        "labels": names,
+        "targets": targets.tolist() if labelled else None,
+        "changed": [],
     }
-    data |= {"labels": names, "targets": targets.tolist() if labelled else None, "changed": []}
-    for each in rows:
-        each.top1 = float(np.mean(targets == each.top_labels)) if labelled and each.top_labels else None
-    made = Result(
-        "bench", "/bundle", "2026-01-01T00:00", environment.describe(), data, rows[0].id, list(rows), []
+    for scored in rows:
+        has_top1 = labelled and scored.top_labels
+        scored.top1 = float(np.mean(targets == scored.top_labels)) if has_top1 else None
+    judged = Result(
+        command="bench",
+        bundle="/bundle",
+        created="2026-01-01T00:00",
+        environment=environment.describe(),
+        data=data,
+        reference=rows[0].id,
+        rows=list(rows),
+        notes=[],
+        strict=strict,
     )
-    made.strict = strict
-    verdict.judge(made)
-    made.ship = recommendation.recommend(made)
-    return made
+    verdict.judge(judged)
+    judged.ship = recommendation.recommend(judged)
+    return judged

@@ -19,7 +19,7 @@ from pipeline.system.devices import CPU, DML
 from pipeline.system.worker import Worker
 from stages.bench import bench, evaluate, runner, schedule
 from stages.bench.rows import PendingRow
-from stages.bench.runner import RowRunner
+from stages.bench.runner import Measurements, RowRunner
 from stages.bench.schedule import Workload
 from stages.common.context import Context
 from stages.common.inputs import Inputs
@@ -30,7 +30,7 @@ ORT = RunOptions(("ort",), ("cpu",), ("fp32",))
 QUICK = Timing(warmup=1, iterations=7)
 
 
-def job(bundle, calibration=None, **data):
+def context(bundle, calibration=None, **data):
     return Context(bundle, Inputs(DataOptions(**data), BuildOptions(calibration)))
 
 
@@ -47,13 +47,13 @@ def digit_folders(tmp_path):
 
 def test_the_score_is_the_same_at_any_batch_size_and_feed(digits, demo):
     options = replace(ORT, batch_sizes=(1, 100, 1000))
-    result = evaluate(job(digits, feeds=("pillow", "memory")), options).result
+    result = evaluate(context(digits, feeds=("pillow", "memory")), options).result
     assert len({row.id for row in result.rows}) == 6
     assert all(row.top_labels == demo.json["rows"][0]["top_labels"] for row in result.rows)
     assert (result.reference, result.rows[0].agreement, result.rows[0].latency_ms) == (None, None, None)
 
 
-def test_bench_adds_the_reference_and_takes_turns(digits, monkeypatch):
+def test_bench_adds_the_reference_and_interleaves_the_rounds(digits, monkeypatch):
     calls = []
 
     class Watched(Worker):
@@ -62,14 +62,15 @@ def test_bench_adds_the_reference_and_takes_turns(digits, monkeypatch):
             return super().call(method, *args)
 
     monkeypatch.setattr(schedule, "Worker", Watched)
-    outcome = bench(job(digits, limit=20), ORT, QUICK)
+    outcome = bench(context(digits, limit=20), ORT, QUICK)
     reference, row = outcome.result.rows
     assert (outcome.result.reference, reference.engine) == (reference.id, "torch")
     assert (row.agreement, row.images, row.timed_batches) == (1, 20, 7)
-    turns = [worker for method, worker in calls if method is RowRunner.time_round]
-    assert turns == turns[:2] * 7
-    assert turns[0] != turns[1]
-    check_schema(saved := json.loads(outcome.saved_as.read_text()))
+    workers = [worker for method, worker in calls if method is RowRunner.time_round]
+    assert workers == workers[:2] * 7
+    assert workers[0] != workers[1]
+    saved = json.loads(outcome.saved_as.read_text())
+    check_schema(saved)
     assert saved == outcome.result.to_json()
 
 
@@ -99,7 +100,7 @@ def test_a_crash_costs_one_row(digits, monkeypatch):
             return super().call(method, *args)
 
     monkeypatch.setattr(schedule, "Worker", CrashesOnTorch)
-    outcome = bench(job(digits), ORT, QUICK)
+    outcome = bench(context(digits), ORT, QUICK)
     crashed, survivor = outcome.result.rows
     assert (crashed.status, crashed.top1, outcome.error.exit_status) == ("failed", None, 4)
     assert (survivor.status, survivor.agreement, outcome.result.reference) == ("ok", None, None)
@@ -108,37 +109,37 @@ def test_a_crash_costs_one_row(digits, monkeypatch):
 
 def test_without_data_there_is_speed_and_no_accuracy(digits, notes):
     digits.update(data="/gone/away")
-    _, row = bench(job(digits), ORT, QUICK).result.rows
+    _, row = bench(context(digits), ORT, QUICK).result.rows
     assert (row.top1, row.loss, row.fed_images_per_s, row.agreement) == (None, None, None, 1)
     assert row.images_per_s > 0
     assert "no accuracy was measured" in " ".join(notes)
     with pytest.raises(BadInput, match="labelled images"):
-        evaluate(job(digits), ORT)
+        evaluate(context(digits), ORT)
 
 
 def test_no_row_is_scored_on_calibration_images(digits, digit_folders):
     both = replace(ORT, precisions=("fp32", "int8"))
-    result = evaluate(job(digits, str(digit_folders), data=str(digit_folders)), both).result
+    result = evaluate(context(digits, str(digit_folders), data=str(digit_folders)), both).result
     assert len(splits.recorded(digits, splits.CALIBRATION, splits.PRECISION_VALIDATION)) == 10
     assert [row.images for row in result.rows] == [40, 40]
     assert min(row.top1 for row in result.rows) > 0.9
 
     # Unless int8 is named, eval would rather score every image.
-    result = evaluate(job(digits, data=str(digit_folders)), replace(ORT, precisions=())).result
+    result = evaluate(context(digits, data=str(digit_folders)), replace(ORT, precisions=())).result
     assert [(row.precision, row.images) for row in result.rows] == [("fp32", 50)]
 
 
 def test_warns_of_trained_on_images_and_of_chance(digits, notes):
     digits.update(labels=Labels(tuple("1234567890")))
-    evaluate(job(digits, split="train", limit=100), replace(ORT, engines=("torch",)))
-    assert "trained on 100 of the 100" in " ".join(notes)
+    evaluate(context(digits, split="train", limit=100), replace(ORT, engines=("torch",)))
+    assert "Data leakage: 100 of the 100 test images are also in the training set" in " ".join(notes)
     assert "near chance" in " ".join(notes)
 
 
 def test_an_unreadable_image_ends_the_command_by_name(digits, digit_folders):
     (digit_folders / "2/broken.png").write_text("not an image")
     with pytest.raises(BadInput, match=r"broken\.png"):
-        evaluate(job(digits, data=str(digit_folders)), ORT)
+        evaluate(context(digits, data=str(digit_folders)), ORT)
 
 
 def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkeypatch, notes):
@@ -151,8 +152,11 @@ def test_a_gpu_row_that_does_not_fit_beside_others_runs_in_the_next_group(monkey
             alive.append(self)
 
         def call(self, method, *_):
-            (scorer := Scorer(1, None)).add(np.arange(1), np.ones((1, 2)))
-            return {"warm_up": 1.0, "time_round": [1.0], "measurements": (scorer, {})}.get(method.__name__)
+            scorer = Scorer(1, None)
+            scorer.add(np.arange(1), np.ones((1, 2)))
+            return {"warm_up": 1.0, "time_round": [1.0], "measurements": (scorer, Measurements({}, 1.0))}.get(
+                method.__name__
+            )
 
         def __exit__(self, *_):
             alive.clear()

@@ -1,6 +1,7 @@
 """Which rows run, on machines of each kind."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -11,10 +12,19 @@ from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import unsupported_reason
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.onnx_io import ort_session
+from pipeline.results import migration
 from pipeline.results.records import Row
 from pipeline.system import devices, environment, installation
 from stages.bench import selection
 from stages.common.options import RunOptions
+
+
+def describe(selected):
+    config = selected.config
+    name = f"{config.engine} {config.device} {config.precision}"
+    if unsupported_reason(config):
+        return f"{name}?"
+    return f"{name}!" if selected.is_required else name
 
 
 @pytest.fixture
@@ -24,7 +34,10 @@ def rows_on(monkeypatch):
         for module in (devices, installation, ort, pytorch, tensorrt_library):
             monkeypatch.setattr(module, "nvidia_gpus", lambda: gpus)
         packages = ["onnxruntime-directml" if "windows" in machine else "onnxruntime-gpu", "cuda-bindings"]
-        packages += ["tensorrt"] * ("bare" not in machine) + ["openvino"] * ("openvino" in machine)
+        if "bare" not in machine:
+            packages.append("tensorrt")
+        if "openvino" in machine:
+            packages.append("openvino")
         monkeypatch.setattr(environment, "has_bf16", lambda: "bf16" in machine)
         monkeypatch.setattr(
             environment, "distribution_version", lambda name: "1" if name in packages else None
@@ -35,12 +48,8 @@ def rows_on(monkeypatch):
         )
         with monkeypatch.context() as during:
             during.setattr(sys, "platform", "win32" if "windows" in machine else "linux")
-            found = selection.select_configs(RunOptions(**named), everything=everything)
-        return ", ".join(
-            f"{c.config.engine} {c.config.device} {c.config.precision}"
-            + ("?" if unsupported_reason(c.config) else "!" * c.is_required)
-            for c in found
-        )
+            selected = selection.select_configs(RunOptions(**named), everything=everything)
+        return ", ".join(map(describe, selected))
 
     return rows
 
@@ -117,5 +126,8 @@ def test_all_lists_what_cannot_run_but_does_not_demand_it(rows_on):
         st.just(False),
     )
 )
-def test_a_row_gives_back_its_setting(config):
-    assert Row.of(config, "simd").config == config
+def test_a_row_holds_its_configuration_and_an_old_row_gets_it_from_its_id(config):
+    row = Row.of(config, "simd")
+    assert replace(row, id="anything").config == config
+    old = {name: getattr(row, name) for name in ("id", "engine", "device", "precision", "batch_size", "feed")}
+    assert Row(**migration.upgrade_row(old)) == row

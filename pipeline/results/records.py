@@ -1,62 +1,143 @@
-"""What `bench` and `eval` find, as it is printed and stored. docs/schema.json gives each field's unit."""
+"""The results of `bench` and `eval`, as they are printed and stored.
+
+A field's docstring becomes its description in docs/schema.json.
+"""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from pipeline.engines.base import RunConfig
-from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES
+from pipeline.images.preprocessing import FLOAT32
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.budget import DEFAULT_BUDGET
 from pipeline.measure.paired import CorrectMask, Verdict
+from pipeline.results.fields import (
+    AccuracyComparison,
+    ArtifactFile,
+    CopyTimes,
+    Environment,
+    EvaluationData,
+    GpuReadings,
+    Latency,
+    Recommendation,
+    Rounds,
+    Speedup,
+)
+from pipeline.results.schema_hints import AddedLater, Fraction
 from pipeline.system.devices import Device
 
 FORMAT = 1
+"""It is raised only for a change that an earlier release could not read. New fields do not raise it."""
+ORIGINAL = "original"
 
 
 def document(command: str, **fields: Any) -> dict[str, Any]:
+    """Return a JSON document with these fields, under the header that every command's has."""
     return {"format": FORMAT, "command": command, **fields}
 
 
 @dataclass
 class Row:
+    """One model in one configuration with one feed, and what was measured of it."""
+
+    # The order of the fields is public, so new ones go at the end.
     id: str
+    """The same in every run for the same model, configuration and feed."""
     engine: str
     device: str
     precision: str
     batch_size: int
+    """Images."""
     feed: str
     options: dict[str, Any] = field(default_factory=dict)
+    """How it ran, as the engine and the feed report it: threads, streams and input_type; and where they
+    apply provider, decode, tf32, cuda_graphs, allocator, cpu_nodes (those that fell back to the CPU), ranks,
+    note, and budget (whether an int8 file met the accuracy budget on the validation images)."""
     tuned: bool = False
+    """Whether it is a configuration that `pipe tune` stored."""
     objective: str | None = None
-    artifact: dict[str, Any] | None = None
+    """What it was tuned for."""
+    artifact: ArtifactFile | None = None
+    """The file that the engine loaded."""
     status: Literal["ok", "skipped", "failed"] = "ok"
     reason: str | None = None
+    """Why it was skipped or failed."""
     hardware: str | None = None
+    """The processor or GPU that ran the engine."""
     images: int | None = None
-    top1: float | None = None
-    top5: float | None = None
-    balanced_top1: float | None = None
+    """How many were scored, each exactly once."""
+    top1: Fraction | None = None
+    """Top-1 accuracy. A fraction."""
+    top5: Fraction | None = None
+    """Top-5 accuracy. A fraction. Null with five classes or fewer."""
+    balanced_top1: Fraction | None = None
+    """The mean recall of the classes that have images. A fraction."""
     loss: float | None = None
-    agreement: float | None = None
-    latency_ms: dict[str, float] | None = None
+    """Mean cross-entropy, in nats."""
+    agreement: Fraction | None = None
+    """Images whose top label equals the reference's. A fraction."""
+    latency_ms: Latency | None = None
+    """The engine alone, on a batch that is already on its device, while every stream is busy."""
     timed_batches: int | None = None
+    """The number of samples behind latency_ms."""
     images_per_s: float | None = None
+    """Images per second, of the engine alone."""
     fed_images_per_s: float | None = None
+    """Images per second end-to-end, from files (or a data set's arrays) to labels."""
     peak_memory_mb: float | None = None
-    copy_ms: dict[str, float] | None = None
-    gpu: dict[str, Any] | None = None
+    """Peak resident host memory of the row's process, in megabytes (10^6 bytes)."""
+    copy_ms: CopyTimes | None = None
+    """On CUDA, the median milliseconds of one batch's copy each way, from and to pinned memory. They are not
+    in latency_ms."""
+    gpu: GpuReadings | None = None
+    """On CUDA, from NVML."""
     verdict: Verdict | None = None
+    """Null if it did not run, or no reference did."""
     verdict_reason: str | None = None
-    comparison: dict[str, Any] | None = None
-    speedup: dict[str, Any] | None = None
-    fed_speedup: dict[str, Any] | None = None
+    comparison: AccuracyComparison | None = None
+    """With the reference, image by image. Without labels, all but labels_changed is null."""
+    speedup: Speedup | None = None
+    """Of images_per_s."""
+    fed_speedup: Speedup | None = None
+    """Of fed_images_per_s."""
     tied_with: list[str] | None = None
-    rounds: dict[str, list[float]] | None = None
+    """Ids of the rows whose images_per_s is not significantly different from this one's."""
+    rounds: Rounds | None = None
+    """The rates in each round."""
     latency_samples_ms: list[float] | None = None
+    """Up to 200 of the timed batches, evenly spaced in order of size."""
     feed_wait_share: float | None = None
+    """The fraction of the end-to-end time that was spent waiting for the next batch."""
     top_labels: list[int] | None = None
+    """Each image's top class index, in the data's order. -1 if its outputs are not finite."""
+    model: Annotated[str, AddedLater] = ORIGINAL
+    """Which model it ran. The one that the bundle was made from is "original"."""
+    threads: Annotated[int | None, AddedLater] = None
+    """As requested, over all streams. Null is the default; options.threads has the number that ran."""
+    streams: Annotated[int, AddedLater] = 1
+    """Batches that run at once."""
+    input_type: Annotated[str, AddedLater] = FLOAT32
+    cuda_graphs: Annotated[bool, AddedLater] = True
+    """As requested. It applies only on CUDA, where options.cuda_graphs says whether they were used."""
+
+    @classmethod
+    def of(cls, config: RunConfig, feed: str, model: str = ORIGINAL) -> "Row":
+        """Return a row that is not yet measured."""
+        return cls(
+            id=_row_id(config, feed, model),
+            engine=config.engine,
+            device=str(config.device),
+            precision=config.precision,
+            batch_size=config.batch_size,
+            feed=feed,
+            model=model,
+            threads=config.threads,
+            streams=config.streams,
+            input_type=config.input_type,
+            cuda_graphs=config.cuda_graphs,
+        )
 
     @property
     def name(self) -> str:
@@ -64,68 +145,85 @@ class Row:
 
     @property
     def config(self) -> RunConfig:
-        """The one that `of` was given."""
-        extras, device = (
-            self.id.partition(f"-b{self.batch_size}-")[2].split("-")[1:],
-            Device.parse(self.device),
+        return RunConfig(
+            engine=self.engine,
+            device=Device.parse(self.device),
+            precision=self.precision,
+            batch_size=self.batch_size,
+            threads=self.threads,
+            streams=self.streams,
+            input_type=self.input_type,
+            cuda_graphs=self.cuda_graphs,
         )
-        counts = {each[0]: int(each[1:]) for each in extras if each[1:].isdecimal()}
-        input_type = next((each for each in extras if each in INPUT_TYPES), FLOAT32)
-        shape = self.batch_size, counts.get("t"), counts.get("s", 1), input_type
-        return RunConfig(self.engine, device, self.precision, *shape, "nographs" not in extras)
 
     @property
     def setting(self) -> RunConfig:
         """The released name of `config`."""
         return self.config
 
-    @classmethod
-    def of(cls, config: RunConfig, feed: str) -> "Row":
-        device = str(config.device)
-        parts = [config.engine, device, config.precision, f"b{config.batch_size}", feed]
-        parts += [f"t{config.threads}"] if config.threads else []
-        parts += [f"s{config.streams}"] if config.streams > 1 else []
-        parts += [config.input_type] if config.input_type != FLOAT32 else []
-        parts += ["nographs"] if config.device.kind == "cuda" and not config.cuda_graphs else []
-        return cls("-".join(parts), config.engine, device, config.precision, config.batch_size, feed)
+
+def _row_id(config: RunConfig, feed: str, model: str) -> str:
+    """Defaults are left out, so that a new setting does not change the ids in users' baselines."""
+    parts = [config.engine, str(config.device), config.precision, f"b{config.batch_size}", feed]
+    if config.threads:
+        parts.append(f"t{config.threads}")
+    if config.streams > 1:
+        parts.append(f"s{config.streams}")
+    if config.input_type != FLOAT32:
+        parts.append(config.input_type)
+    if config.device.kind == "cuda" and not config.cuda_graphs:
+        parts.append("nographs")
+    if model != ORIGINAL:
+        parts.append(model)
+    return "-".join(parts)
 
 
 @dataclass
 class Result:
+    """The rows of one run of `bench`, `eval` or `run`, with the data and the machine that they ran on."""
+
     command: str
     bundle: str
     created: str
-    environment: dict[str, Any]
-    data: dict[str, Any]
+    environment: Environment
+    data: EvaluationData
     reference: str | None
     rows: list[Row]
     notes: list[str]
     keep_accuracy: float = DEFAULT_BUDGET
     strict: bool = False
-    ship: dict[str, Any] | None = None
+    ship: Recommendation | None = None
 
     def to_json(self) -> dict[str, Any]:
         return document(**asdict(self))
 
     @property
     def ran(self) -> list[Row]:
+        """The rows that were neither skipped nor failed."""
         return [row for row in self.rows if row.status == "ok"]
 
     def row(self, name: str | None) -> Row | None:
+        """Return the row with this id."""
         return next((row for row in self.rows if row.id == name), None)
 
     def is_plain(self, row: Row) -> bool:
-        """Whether it runs as the reference does, but perhaps for its batch size and feed."""
+        """Return whether the row runs as the reference does, apart from its batch size and feed."""
         reference = self.row(self.reference)
-        engine, device = (reference.engine, reference.device) if reference else ("torch", row.device)
-        is_alike = (row.engine, row.device, row.precision) == (engine, device, "fp32")
-        return row is reference or (is_alike and (engine == "torch" or not row.tuned))
+        if row is reference:
+            return True
+        engine = reference.engine if reference else "torch"
+        device = reference.device if reference else row.device
+        is_alike = (row.model, row.engine, row.device, row.precision) == (ORIGINAL, engine, device, "fp32")
+        return is_alike and (engine == "torch" or not row.tuned)
 
     def label(self, index: int) -> str:
+        """Return the name of the class with this index."""
+        if index == NO_LABEL:
+            return "not finite"
         names = self.data.get("labels")
-        return "not finite" if index == NO_LABEL else str(names[index] if names else index)
+        return str(names[index] if names else index)
 
     def marks(self, row: Row) -> CorrectMask | None:
-        """For each image, whether the row got it right."""
+        """Return, for each image, whether the row got it right. None if the images have no labels."""
         targets = self.data.get("targets")
         return np.equal(row.top_labels, targets) if targets and row.top_labels else None

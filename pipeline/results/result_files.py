@@ -11,6 +11,7 @@ from pipeline.bundle import workspace
 from pipeline.bundle.manifest import Provenance, is_result
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, summarize
+from pipeline.results import migration
 from pipeline.results.records import FORMAT, Result, Row
 
 REPORT = "results/report.html"
@@ -21,12 +22,13 @@ class Stored(NamedTuple):
     result: Result
     path: Path
     bundle: Bundle | None
-    """The one that holds it, if any does."""
+    """The bundle that holds the result, if one does."""
 
 
 def save(bundle: Bundle, result: Result) -> Path | None:
-    stamp = "".join(filter(str.isdigit, result.created))
-    name = f"results/{stamp[:8]}-{stamp[8:14]}-{stamp[14:17]}-{result.command}.json"
+    """Write the result into the bundle. If that fails, warn and return None."""
+    digits = "".join(filter(str.isdigit, result.created))
+    name = f"results/{digits[:8]}-{digits[8:14]}-{digits[14:17]}-{result.command}.json"
     try:
         with bundle.writing(name, Provenance()) as (temporary, _):
             temporary.write_text(files.to_json(result.to_json()), encoding="utf-8")
@@ -38,13 +40,15 @@ def save(bundle: Bundle, result: Result) -> Path | None:
 
 
 def all_in(bundle: Bundle) -> Iterator[Stored]:
-    """The newest first."""
-    names = filter(is_result, bundle.manifest.files)
-    for name in sorted((name for name in names if (bundle.path / name).is_file()), reverse=True):
+    """Yield the bundle's results, the newest first."""
+    for name in sorted(filter(is_result, bundle.manifest.files), reverse=True):
+        path = bundle.path / name
+        if not path.is_file():
+            continue
         if bundle.is_intact(name):
-            yield Stored(_read(bundle.path / name), bundle.path / name, bundle)
+            yield Stored(_read(path), path, bundle)
         else:
-            events.warn(f"{bundle.path / name} is damaged, so it is passed over.")
+            events.warn(f"{path} is damaged, so it is ignored.")
 
 
 def newest_in(bundle: Bundle) -> Stored | None:
@@ -52,7 +56,7 @@ def newest_in(bundle: Bundle) -> Stored | None:
 
 
 def is_current(bundle: Bundle, row: Row) -> bool:
-    """Whether the bundle still holds the file that the row ran, and all that this was made from."""
+    """Return whether the bundle still holds the file that the row ran, and all of that file's inputs."""
     if row.artifact is None:
         return False
     digest = row.artifact["sha256"]
@@ -61,21 +65,26 @@ def is_current(bundle: Bundle, row: Row) -> bool:
 
 
 def open_result(path: Path | None) -> Stored:
-    """A result file, or the newest result of a bundle; with no path, of the newest bundle."""
+    """Open a result file, or a bundle's newest result. With no path, the bundle is the newest one."""
     if path is not None and not workspace.locate(path).is_dir():
-        if not path.exists():
-            raise BadInput(f"{path} does not exist. Name a bundle, or a file that `pipe bench --save` wrote.")
-        holder = path.absolute().parent.parent
-        is_held = path.absolute().parent.name == "results" and workspace.is_bundle(holder)
-        return Stored(_read(path), path, Bundle(holder) if is_held else None)
+        return _open_file(path)
     bundle = workspace.open_bundle(path)
-    if found := newest_in(bundle):
-        if any(row.artifact and not is_current(bundle, row) for row in found.result.ran):
-            events.warn(
-                f"The files of {bundle.path} have changed since its newest result. Run `pipe bench` again."
-            )
-        return found
-    raise BadInput(f"{bundle.path} holds no result yet. Run `pipe bench` on it first.")
+    newest = newest_in(bundle)
+    if newest is None:
+        raise BadInput(f"{bundle.path} holds no result yet. Run `pipe bench` on it first.")
+    if any(row.artifact and not is_current(bundle, row) for row in newest.result.ran):
+        events.warn(
+            f"The files of {bundle.path} have changed since its newest result. Run `pipe bench` again."
+        )
+    return newest
+
+
+def _open_file(path: Path) -> Stored:
+    if not path.exists():
+        raise BadInput(f"{path} does not exist. Name a bundle, or a file that `pipe bench --save` wrote.")
+    folder = path.absolute().parent
+    is_in_bundle = folder.name == "results" and workspace.is_bundle(folder.parent)
+    return Stored(_read(path), path, Bundle(folder.parent) if is_in_bundle else None)
 
 
 def _read(path: Path) -> Result:
@@ -85,23 +94,27 @@ def _read(path: Path) -> Result:
         if document["format"] > FORMAT:
             raise BadInput(f"{path} has format {document['format']}, from a newer pipe. Upgrade pipe.")
         if "rows" not in document or "workload" in document:
-            raise BadInput(f"{path} holds no rows of engines. {advice}")
+            raise BadInput(f"{path} is not an inference benchmark or an evaluation. {advice}")
         result = Result(**files.known_fields(Result, document))
-        result.rows = [Row(**files.known_fields(Row, row)) for row in document["rows"]]
+        result.rows = [Row(**files.known_fields(Row, migration.upgrade_row(row))) for row in document["rows"]]
         _check(result)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise BadInput(f"{path} is not a whole result ({summarize(error)}). {advice}") from error
+        raise BadInput(f"{path} is not a valid result ({summarize(error)}). {advice}") from error
     return result
 
 
 def _check(result: Result) -> None:
-    if missing := {"source", "split", "images", "fingerprint"} - result.data.keys():
-        raise KeyError(f"data.{min(missing)}")
-    if missing := {"cpu", "cpus", "gpus"} - result.environment.keys():
-        raise KeyError(f"environment.{min(missing)}")
+    """Raise KeyError or ValueError if a result could not be compared or reported."""
+    for key in ("fingerprint", "images", "source", "split"):
+        if key not in result.data:
+            raise KeyError(f"data.{key}")
+    for key in ("cpu", "cpus", "gpus"):
+        if key not in result.environment:
+            raise KeyError(f"environment.{key}")
     targets = result.data.get("targets")
     for row in result.ran:
-        if not all(0 <= value < math.inf for name in _FIGURES if (value := getattr(row, name)) is not None):
+        figures = [getattr(row, name) for name in _FIGURES]
+        if not all(figure is None or 0 <= figure < math.inf for figure in figures):
             raise ValueError(f"{row.id} has a figure that is negative or not finite")
         if targets and row.top_labels and len(row.top_labels) != len(targets):
             raise ValueError(f"{row.id} has labels for {len(row.top_labels)} of {len(targets)} images")

@@ -1,7 +1,6 @@
-"""The images that a result is scored on: which are left out, what flatters them, and their record."""
+"""The test set of a result: the images to leave out, warnings of data leakage, and its record."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,46 +10,57 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput
+from pipeline.results.fields import ChangedImage, EvaluationData
 from pipeline.results.records import Result, Row
 
-_MOST_CHANGED = 24  # for each row
+_MAX_CHANGED_PER_ROW = 24
 
 
 def without_calibration(images: Dataset, calibrated_on: set[str]) -> Dataset:
-    rest = images.without(calibrated_on)
-    if not rest:
+    """Return the images that int8 was neither calibrated nor validated on."""
+    remaining = images.without(calibrated_on)
+    if not remaining:
         raise BadInput(
-            f"int8 was calibrated or judged on all of {images.describe()}, which leaves nothing to score. "
+            f"int8 was calibrated or validated on all of {images.describe()}, which leaves no test images. "
             "Name other images with --data or --calibration."
         )
-    if len(rest) < len(images):
-        events.note(
-            f"Every row leaves out the {len(images) - len(rest):,} image(s) that calibrated or judged int8."
-        )
-    return rest
+    left_out = len(images) - len(remaining)
+    if left_out:
+        events.note(f"Every row leaves out the {left_out:,} image(s) that calibrated or validated int8.")
+    return remaining
 
 
 def remark_on(bundle: Bundle, images: Dataset) -> None:
+    """Say if the images have no labels, or if they were used in training."""
     if images.targets is None:
         cause = "These are generated images" if images.source == FAKE else "These images have no labels"
         events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
         return
-    trained_on = splits.recorded(bundle, splits.TRAINING, splits.INHERITED)
-    judged_on = splits.recorded(bundle, splits.VALIDATION)
-    if seen := sum(digest in trained_on for digest in images.digests):
+    training_set = splits.recorded(bundle, splits.TRAINING, splits.INHERITED)
+    in_training = sum(digest in training_set for digest in images.digests)
+    if in_training:
         events.warn(
-            f"The model was trained on {seen:,} of the {len(images):,} scored images: it is flattered."
+            f"Data leakage: {in_training:,} of the {len(images):,} test images are also in the training set, "
+            "so accuracy is overestimated."
         )
-    if seen := sum(digest in judged_on for digest in images.digests):
+    validation_set = splits.recorded(bundle, splits.VALIDATION)
+    in_validation = sum(digest in validation_set for digest in images.digests)
+    if in_validation:
         events.note(
-            f"{seen:,} of the scored images picked the best epoch, which flatters the score a little."
+            f"{in_validation:,} of the test images are also in the validation set that chose the best epoch, "
+            "so accuracy is slightly overestimated."
         )
 
 
 def warn_of_chance(result: Result, classes: int) -> None:
-    best, chance = max((row.top1 for row in result.ran if row.top1 is not None), default=None), 1 / classes
-    margin = max(3 * math.sqrt(chance * (1 - chance) / result.data["images"]), chance * (1 - chance) / 4)
-    if best is not None and best < min(chance + margin, (1 + chance) / 2):
+    """Warn if even the best row is hardly better than guessing."""
+    best_top1 = max((row.top1 for row in result.ran if row.top1 is not None), default=None)
+    if best_top1 is None:
+        return
+    chance = 1 / classes
+    variance = chance * (1 - chance)
+    margin = max(3 * math.sqrt(variance / result.data["images"]), variance / 4)
+    if best_top1 < min(chance + margin, (1 + chance) / 2):
         events.warn(
             f"Top-1 is near chance ({chance:.1%}). Check the order of the labels, and run `pipe explain`, "
             "which tries other preprocessing."
@@ -59,27 +69,40 @@ def warn_of_chance(result: Result, classes: int) -> None:
 
 def describe(
     bundle: Bundle, images: Dataset, targets: Indices | None, rows: list[Row], reference: Row | None
-) -> dict[str, Any]:
-    """All that a report or a comparison needs of the data, away from the bundle."""
-    changed: set[int] = set()
-    for row in (row for row in rows if reference and row.top_labels):
-        assert reference
-        found = np.flatnonzero(np.not_equal(row.top_labels or [], reference.top_labels or []))
-        changed.update(found[:: math.ceil(len(found) / _MOST_CHANGED) or 1].tolist())
-    labels, paths = bundle.manifest.labels, images.images if isinstance(images.images, list) else None
-    own = images.classes_for(outputs := bundle.manifest.architecture.classes)
-    names = labels.names if labels else own if len(own) == outputs else None
-    return {
-        "source": images.source,
-        "split": images.split,
-        "images": len(images),
-        "unreadable": images.skipped,
-        "labelled": targets is not None,
-        "fingerprint": images.fingerprint,
-        "labels": list(names) if names else None,
-        "targets": None if targets is None else targets.tolist(),
-        "changed": [
-            {"index": index, "digest": images.digests[index], "path": paths[index] if paths else None}
-            for index in sorted(changed)
-        ],
-    }
+) -> EvaluationData:
+    """Return all that a report or a comparison needs to know of the data, without the bundle."""
+    return EvaluationData(
+        source=images.source,
+        split=images.split,
+        images=len(images),
+        unreadable=images.skipped,
+        labelled=targets is not None,
+        fingerprint=images.fingerprint,
+        labels=_class_names(bundle, images),
+        targets=None if targets is None else targets.tolist(),
+        changed=_changed_images(images, rows, reference) if reference else [],
+    )
+
+
+def _class_names(bundle: Bundle, images: Dataset) -> list[str] | None:
+    """Return the model's labels, or else the data's classes if there is one for each output."""
+    if bundle.manifest.labels:
+        return list(bundle.manifest.labels.names)
+    outputs = bundle.manifest.architecture.classes
+    names = images.classes_for(outputs)
+    return list(names) if len(names) == outputs else None
+
+
+def _changed_images(images: Dataset, rows: list[Row], reference: Row) -> list[ChangedImage]:
+    """Return an evenly spaced sample of the images on which each row disagrees with the reference."""
+    indices: set[int] = set()
+    for row in rows:
+        if row.top_labels:
+            changed = np.flatnonzero(np.not_equal(row.top_labels, reference.top_labels or []))
+            step = max(math.ceil(len(changed) / _MAX_CHANGED_PER_ROW), 1)
+            indices.update(changed[::step].tolist())
+    paths = images.images if isinstance(images.images, list) else None
+    return [
+        ChangedImage(index=index, digest=images.digests[index], path=paths[index] if paths else None)
+        for index in sorted(indices)
+    ]

@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from pipeline.measure import clock, reference_workload
 from pipeline.measure.accuracy import Scorer
 from pipeline.measure.clock import Duration
 from pipeline.measure.memory import peak_memory_mb
+from pipeline.results.fields import CopyTimes, GpuReadings, Latency, Rounds
 from pipeline.runtime.session import EngineSession, SessionSpec
 from pipeline.system.cuda.monitor import Monitor
 from pipeline.system.distributed.dist_info import DistInfo
@@ -26,6 +28,30 @@ _MAX_STORED_SAMPLES = 200
 _END_TO_END_ROUND_SECONDS = 0.1
 _MIN_CHUNK_SECONDS = 2  # a feed takes one batch's time to start, which must stay a small share
 _SLOW_BATCH_SECONDS = 0.1  # in a longer batch, the caches that another row left cold make no difference
+
+
+@dataclass(frozen=True)
+class SpeedMeasurements:
+    """The fields of a Row that timing fills in."""
+
+    latency_ms: Latency
+    latency_samples_ms: list[float]
+    timed_batches: int
+    images_per_s: float
+    fed_images_per_s: float | None
+    feed_wait_share: float | None
+    copy_ms: CopyTimes | None
+    rounds: Rounds
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """What a row's process reports, apart from its scores."""
+
+    options: dict[str, Any]
+    peak_memory_mb: float
+    gpu: GpuReadings | None = None
+    speed: SpeedMeasurements | None = None
 
 
 class RowRunner:
@@ -43,11 +69,7 @@ class RowRunner:
         self._end_to_end_images = 0
         self._end_to_end_seconds = 0.0
         self._feed_wait_seconds = 0.0
-        self._rounds: dict[str, list[float]] = {
-            "images_per_s": [],
-            "fed_images_per_s": [],
-            "machine_pace": [],
-        }
+        self._rounds = Rounds(images_per_s=[], fed_images_per_s=[], machine_pace=[])
 
     def score(self, dist: DistInfo) -> None:
         """Score this rank's images. It takes whole batches, so that they are those of a single process."""
@@ -96,38 +118,40 @@ class RowRunner:
         self._rounds["images_per_s"].append(self._engine_rate(seconds))
         return seconds
 
-    def measurements(self) -> tuple[Scorer, dict[str, Any]]:
+    def measurements(self) -> tuple[Scorer, Measurements]:
         """Return the scores, and the other fields of the row."""
         feed = self._feed
         options = self._streams.options | {"decode": feed.decodes_on, "workers": feed.workers}
         if feed.decoder_failures:
             options["decoder_failures"] = feed.decoder_failures
-        fields: dict[str, Any] = {
-            "options": options,
-            "peak_memory_mb": peak_memory_mb(),
-            "gpu": self._monitor.findings() if self._monitor else None,
-        }
-        if self._batch_seconds:
-            fields |= self._speed_fields()
-        return self._scorer, fields
+        return self._scorer, Measurements(
+            options=options,
+            peak_memory_mb=peak_memory_mb(),
+            gpu=cast(GpuReadings | None, self._monitor.findings()) if self._monitor else None,
+            speed=self._speed() if self._batch_seconds else None,
+        )
 
-    def _speed_fields(self) -> dict[str, Any]:
+    def _speed(self) -> SpeedMeasurements:
         copies = self._streams.time_copies()
         copy_ms = {direction: clock.percentiles_ms(seconds)["p50"] for direction, seconds in copies.items()}
-        fields: dict[str, Any] = {
-            "copy_ms": copy_ms or None,
-            "latency_ms": clock.percentiles_ms(self._batch_seconds),
-            "timed_batches": len(self._batch_seconds),
-            "images_per_s": self._engine_rate(self._batch_seconds),
-            "latency_samples_ms": clock.samples_ms(self._batch_seconds, _MAX_STORED_SAMPLES),
-            "rounds": self._rounds,
-        }
+        rounds = self._rounds.copy()
+        end_to_end_rate = None
+        feed_wait_share = None
         if self._images.source == FAKE:  # generated images say nothing about decoding
-            fields["rounds"] = self._rounds | {"fed_images_per_s": []}
+            rounds["fed_images_per_s"] = []
         else:
-            fields["fed_images_per_s"] = self._end_to_end_images / self._end_to_end_seconds
-            fields["feed_wait_share"] = self._feed_wait_seconds / self._end_to_end_seconds
-        return fields
+            end_to_end_rate = self._end_to_end_images / self._end_to_end_seconds
+            feed_wait_share = self._feed_wait_seconds / self._end_to_end_seconds
+        return SpeedMeasurements(
+            latency_ms=cast(Latency, clock.percentiles_ms(self._batch_seconds)),
+            latency_samples_ms=clock.samples_ms(self._batch_seconds, _MAX_STORED_SAMPLES),
+            timed_batches=len(self._batch_seconds),
+            images_per_s=self._engine_rate(self._batch_seconds),
+            fed_images_per_s=end_to_end_rate,
+            feed_wait_share=feed_wait_share,
+            copy_ms=cast(CopyTimes, copy_ms) if copy_ms else None,
+            rounds=rounds,
+        )
 
     def _split_test_set(self, seconds_per_batch: float, rounds: int) -> list[Indices]:
         """Split a long pass into a chunk for each round, so that drift affects all rows alike."""

@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -16,13 +16,14 @@ from pipeline.engines.base import RunConfig
 from pipeline.errors import OutOfMemory
 from pipeline.measure.accuracy import Scorer
 from pipeline.measure.interleave import interleaved
+from pipeline.results.records import Row
 from pipeline.runtime.session import SessionSpec
 from pipeline.system import environment
 from pipeline.system.devices import Device, nvidia_gpus
 from pipeline.system.worker import Worker
 from stages.bench.ranks import Ranks
 from stages.bench.rows import PendingRow
-from stages.bench.runner import RowRunner
+from stages.bench.runner import Measurements, RowRunner, SpeedMeasurements
 from stages.common.options import DEFAULT_ROUNDS, DEFAULT_TIMEOUT, Timing
 
 _MAX_GROUP_SIZE = 12
@@ -62,7 +63,7 @@ class _RunningRow(NamedTuple):
 def measure_accuracy(rows: list[PendingRow], workload: Workload, ranks: Ranks) -> None:
     """Fill in the rows' accuracy, one row at a time. Each rank scores a share of the images."""
 
-    def score_own_share(pending: PendingRow) -> tuple[Scorer, dict[str, Any]]:
+    def score_own_share(pending: PendingRow) -> tuple[Scorer, Measurements]:
         config = ranks.share_of(pending.config)
         with _start(pending, config, workload, _LOW_MEMORY_MALLOC) as worker:
             worker.call(RowRunner.score, ranks.dist)
@@ -72,12 +73,12 @@ def measure_accuracy(rows: list[PendingRow], workload: Workload, ranks: Ranks) -
         if not pending.is_ok:
             continue
         with pending.recording_failure():
-            (scorer, fields), *other_ranks = ranks.each(partial(score_own_share, pending))
+            (scorer, measurements), *other_ranks = ranks.each(partial(score_own_share, pending))
             for other_scorer, _ in other_ranks:
                 scorer.merge(other_scorer)
             if other_ranks:
-                fields["options"]["ranks"] = ranks.dist.world_size
-            _fill_row(pending, scorer, fields)
+                measurements.options["ranks"] = ranks.dist.world_size
+            _fill_row(pending, scorer, measurements)
 
 
 def measure_accuracy_and_speed(rows: list[PendingRow], workload: Workload, timing: Timing) -> None:
@@ -140,23 +141,47 @@ def _time_group(group: list[_RunningRow], timing: Timing) -> None:
 
     for running in filter(_RunningRow.is_ok, group):
         with running.recording_failure():
-            scorer, fields = running.worker.call(RowRunner.measurements)
-            _fill_row(running.pending, scorer, fields)
+            scorer, measurements = running.worker.call(RowRunner.measurements)
+            _fill_row(running.pending, scorer, measurements)
 
 
-def _fill_row(pending: PendingRow, scorer: Scorer, fields: dict[str, Any]) -> None:
+def _fill_row(pending: PendingRow, scorer: Scorer, measurements: Measurements) -> None:
     row = pending.row
-    accuracy = scorer.accuracy()
-    top_labels = scorer.top_labels()
-    vars(row).update(fields | (asdict(accuracy) if accuracy else {}))
-    row.images = len(top_labels)
-    row.top_labels = top_labels.tolist()
+    _fill_accuracy(row, scorer)
+    if measurements.speed:
+        _fill_speed(row, measurements.speed)
+    row.options = measurements.options
+    row.peak_memory_mb = measurements.peak_memory_mb
+    row.gpu = measurements.gpu
     row.hardware = row.options.pop("adapter", None) or _hardware_name(pending.config.device)
     if pending.budget_status:
         row.options["budget"] = pending.budget_status
     throttled_by = row.gpu["throttled_by"] if row.gpu else None
     if throttled_by:
         events.warn(f"The GPU was throttled while {row.id} ran ({', '.join(throttled_by)}).")
+
+
+def _fill_accuracy(row: Row, scorer: Scorer) -> None:
+    top_labels = scorer.top_labels()
+    row.images = len(top_labels)
+    row.top_labels = top_labels.tolist()
+    accuracy = scorer.accuracy()
+    if accuracy:
+        row.top1 = accuracy.top1
+        row.top5 = accuracy.top5
+        row.balanced_top1 = accuracy.balanced_top1
+        row.loss = accuracy.loss
+
+
+def _fill_speed(row: Row, speed: SpeedMeasurements) -> None:
+    row.latency_ms = speed.latency_ms
+    row.latency_samples_ms = speed.latency_samples_ms
+    row.timed_batches = speed.timed_batches
+    row.images_per_s = speed.images_per_s
+    row.fed_images_per_s = speed.fed_images_per_s
+    row.feed_wait_share = speed.feed_wait_share
+    row.copy_ms = speed.copy_ms
+    row.rounds = speed.rounds
 
 
 def _hardware_name(device: Device) -> str:

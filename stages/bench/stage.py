@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from pipeline import events
 from pipeline.bundle.manifest import now
@@ -13,6 +14,7 @@ from pipeline.errors import BadInput, CheckFailed, PipeError, most_severe
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.precisions.registry import PRECISIONS
 from pipeline.results import recommendation, result_files, verdict
+from pipeline.results.fields import Environment
 from pipeline.results.records import Result, Row
 from pipeline.results.tuning import Tuning
 from pipeline.system import environment
@@ -119,12 +121,13 @@ def measure_rows(
         rows = [pending.row for pending in pending_rows]
         reference_row = reference.row if reference and reference.is_ok else None
         data = evaluation_set.describe(bundle, images, targets, rows, reference_row)
+        data["limit"] = context.data_options.limit
         result = Result(
             command=command,
             bundle=str(bundle.path),
             created=now(),
-            environment=environment.describe(),
-            data=data | {"limit": context.data_options.limit},
+            environment=cast(Environment, environment.describe()),
+            data=data,
             reference=reference_row.id if reference_row else None,
             rows=rows,
             notes=notes,
