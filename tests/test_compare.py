@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -70,7 +71,7 @@ def test_a_loss_fails_only_beyond_the_threshold_and_the_noise():
 def test_a_row_that_ran_must_run_again(fate):
     new = run()
     new.rows[1].status = fate
-    new.rows = [each for each in new.rows if each.status != "missing"]
+    new.rows = [kept for kept in new.rows if kept.status != "missing"]
     assert f"is now {fate}" in str(compare(run(), new, Limits()).error())
     assert status(new, run()) == 0
 
@@ -80,9 +81,10 @@ def test_a_tuned_row_is_held_to_its_successor():
         result(TARGETS, row("torch fp32", LABELS, 100), row("ort int8", LABELS, *how))
         for how in ((400, 4), (300, 16))
     )
-    for each in (base, new):
-        each.rows[1].tuned, each.rows[1].objective = True, "throughput"
-    assert "longer" in str(compare(base, new, Limits()).error())
+    for tuned in (base.rows[1], new.rows[1]):
+        tuned.tuned = True
+        tuned.objective = "throughput"
+    assert re.search(r"The engine is \d+% slower\.", str(compare(base, new, Limits()).error()))
     assert status(new, base) == 0
 
 
@@ -126,10 +128,11 @@ def test_a_new_driver_is_the_same_machine_and_another_gpu_is_not():
     assert status(base, slower) == 0
 
 
-def test_a_baseline_fed_by_dali_still_gates_where_there_is_none():
+def test_a_baseline_that_used_dali_still_gates_where_there_is_none():
     base, same, worse = run(), run(1), run(1, spoiled(LABELS, 0.05))
-    for each in base.rows:
-        each.id, each.feed = each.id.replace("pillow", "dali"), "dali"
+    for base_row in base.rows:
+        base_row.id = base_row.id.replace("pillow", "dali")
+        base_row.feed = "dali"
     for new in (same, worse):
         new.environment["versions"]["dali"] = None
     assert (status(base, same), status(base, worse)) == (0, 1)

@@ -1,4 +1,4 @@
-"""`pipe compare`: a gate between two results. A loss must pass both the noise and a threshold."""
+"""`pipe compare`: a regression gate between two results."""
 
 from stages.compare.options import Limits
 from stages.compare.stage import Comparison, compare

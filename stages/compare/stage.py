@@ -1,8 +1,10 @@
-"""`pipe compare`: a gate between two results. A loss must pass both the noise and a threshold."""
+"""`pipe compare`: a regression gate between two results. A loss must exceed a limit and the noise."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
+
+import numpy as np
 
 from pipeline import events
 from pipeline.errors import BadInput, CheckFailed, PipeError
@@ -10,171 +12,259 @@ from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.paired import ALPHA, PairedCounts
 from pipeline.results import verdict
+from pipeline.results.fields import Rate
 from pipeline.results.records import Result, Row
+from pipeline.results.schema_hints import Interval
 from pipeline.system import environment
 from stages.compare.options import Limits
 
-_CLASS_LEEWAY = 10  # one class may lose this many times what the total may
-_MISFIT = 0.15  # an engine follows the machine's pace only to within this share of its change
+_CLASS_DROP_FACTOR = 10  # one class may lose this many times what the total may
+_DRIFT_ERROR = 0.15  # an engine follows the machine's drift only to within this share of it
+_MIN_MENTIONED_DRIFT = 0.005
 
 
-class _Measure(NamedTuple):
+class _SpeedMetric(NamedTuple):
+    field: str
     name: str
-    leeway: float
-    """How much further whole runs stray than their rounds foretell, as seen on a shared virtual machine."""
+    rate: Rate
+    """The rate whose rounds show its noise."""
+    noise_factor: float
+    """How much more whole runs vary than their rounds predict, as measured on a shared virtual machine."""
 
 
-_MEASURES = {
-    "images_per_s": _Measure("The engine", 1.6),
-    "latency_ms": _Measure("The median batch", 2.5),
-    "fed_images_per_s": _Measure("The way from files to labels", 2),
-}
+_ENGINE = _SpeedMetric("images_per_s", "The engine", "images_per_s", noise_factor=1.6)
+_LATENCY = _SpeedMetric("latency_ms", "The median batch", "images_per_s", noise_factor=2.5)
+_END_TO_END = _SpeedMetric("fed_images_per_s", "End-to-end inference", "fed_images_per_s", noise_factor=2)
+
+
+class Top1Change(TypedDict):
+    base: float
+    """A fraction."""
+    new: float
+    """A fraction."""
+    interval: Interval
+    """The ends of a 95% confidence interval of their difference."""
+    mcnemar_p: float
+
+
+class SpeedChange(TypedDict):
+    base: float
+    new: float
+    slowdown: float
+    """Extra time, as a share of the baseline's."""
+    machine_slowdown: float
+    """The slowdown of a fixed workload between the two runs."""
+    own_slowdown: float
+    """slowdown without machine_slowdown."""
+    noise: float
+    """The largest own_slowdown that noise could explain."""
 
 
 @dataclass
 class Change:
+    """How one row of the baseline differs in the new result."""
+
     id: str
     new_id: str | None = None
-    top1: dict[str, Any] | None = None
-    speed: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Null if the row is missing."""
+    top1: Top1Change | None = None
+    speed: dict[str, SpeedChange] = field(default_factory=dict)
+    """For images_per_s, latency_ms (p50) and fed_images_per_s."""
     failures: list[str] = field(default_factory=list)
+    """Empty if it passes."""
 
 
 @dataclass(frozen=True)
 class Comparison:
     limits: Limits
+    """max_drop and max_slowdown, as fractions, and strict."""
     changes: list[Change]
+    """One for each row that ran in the baseline."""
     added: list[str]
+    """Ids of the rows that are new."""
     not_compared: list[str]
+    """What could not be compared, and why."""
 
     def error(self) -> PipeError | None:
-        if failed := [change for change in self.changes if change.failures]:
-            more = f" {len(failed) - 1} more row(s) fail too." * (len(failed) > 1)
-            remedy = "If that is meant, make the new result the baseline."
-            return CheckFailed(f"{failed[0].id}: {failed[0].failures[0]}{more} {remedy}")
+        """Return the error that fails the command, if there is one."""
+        failed = [change for change in self.changes if change.failures]
+        if failed:
+            first, *others = failed
+            more = f" {len(others)} more row(s) fail too." if others else ""
+            remedy = "If that is intended, make the new result the baseline."
+            return CheckFailed(f"{first.id}: {first.failures[0]}{more} {remedy}")
         if self.limits.strict and self.not_compared:
-            return BadInput(f"{self.not_compared[0]} Measure both alike, or leave out --strict.")
+            return BadInput(f"{self.not_compared[0]} Measure both in the same way, or leave out --strict.")
         return None
 
 
 def compare(base: Result, new: Result, limits: Limits) -> Comparison:
     if not base.ran:
-        raise BadInput(
-            "No row ran in the baseline, so there is nothing to hold the new result to. Name another."
-        )
-    pairs = [(row, _counterpart(row, new)) for row in base.ran]
-    both = [(row, other) for row, other in pairs if other and other.status == "ok"]
-    same_data = base.data["fingerprint"] == new.data["fingerprint"]
-    before, after = environment.machine(base.environment), environment.machine(new.environment)
-    differing = [key for key in before if before[key] != after[key]]
-    not_compared = []
-    if not same_data:
-        not_compared.append("Accuracy cannot be compared, since the results were scored on different images.")
-    elif any(row.top1 is None or other.top1 is None for row, other in both):
-        not_compared.append("Accuracy cannot be compared, since the images have no labels.")
-    if any(row.images_per_s for row, _ in both):
-        if differing:
-            not_compared.append(
-                f"Speed cannot be compared, since the machines differ in {', '.join(differing)}."
-            )
-        elif not all(other.images_per_s for _, other in both):
-            not_compared.append("Speed cannot be compared, since the new result was not timed.")
-    for sentence in not_compared:
-        events.warn(sentence)
+        raise BadInput("No row ran in the baseline, so there is nothing to compare with. Name another.")
+    gate = _Gate(base, new, limits)
+    not_compared = gate.not_comparable()
+    for reason in not_compared:
+        events.warn(reason)
 
-    changes = []
-    for row, other in pairs:
-        changes.append(change := Change(row.id, other.id if other else None))
-        if other is None or other.status != "ok":
-            fate = f"{other.status} ({other.reason})" if other else "missing"
-            change.failures.append(f"It ran in the baseline, and is now {fate}.")
-            continue
-        if same_data and row.top1 is not None and other.top1 is not None:
-            _compare_accuracy(change, _pairs(base, row, new, other), row.top1, other.top1, limits)
-        if not change.failures and row.verdict != "lost" and _is_broken(other, limits, same_data):
-            change.failures.append(f"Its verdict is now lost. {other.verdict_reason}")
-        is_fed_alike = same_data and (row.feed == other.feed or row.tuned)
-        for measure in (
-            each for each in _MEASURES if not differing and (is_fed_alike or each != "fed_images_per_s")
-        ):
-            _compare_speed(change, measure, row, other, limits, rows=len(both))
-    noises = [change.speed["images_per_s"]["noise"] for change in changes if "images_per_s" in change.speed]
-    if (blind := max(noises, default=0)) > limits.max_slowdown:
+    changes = [gate.compare_row(row) for row in base.ran]
+    noises = [change.speed[_ENGINE.field]["noise"] for change in changes if _ENGINE.field in change.speed]
+    worst_noise = max(noises, default=0)
+    if worst_noise > limits.max_slowdown:
         events.warn(
-            f"The machine was noisy, so a slowdown of up to {blind:.0%} may not show. Raise --rounds."
+            f"The machine was noisy, so a slowdown of up to {worst_noise:.0%} may not show. Raise --rounds."
         )
-    taken = {change.new_id for change in changes}
-    return Comparison(limits, changes, [row.id for row in new.ran if row.id not in taken], not_compared)
+    matched_ids = {change.new_id for change in changes}
+    added = [row.id for row in new.ran if row.id not in matched_ids]
+    return Comparison(limits, changes, added, not_compared)
 
 
-def _is_broken(row: Row, limits: Limits, same_data: bool) -> bool:
-    """In a way that the total hides."""
-    classes = (row.comparison or {}).get("ruined_classes") or () if same_data else ()
-    drops = (each["reference_recall"] - each["recall"] for each in classes)
-    return NO_LABEL in (row.top_labels or ()) or any(drop > _CLASS_LEEWAY * limits.max_drop for drop in drops)
+class _Gate:
+    def __init__(self, base: Result, new: Result, limits: Limits) -> None:
+        self._base = base
+        self._new = new
+        self._limits = limits
+        self._is_same_data = base.data["fingerprint"] == new.data["fingerprint"]
+        base_machine = environment.machine(dict(base.environment))
+        new_machine = environment.machine(dict(new.environment))
+        self._machine_differences = [key for key in base_machine if base_machine[key] != new_machine[key]]
+        self._ran_in_both: list[tuple[Row, Row]] = []
+        for row in base.ran:
+            new_row = _counterpart(row, new)
+            if new_row and new_row.status == "ok":
+                self._ran_in_both.append((row, new_row))
+
+    def not_comparable(self) -> list[str]:
+        """Return a sentence for accuracy and one for speed, if they cannot be compared."""
+        reasons = []
+        if not self._is_same_data:
+            reasons.append("Accuracy cannot be compared, since the results have different test images.")
+        elif any(row.top1 is None or new_row.top1 is None for row, new_row in self._ran_in_both):
+            reasons.append("Accuracy cannot be compared, since the images have no labels.")
+        if any(row.images_per_s for row, _ in self._ran_in_both):
+            if self._machine_differences:
+                differences = ", ".join(self._machine_differences)
+                reasons.append(f"Speed cannot be compared, since the machines differ in {differences}.")
+            elif not all(new_row.images_per_s for _, new_row in self._ran_in_both):
+                reasons.append("Speed cannot be compared, since the new result was not timed.")
+        return reasons
+
+    def compare_row(self, row: Row) -> Change:
+        new_row = _counterpart(row, self._new)
+        change = Change(row.id, new_row.id if new_row else None)
+        if new_row is None or new_row.status != "ok":
+            status = f"{new_row.status} ({new_row.reason})" if new_row else "missing"
+            change.failures.append(f"It ran in the baseline, and is now {status}.")
+            return change
+        self._compare_top1(change, row, new_row)
+        if not change.failures and row.verdict != "lost" and self._has_hidden_loss(new_row):
+            change.failures.append(f"Its verdict is now lost. {new_row.verdict_reason}")
+        for metric in self._comparable_metrics(row, new_row):
+            self._compare_speed(change, metric, row, new_row)
+        return change
+
+    def _compare_top1(self, change: Change, row: Row, new_row: Row) -> None:
+        if not self._is_same_data or row.top1 is None or new_row.top1 is None:
+            return
+        images = self._base.data["images"]
+        correct = round(row.top1 * images)
+        net_lost = round((row.top1 - new_row.top1) * images)
+        # A result without each image's label gives only the totals, which then count as all that changed.
+        gained = max(-net_lost, 0)
+        base_correct = self._base.marks(row)
+        new_correct = self._new.marks(new_row)
+        if base_correct is not None and new_correct is not None:
+            gained = max(gained, PairedCounts.of(base_correct, new_correct).gained)
+        lost = gained + net_lost
+        pairs = PairedCounts(images, both=correct - lost, lost=lost, gained=gained)
+
+        change.top1 = Top1Change(
+            base=row.top1, new=new_row.top1, interval=list(pairs.interval()), mcnemar_p=pairs.mcnemar()
+        )
+        if -pairs.difference > self._limits.max_drop and pairs.chance_of_such_a_loss() <= ALPHA:
+            change.failures.append(f"Its top-1 fell from {row.top1:.2%} to {new_row.top1:.2%}.")
+
+    def _has_hidden_loss(self, row: Row) -> bool:
+        """Return whether the row has what top-1 hides: outputs that are not finite, or a lost class."""
+        if NO_LABEL in (row.top_labels or ()):
+            return True
+        if not self._is_same_data or not row.comparison:
+            return False
+        max_class_drop = _CLASS_DROP_FACTOR * self._limits.max_drop
+        return any(
+            regressed["reference_recall"] - regressed["recall"] > max_class_drop
+            for regressed in row.comparison.get("ruined_classes") or ()
+        )
+
+    def _comparable_metrics(self, row: Row, new_row: Row) -> list[_SpeedMetric]:
+        if self._machine_differences:
+            return []
+        metrics = [_ENGINE]
+        if row.id == new_row.id:  # a retuned row may have another batch size
+            metrics.append(_LATENCY)
+        if self._is_same_data and (row.feed == new_row.feed or row.tuned):
+            metrics.append(_END_TO_END)
+        return metrics
+
+    def _compare_speed(self, change: Change, metric: _SpeedMetric, row: Row, new_row: Row) -> None:
+        before = _value(metric, row)
+        after = _value(metric, new_row)
+        if not before or not after:
+            return
+        log_slowdown = math.log(after / before if metric is _LATENCY else before / after)
+        log_drift, log_noise = _drift_and_noise(metric, row, new_row, comparisons=len(self._ran_in_both))
+        speed = SpeedChange(
+            base=before,
+            new=after,
+            slowdown=math.expm1(log_slowdown),
+            machine_slowdown=math.expm1(log_drift),
+            own_slowdown=math.expm1(log_slowdown - log_drift),
+            noise=math.expm1(log_noise),
+        )
+        change.speed[metric.field] = speed
+        if log_slowdown > 0 and speed["own_slowdown"] > max(self._limits.max_slowdown, speed["noise"]):
+            failure = f"{metric.name} is {speed['own_slowdown']:.0%} slower"
+            if abs(log_drift) >= _MIN_MENTIONED_DRIFT:
+                failure += f", after correcting for the machine's drift of {speed['machine_slowdown']:+.0%}"
+            change.failures.append(f"{failure}.")
 
 
 def _counterpart(row: Row, new: Result) -> Row | None:
-    """Tuning may settle on another setting each time, so a tuned row pairs with the one of its objective."""
-    retuned = (other for other in new.rows if row.tuned and other.objective == row.objective)
-    if found := next(retuned, None) or new.row(row.id):
-        return found
-    # The default feed is another where there is no DALI.
-    refed = [other for other in new.rows if other.id == row.id.replace(f"-{row.feed}", f"-{other.feed}")]
+    """Return the row of the new result that this row of the baseline is compared with."""
+    if row.tuned:  # tuning may settle on another configuration each time
+        for new_row in new.rows:
+            if new_row.objective == row.objective and new_row.model == row.model:
+                return new_row
+    same = new.row(row.id)
+    if same:
+        return same
     has_dali = new.environment.get("versions", {}).get("dali")
-    return refed[0] if len(refed) == 1 and row.feed == "dali" and not has_dali else None
+    if row.feed != "dali" or has_dali:
+        return None
+    # Where there is no DALI, the same row runs with another default feed.
+    alike = [new_row for new_row in new.rows if (new_row.model, new_row.config) == (row.model, row.config)]
+    return alike[0] if len(alike) == 1 else None
 
 
-def _pairs(base: Result, row: Row, new: Result, other: Row) -> PairedCounts:
-    images, before, after = base.data["images"], base.marks(row), new.marks(other)
-    right, net = round((row.top1 or 0) * images), round(((row.top1 or 0) - (other.top1 or 0)) * images)
-    # A result without each image's label gives only the totals, which then count as all that changed.
-    gained = PairedCounts.of(before, after).gained if before is not None and after is not None else 0
-    gained = max(gained, -net)
-    return PairedCounts(images, right - gained - net, gained + net, gained)
+def _value(metric: _SpeedMetric, row: Row) -> float | None:
+    if metric is _LATENCY:
+        return row.latency_ms["p50"] if row.latency_ms else None
+    return row.fed_images_per_s if metric is _END_TO_END else row.images_per_s
 
 
-def _compare_accuracy(
-    change: Change, pairs: PairedCounts, before: float, after: float, limits: Limits
-) -> None:
-    change.top1 = {
-        "base": before,
-        "new": after,
-        "interval": list(pairs.interval()),
-        "mcnemar_p": pairs.mcnemar(),
-    }
-    if -pairs.difference > limits.max_drop and pairs.chance_of_such_a_loss() <= ALPHA:
-        change.failures.append(f"Its top-1 fell from {before:.2%} to {after:.2%}.")
+def _drift_and_noise(metric: _SpeedMetric, row: Row, new_row: Row, comparisons: int) -> tuple[float, float]:
+    """Return how much the machine itself slowed between the runs, and the noise left, both as log ratios.
 
-
-def _compare_speed(change: Change, measure: str, row: Row, other: Row, limits: Limits, rows: int) -> None:
-    """Between two runs a machine drifts, which more rounds do not average out. Its pace shows how far."""
-    before, after, kind = getattr(row, measure), getattr(other, measure), measure
-    if not (before and after) or (measure == "latency_ms" and row.id != other.id):
-        return
-    if measure == "latency_ms":
-        before, after, kind = before["p50"], after["p50"], "images_per_s"
-    longer = math.log(before / after if kind == measure else after / before)
-    gaps, paces = (
-        rounds.log_ratios(verdict.rates(row, k), verdict.rates(other, k)) for k in (kind, "machine_pace")
-    )
-    if row.device != "cpu" or len(paces) < len(gaps):  # the pace is the CPU's, and says nothing of a GPU
-        paces = 0 * gaps
-    drift, noise = 0.0, 0.0
-    if len(gaps) > 1:
-        drift, strays = float(paces[: len(gaps)].mean()), gaps - paces[: len(gaps)]
-        error = float(strays.std(ddof=1)) / math.sqrt(len(gaps))
-        noise = _MEASURES[measure].leeway * (
-            rounds.student(len(gaps) - 1, ALPHA / rows) * error + _MISFIT * abs(drift)
-        )
-    figures = {"slowdown": longer, "machine_slowdown": drift, "own_slowdown": longer - drift, "noise": noise}
-    found = change.speed[measure] = {"base": before, "new": after} | {
-        k: math.expm1(v) for k, v in figures.items()
-    }
-    if longer > 0 and found["own_slowdown"] > max(limits.max_slowdown, found["noise"]):
-        allowing = f", allowing for the machine's own {found['machine_slowdown']:+.0%}" * (
-            abs(drift) >= 0.005
-        )
-        change.failures.append(
-            f"{_MEASURES[measure].name} takes {found['own_slowdown']:.0%} longer{allowing}."
-        )
+    More rounds do not average out the drift between two runs, so the reference workload measures it.
+    """
+    slowdowns = rounds.log_ratios(verdict.rates(row, metric.rate), verdict.rates(new_row, metric.rate))
+    round_count = len(slowdowns)
+    if round_count < 2:
+        return 0.0, 0.0
+    drifts = rounds.log_ratios(verdict.rates(row, "machine_pace"), verdict.rates(new_row, "machine_pace"))
+    drifts = drifts[:round_count]
+    if row.device != "cpu" or len(drifts) < round_count:  # the workload says nothing about a GPU
+        drifts = np.zeros(round_count)
+    drift = float(drifts.mean())
+    standard_error = float((slowdowns - drifts).std(ddof=1)) / math.sqrt(round_count)
+    critical_value = rounds.student(round_count - 1, ALPHA / comparisons)  # Bonferroni's correction
+    return drift, metric.noise_factor * (critical_value * standard_error + _DRIFT_ERROR * abs(drift))
