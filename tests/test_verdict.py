@@ -1,15 +1,17 @@
+import re
+
 import numpy as np
 import pytest
 
 from pipeline.measure.accuracy import NO_LABEL, Scorer
-from pipeline.results import cells
+from pipeline.results import columns
 from tests.helpers import check_schema, pipe, ruin_range
 from tests.made_up import result, row, spoiled, truth
 
 
 def test_the_fastest_row_that_is_not_lost_is_named():
     targets, labels = truth()
-    made = result(
+    outcome = result(
         targets,
         row("torch fp32", labels, 100),
         row("ort fp32", labels, 200),
@@ -17,23 +19,20 @@ def test_the_fastest_row_that_is_not_lost_is_named():
         row("ort int8", spoiled(labels, 0.05), 900),
         row("openvino int8", spoiled(labels, 0.002), 500),
     )
-    check_schema(made.to_json())
-    assert [each.verdict for each in made.rows] == ["kept", "kept", "kept", "lost", "kept"]
-    assert made.ship["latency"]["row"] == made.ship["throughput"]["row"] == "openvino-cpu-int8-b32-pillow"
-    assert made.ship["sentence"].startswith(
-        "Ship onnx/int8.onnx with openvino for both latency and throughput ("
+    check_schema(outcome.to_json())
+    assert [judged.verdict for judged in outcome.rows] == ["kept", "kept", "kept", "lost", "kept"]
+    assert (
+        outcome.ship["latency"]["row"] == outcome.ship["throughput"]["row"] == "openvino-cpu-int8-b32-pillow"
     )
-    low, high = made.rows[-1].speedup["interval"]
+    assert outcome.ship["sentence"].startswith(
+        "Ship onnx/int8.onnx with openvino for both latency and throughput. Speed: "
+    )
+    low, high = outcome.rows[-1].speedup["interval"]
     assert low < 5 < high
-    assert [place.endswith("=") for place in cells.places(made.rows)] == [
-        False,
-        True,
-        True,
-        False,
-        False,
-    ]
-    lost = made.rows[3].comparison
-    assert lost["top1_change"] == pytest.approx(made.rows[3].top1 - made.rows[0].top1)
+    rank = columns.speed_rank(outcome.rows)
+    assert [rank.cell(ranked) for ranked in outcome.rows] == ["5", "3=", "3=", "1", "2"]
+    lost = outcome.rows[3].comparison
+    assert lost["top1_change"] == pytest.approx(outcome.rows[3].top1 - outcome.rows[0].top1)
     assert lost["labels_changed"] == np.sum(spoiled(labels, 0.05) != labels)
 
 
@@ -63,9 +62,13 @@ def test_an_undecided_row_is_named_plainly_and_never_under_strict(labelled):
         return result(targets, *rows, strict=strict, labelled=labelled).ship
 
     assert ship(False)["throughput"]["verdict"] == "undecided"
-    assert ("undecided on 100 images, about 3" if labelled else "accuracy not measured") in ship(False)[
-        "sentence"
-    ]
+    sentence = ship(False)["sentence"]
+    assert sentence.startswith("Fastest, but its accuracy is not confirmed: ")
+    assert re.search(
+        r"about 3\d\d test images are needed \(100 given\)" if labelled else "not measured", sentence
+    )
+    assert ("Fastest with confirmed accuracy: onnx/fp32.onnx with torch." in sentence) == labelled
+    assert "Ship" not in sentence
     assert ship(True)["throughput"]["row"] == "torch-cpu-fp32-b32-pillow"
 
 
@@ -81,21 +84,20 @@ def test_without_labels_a_row_that_changes_many_is_not_named():
 
 def test_a_tuned_row_on_streams_is_not_passed_over_for_pytorch():
     targets, labels = truth()
-    rows = row("torch fp32", labels, 100), row("ort int8", labels, 400, batch_size=4)
-    rows[1].options["streams"] = 2
+    rows = row("torch fp32", labels, 100), row("ort int8", labels, 400, batch_size=4, streams=2)
     assert result(targets, *rows).ship["latency"]["row"] == rows[1].id
 
 
-def test_a_rare_class_that_is_ruined_loses_the_row_though_the_total_holds():
+def test_a_rare_class_that_regresses_loses_the_row_though_the_total_holds():
     targets, labels = truth(classes=9)
     targets[:12] = labels[:12] = 9
     blind = np.where(labels == 9, 0, labels)
-    made = result(
+    outcome = result(
         targets, row("torch fp32", labels, 100), row("ort int8", blind, 400), names=[*"012345678", "crack"]
     )
-    assert made.rows[1].top1 > 0.998 * made.rows[0].top1
-    assert (made.rows[1].verdict, made.ship["throughput"]["row"]) == ("lost", made.reference)
-    assert "'crack', whose recall falls from 100% to 0%" in made.rows[1].verdict_reason
+    assert outcome.rows[1].top1 > 0.998 * outcome.rows[0].top1
+    assert (outcome.rows[1].verdict, outcome.ship["throughput"]["row"]) == ("lost", outcome.reference)
+    assert "The recall of class 'crack' falls from 100% to 0%" in outcome.rows[1].verdict_reason
 
 
 def test_one_output_that_is_not_finite_loses_the_row():
@@ -104,10 +106,10 @@ def test_one_output_that_is_not_finite_loses_the_row():
     assert (scorer.top_labels().tolist(), scorer.accuracy().top1) == ([0, 1, NO_LABEL], 2 / 3)
     assert scorer.accuracy().loss == pytest.approx(np.log1p(np.exp(-2)))
     targets, labels = truth()
-    made = result(
+    outcome = result(
         targets, row("torch fp32", labels, 100), row("ort fp16", np.append(labels[:-1], NO_LABEL), 400)
     )
-    assert (made.rows[1].verdict, made.ship["latency"]["row"]) == ("lost", made.reference)
+    assert (outcome.rows[1].verdict, outcome.ship["latency"]["row"]) == ("lost", outcome.reference)
 
 
 @pytest.mark.parametrize(("noise", "warned"), [(0.02, False), (0.3, True)])
@@ -121,9 +123,9 @@ def test_a_lost_row_fails_the_command_only_if_it_was_named(digits, tmp_path):
     ruin_range(digits, "linear", 200)
     common = "bench", "--engine", "ort", "--device", "cpu", "--iterations", 4
     done = pipe(*common, cwd=tmp_path)
-    assert done.stdout.splitlines()[-1].startswith("Ship onnx/fp32.onnx with ort")
+    assert done.stdout.splitlines()[-3].startswith("Ship onnx/fp32.onnx with ort")
     assert "Lost: ort-cpu-int8" in done.stdout
-    assert "too few for a firm p99 or p90" in done.stderr
+    assert "too few for a reliable p99 or p90" in done.stderr
     document = pipe(*common, "--precision", "int8", "--json", cwd=tmp_path, status=1).json
     assert (document["rows"][1]["verdict"], document["ship"]["latency"]["row"]) == (
         "lost",

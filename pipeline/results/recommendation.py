@@ -1,140 +1,205 @@
-"""Which file to ship, for latency and for throughput, in one sentence."""
+"""Chooses the file to ship, for latency and for throughput, and says so in a few lines."""
 
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import NamedTuple
 
-from pipeline import formatting
-from pipeline.measure.budget import DEFAULT_BUDGET
+from pipeline.formatting import figure
 from pipeline.results import verdict
-from pipeline.results.records import Result, Row
+from pipeline.results.fields import Rate, Recommendation, RecommendedRow, Speedup
+from pipeline.results.records import ORIGINAL, Result, Row
 from pipeline.results.tuning import LATENCY, THROUGHPUT
 
-_ENGINE, _FED = "images_per_s", "fed_images_per_s"
-_CHANGES_PER_LOSS = 10  # most labels that change were wrong before too, but hardly more than nine in ten
+# Most labels that change were wrong before too, but hardly more than nine in ten.
+_LABEL_CHANGES_PER_LOSS = 10
+_CLOSE_SHARE = 0.9  # of the fastest row's rate
 
 
-def recommend(result: Result) -> dict[str, Any] | None:
-    """None if nothing was timed."""
-    if not (timed := [row for row in result.ran if row.rounds]):
+class Paragraph(NamedTuple):
+    """What the recommendation says of one row. Every line is a sentence."""
+
+    headline: str
+    details: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([self.headline, *self.details])
+
+
+def recommend(result: Result) -> Recommendation | None:
+    """Return the recommendation as it is stored, or None if nothing was timed."""
+    paragraphs = describe(result)
+    if not paragraphs:
         return None
-    if not (fit := [row for row in timed if may_ship(result, row)]):
-        return {
-            "sentence": "Ship none of these: no row is shown to keep the accuracy.",
-            "latency": None,
-            "throughput": None,
-        }
-    quickest, fastest, kind = (
-        best_for(LATENCY, result, fit),
-        best_for(THROUGHPUT, result, fit),
-        throughput_of(fit),
+    sentence = " ".join(map(str, paragraphs))
+    candidates = _candidates(result)
+    if not candidates:
+        return Recommendation(sentence=sentence, latency=None, throughput=None)
+    for_latency = best_for(LATENCY, result, candidates)
+    for_throughput = best_for(THROUGHPUT, result, candidates)
+    return Recommendation(
+        sentence=sentence,
+        latency=_record(for_latency, for_latency.speedup),
+        throughput=_record(for_throughput, for_throughput.fed_speedup or for_throughput.speedup),
     )
-    latency, throughput = (
-        _pick(quickest, quickest.speedup),
-        _pick(fastest, fastest.fed_speedup or fastest.speedup),
-    )
-    streams = quickest.options["streams"]
-    alone = f"{_speed(result, quickest, quickest.speedup)} at batch {quickest.batch_size}"
-    alone += f" on {streams} streams" * (streams > 1)
-    fed = _speed(result, fastest, throughput["speedup"]) + " from files to labels" * (kind == _FED)
-    sentence = f"Ship {_what(result, quickest)} for "
-    if quickest is fastest:
-        both = f"{alone}; {fed}" if kind == _FED and quickest.id != result.reference else alone
-        sentence += f"both latency and throughput ({both}; {_accuracy(result, fastest)})."
-    else:
-        sentence += (
-            f"latency ({alone}; {_accuracy(result, quickest)}), and "
-            f"{_what(result, fastest)} for throughput ({fed}; {_accuracy(result, fastest)})."
-        )
-    return {"sentence": sentence, "latency": latency, "throughput": throughput}
+
+
+def describe(result: Result) -> list[Paragraph]:
+    """Return the recommendation in words. It says "Ship" only if the accuracy of every pick is confirmed."""
+    if not any(row.rounds for row in result.ran):
+        return []
+    candidates = _candidates(result)
+    if not candidates:
+        return [Paragraph("Nothing is recommended: no configuration is confirmed to keep the accuracy.")]
+    picks = {objective: best_for(objective, result, candidates) for objective in (LATENCY, THROUGHPUT)}
+    is_one_row = picks[LATENCY] is picks[THROUGHPUT]
+    if is_one_row:
+        del picks[LATENCY]
+
+    paragraphs = []
+    unconfirmed = [objective for objective, row in picks.items() if row.verdict != "kept"]
+    for objective, row in picks.items():
+        title = "Fastest" if is_one_row else f"Best {objective}"
+        purpose = "both latency and throughput" if is_one_row else objective
+        if objective in unconfirmed:
+            paragraphs.append(_unconfirmed(result, row, objective, title))
+        elif unconfirmed:
+            paragraphs.append(_confirmed(result, row, objective, f"{title}: {_how_to_run(result, row)}."))
+        else:
+            headline = f"Ship {_how_to_run(result, row)} for {purpose}."
+            paragraphs.append(_confirmed(result, row, objective, headline))
+
+    confirmed = [row for row in candidates if row.verdict == "kept" and row.top1 is not None]
+    if unconfirmed and confirmed:
+        objective = unconfirmed[-1]
+        fallback = best_for(objective, result, confirmed)
+        if all(fallback is not row for row in picks.values()):
+            headline = f"Fastest with confirmed accuracy: {_how_to_run(result, fallback)}."
+            paragraphs.append(_confirmed(result, fallback, objective, headline))
+    return paragraphs
 
 
 def best_for(objective: str, result: Result, fit: list[Row]) -> Row:
+    """Return the best of the rows in `fit` for latency or for throughput."""
     if objective == THROUGHPUT:
-        return _best(fit, throughput_of(fit))
-    # The latency of a larger batch, or of one stream among several, is not that of a request.
-    contenders = [row for row in fit if not result.is_plain(row)] or fit
-    streams, size = min((row.options["streams"], row.batch_size) for row in contenders)
-    return _best([r for r in fit if r.options["streams"] <= streams and r.batch_size == size], _ENGINE)
+        return _fastest(fit, throughput_of(fit))
+    # The latency of a larger batch, or of one stream among several, is not that of a single request.
+    optimized = [row for row in fit if not result.is_plain(row)] or fit
+    streams, batch_size = min((row.streams, row.batch_size) for row in optimized)
+    smallest = [row for row in fit if row.streams <= streams and row.batch_size == batch_size]
+    return _fastest(smallest, "images_per_s")
 
 
-def throughput_of(rows: list[Row]) -> str:
-    """The field that ranks these rows by throughput."""
-    return _FED if all(row.fed_images_per_s for row in rows) else _ENGINE
+def throughput_of(rows: list[Row]) -> Rate:
+    """Return the field that ranks these rows by throughput: the end-to-end rate, if all have one."""
+    return "fed_images_per_s" if all(row.fed_images_per_s for row in rows) else "images_per_s"
 
 
 def may_ship(result: Result, row: Row) -> bool:
+    """Return whether the row can be recommended: it kept the accuracy, or nothing suggests a loss."""
     if row.verdict != "undecided":
         return row.verdict == "kept"
-    # Where the scored images cannot tell, the judging images may have, or the labels that changed.
-    is_real = row.fed_images_per_s is not None
-    strays = (
-        is_real
-        and row.top1 is None
-        and 1 - (row.agreement or 0) > _CHANGES_PER_LOSS * (1 - result.keep_accuracy)
-    )
-    return not (result.strict or strays or row.options.get("budget") == "missed")
+    if result.strict or row.options.get("budget") == "missed":
+        return False
+    ran_on_real_images = row.fed_images_per_s is not None
+    if ran_on_real_images and row.top1 is None:
+        changed_share = 1 - (row.agreement or 0)
+        return changed_share <= _LABEL_CHANGES_PER_LOSS * (1 - result.keep_accuracy)
+    return True
 
 
 def file_of(result: Result, row: Row) -> str:
-    """Within the bundle, whichever system wrote the result."""
+    """Return the row's file relative to the bundle, whichever operating system wrote the result."""
     assert row.artifact
-    path, bundle = PureWindowsPath(row.artifact["path"]), PureWindowsPath(result.bundle)
+    path = PureWindowsPath(row.artifact["path"])  # it accepts both kinds of slash
+    bundle = PureWindowsPath(result.bundle)
     return path.relative_to(bundle).as_posix() if path.is_relative_to(bundle) else Path(path).name
 
 
-def _best(rows: list[Row], kind: str) -> Row:
-    """The fastest; or of those that are tied with it, the fastest that is known to keep the accuracy."""
+def _candidates(result: Result) -> list[Row]:
+    return [row for row in result.ran if row.rounds and may_ship(result, row)]
+
+
+def _fastest(rows: list[Row], kind: Rate) -> Row:
+    """Return the fastest row, unless one that is tied with it is confirmed to keep the accuracy."""
     ranked = sorted(rows, key=lambda row: getattr(row, kind), reverse=True)
-    close = (row for row in ranked if getattr(row, kind) > 0.9 * getattr(ranked[0], kind))
-    return next(
-        (row for row in close if row.verdict == "kept" and verdict.are_tied(row, ranked[0], kind)), ranked[0]
-    )
+    fastest = ranked[0]
+    for row in ranked:
+        is_close = getattr(row, kind) > _CLOSE_SHARE * getattr(fastest, kind)
+        if is_close and row.verdict == "kept" and verdict.are_tied(row, fastest, kind):
+            return row
+    return fastest
 
 
-def _pick(row: Row, speedup: dict[str, Any] | None) -> dict[str, Any]:
+def _record(row: Row, speedup: Speedup | None) -> RecommendedRow:
     assert row.artifact
-    return {
-        "row": row.id,
-        "path": row.artifact["path"],
-        "speedup": speedup,
-        "top1": row.top1,
-        "verdict": row.verdict,
-    }
-
-
-def _what(result: Result, row: Row) -> str:
-    is_named_by_file = row.precision == "fp32" or row.precision in file_of(result, row)
-    narrowed = "" if is_named_by_file else f" in {row.precision}"
-    on_gpu = f" on {row.device}" * (row.device != "cpu")
-    return f"{file_of(result, row)} with {row.engine}{narrowed}{on_gpu}{' as tuned' * row.tuned}"
-
-
-def _speed(result: Result, row: Row, speedup: dict[str, Any] | None) -> str:
-    if speedup is None:
-        return "no reference to set its speed against"
-    baseline = result.row(speedup["against"])
-    whose = "fp32's" if baseline and baseline.engine == "ort" else "PyTorch's"
-    if baseline is row:
-        return f"{whose} own speed"
-    per_image = " per image" * bool(
-        baseline and baseline.batch_size != row.batch_size and speedup is row.speedup
+    return RecommendedRow(
+        row=row.id,
+        path=row.artifact["path"],
+        speedup=speedup,
+        top1=row.top1,
+        verdict="kept" if row.verdict == "kept" else "undecided",
     )
-    return f"{formatting.times(speedup)} {whose} speed{per_image}"
+
+
+def _confirmed(result: Result, row: Row, objective: str, headline: str) -> Paragraph:
+    accuracy = _accuracy(result, row)
+    if row.id != result.reference:
+        accuracy += f", confirmed to keep {100 * result.keep_accuracy:g}% of it"
+    return Paragraph(headline, (f"Speed: {_speed(result, row, objective)}.", f"Accuracy: {accuracy}."))
+
+
+def _unconfirmed(result: Result, row: Row, objective: str, title: str) -> Paragraph:
+    if row.top1 is None:
+        cause = "that needs labelled images (--data)"
+    else:
+        needed = row.comparison["images_to_decide"] if row.comparison else None
+        cause = f"{verdict.describe_images_needed(needed)} are needed ({result.data['images']:,} given)"
+    return Paragraph(
+        f"{title}, but its accuracy is not confirmed: {cause}.",
+        (
+            f"File: {_how_to_run(result, row)}.",
+            f"Speed: {_speed(result, row, objective)}.",
+            f"Accuracy: {_accuracy(result, row)}.",
+        ),
+    )
+
+
+def _how_to_run(result: Result, row: Row) -> str:
+    file = file_of(result, row)
+    words = [file, "with", row.engine]
+    if row.precision != "fp32" and row.precision not in file:
+        words += ["in", row.precision]
+    if row.device != "cpu":
+        words += ["on", row.device]
+    if row.model != ORIGINAL:
+        words.append(f"({row.model})")
+    if row.tuned:
+        words.append("(tuned)")
+    return " ".join(words)
+
+
+def _speed(result: Result, row: Row, objective: str) -> str:
+    parts = []
+    if row.latency_ms:
+        streams = f" on {row.streams} streams" if row.streams > 1 else ""
+        parts.append(f"{figure(row.latency_ms['p50'])} ms per batch of {row.batch_size}{streams}")
+    if objective == THROUGHPUT and row.fed_images_per_s:
+        parts.append(f"{figure(row.fed_images_per_s)} img/s end-to-end")
+        speedup = row.fed_speedup
+    else:
+        parts.append(f"{figure(row.images_per_s)} img/s in the engine")
+        speedup = row.speedup
+    baseline = result.row(speedup["against"]) if speedup else None
+    if speedup and baseline and baseline is not row:
+        baseline_name = "fp32" if baseline.engine == "ort" else "PyTorch"
+        parts.append(f"{speedup['ratio']:.2f}x {baseline_name}'s throughput")
+    return ", ".join(parts)
 
 
 def _accuracy(result: Result, row: Row) -> str:
     reference = result.row(result.reference)
-    if row.top1 is None or reference is None:
-        return "accuracy not measured" + f", {row.agreement or 0:.1%} the same labels" * (
-            row is not reference
-        )
     if row is reference:
-        return f"top-1 {row.top1:.2%}"
-    is_usual = result.keep_accuracy == DEFAULT_BUDGET
-    standing = "accuracy kept" if is_usual else f"{100 * result.keep_accuracy:g}% of it kept"
-    if row.verdict == "undecided":
-        needed = (row.comparison or {}).get("images_to_decide")
-        standing = f"undecided on {row.images:,} images" + f", about {needed or 0:,} would decide" * bool(
-            needed
-        )
-    return f"top-1 {row.top1:.2%} against {reference.top1:.2%}, {standing}"
+        top1 = "not measured" if row.top1 is None else f"top-1 {row.top1:.2%}"
+        return f"{top1} (this is the reference)"
+    if row.top1 is None or reference is None:
+        return f"not measured; {row.agreement or 0:.1%} of its labels match the reference's"
+    return f"top-1 {row.top1:.2%} against the reference's {reference.top1:.2%}"

@@ -1,7 +1,7 @@
-"""Sets each row of a result against the reference: did it keep the accuracy, and how much faster is it?"""
+"""Compares each row of a result with the reference: did it keep the accuracy, and how much faster is it?"""
 
 import statistics
-from typing import Any
+from typing import Literal, cast
 
 import numpy as np
 
@@ -9,10 +9,11 @@ from pipeline import events
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.paired import MOST_IMAGES, PairedCounts, ruined_classes
+from pipeline.results.fields import AccuracyComparison, Rate, RegressedClass, Speedup
 from pipeline.results.records import Result, Row
 
-_NOISY = 0.1
-_FEWEST_BATCHES = {"p99": 100, "p90": 10}
+_NOISY_SPREAD = 0.1
+_MIN_BATCHES = {"p99": 100, "p90": 10}
 
 
 def judge(result: Result) -> None:
@@ -21,100 +22,144 @@ def judge(result: Result) -> None:
     for row in result.ran:
         if reference:
             _compare_accuracy(result, row, reference)
-        if broken := (row.top_labels or []).count(NO_LABEL):
-            row.verdict, row.verdict_reason = "lost", f"Its outputs are not finite for {broken:,} image(s)."
-    if timed := [row for row in result.ran if row.rounds]:
-        for row in timed:
-            _compare_speed(result, row, timed, reference)
+        not_finite = (row.top_labels or []).count(NO_LABEL)
+        if not_finite:
+            row.verdict = "lost"
+            row.verdict_reason = f"Its outputs are not finite for {not_finite:,} image(s)."
+
+    timed = [row for row in result.ran if row.rounds]
+    for row in timed:
+        row.tied_with = [other.id for other in timed if other is not row and are_tied(row, other)]
+        if reference:
+            baseline = _speed_baseline(result, row, timed, reference)
+            row.speedup = _speedup(row, baseline, "images_per_s")
+            row.fed_speedup = _speedup(row, baseline, "fed_images_per_s")
+    if timed:
         _warn_of_noise(timed)
+        _warn_of_few_batches(timed)
 
 
-def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
-    changed = int(np.not_equal(row.top_labels or [], reference.top_labels or []).sum())
-    row.agreement, budget = 1 - changed / result.data["images"], result.keep_accuracy
-    before, after = result.marks(reference), result.marks(row)
-    if row is reference:
-        row.verdict, row.verdict_reason = "kept", "It is the reference."
-        return
-    row.comparison = {"labels_changed": changed} | dict.fromkeys(
-        ("lost", "gained", "top1_change", "interval", "mcnemar_p", "images_to_decide", "ruined_classes")
-    )
-    if before is None or after is None:
-        row.verdict, row.verdict_reason = "undecided", "The images have no labels."
-        return
-    pairs = PairedCounts.of(before, after)
-    ruined = ruined_classes(before, after, np.array(result.data["targets"]), budget)
-    classes = sorted((_class(result, *each) for each in ruined.items()), key=lambda each: each["recall"])
-    overall = pairs.verdict(budget)
-    row.verdict = "lost" if ruined else overall
-    needed = pairs.images_to_decide(budget) if row.verdict == "undecided" else None
-    row.comparison |= {
-        "lost": pairs.lost,
-        "gained": pairs.gained,
-        "top1_change": pairs.difference,
-        "interval": list(pairs.interval()),
-        "mcnemar_p": pairs.mcnemar(),
-        "images_to_decide": needed,
-        "ruined_classes": classes,
-    }
-    share = f"{100 * budget:g}% of the reference's top-1"
-    if ruined and overall != "lost":
-        worst, others = classes[0], f", and {len(classes) - 1} more class(es)" * (len(classes) > 1)
-        row.verdict_reason = (
-            f"It ruins the class '{worst['label']}', whose recall falls from {worst['reference_recall']:.0%} "
-            f"to {worst['recall']:.0%}{others}."
-        )
-    elif overall == "undecided":
-        remedy = f"about {needed:,} would" if needed else f"not even {MOST_IMAGES:,} may"
-        row.verdict_reason = f"{pairs.images:,} images cannot show whether it keeps {share}; {remedy} decide."
-    else:
-        row.verdict_reason = f"It keeps {'at least' if overall == 'kept' else 'less than'} {share}."
+def rates(row: Row, kind: Rate | Literal["machine_pace"] = "images_per_s") -> list[float]:
+    """Return the row's rate in each round."""
+    return row.rounds.get(kind, []) if row.rounds else []
 
 
-def _class(result: Result, index: int, pairs: PairedCounts) -> dict[str, Any]:
-    return {
-        "index": index,
-        "label": result.label(index),
-        "images": pairs.images,
-        "recall": (pairs.both + pairs.gained) / pairs.images,
-        "reference_recall": (pairs.both + pairs.lost) / pairs.images,
-    }
-
-
-def rates(row: Row, kind: str = "images_per_s") -> list[float]:
-    """One for each round."""
-    return (row.rounds or {}).get(kind, [])
-
-
-def _compare_speed(result: Result, row: Row, timed: list[Row], reference: Row | None) -> None:
-    row.tied_with = [other.id for other in timed if other is not row and are_tied(row, other)]
-    if reference is None:
-        return
-    # A batch of 1 is set against the reference's batch of 1, where that was timed too.
-    alike = [each for each in timed if result.is_plain(each) and each.batch_size == row.batch_size]
-    baseline = max(alike, key=lambda each: (each.feed == row.feed, each is reference), default=reference)
-
-    def speedup(kind: str) -> dict[str, Any] | None:
-        if not (rates(row, kind) and rates(baseline, kind)):
-            return None
-        return rounds.speedup(rates(row, kind), rates(baseline, kind), baseline.id)
-
-    row.speedup, row.fed_speedup = speedup("images_per_s"), speedup("fed_images_per_s")
-
-
-def are_tied(row: Row, other: Row, kind: str = "images_per_s") -> bool:
+def are_tied(row: Row, other: Row, kind: Rate = "images_per_s") -> bool:
     return rounds.are_tied(rates(row, kind), rates(other, kind))
 
 
-def _warn_of_noise(timed: list[Row]) -> None:
-    if (noise := statistics.median(rounds.spread(rates(row)) for row in timed)) > _NOISY:
-        events.warn(
-            f"The machine is noisy: speeds vary by {noise:.0%} from round to round. Trust the speed-ups' "
-            "intervals more than the rates. Stop other work, or raise --rounds."
+def describe_images_needed(needed: int | None) -> str:
+    """Say how many test images an undecided row needs. None is more than were considered."""
+    return f"about {needed:,} test images" if needed else f"over {MOST_IMAGES:,} test images"
+
+
+def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
+    labels_changed = int(np.not_equal(row.top_labels or [], reference.top_labels or []).sum())
+    row.agreement = 1 - labels_changed / result.data["images"]
+    if row is reference:
+        row.verdict = "kept"
+        row.verdict_reason = "It is the reference."
+        return
+
+    reference_correct = result.marks(reference)
+    correct = result.marks(row)
+    if reference_correct is None or correct is None:
+        row.comparison = _comparison_without_labels(labels_changed)
+        row.verdict = "undecided"
+        row.verdict_reason = "Inconclusive: the images have no labels."
+        return
+
+    budget = result.keep_accuracy
+    pairs = PairedCounts.of(reference_correct, correct)
+    by_class = ruined_classes(reference_correct, correct, np.array(result.data["targets"]), budget)
+    regressed = [_regressed_class(result, index, counts) for index, counts in by_class.items()]
+    regressed.sort(key=lambda regressed_class: regressed_class["recall"])
+    overall = pairs.verdict(budget)
+    row.verdict = "lost" if regressed else overall
+    needed = pairs.images_to_decide(budget) if row.verdict == "undecided" else None
+    row.comparison = AccuracyComparison(
+        labels_changed=labels_changed,
+        lost=pairs.lost,
+        gained=pairs.gained,
+        top1_change=pairs.difference,
+        interval=list(pairs.interval()),
+        mcnemar_p=pairs.mcnemar(),
+        images_to_decide=needed,
+        ruined_classes=regressed,
+    )
+
+    target = f"{100 * budget:g}% of the baseline's top-1"
+    if overall == "lost":
+        row.verdict_reason = f"It keeps less than {target}."
+    elif regressed:
+        row.verdict_reason = _describe_regressed(regressed)
+    elif overall == "kept":
+        row.verdict_reason = f"It keeps at least {target}."
+    else:
+        row.verdict_reason = (
+            f"Inconclusive: {describe_images_needed(needed)} are needed to confirm {target} "
+            f"({pairs.images:,} given)."
         )
-    fewest = min(row.timed_batches or 0 for row in timed)
-    if thin := [name for name, needed in _FEWEST_BATCHES.items() if fewest < needed]:
+
+
+def _comparison_without_labels(labels_changed: int) -> AccuracyComparison:
+    return AccuracyComparison(
+        labels_changed=labels_changed,
+        lost=None,
+        gained=None,
+        top1_change=None,
+        interval=None,
+        mcnemar_p=None,
+        images_to_decide=None,
+        ruined_classes=None,
+    )
+
+
+def _regressed_class(result: Result, index: int, pairs: PairedCounts) -> RegressedClass:
+    return RegressedClass(
+        index=index,
+        label=result.label(index),
+        images=pairs.images,
+        recall=(pairs.both + pairs.gained) / pairs.images,
+        reference_recall=(pairs.both + pairs.lost) / pairs.images,
+    )
+
+
+def _describe_regressed(classes: list[RegressedClass]) -> str:
+    worst, *others = classes
+    more = f", and {len(others)} more class(es) regress" if others else ""
+    return (
+        f"The recall of class '{worst['label']}' falls from {worst['reference_recall']:.0%} "
+        f"to {worst['recall']:.0%}{more}."
+    )
+
+
+def _speed_baseline(result: Result, row: Row, timed: list[Row], reference: Row) -> Row:
+    """Return the reference's engine at the row's own batch size if that was timed, or else the reference."""
+    candidates = [other for other in timed if result.is_plain(other) and other.batch_size == row.batch_size]
+    return max(candidates, key=lambda other: (other.feed == row.feed, other is reference), default=reference)
+
+
+def _speedup(row: Row, baseline: Row, kind: Rate) -> Speedup | None:
+    if not rates(row, kind) or not rates(baseline, kind):
+        return None
+    return cast(Speedup, rounds.speedup(rates(row, kind), rates(baseline, kind), baseline.id))
+
+
+def _warn_of_noise(timed: list[Row]) -> None:
+    spread = statistics.median(rounds.spread(rates(row)) for row in timed)
+    if spread > _NOISY_SPREAD:
         events.warn(
-            f"As few as {fewest} batches were timed, too few for a firm {' or '.join(thin)}. "
-            f"For that, add --iterations {max(_FEWEST_BATCHES.values())}."
+            f"The machine is noisy: speeds vary by {spread:.0%} from round to round, so the speed-ups are "
+            "more reliable than the absolute rates. Stop other work, or raise --rounds."
+        )
+
+
+def _warn_of_few_batches(timed: list[Row]) -> None:
+    fewest = min(row.timed_batches or 0 for row in timed)
+    unreliable = [percentile for percentile, needed in _MIN_BATCHES.items() if fewest < needed]
+    if unreliable:
+        events.warn(
+            f"Only {fewest} batches were timed in some rows, too few for a reliable "
+            f"{' or '.join(unreliable)}. Add --iterations {max(_MIN_BATCHES.values())} if you need it."
         )

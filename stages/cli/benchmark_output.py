@@ -1,5 +1,6 @@
-"""The output that several commands share: the table of rows, the recommendation, and the files made."""
+"""The output that several commands share: the files made, the table of rows, and the recommendation."""
 
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,13 @@ from pipeline import formatting
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import ALL_SPLIT
 from pipeline.files import write_json
+from pipeline.results import recommendation
+from pipeline.results.records import Result
 from pipeline.system.devices import nvidia_gpus
 from stages.bench import Outcome
 from stages.cli import advice, tables
-from stages.cli.terminal import Terminal, plain, short
+from stages.cli.tables import Column
+from stages.cli.terminal import Terminal, short
 from stages.common.artifacts import Artifact
 
 
@@ -25,93 +29,131 @@ def print_benchmark(
     *,
     verbose: bool = False,
 ) -> None:
-    try:
-        if save:
-            write_json(save, outcome.result.to_json())
-    finally:  # in this order, so that neither a closed pipe nor a failed write loses the result
-        if artifacts is not None:
-            print_artifacts(terminal, bundle, artifacts)
-        _print_outcome(terminal, outcome)
+    """Print the outcome, ending with its table and recommendation. Then raise its error, if it has one."""
+    result = outcome.result
+    terminal.fields |= result.to_json()
     if report:
         terminal.fields["report"] = str(report)
-        terminal.say(f"The report is {short(report)}", "dim")
-    if not outcome.error:
-        advice.next_steps(
-            terminal, bundle, has_loss=any(row.verdict == "lost" for row in outcome.result.rows)
-        )
-    if outcome.result.ship:
-        terminal.say()
-        terminal.say(outcome.result.ship["sentence"], "bold")
+    is_saved = False
+    try:  # saved first and printed in any case, so that neither a closed pipe nor a full disk loses it
+        if save:
+            write_json(save, result.to_json())
+        is_saved = True
+    finally:
+        if artifacts is not None:
+            print_artifacts(terminal, bundle, artifacts)
+        _print_remarks(terminal, outcome, report)
+        if is_saved and not outcome.error:
+            advice.next_steps(terminal, bundle, has_loss=any(row.verdict == "lost" for row in result.rows))
+        if result.ran:
+            _print_table(terminal, result, verbose=verbose)
+            _print_recommendation(terminal, result)
     if outcome.error:
         raise outcome.error
 
 
-def print_artifacts(terminal: Terminal, bundle: Bundle, made: list[Artifact]) -> None:
-    terminal.fields |= {
-        "bundle": str(bundle.path),
-        "artifacts": [asdict(artifact) | {"path": str(artifact.path)} for artifact in made],
-    }
-    if not made:
+def print_artifacts(terminal: Terminal, bundle: Bundle, artifacts: list[Artifact]) -> None:
+    terminal.fields["bundle"] = str(bundle.path)
+    terminal.fields["artifacts"] = [asdict(artifact) | {"path": str(artifact.path)} for artifact in artifacts]
+    if not artifacts:
         return
-    table = tables.new("file", ">size", "")
-    for artifact in made:
-        if check := artifact.details.get("check"):
-            remark = f"logits off by {_share(check['relative_error'])}"
-        else:
-            remark = "built" if nvidia_gpus() else "built, not run: no GPU here"
-        if found := artifact.details.get("int8"):
-            remark += f"; {describe_estimate(found['judgement'])}"
-            if layers := found["recipe"]["keep_float"]:
-                remark += f", with {', '.join(layers)} in float ({found['share_in_float']:.0%} of the work)"
-        name = artifact.path.relative_to(bundle.path).as_posix()
-        table.add_row(
-            plain(name), formatting.size(artifact.bytes), plain(remark + " (reused)" * artifact.reused)
-        )
+    name = Column("file", lambda artifact: artifact.path.relative_to(bundle.path).as_posix())
+    size = Column(">size", lambda artifact: formatting.size(artifact.bytes))
+    remark = Column("", _describe_artifact)
     terminal.say()
-    terminal.show(table)
-
-
-def _print_outcome(terminal: Terminal, outcome: Outcome) -> None:
-    result = outcome.result
-    terminal.fields |= result.to_json()
-    ran = [row for row in result.rows if row.status == "ok"]
-    if ran:
-        data = result.data
-        split = "" if data["split"] == ALL_SPLIT else f" ({data['split']})"
-        terminal.say()
-        heading = f"{data['images']:,} images of {short(data['source'])}{split}"
-        heading += f" ({data['unreadable']:,} unreadable left out)" if data.get("unreadable") else ""
-        terminal.say(", ".join([heading, *tables.shared_settings(ran)]), "bold")
-        for table in tables.of_rows(ran, terminal.width):
-            terminal.show(table)
-            terminal.say()
-        for device, hardware in {row.device: row.hardware for row in ran}.items():
-            terminal.say(f"{device}: {hardware}", "dim")
-        doubts: dict[tuple[str | None, str | None], list[str]] = {}
-        for row in (row for row in ran if row.verdict in ("lost", "undecided")):
-            doubts.setdefault((row.verdict, row.verdict_reason), []).append(row.id)
-        for (verdict, why), named in doubts.items():
-            terminal.say(
-                f"{str(verdict).capitalize()}: {', '.join(named)}. {why}", "red" if verdict == "lost" else ""
-            )
-        for note in dict.fromkeys(row.options["note"] for row in ran if "note" in row.options):
-            terminal.say(note, "dim")
-    by_cause: dict[tuple[str, str | None], list[str]] = {}
-    for row in result.rows:
-        if row.status != "ok":
-            by_cause.setdefault((row.status, row.reason), []).append(row.id)
-    for (status, reason), ids in by_cause.items():
-        said_below = outcome.error is not None and reason == str(outcome.error)
-        terminal.say(
-            f"{status.capitalize()} {', '.join(ids)}{'.' if said_below else f': {reason}'}", "yellow"
-        )
-    if outcome.saved_as:
-        terminal.say(f"Saved as {short(outcome.saved_as)}", "dim")
+    terminal.show(tables.wrapping([name, size, remark], artifacts, remark, terminal.summary_width))
 
 
 def describe_estimate(judgement: dict[str, Any]) -> str:
     return f"keeps about {judgement['kept']:.1%} of fp32's top-1"
 
 
-def _share(fraction: float) -> str:
-    return "under 0.01%" if fraction < 1e-4 else f"{fraction:.2%}"
+def _describe_artifact(artifact: Artifact) -> str:
+    parity = artifact.details.get("check")
+    if parity:
+        error = parity["relative_error"]
+        remark = "logit error under 0.01%" if error < 1e-4 else f"logit error {error:.2%}"
+    else:
+        remark = "built" if nvidia_gpus() else "built, not run (no GPU)"
+    int8 = artifact.details.get("int8")
+    if int8:
+        remark += f"; {describe_estimate(int8['judgement'])}"
+        float_layers = ", ".join(int8["recipe"]["keep_float"])
+        if float_layers:
+            remark += f", with {float_layers} in float ({int8['share_in_float']:.0%} of the multiply-adds)"
+    return f"{remark} (reused)" if artifact.reused else remark
+
+
+def _print_remarks(terminal: Terminal, outcome: Outcome, report: Path | None) -> None:
+    """Say why rows did not run or are not `kept`, and where the result is."""
+    result = outcome.result
+    terminal.say()
+    _print_rows_that_did_not_run(terminal, outcome)
+    _print_rows_not_kept(terminal, result)
+    for note in dict.fromkeys(row.options["note"] for row in result.ran if "note" in row.options):
+        terminal.say_wrapped(note, "dim")
+    if outcome.saved_as:
+        terminal.say_wrapped(f"Saved as {short(outcome.saved_as)}", "dim")
+    if report:
+        terminal.say_wrapped(f"The report is {short(report)}", "dim")
+
+
+def _print_rows_that_did_not_run(terminal: Terminal, outcome: Outcome) -> None:
+    ids_by_cause = defaultdict(list)
+    for row in outcome.result.rows:
+        if row.status != "ok":
+            ids_by_cause[row.status, row.reason].append(row.id)
+    for (status, reason), ids in ids_by_cause.items():
+        is_printed_as_error = outcome.error is not None and reason == str(outcome.error)
+        ending = "." if is_printed_as_error else f": {reason}"
+        terminal.say_wrapped(f"{status.capitalize()} {', '.join(ids)}{ending}", "yellow")
+
+
+def _print_rows_not_kept(terminal: Terminal, result: Result) -> None:
+    ids_by_cause = defaultdict(list)
+    for row in result.ran:
+        if row.verdict in ("lost", "undecided"):
+            ids_by_cause[row.verdict, row.verdict_reason].append(row.id)
+    for (verdict, reason), ids in ids_by_cause.items():
+        if verdict == "lost":
+            terminal.say_wrapped(f"Lost: {', '.join(ids)}. {reason}", "red")
+        else:
+            terminal.say_wrapped(f"{', '.join(ids)}: {reason}")
+
+
+def _print_table(terminal: Terminal, result: Result, *, verbose: bool) -> None:
+    rows = result.ran
+    terminal.say()
+    terminal.say_wrapped(", ".join([_describe_data(result), *tables.shared_settings(rows)]), "bold")
+    hardware = {row.device: row.hardware for row in rows}
+    terminal.say_wrapped(", ".join(f"{device}: {name}" for device, name in hardware.items()), "dim")
+    for row in rows:
+        if row.tuned:
+            terminal.say_wrapped(f"Tuned for {row.objective}: {', '.join(tables.settings_of(row))}", "dim")
+    if verbose:
+        parts = tables.of_rows(rows, terminal.width)
+    else:
+        parts = tables.summary_of_rows(rows, terminal.summary_width)
+    for table in parts:
+        terminal.say()
+        terminal.show(table)
+
+
+def _describe_data(result: Result) -> str:
+    data = result.data
+    description = f"{data['images']:,} images of {short(data['source'])}"
+    if data["split"] != ALL_SPLIT:
+        description += f" ({data['split']})"
+    if data.get("unreadable"):
+        description += f" ({data['unreadable']:,} unreadable left out)"
+    return description
+
+
+def _print_recommendation(terminal: Terminal, result: Result) -> None:
+    paragraphs = recommendation.describe(result)
+    if paragraphs:
+        terminal.say()
+    for paragraph in paragraphs:
+        terminal.say_wrapped(paragraph.headline, "bold")
+        for line in paragraph.details:
+            terminal.say_wrapped(f"  {line}")

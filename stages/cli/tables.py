@@ -1,159 +1,230 @@
 """Tables that fit the terminal without ever cutting a number short."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.table import Table
 
-from pipeline.formatting import figure, percent, size, times
-from pipeline.results.cells import p_value, places, top1_change
-from pipeline.results.records import Row
+from pipeline.formatting import figure
+from pipeline.images.preprocessing import FLOAT32
+from pipeline.results import columns
+from pipeline.results.columns import Column as Column
+from pipeline.results.columns import filled as filled
+from pipeline.results.records import ORIGINAL, Row
 from stages.cli.terminal import plain
 
 _GAP = 2
 
+_MODEL = Column("model", lambda row: row.model)
+_ENGINE = Column("engine", lambda row: row.engine)
+_DEVICE = Column("device", lambda row: row.device)
+_PRECISION = Column("precision", lambda row: row.precision)
+_BATCH = Column(">batch", lambda row: str(row.batch_size))
+_TUNED = Column("tuned", lambda row: row.objective or "")
+# These get a place in the table if they differ between rows, and otherwise go in its heading.
+_SETTINGS = [
+    Column("feed", lambda row: row.feed),
+    Column(">threads", lambda row: str(row.options["threads"]) if "threads" in row.options else None),
+    Column(">streams", lambda row: str(row.streams)),
+    Column("input", lambda row: row.input_type),
+    Column("graphs", lambda row: {True: "on", False: "off"}.get(row.options.get("cuda_graphs", ""))),
+]
+_DEFAULT_SETTINGS = ("streams 1", f"input {FLOAT32}")
 
-class Column(NamedTuple):
-    header: str
-    """A leading > aligns the column to the right."""
-    cell: Callable[[Any], str | None]
+_BENCH_SUMMARY = [
+    columns.TOP1,
+    columns.VERDICT,
+    columns.P50,
+    columns.ENGINE_RATE,
+    columns.END_TO_END_RATE,
+    columns.SPEEDUP,
+]
+_EVAL_SUMMARY = [
+    columns.TOP1,
+    columns.TOP5,
+    columns.BALANCED_TOP1,
+    columns.LOSS,
+    columns.LABELS_CHANGED,
+    columns.VERDICT,
+]
+
+_ACCURACY = [columns.TOP1, columns.TOP5, columns.BALANCED_TOP1, columns.LOSS, columns.AGREEMENT]
+_COST = [
+    columns.P50,
+    columns.P90,
+    columns.P99,
+    columns.ENGINE_RATE,
+    columns.END_TO_END_RATE,
+    columns.PEAK_MEMORY,
+    columns.FILE_SIZE,
+]
+_AGAINST_REFERENCE = [
+    columns.VERDICT,
+    columns.TOP1_CHANGE,
+    columns.MCNEMAR_P,
+    columns.LABELS_CHANGED,
+    columns.SPEEDUP_WITH_INTERVAL,
+]
 
 
 def new(*headers: str) -> Table:
+    """Return an empty table. A leading > aligns a column to the right, and one with no header may wrap."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, _GAP - 1))
     for header in headers:
-        justify = header.startswith(">")
         table.add_column(
             header.removeprefix(">"),
-            justify="right" if justify else "left",
+            justify="right" if header.startswith(">") else "left",
             no_wrap=bool(header),
             overflow="fold",
         )
     return table
 
 
-def _latency(percentile: str) -> Column:
-    return Column(
-        f">{percentile}\nms", lambda row: figure(row.latency_ms[percentile]) if row.latency_ms else None
-    )
+def wrapping(shown: Sequence[Column], rows: Sequence[Any], wrapped: Column, width: int) -> Table:
+    """Return one table in which the column `wrapped` takes no more than the others leave of `width`."""
+    table = _table(shown, rows)
+    others = [column for column in shown if column is not wrapped]
+    room = width - _width_of(others, rows) - _GAP
+    table_column = table.columns[shown.index(wrapped)]
+    table_column.no_wrap = False
+    table_column.max_width = max(room, _longest_word(wrapped, rows))
+    return table
 
 
-_NAMES = [
-    Column("engine", lambda row: row.engine),
-    Column("device", lambda row: row.device),
-    Column("precision", lambda row: row.precision),
-]
-# Columns where they differ between rows, and else part of the heading.
-_SETTINGS = [
-    Column(">batch", lambda row: str(row.batch_size)),
-    Column("feed", lambda row: row.feed),
-    Column(">threads", lambda row: str(row.options["threads"]) if "threads" in row.options else None),
-    Column(">streams", lambda row: str(row.options["streams"])),
-    Column("input", lambda row: row.options["input_type"]),
-    Column("graphs", lambda row: {True: "on", False: "off"}.get(row.options.get("cuda_graphs", ""))),
-    Column("tuned", lambda row: row.objective or ""),
-]
-_PLAIN = ("streams 1", "input float32")
-_ACCURACY = [
-    Column(">top-1", lambda row: percent(row.top1)),
-    Column(">top-5", lambda row: percent(row.top5) or (None if row.top1 is None else "n/a")),
-    Column(">balanced\ntop-1", lambda row: percent(row.balanced_top1)),
-    Column(">loss", lambda row: None if row.loss is None else f"{row.loss:.3f}"),
-    Column(">agrees\nw/ ref.", lambda row: percent(row.agreement)),
-]
-_AGAINST_REFERENCE = [
-    Column("verdict", lambda row: row.verdict),
-    Column(">top-1 change\npoints [95%]", top1_change),
-    Column(">McNemar\np", p_value),
-    Column(
-        ">labels\nchanged", lambda row: f"{row.comparison['labels_changed']:,}" if row.comparison else None
-    ),
-    Column(">engine speed-up\n[95%]", lambda row: times(row.speedup)),
-]
-_COST = [
-    *map(_latency, ("p50", "p90", "p99")),
-    Column(">engine\nimg/s", lambda row: figure(row.images_per_s)),
-    Column(">fed\nimg/s", lambda row: figure(row.fed_images_per_s)),
-    Column(">peak\nMB", lambda row: figure(row.peak_memory_mb) if row.latency_ms else None),
-    Column(">file", lambda row: size(row.artifact["bytes"]) if row.artifact else None),
-]
-_ON_THE_GPU = [
-    Column(f">{header}", lambda row, part=part, key=key: figure((getattr(row, part) or {}).get(key)))  # type: ignore[misc]
-    for header, part, key in (
-        ("copy in\nms", "copy_ms", "host_to_device"),
-        ("copy out\nms", "copy_ms", "device_to_host"),
-        ("GPU\nMB", "gpu", "memory_mb"),
-        ("clock\nMHz", "gpu", "sm_clock_mhz"),
-        ("power\nW", "gpu", "power_w"),
-    )
-]
+def fitted(
+    rows: list[Any], names: list[Column], names_again: list[Column], groups: list[list[Column]], width: int
+) -> list[Table]:
+    """Return a table for each group of columns, split further if it is wider than `width`.
+
+    The first table starts with the columns `names`, and the others with `names_again`.
+    """
+    parts: list[list[Column]] = []
+    for group in groups:
+        for column in group:
+            if not parts:
+                parts.append(list(names))
+                needs_new_part = names != names_again and _width_of([*names, column], rows) > width
+            else:
+                needs_new_part = column is group[0] or _width_of([*parts[-1], column], rows) > width
+            if needs_new_part:
+                parts.append(list(names_again))
+            parts[-1].append(column)
+    return [_table(part, rows) for part in parts]
+
+
+def of_trials(trials: Sequence[Mapping[str, Any]], chosen: str) -> Table:
+    """Return the table of a tuning's trials. `chosen` is the id of the winner."""
+    measures = {">end-to-end img/s": "fed_images_per_s", ">p50 ms": "p50_ms"}
+    shown = {header: key for header, key in measures.items() if any(trial[key] for trial in trials)}
+    table = new("configuration", *shown, "")
+    for trial in trials:
+        figures = [figure(trial[key]) or "-" for key in shown.values()]
+        remark = plain("chosen", "bold") if trial["id"] == chosen else plain(trial["reason"] or "")
+        table.add_row(trial["id"], *figures, remark)
+    return table
+
+
+def summary_of_rows(rows: list[Row], width: int) -> list[Table]:
+    """Return the main figures in one table, or in several if the terminal is too narrow for them."""
+    is_timed = any(row.latency_ms for row in rows)
+    figures = filled(_BENCH_SUMMARY if is_timed else _EVAL_SUMMARY, rows)
+    if is_timed and not any(row.top1 is not None for row in rows):
+        figures = filled([columns.AGREEMENT], rows) + figures
+    if _varies(_BATCH, rows):
+        figures.insert(0, _BATCH)
+    names = {id(row): _name_among(row, rows) for row in rows}
+    configuration = Column("configuration", lambda row: names[id(row)])
+    if _width_of(figures, rows) + _GAP + _longest_word(configuration, rows) > width:
+        return of_rows(rows, width, only=[column for column in figures if column is not _BATCH])
+    return [wrapping([configuration, *figures], rows, configuration, width)]
+
+
+def of_rows(rows: list[Row], width: int, only: list[Column] | None = None) -> list[Table]:
+    """Return tables of all the rows' figures and comparisons, or of the columns in `only`."""
+    names = [_ENGINE, _DEVICE, _PRECISION]
+    names += [column for column in (_MODEL, _BATCH, *_SETTINGS, _TUNED) if _varies(column, rows)]
+    names_again = [column for column in names if _varies(column, rows)] or [_ENGINE]
+    if _width_of(names_again, rows) > width // 2:  # that would leave room for hardly a figure
+        numbers = {id(row): str(number) for number, row in enumerate(rows, start=1)}
+        number = Column("#", lambda row: numbers[id(row)])
+        names = [number, *names]
+        names_again = [number, *(name for name in (_ENGINE, _DEVICE, _PRECISION) if _varies(name, rows))]
+    if only:
+        return fitted(rows, names, names_again, [only], width)
+
+    accuracy = filled(_ACCURACY, rows)
+    cost = filled(_COST, rows)
+    fit_together = _width_of(names + accuracy + cost, rows) <= width or len(cost) < 2
+    groups = [accuracy + cost] if fit_together else [accuracy, cost]
+    groups.append(filled(columns.GPU_COLUMNS, rows))
+    if len(rows) > 1:
+        groups.append(filled([*_AGAINST_REFERENCE, columns.speed_rank(rows)], rows))
+    return fitted(rows, names, names_again, groups, width)
+
+
+def shared_settings(rows: list[Row]) -> list[str]:
+    """Return the settings for the table's heading, such as "batch 32". Tuned rows have their own."""
+    untuned = _untuned(rows)
+    shared = [column for column in _SETTINGS if not _varies(column, untuned)]
+    if not _varies(_BATCH, rows):
+        shared.insert(0, _BATCH)
+    return _describe_settings(shared, untuned)
+
+
+def settings_of(row: Row) -> list[str]:
+    """Return all of one row's settings that are not defaults."""
+    return _describe_settings([_BATCH, *_SETTINGS], [row])
+
+
+def _describe_settings(settings: list[Column], rows: list[Row]) -> list[str]:
+    phrases = []
+    for column in filled(settings, rows):
+        value = next(filter(None, map(column.cell, rows)))
+        phrases.append(f"{column.title} {value}")
+    return [phrase for phrase in phrases if phrase not in _DEFAULT_SETTINGS]
+
+
+def _name_among(row: Row, rows: list[Row]) -> str:
+    """Return what tells this row from the others, apart from its batch size."""
+    words = [row.engine, row.precision]
+    if _varies(_DEVICE, rows) or row.device != "cpu":
+        words.insert(1, row.device)
+    if row.model != ORIGINAL:
+        words.insert(0, row.model)
+    parts = [" ".join(words)]
+    if row.tuned:
+        is_only_tuned_row = sum(other.tuned for other in rows) == 1
+        parts.append("tuned" if is_only_tuned_row else f"tuned for {row.objective}")
+    else:
+        varying = [column for column in _SETTINGS if _varies(column, _untuned(rows))]
+        parts += _describe_settings(varying, [row])
+    return ", ".join(parts)
+
+
+def _untuned(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if not row.tuned]
 
 
 def _varies(column: Column, rows: list[Row]) -> bool:
     return len(set(map(column.cell, rows)) - {None}) > 1
 
 
-def shared_settings(rows: list[Row]) -> list[str]:
-    constant = ((column, next(filter(None, map(column.cell, rows)), None)) for column in _SETTINGS)
-    shared = [f"{c.header.lstrip('>')} {value}" for c, value in constant if value and not _varies(c, rows)]
-    return [each for each in shared if each not in _PLAIN]
-
-
-def of_trials(trials: list[dict[str, Any]], chosen: str) -> Table:
-    measures = {">fed img/s": "fed_images_per_s", ">p50 ms": "p50_ms"}
-    shown = {header: key for header, key in measures.items() if any(trial[key] for trial in trials)}
-    table = new("setting", *shown, "")
-    for trial in trials:
-        remark = plain("chosen", "bold") if trial["id"] == chosen else plain(trial["reason"] or "")
-        table.add_row(trial["id"], *(figure(trial[key]) or "-" for key in shown.values()), remark)
+def _table(shown: Sequence[Column], rows: Sequence[Any]) -> Table:
+    table = new(*(column.header for column in shown))
+    for row in rows:
+        table.add_row(*(plain(column.cell(row) or "-") for column in shown))
     return table
 
 
-def of_rows(rows: list[Row], width: int) -> list[Table]:
-    """The figures, and then how they compare."""
-    names = _NAMES + [column for column in _SETTINGS if _varies(column, rows)]
-    ranks = dict(zip(map(id, rows), places(rows), strict=True))
-    against = (
-        [*_AGAINST_REFERENCE, Column("speed\nrank", lambda row: ranks[id(row)])] if len(rows) > 1 else []
-    )
-    accuracy, cost, gpu, against = (filled(part, rows) for part in (_ACCURACY, _COST, _ON_THE_GPU, against))
-    names_again = [column for column in names if _varies(column, rows)] or names[:1]
-    if _width_of(names_again, rows) > width // 2:  # which would leave room for hardly a figure
-        numbers = {id(row): str(number) for number, row in enumerate(rows, start=1)}
-        number = Column("#", lambda row: numbers[id(row)])
-        names, names_again = (
-            [number, *names],
-            [number, *(column for column in _NAMES if _varies(column, rows))],
-        )
-    fits = _width_of(names + accuracy + cost, rows) <= width or len(cost) < 2
-    groups = [accuracy + cost, gpu, against] if fits else [accuracy, cost, gpu, against]
-    return fitted(rows, names, names_again, groups, width)
+def _lines(column: Column, rows: Sequence[Any]) -> list[str]:
+    return column.header.removeprefix(">").split("\n") + [column.cell(row) or "-" for row in rows]
 
 
-def filled(columns: list[Column], rows: list[Any]) -> list[Column]:
-    return [column for column in columns if any(map(column.cell, rows))]
+def _longest_word(column: Column, rows: Sequence[Any]) -> int:
+    return max(cell_len(word) for line in _lines(column, rows) for word in line.split())
 
 
-def fitted(
-    rows: list[Any], names: list[Column], names_again: list[Column], groups: list[list[Column]], width: int
-) -> list[Table]:
-    """A table for each group. A wide one is split into parts that each name the rows."""
-    parts: list[list[Column]] = []
-    for group in groups:
-        for column in group:
-            if column is group[0] or _width_of([*parts[-1], column], rows) > width:
-                parts.append(list(names_again if parts else names))
-                if len(parts) == 1 and names != names_again and _width_of([*names, column], rows) > width:
-                    parts.append(list(names_again))
-            parts[-1].append(column)
-    made = [new(*(column.header for column in columns)) for columns in parts]
-    for table, columns in zip(made, parts, strict=True):
-        for row in rows:
-            table.add_row(*(plain(column.cell(row) or "-") for column in columns))
-    return made
-
-
-def _width_of(columns: list[Column], rows: list[Any]) -> int:
-    texts = ([*c.header.lstrip(">").split("\n"), *(c.cell(row) or "-" for row in rows)] for c in columns)
-    return sum(max(map(len, lines)) + _GAP for lines in texts) - _GAP
+def _width_of(shown: Sequence[Column], rows: Sequence[Any]) -> int:
+    return sum(max(map(cell_len, _lines(column, rows))) + _GAP for column in shown) - _GAP

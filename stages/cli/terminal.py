@@ -1,7 +1,8 @@
-"""Where words go: results to standard output, and notes and progress to standard error."""
+"""The command line's output: results go to standard output, and notes and progress to standard error."""
 
 import os
 import sys
+import textwrap
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -17,20 +18,23 @@ from stages.cli.progress import ProgressBar, ProgressLog
 
 CLOSED_PIPE = 141
 _PIPED_WIDTH = 200
+_SUMMARY_WIDTH = 100
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Labels and file names as text: no markup, and no control characters that a terminal would obey."""
+    """Return text with no markup, and with no control characters that a terminal would obey."""
     return Text(printable(text), style)
 
 
 def short(path: Path | str) -> str:
-    """A path as the user would type it here."""
-    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else str(path)
+    """Return the path relative to the working directory, if it is inside it."""
+    if Path(path).is_relative_to(Path.cwd()):
+        return str(Path(path).relative_to(Path.cwd()))
+    return str(path)
 
 
 def discard(stream: IO[str]) -> None:
-    """After a broken pipe, so that the flush at exit does not fail too."""
+    """Redirect a broken pipe to the null device, so that the flush at exit does not fail too."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -40,11 +44,11 @@ class _Console(Console):
         super().__init__(file=stream, width=width, highlight=False, markup=False, emoji=False)
 
     def sentence(self, text: Text) -> None:
-        """Wrapped between words for a person, and whole for a program."""
+        """Print text, wrapped in a terminal and on one line in a pipe."""
         self.print(text, soft_wrap=not self.is_terminal)
 
     def on_broken_pipe(self) -> None:
-        """As in `pipe predict photos | head`. rich would exit 1, which means that a check failed."""
+        """Exit quietly, as under `| head`. rich would exit with 1, which here means that a check failed."""
         discard(self.file)
         raise SystemExit(CLOSED_PIPE)
 
@@ -53,17 +57,18 @@ class Terminal:
     """Under --json, standard output holds one document, and all else goes to standard error."""
 
     def __init__(self, command: str, *, as_json: bool) -> None:
-        self.command, self.as_json = command, as_json
+        self.command = command
+        self.as_json = as_json
         self.fields: dict[str, Any] = {}
-        """The JSON document so far. A command that fails still gives what it has."""
+        """The JSON document so far. A command that fails still prints what it has."""
         self._stdout = sys.stdout
         self._err = _Console(sys.stderr)
         self._out = self._err if as_json else _Console(sys.stdout)
-        self._said: set[str] = set()
+        self._shown_notes: set[str] = set()
         self._progress = ProgressBar(self._err) if self._err.is_interactive else ProgressLog(self._err)
 
     def about(self, bundle: Bundle) -> Bundle:
-        """Name the bundle that the command works on, which then gets its log."""
+        """Record the bundle that the command works on, to which its log is then written."""
         self.fields["bundle"] = str(bundle.path)
         return bundle
 
@@ -71,13 +76,18 @@ class Terminal:
     def width(self) -> int:
         return self._out.width
 
+    @property
+    def summary_width(self) -> int:
+        """The width of output that must stay readable when it is pasted elsewhere."""
+        return min(self.width, _SUMMARY_WIDTH)
+
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Progress):
             self._progress.show(event)
         elif isinstance(event, events.Saving):
             self.fields["bundle"] = event.bundle
-        elif event.text not in self._said:
-            self._said.add(event.text)
+        elif event.text not in self._shown_notes:
+            self._shown_notes.add(event.text)
             text = plain(f"Warning: {event.text}", "yellow") if event.warning else plain(event.text, "dim")
             self._err.sentence(text)
 
@@ -85,8 +95,20 @@ class Terminal:
         self._progress.clear()
         self._out.sentence(plain(text, style))
 
+    def say_wrapped(self, text: str, style: str = "") -> None:
+        """Print text within `summary_width`, in a pipe too. Paths and ids are never split."""
+        lines = textwrap.wrap(
+            printable(text),
+            self.summary_width,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for line in lines:
+            self.say(line, style)
+
     def write(self, text: str) -> None:
-        """As it is, for another program to read."""
+        """Print text unchanged, for another program to read."""
         self._out.out(text, end="")
 
     def show(self, renderable: RenderableType) -> None:
@@ -94,10 +116,13 @@ class Terminal:
         self._out.print(renderable)
 
     def finish(self, error: str | None, *, is_fault: bool = True) -> None:
+        """Print the error, if there is one, and under --json the document."""
         self._progress.clear()
         if error:
             self._err.sentence(plain(f"Error: {error}", "red") if is_fault else plain(error, "yellow"))
         if self.as_json:
-            document = records.document(self.command) | self.fields | ({"error": error} if error else {})
+            document = records.document(self.command) | dict(self.fields)
+            if error:
+                document["error"] = error
             self._stdout.write(to_json(document))
         self._stdout.flush()
