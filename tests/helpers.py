@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -38,7 +39,7 @@ class Finished:
 
     @property
     def json(self):
-        """The document, once it is held to the schema."""
+        """The JSON document, checked against the schema."""
         document = json.loads(self.stdout)
         check_schema(document)
         assert ("error" in document) == (self.status != 0)
@@ -46,12 +47,15 @@ class Finished:
 
 
 def check_schema(document):
-    if environment.version("jsonschema"):  # `make test-gpu` runs where nothing can be installed
-        import jsonschema
-
-        jsonschema.validate(
-            document, json.loads((ROOT / "docs/schema.json").read_text(), object_hook=_closed)
+    if not environment.version("jsonschema"):  # `make test-gpu` runs where nothing can be installed
+        warnings.warn(
+            "jsonschema is not installed, so the JSON is not checked against the schema.", stacklevel=2
         )
+        return
+    import jsonschema
+
+    schema = json.loads((ROOT / "docs/schema.json").read_text(), object_hook=_closed)
+    jsonschema.validate(document, schema)
 
 
 def _closed(schema):
@@ -135,17 +139,18 @@ def colour_folders(root, per_class, seed=0, classes=COLOURS):
 
 
 def ruin_range(bundle, layer, factor):
-    """Change the step of the bytes that a layer reads, in an int8 file that the bundle goes on trusting."""
+    """Multiply the quantization scale of a layer's input, in an int8 file that the bundle still trusts."""
     import onnx
 
     from pipeline.int8.graph import Graph
 
-    (found,) = (
-        each for each in Graph(onnx.load(bundle.path / "onnx/fp32.onnx")).layers if each.name == layer
+    (target,) = (
+        node for node in Graph(onnx.load(bundle.path / "onnx/fp32.onnx")).layers if node.name == layer
     )
     name = "onnx/int8-cpu.onnx"
-    model, record = onnx.load(bundle.path / name), bundle.manifest.files[name]
-    (scale,) = (each for each in model.graph.initializer if each.name == f"{found.input}/scale")
+    model = onnx.load(bundle.path / name)
+    record = bundle.manifest.files[name]
+    (scale,) = (tensor for tensor in model.graph.initializer if tensor.name == f"{target.input}/scale")
     scale.CopyFrom(
         onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(scale) * np.float32(factor), scale.name)
     )
@@ -158,7 +163,8 @@ def digit_files(folder):
     """An image of each digit, from 0 to 9."""
     from pipeline.data.sources import open_data
 
-    images, paths = open_data("digits").split("train"), [folder / f"{digit}.png" for digit in range(10)]
+    images = open_data("digits").split("train")
+    paths = [folder / f"{digit}.png" for digit in range(10)]
     for digit, path in enumerate(paths):
         Image.fromarray(images.images[images.targets == digit][0]).save(path)
     return paths

@@ -28,14 +28,14 @@ def stored(classes, folder):
     failed.status, failed.reason = "failed", AWKWARD
     worse = spoiled(labels, 0.1)
     rows = row("torch fp32", labels, 100), row("ort fp32", labels, 200), row("ort int8", worse, 500), failed
-    made = result(targets, *rows, names=[f"{AWKWARD} {index}" for index in range(classes)])
+    outcome = result(targets, *rows, names=[f"{AWKWARD} {index}" for index in range(classes)])
     photo(300, 200).save(picture := folder / "<b>cat.jpg")
     here, gone = np.flatnonzero(worse != labels)[:2].tolist()
-    made.data["changed"] = [
+    outcome.data["changed"] = [
         {"index": here, "digest": content_digest(str(picture)), "path": str(picture)},
         {"index": gone, "digest": "another", "path": str(picture)},
     ]
-    return Stored(made, folder / "result.json", None)
+    return Stored(outcome, folder / "result.json", None)
 
 
 @pytest.fixture(scope="module")
@@ -65,22 +65,22 @@ def opened(browser, path, width):
 @pytest.mark.parametrize("width", [360, 1280])
 @pytest.mark.parametrize("classes", [2, 10, 1000])
 def test_the_page_in_a_browser(browser, tmp_path, classes, width):
-    found = stored(classes, tmp_path)
-    page = opened(browser, report.write([found]), width)
-    assert page.inner_text("h1 + div").strip() == found.result.ship["sentence"]
+    saved = stored(classes, tmp_path)
+    page = opened(browser, report.write([saved]), width)
+    assert page.inner_text("h1 + div").split() == saved.result.ship["sentence"].split()
     assert page.locator("h2").all_inner_texts() == [
         *(
             "Accuracy against speed",
             "Latency",
             "Throughput by batch size",
-            "From file to label",
+            "End-to-end time",
             "Recall per class",
         ),
         "Worst confusions" if classes == 1000 else "Confusion matrix",
         *("Labels that changed", "Rows that did not run", "How this was measured"),
     ]
     assert AWKWARD.replace("\x1b", "?") in page.inner_text("body")
-    assert [page.locator(each).count() for each in ("img", ".gone", "a", "script", ".mark")] == [
+    assert [page.locator(selector).count() for selector in ("img", ".gone", "a", "script", ".mark")] == [
         1,
         1,
         0,
@@ -92,17 +92,17 @@ def test_the_page_in_a_browser(browser, tmp_path, classes, width):
 @pytest.mark.parametrize("width", [360, 1280])
 def test_run_leaves_a_report(browser, demo, width):
     page = opened(browser, demo.json["report"], width)
-    assert page.inner_text(".ship").strip() == demo.json["ship"]["sentence"]
+    assert page.inner_text(".ship").split() == demo.json["ship"]["sentence"].split()
     assert "Training" in page.locator("h2").all_inner_texts()
 
 
 def test_text_stays_text_in_tables(tmp_path):
-    found = [stored(10, tmp_path)]
-    *ran, failed = csv.DictReader(io.StringIO(report.render(found, "csv")))
+    saved = [stored(10, tmp_path)]
+    *ran, failed = csv.DictReader(io.StringIO(report.render(saved, "csv")))
     assert failed["reason"] == "'" + AWKWARD.replace("\x1b", "?")
-    assert float(ran[2]["top1_change"]) == found[0].result.rows[2].comparison["top1_change"] < 0
+    assert float(ran[2]["top1_change"]) == saved[0].result.rows[2].comparison["top1_change"] < 0
 
-    page = MarkdownIt("commonmark").enable("table").render(report.render(found, "md"))
+    page = MarkdownIt("commonmark").enable("table").render(report.render(saved, "md"))
     assert (page.count("<tr>"), "<img" in page, "<a " in page, "\x1b" in page) == (4, False, False, False)
     assert "&lt;img src=//x.invalid/a&gt; [link](//x.invalid) | [bold]" in page
 
@@ -112,14 +112,14 @@ def test_results_are_merged_and_the_printed_command_runs(digits, demo, tmp_path)
     done = pipe("report", "digits", "other.json", "--format", "csv", cwd=tmp_path)
     runs = [line["run"] for line in csv.DictReader(io.StringIO(done.stdout))]
     assert runs == ["1"] * len(demo.json["rows"]) + ["2"] * 4
-    assert "different images" in done.stderr
+    assert "different test images" in done.stderr
     page = Path(pipe("report", "digits", "other.json", "--json", cwd=tmp_path).json["report"])
     assert (page, "Run 2: Ship onnx/fp32.onnx" in page.read_text("utf-8")) == (
         digits.path / "results/report.html",
         True,
     )
 
-    (tuned,) = (each for each in demo.json["rows"] if each["tuned"])
+    (tuned,) = (record for record in demo.json["rows"] if record["tuned"])
     command = (
         page.read_text("utf-8")
         .split("<pre>pipe bench ")[demo.json["rows"].index(tuned) + 1]
@@ -131,8 +131,8 @@ def test_results_are_merged_and_the_printed_command_runs(digits, demo, tmp_path)
 
 def test_the_pareto_front_and_the_axes():
     assert charts.pareto_front([(1, 9), (2, 9), (3, 5), (4, 7), (5, 1)]) == [(5, 1), (4, 7), (2, 9)]
-    assert [text for _, text in charts.Axis.over([80.9, 84.8]).ticks()] == ["81", "82", "83", "84", "85"]
-    assert [text for _, text in charts.Axis.over([900, 52_000], is_log=True).ticks()] == [
+    assert [text for _, text in charts.ChartAxis.over([80.9, 84.8]).ticks()] == ["81", "82", "83", "84", "85"]
+    assert [text for _, text in charts.ChartAxis.over([900, 52_000], is_log=True).ticks()] == [
         "1,000",
         "2,000",
         "5,000",

@@ -16,7 +16,7 @@ def draws(images, both, lost, gained):
     counts = np.random.default_rng(0).multinomial(
         images, [both, lost, gained, 1 - both - lost - gained], DRAWS
     )
-    return [PairedCounts(images, *each[:3]) for each in counts.tolist()]
+    return [PairedCounts(images, *cells[:3]) for cells in counts.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -33,13 +33,14 @@ def draws(images, both, lost, gained):
 )
 def test_the_interval_covers_the_true_difference(images, lost, gained):
     interval = functools.cache(PairedCounts.interval)
-    found = [
-        interval(PairedCounts(images, 0, each.lost, each.gained)) for each in draws(images, 0.7, lost, gained)
+    intervals = [
+        interval(PairedCounts(images, 0, pairs.lost, pairs.gained))
+        for pairs in draws(images, 0.7, lost, gained)
     ]
-    covered = np.mean([low <= gained - lost <= high for low, high in found])
+    covered = np.mean([low <= gained - lost <= high for low, high in intervals])
     assert covered >= 0.94
     assert covered <= 0.965 or images * lost < 5  # where events are few, no interval can be exact
-    assert all(low < high for low, high in found)
+    assert all(low < high for low, high in intervals)
 
 
 def test_the_interval_with_no_disagreement_is_wilsons():
@@ -59,7 +60,7 @@ def test_mcnemar_agrees_with_scipy(lost, gained):
 )
 def test_on_the_budget_itself_each_wrong_verdict_has_its_five_percent(images, gained):
     lost = 0.008 + gained  # of a reference that is right on 80%
-    verdicts = [each.verdict(0.99) for each in draws(images, 0.8 - lost, lost, gained)]
+    verdicts = [pairs.verdict(0.99) for pairs in draws(images, 0.8 - lost, lost, gained)]
     assert max(verdicts.count("kept"), verdicts.count("lost")) / DRAWS <= 0.063
     assert images < 10_000 or min(verdicts.count("kept"), verdicts.count("lost")) / DRAWS >= 0.037
 
@@ -90,9 +91,9 @@ def test_the_images_that_would_decide():
     assert PairedCounts(1000, 990, 10, 0).images_to_decide(0.99) is None
 
 
-@pytest.mark.parametrize(("classes", "each"), [(10, 1000), (100, 100), (1000, 50)])
-def test_a_ruined_class_is_found_and_chance_ruins_none(classes, each):
-    random, targets = np.random.default_rng(0), np.repeat(np.arange(classes), each)
+@pytest.mark.parametrize(("classes", "per_class"), [(10, 1000), (100, 100), (1000, 50)])
+def test_a_ruined_class_is_found_and_chance_ruins_none(classes, per_class):
+    random, targets = np.random.default_rng(0), np.repeat(np.arange(classes), per_class)
     alarms = 0
     for _ in range(40):
         kind = random.choice(4, len(targets), p=[0.76, 0.028, 0.02, 0.192])  # every class is on the budget

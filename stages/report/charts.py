@@ -1,176 +1,251 @@
-"""Where things go on a chart, in percent of its box, so that its text keeps its size at any width."""
+"""The geometry of the report's charts, in percent of each chart's box, so that text keeps its size."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Final, NamedTuple
 
 from pipeline import formatting
-from stages.report.tables import Entry
+from pipeline.results.records import Row
+from stages.report.tables import NumberedRow
 
-_MOST_TICKS = 6
+_MAX_TICKS = 6
 _MARGIN = 0.07
-_BADGE = (5, 9)  # across and up
-_MOST_EPOCHS = 120
+_MIN_LOG_SPAN = 0.4
+_BADGE_WIDTH = 5
+_BADGE_HEIGHT = 9
+_MAX_EPOCHS = 120
+_MAX_PERCENT = 100.001  # allows for rounding in a tick's value
+_GOLDEN_RATIO = 0.618
+_PERCENTILES: Final = ("p50", "p90", "p99")
+
+Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     low: float
     high: float
     is_log: bool = False
+    """If so, `low` and `high` are powers of ten."""
 
     @classmethod
-    def over(cls, values: Iterable[float], *, is_log: bool = False, least_span: float = 0.01) -> "Axis":
-        seen = [math.log10(max(value, 1e-9)) if is_log else value for value in values]
-        middle, span = (max(seen) + min(seen)) / 2, max(max(seen) - min(seen), 0.4 if is_log else least_span)
+    def over(cls, values: Iterable[float], *, is_log: bool = False, min_span: float = 0.01) -> "ChartAxis":
+        """Return an axis that holds these values, with a margin at each end."""
+        scaled = [_log10(value) if is_log else value for value in values]
+        middle = (max(scaled) + min(scaled)) / 2
+        span = max(max(scaled) - min(scaled), _MIN_LOG_SPAN if is_log else min_span)
         return cls(middle - span * (0.5 + _MARGIN), middle + span * (0.5 + _MARGIN), is_log)
 
-    def at(self, value: float) -> float:
-        value = math.log10(max(value, 1e-9)) if self.is_log else value
-        return round(100 * (value - self.low) / (self.high - self.low), 2)
+    def position(self, value: float) -> float:
+        """Return how far along the axis a value lies, in percent."""
+        scaled = _log10(value) if self.is_log else value
+        return round(100 * (scaled - self.low) / (self.high - self.low), 2)
 
-    def ticks(self, most: float = math.inf) -> list[tuple[float, str]]:
+    def ticks(self, max_value: float = math.inf) -> list[tuple[float, str]]:
+        """Return the position and text of each tick, at the finest spacing that gives few enough."""
+        visible: list[float] = []
+        for values in self._tick_spacings():
+            visible = [value for value in values if 0 <= self.position(value) <= 100 and value <= max_value]
+            if len(visible) <= _MAX_TICKS:
+                break
+        return [(self.position(value), _tick_text(value)) for value in visible]
+
+    def _tick_spacings(self) -> list[list[float]]:
+        """Return lists of round values, the finest first."""
         if self.is_log:
             powers = range(math.floor(self.low), math.ceil(self.high) + 1)
-            choices = [
-                [d * 10.0**p for p in powers for d in digits]
+            return [
+                [digit * 10.0**power for power in powers for digit in digits]
                 for digits in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,))
             ]
-        else:
-            unit = 10.0 ** math.floor(math.log10((self.high - self.low) / _MOST_TICKS))
-            steps = (unit * digit for digit in (1, 2, 5, 10))
-            choices = [
-                [step * n for n in range(math.ceil(self.low / step), int(self.high // step) + 1)]
-                for step in steps
-            ]
-        inside = [
-            [value for value in values if 0 <= self.at(value) <= 100 and value <= most] for values in choices
-        ]
-        picked = next((values for values in inside if len(values) <= _MOST_TICKS), inside[-1])
+        unit = 10.0 ** math.floor(math.log10((self.high - self.low) / _MAX_TICKS))
         return [
-            (self.at(value), f"{value / 1000:,.6g}k" if value >= 1e4 else f"{value:,.6g}") for value in picked
+            [step * multiple for multiple in range(math.ceil(self.low / step), int(self.high // step) + 1)]
+            for step in (unit, 2 * unit, 5 * unit, 10 * unit)
         ]
 
 
-def _segments(points: Sequence[tuple[float, float]]) -> list[tuple[float, ...]]:
-    return [(*start, *end) for start, end in pairwise(points)]
+class _Estimate(NamedTuple):
+    value: float
+    interval: list[float]
+    """Its two ends, or empty if it has none."""
+
+    @property
+    def extent(self) -> list[float]:
+        return [self.value, *self.interval]
 
 
-def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Those that no other beats in both, from the highest first coordinate down."""
-    front: list[tuple[float, float]] = []
+@dataclass
+class _Marker:
+    entry: NumberedRow
+    x: list[float]
+    """The position of the point, and then of the ends of its whisker."""
+    y: list[float]
+    badge_y: float
+    is_on_front: bool
+
+
+def pareto_front(points: Sequence[Point]) -> list[Point]:
+    """Return the points that no other beats in both coordinates, from the highest first coordinate down."""
+    front: list[Point] = []
     for point in sorted(points, reverse=True):
         if not front or point[1] > front[-1][1]:
             front.append(point)
     return front
 
 
-def accuracy_against_speed(shown: list[Entry]) -> dict[str, Any] | None:
-    """Each interval is that of the difference from the reference, drawn about the row's own figure."""
-    shown = [each for each in shown if each.row.images_per_s]
-    measure = "top1" if all(each.row.top1 is not None for each in shown) else "agreement"
-    if not (shown := [each for each in shown if getattr(each.row, measure) is not None]):
+def accuracy_against_speed(entries: list[NumberedRow]) -> dict[str, Any] | None:
+    """Return the scatter plot. Without labels it shows agreement with the reference in place of top-1."""
+    entries = [entry for entry in entries if entry.row.images_per_s]
+    has_top1 = all(entry.row.top1 is not None for entry in entries)
+    if not has_top1:
+        entries = [entry for entry in entries if entry.row.agreement is not None]
+    if not entries:
         return None
-    xs, ys = [], []
-    for row in (each.row for each in shown):
-        speed, value, compared = row.images_per_s or 0, 100 * getattr(row, measure), row.comparison or {}
-        ratios = (row.speedup or {}).get("interval") or ()
-        xs.append([speed, *(speed * each / (row.speedup or {})["ratio"] for each in ratios)])
-        ends = compared.get("interval") or () if measure == "top1" else ()
-        ys.append([value, *(min(max(value + 100 * (end - compared["top1_change"]), 0), 100) for end in ends)])
-    result = shown[0].result
+    speeds = [_speed(entry.row) for entry in entries]
+    accuracies = [_accuracy(entry.row, has_top1) for entry in entries]
+    points = list(zip(entries, speeds, accuracies, strict=True))
+
+    result = entries[0].result
     reference = result.row(result.reference)
-    floor = (
-        [100 * result.keep_accuracy * reference.top1]
-        if reference and reference.top1 and measure == "top1"
-        else []
+    budget = (
+        100 * result.keep_accuracy * reference.top1 if has_top1 and reference and reference.top1 else None
     )
-    across = Axis.over((value for each in xs for value in each), is_log=True)
-    up = Axis.over([*(value for each in ys for value in each), *floor], least_span=1)
-    fit = [(x[0], y[0]) for each, x, y in zip(shown, xs, ys, strict=True) if each.row.verdict != "lost"]
-    front = pareto_front(fit)
-    marks: list[dict[str, Any]] = []
-    for each, x, y in zip(shown, xs, ys, strict=True):
-        at_x, at_y = list(map(across.at, x)), list(map(up.at, y))
-        # A number that would cover another moves up its own whisker.
-        height = at_y[0]
-        while any(
-            abs(m["x"][0] - at_x[0]) < _BADGE[0] and abs(m["height"] - height) < _BADGE[1] for m in marks
-        ):
-            height += _BADGE[1] / 4
-        marks.append(
-            {"entry": each, "x": at_x, "y": at_y, "height": height, "is_on_front": (x[0], y[0]) in front}
-        )
+    y_values = [value for accuracy in accuracies for value in accuracy.extent]
+    if budget is not None:
+        y_values.append(budget)
+    x_axis = ChartAxis.over((value for speed in speeds for value in speed.extent), is_log=True)
+    y_axis = ChartAxis.over(y_values, min_span=1)
+
+    front = pareto_front(
+        [(speed.value, accuracy.value) for entry, speed, accuracy in points if entry.row.verdict != "lost"]
+    )
+    markers: list[_Marker] = []
+    for entry, speed, accuracy in points:
+        x = [x_axis.position(value) for value in speed.extent]
+        y = [y_axis.position(value) for value in accuracy.extent]
+        is_on_front = (speed.value, accuracy.value) in front
+        markers.append(_Marker(entry, x, y, _free_badge_y(x[0], y[0], markers), is_on_front))
     return {
-        "x_title": "images per second, engine alone",
-        "y_title": "top-1, %" if measure == "top1" else "labels equal to the reference's, %",
-        "x_ticks": across.ticks(),
-        "y_ticks": up.ticks(most=100.001),
-        "floor": up.at(floor[0]) if floor else None,
-        "lines": [("front", _segments([(across.at(x), up.at(y)) for x, y in front]))],
-        "marks": marks,
+        "x_title": "engine img/s",
+        "y_title": "top-1, %" if has_top1 else "agreement with the reference, %",
+        "x_ticks": x_axis.ticks(),
+        "y_ticks": y_axis.ticks(max_value=_MAX_PERCENT),
+        "floor": None if budget is None else y_axis.position(budget),
+        "lines": [("front", _segments(front, x_axis, y_axis))],
+        "marks": markers,
     }
 
 
-def latencies(shown: list[Entry]) -> dict[str, Any] | None:
-    timed = [(each, each.row.latency_samples_ms, each.row.latency_ms) for each in shown]
-    whole = [(each, samples, marks) for each, samples, marks in timed if samples and marks]
-    if not whole:
+def latencies(entries: list[NumberedRow]) -> dict[str, Any] | None:
+    """Return a strip of dots for each timed row, on a shared axis of milliseconds."""
+    all_samples = [sample for entry in entries for sample in entry.row.latency_samples_ms or ()]
+    if not all_samples:
         return None
-    axis = Axis.over((value for _, samples, _ in whole for value in samples), is_log=True)
-    strips = [
-        {
-            "entry": each,
-            # Spread by the golden ratio, so that equal times do not hide one another.
-            "dots": [(axis.at(value), round(20 + 60 * (n * 0.618 % 1))) for n, value in enumerate(samples)],
-            "median": axis.at(marks["p50"]),
-            "text": ", ".join(f"{name} {formatting.figure(value)}" for name, value in marks.items()),
-        }
-        for each, samples, marks in whole
-    ]
+    axis = ChartAxis.over(all_samples, is_log=True)
+    strips = []
+    for entry in entries:
+        samples = entry.row.latency_samples_ms
+        latency = entry.row.latency_ms
+        if not samples or not latency:
+            continue
+        # The dots are spread vertically, so that equal times do not hide one another.
+        heights = [round(20 + 60 * (index * _GOLDEN_RATIO % 1)) for index in range(len(samples))]
+        dots = list(zip(map(axis.position, samples), heights, strict=True))
+        text = ", ".join(f"{name} {formatting.figure(latency[name])}" for name in _PERCENTILES)
+        strips.append({"entry": entry, "dots": dots, "median": axis.position(latency["p50"]), "text": text})
     return {"ticks": axis.ticks(), "strips": strips}
 
 
-def throughput_by_batch(shown: list[Entry]) -> list[dict[str, Any]]:
-    timed = [each for each in shown if each.row.images_per_s]
-    most = max((each.row.images_per_s or 0 for each in timed), default=1)
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for each in sorted(timed, key=lambda each: each.row.batch_size):
-        bar = {"entry": each, "width": round(100 * (each.row.images_per_s or 0) / most, 2)}
-        groups.setdefault(each.row.name, []).append(bar)
+def throughput_by_batch(entries: list[NumberedRow]) -> list[dict[str, Any]]:
+    """Return a group of bars for each engine, precision and device, with a bar for each batch size."""
+    highest = max((entry.row.images_per_s or 0 for entry in entries), default=0)
+    groups = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: entry.row.batch_size):
+        if entry.row.images_per_s:
+            width = round(100 * entry.row.images_per_s / highest, 2)
+            groups[entry.row.name].append({"entry": entry, "width": width})
     return [{"name": name, "bars": bars} for name, bars in groups.items()]
 
 
-def time_shares(shown: list[Entry]) -> list[dict[str, Any]]:
-    found = []
-    for each in (each for each in shown if each.row.fed_images_per_s and each.row.images_per_s):
-        total = 1000 / (each.row.fed_images_per_s or 1)
-        engine = min((each.row.fed_images_per_s or 0) / (each.row.images_per_s or 1), 1)
-        waiting = min(each.row.feed_wait_share or 0, 1 - engine)
+def time_shares(entries: list[NumberedRow]) -> list[dict[str, Any]]:
+    """Split each row's end-to-end time into the engine's, the wait for the feed, and the rest."""
+    bars = []
+    for entry in entries:
+        row = entry.row
+        if not row.fed_images_per_s or not row.images_per_s:
+            continue
+        engine = min(row.fed_images_per_s / row.images_per_s, 1)
+        waiting = min(row.feed_wait_share or 0, 1 - engine)
         shares = [round(100 * share, 1) for share in (engine, waiting, 1 - engine - waiting)]
-        found.append({"entry": each, "ms": formatting.figure(total), "shares": shares})
-    return found
+        bars.append({"entry": entry, "ms": formatting.figure(1000 / row.fed_images_per_s), "shares": shares})
+    return bars
 
 
-def curves(history: list[dict[str, Any]], measure: str) -> dict[str, Any]:
-    epochs, scale = (
-        [*history[: -1 : math.ceil(len(history) / _MOST_EPOCHS)], history[-1]],
-        100 if measure == "top1" else 1,
-    )
+def curves(history: list[dict[str, Any]], metric: str) -> dict[str, Any]:
+    """Return the training and validation curves of "loss" or "top1"."""
+    is_top1 = metric == "top1"
+    scale = 100 if is_top1 else 1
+    stride = math.ceil(len(history) / _MAX_EPOCHS)
+    epochs = [*history[:-1:stride], history[-1]]
+    if len(epochs) == 1:  # a line needs two ends
+        epochs.append(epochs[0])
     series = {
-        kind: [(e["epoch"], scale * e[f"{kind}_{measure}"]) for e in epochs] for kind in ("train", "val")
+        split: [(epoch["epoch"], scale * epoch[f"{split}_{metric}"]) for epoch in epochs]
+        for split in ("train", "val")
     }
-    across = Axis.over((each["epoch"] for each in epochs), least_span=5)
-    up = Axis.over((value for points in series.values() for _, value in points), least_span=0.01 * scale)
-    placed = {kind: [(across.at(x), up.at(y)) for x, y in points] for kind, points in series.items()}
+    x_axis = ChartAxis.over((epoch["epoch"] for epoch in epochs), min_span=5)
+    y_axis = ChartAxis.over(
+        (value for points in series.values() for _, value in points), min_span=0.01 * scale
+    )
     return {
         "x_title": "epoch",
-        "y_title": "top-1, %" if measure == "top1" else "loss",
-        "x_ticks": [tick for tick in across.ticks() if not tick[1].startswith("-")],
-        "y_ticks": up.ticks(most=100.001 if measure == "top1" else math.inf),
-        "lines": [
-            (kind, _segments(points * (2 if len(points) == 1 else 1))) for kind, points in placed.items()
-        ],
+        "y_title": "top-1, %" if is_top1 else "loss",
+        "x_ticks": [(position, text) for position, text in x_axis.ticks() if not text.startswith("-")],
+        "y_ticks": y_axis.ticks(max_value=_MAX_PERCENT if is_top1 else math.inf),
+        "lines": [(split, _segments(points, x_axis, y_axis)) for split, points in series.items()],
     }
+
+
+def _speed(row: Row) -> _Estimate:
+    """Return the engine's rate, with the speed-up's interval scaled to it."""
+    rate = row.images_per_s or 0
+    if not row.speedup:
+        return _Estimate(rate, [])
+    return _Estimate(rate, [rate * end / row.speedup["ratio"] for end in row.speedup["interval"] or ()])
+
+
+def _accuracy(row: Row, has_top1: bool) -> _Estimate:
+    """Return a percentage, with the interval of its difference from the reference drawn around it."""
+    if not has_top1:
+        return _Estimate(100 * (row.agreement or 0), [])
+    top1 = 100 * (row.top1 or 0)
+    if not row.comparison:
+        return _Estimate(top1, [])
+    change = row.comparison["top1_change"] or 0
+    ends = [top1 + 100 * (end - change) for end in row.comparison["interval"] or ()]
+    return _Estimate(top1, [min(max(end, 0), 100) for end in ends])
+
+
+def _free_badge_y(x: float, y: float, markers: list[_Marker]) -> float:
+    """Move a row's number up its whisker until it covers no other."""
+    neighbors = [marker for marker in markers if abs(marker.x[0] - x) < _BADGE_WIDTH]
+    while any(abs(marker.badge_y - y) < _BADGE_HEIGHT for marker in neighbors):
+        y += _BADGE_HEIGHT / 4
+    return y
+
+
+def _segments(points: Sequence[Point], x_axis: ChartAxis, y_axis: ChartAxis) -> list[tuple[float, ...]]:
+    positions = [(x_axis.position(x), y_axis.position(y)) for x, y in points]
+    return [(*start, *end) for start, end in pairwise(positions)]
+
+
+def _log10(value: float) -> float:
+    return math.log10(max(value, 1e-9))
+
+
+def _tick_text(value: float) -> str:
+    return f"{value / 1000:,.6g}k" if value >= 1e4 else f"{value:,.6g}"

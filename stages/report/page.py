@@ -13,12 +13,13 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import ALL_SPLIT
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.results import result_files
+from pipeline.results.columns import VERDICT_WORDS
 from pipeline.results.records import Result, Row
 from pipeline.results.result_files import Stored
 from stages.report import charts, classes, tables
 
 
-def render(found: Sequence[Stored]) -> str:
+def render(stored: Sequence[Stored]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -27,64 +28,76 @@ def render(found: Sequence[Stored]) -> str:
         finalize=lambda value: value if isinstance(value, Markup) else formatting.printable(value),
     )
     templates.filters["figure"] = formatting.figure
-    results = [each.result for each in found]
-    every = tables.entries(results)
-    ran = [each for each in every if each.row.status == "ok"]
-    history = _history(found[0])
+    templates.globals["verdict_words"] = VERDICT_WORDS
+    results = [saved.result for saved in stored]
+    entries = tables.number_rows(results)
+    ran = [entry for entry in entries if entry.row.status == "ok"]
+    history = _training_history(stored[0])
     return templates.get_template("report.html").render(
         title=PureWindowsPath(results[0].bundle).name,
-        verdicts=tables.verdicts(results),
+        recommendations=tables.recommendations(results),
         ran=ran,
-        others=[each for each in every if each.row.status != "ok"],
-        columns=tables.columns_for(ran),
+        did_not_run=[entry for entry in entries if entry.row.status != "ok"],
+        columns=tables.columns_for(results),
         scatter=charts.accuracy_against_speed(ran),
         latencies=charts.latencies(ran),
         batches=charts.throughput_by_batch(ran),
         shares=charts.time_shares(ran),
-        curves=[charts.curves(history, measure) for measure in ("loss", "top1")] if history else [],
-        runs=[_run(result, every) for result in results],
+        curves=[charts.curves(history, metric) for metric in ("loss", "top1")] if history else [],
+        runs=[_run_details(result, entries) for result in results],
     )
 
 
-def _history(stored: Stored) -> list[dict[str, Any]]:
-    """Only while the bundle still has the weights that were measured, or a file made from them."""
+def _training_history(stored: Stored) -> list[dict[str, Any]]:
+    """Return the bundle's epochs, unless its weights have changed since the result was measured."""
+    bundle = stored.bundle
     path = Path(stored.result.bundle)
-    bundle = stored.bundle or (Bundle(path) if workspace.is_bundle(path) else None)
+    if bundle is None and workspace.is_bundle(path):
+        bundle = Bundle(path)
     if bundle is None or not bundle.manifest.training:
         return []
-    is_same = any(result_files.is_current(bundle, row) for row in stored.result.rows)
-    return list(bundle.manifest.training["history"]) if is_same else []
+    is_same_model = any(result_files.is_current(bundle, row) for row in stored.result.rows)
+    return list(bundle.manifest.training["history"]) if is_same_model else []
 
 
-def _run(result: Result, every: list[tables.Entry]) -> dict[str, Any]:
-    row = classes.subject(result)
+def _run_details(result: Result, entries: list[tables.NumberedRow]) -> dict[str, Any]:
     versions = {"Python": result.environment.get("python"), **result.environment.get("versions", {})}
-    return {
+    details: dict[str, Any] = {
         "result": result,
-        "subject": next((each for each in every if each.row is row), None),
-        "recalls": row and classes.recalls(result, row),
-        "confusions": row and classes.confusions(result, row),
-        "changed": row and classes.changed_images(result, row),
         "versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
-        "commands": list(dict.fromkeys(command(result, each) for each in result.ran)),
+        "commands": list(dict.fromkeys(command(result, row) for row in result.ran)),
     }
+    row = classes.row_to_detail(result)
+    if row:
+        details["subject"] = next(entry for entry in entries if entry.row is row)
+        details["recalls"] = classes.recalls(result, row)
+        details["confusions"] = classes.confusions(result, row)
+        details["changed"] = classes.changed_images(result, row)
+    return details
 
 
 def command(result: Result, row: Row) -> str:
-    """What measures this row again."""
-    data, config = result.data, row.config
+    """Return the command that measures this row again."""
+    data = result.data
     flags = {
         "--data": data["source"],
         "--split": data["split"] if data["split"] != ALL_SPLIT else None,
         "--limit": data.get("limit"),
         "--keep-accuracy": result.keep_accuracy,
-        **{f"--{name}": getattr(row, name) for name in ("engine", "device", "precision", "feed")},
+        "--engine": row.engine,
+        "--device": row.device,
+        "--precision": row.precision,
+        "--feed": row.feed,
         "--batch-size": row.batch_size,
-        "--threads": config.threads,
-        "--streams": config.streams if config.streams != 1 else None,
-        "--input-type": config.input_type if config.input_type != FLOAT32 else None,
-        "--cuda-graphs": None if config.cuda_graphs else "off",
+        "--threads": row.threads,
+        "--streams": row.streams if row.streams != 1 else None,
+        "--input-type": row.input_type if row.input_type != FLOAT32 else None,
+        "--cuda-graphs": None if row.cuda_graphs else "off",
     }
-    words = [word for pair in flags.items() if pair[1] is not None for word in pair]
-    words += ["--skip-bad"] * bool(data.get("unreadable"))
-    return formatting.command("pipe", "eval" if result.command == "eval" else "bench", result.bundle, *words)
+    words: list[object] = ["pipe", "eval" if result.command == "eval" else "bench", result.bundle]
+    for flag, value in flags.items():
+        if value is not None:
+            words += [flag, value]
+    if data.get("unreadable"):
+        words.append("--skip-bad")
+    return formatting.command(*words)

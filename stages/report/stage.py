@@ -13,32 +13,35 @@ HTML, MARKDOWN, CSV = FORMATS = ("html", "md", "csv")
 
 
 def format_for(name: str | None, save: Path | None) -> str:
+    """Return the format that --format names, or else the one that --save's suffix implies, or else HTML."""
+    if name:
+        require_choice("--format", name.lower(), FORMATS)
+        return name.lower()
     suffix = save.suffix.lower().removeprefix(".") if save else ""
-    chosen = name.lower() if name else suffix if suffix in FORMATS else HTML
-    require_choice("--format", chosen, FORMATS)
-    return chosen
+    return suffix if suffix in FORMATS else HTML
 
 
-def render(found: Sequence[Stored], layout: str = HTML) -> str:
-    results = [each.result for each in found]
+def render(stored: Sequence[Stored], layout: str = HTML) -> str:
+    results = [saved.result for saved in stored]
     if len({result.data["fingerprint"] for result in results}) > 1:
-        events.warn("These results were scored on different images, so their accuracies cannot be compared.")
+        events.warn("These results have different test images, so their accuracies cannot be compared.")
     if layout == HTML:
         from stages.report import page
 
-        return page.render(found)
+        return page.render(stored)
     return tables.markdown(results) if layout == MARKDOWN else tables.comma_separated(results)
 
 
-def write(found: Sequence[Stored], layout: str = HTML, save: Path | None = None) -> Path:
-    """With no `save`, a page goes into the first result's bundle, or else beside that result."""
-    text, bundle = render(found, layout), found[0].bundle
+def write(stored: Sequence[Stored], layout: str = HTML, save: Path | None = None) -> Path:
+    """Write the report. With no `save` it goes into the first result's bundle, or else beside that result."""
+    text = render(stored, layout)
+    bundle = stored[0].bundle
     if save is None and bundle:
         with bundle.writing(REPORT, Provenance()) as (temporary, _):
             temporary.write_text(text, encoding="utf-8")
         return bundle.path / REPORT
-    save = save or found[0].path.with_suffix(f".{layout}")
-    if any(save.exists() and save.samefile(each.path) for each in found):
+    save = save or stored[0].path.with_suffix(f".{layout}")
+    if any(save.exists() and save.samefile(saved.path) for saved in stored):
         raise BadInput(f"{save} is one of the results. Give --save another name.")
     files.write_bytes(save, text.encode())
     return save

@@ -1,160 +1,197 @@
-"""The rows of one or more results, numbered alike everywhere in a report; and as Markdown and CSV."""
+"""The rows of one or more results, with the numbers that a report gives them, and as Markdown and CSV."""
 
 import csv
 import io
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline import formatting
-from pipeline.results import cells, recommendation
+from pipeline.results import columns, recommendation
+from pipeline.results.columns import VERDICT_WORDS, Column
+from pipeline.results.recommendation import Paragraph
 from pipeline.results.records import Result, Row
 from pipeline.system import environment
 
+_CSV_FIELDS = (
+    "id",
+    "engine",
+    "device",
+    "precision",
+    "batch_size",
+    "feed",
+    "tuned",
+    "status",
+    "reason",
+    "hardware",
+    "images",
+    "verdict",
+    "verdict_reason",
+    "top1",
+    "top5",
+    "balanced_top1",
+    "loss",
+    "agreement",
+    "images_per_s",
+    "fed_images_per_s",
+    "peak_memory_mb",
+)
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|&~@#$!]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=\w|//)|(?<=www)\.")
+
 
 @dataclass(frozen=True)
-class Entry:
+class NumberedRow:
     number: int
     run: int | None
-    """Which result it is from, where there are several."""
+    """The number of its result, if the report has several."""
     result: Result
     row: Row
-    place: str | None
 
     @property
     def name(self) -> str:
-        return self.row.id + " (tuned)" * self.row.tuned + f" (run {self.run})" * bool(self.run)
+        name = f"{self.row.id} (tuned)" if self.row.tuned else self.row.id
+        return f"{name} (run {self.run})" if self.run else name
 
 
-def entries(results: list[Result]) -> list[Entry]:
-    found: list[Entry] = []
+def number_rows(results: list[Result]) -> list[NumberedRow]:
+    entries: list[NumberedRow] = []
     for run, result in enumerate(results, start=1):
-        for row, place in zip(result.rows, cells.places(result.rows), strict=True):
-            found.append(Entry(len(found) + 1, run if len(results) > 1 else None, result, row, place))
-    return found
+        for row in result.rows:
+            entries.append(NumberedRow(len(entries) + 1, run if len(results) > 1 else None, result, row))
+    return entries
 
 
-def verdicts(results: list[Result]) -> list[str]:
-    """What to ship. Of several runs on the same images and machine, the best of all comes first."""
-    own = [(result.ship or {}).get("sentence") or _untimed(result) for result in results]
+def columns_for(results: list[Result]) -> list[Column]:
+    """Return the columns of figures in which some row of these results has a value."""
+    candidates = [
+        columns.TOP1,
+        columns.TOP1_CHANGE,
+        columns.MCNEMAR_P,
+        columns.LABELS_CHANGED,
+        columns.P50,
+        columns.ENGINE_RATE,
+        columns.SPEEDUP_WITH_INTERVAL,
+        columns.speed_rank(*(result.rows for result in results)),
+        columns.END_TO_END_RATE,
+        columns.FILE_SIZE,
+    ]
+    return columns.filled(candidates, [row for result in results for row in result.ran])
+
+
+def recommendations(results: list[Result]) -> list[Paragraph]:
+    """Return each run's recommendation. If the runs are comparable, the best row of all comes first."""
     if len(results) == 1:
-        return own
-    lines = [f"Run {run}: {sentence}" for run, sentence in enumerate(own, start=1)]
-    alike = {(result.data["fingerprint"], str(environment.machine(result.environment))) for result in results}
-    fit = [e for e in entries(results) if e.row.images_per_s and recommendation.may_ship(e.result, e.row)]
-    if len(alike) > 1 or not fit:
-        return lines
-    kind = recommendation.throughput_of([each.row for each in fit])
-    best = max(fit, key=lambda each: getattr(each.row, kind))
+        return _recommendation(results[0])
+    paragraphs = _best_of_all(results)
+    for run, result in enumerate(results, start=1):
+        for headline, details in _recommendation(result):
+            paragraphs.append(Paragraph(f"Run {run}: {headline}", details))
+    return paragraphs
+
+
+def _recommendation(result: Result) -> list[Paragraph]:
+    paragraphs = recommendation.describe(result)
+    if paragraphs:
+        return paragraphs
+    counts = Counter(row.verdict for row in result.ran)
+    verdicts = ", ".join(f"{counts[name]} {word}" for name, word in VERDICT_WORDS.items() if counts[name])
+    accuracy = f"Accuracy: {verdicts or 'no reference ran'}."
+    return [Paragraph("Nothing was timed, so no file is recommended.", (accuracy,))]
+
+
+def _best_of_all(results: list[Result]) -> list[Paragraph]:
+    """Name the row with the most throughput, if all the runs had the same images and machine."""
+    conditions = {
+        (result.data["fingerprint"], str(environment.machine(dict(result.environment)))) for result in results
+    }
+    candidates = [
+        entry
+        for entry in number_rows(results)
+        if entry.row.images_per_s and recommendation.may_ship(entry.result, entry.row)
+    ]
+    if len(conditions) > 1 or not candidates:
+        return []
+    rate = recommendation.throughput_of([entry.row for entry in candidates])
+    best = max(candidates, key=lambda entry: getattr(entry.row, rate))
+    throughput = formatting.figure(getattr(best.row, rate))
+    accuracy = "confirmed" if best.row.verdict == "kept" else "not confirmed"
     return [
-        f"Of all the runs, {best.name} has the most throughput: "
-        f"{formatting.figure(getattr(best.row, kind))} images/s, with its accuracy {best.row.verdict}. "
-        "Runs take no turns with one another, so a small lead may be noise.",
-        *lines,
+        Paragraph(
+            f"Of all the runs, {best.name} has the most throughput.",
+            (
+                f"It runs at {throughput} img/s, and its accuracy is {accuracy}.",
+                "Separate runs are not interleaved, so a small lead may be noise.",
+            ),
+        )
     ]
-
-
-def _untimed(result: Result) -> str:
-    counts = [
-        (sum(row.verdict == name for row in result.ran), name) for name in ("kept", "undecided", "lost")
-    ]
-    judged = ", ".join(f"{count} {name}" for count, name in counts if count)
-    return f"Nothing was timed, so no file is named to ship. Accuracy: {judged or 'no reference ran'}."
-
-
-COLUMNS: dict[str, Callable[[Entry], str | None]] = {
-    "top-1": lambda each: formatting.percent(each.row.top1),
-    "change, points": lambda each: cells.top1_change(each.row),
-    "McNemar p": lambda each: cells.p_value(each.row),
-    "labels changed": lambda each: (
-        f"{each.row.comparison['labels_changed']:,}" if each.row.comparison else None
-    ),
-    "p50 ms": lambda each: formatting.figure((each.row.latency_ms or {}).get("p50")),
-    "engine img/s": lambda each: formatting.figure(each.row.images_per_s),
-    "speed-up": lambda each: formatting.times(each.row.speedup),
-    "rank": lambda each: each.place,
-    "fed img/s": lambda each: formatting.figure(each.row.fed_images_per_s),
-    "file": lambda each: formatting.size(each.row.artifact["bytes"]) if each.row.artifact else None,
-}
-
-
-def columns_for(shown: list[Entry]) -> dict[str, Callable[[Entry], str | None]]:
-    return {header: value for header, value in COLUMNS.items() if any(map(value, shown))}
 
 
 def markdown(results: list[Result]) -> str:
-    return "\n\n".join([*map(escaped, verdicts(results)), markdown_table(results)]) + "\n"
+    paragraphs = [escaped(str(paragraph)) for paragraph in recommendations(results)]
+    return "\n\n".join([*paragraphs, markdown_table(results)]) + "\n"
 
 
 def markdown_table(results: list[Result]) -> str:
-    """With the reason for each row that is not kept."""
-    every = entries(results)
-    ran = [each for each in every if each.row.status == "ok"]
-    columns = columns_for(ran)
-    table = [["row", "verdict", *columns], ["---", "---", *["---:"] * len(columns)]]
-    for each in ran:
-        figures = (escaped(value(each) or "") for value in columns.values())
-        table.append([escaped(each.name), escaped(each.row.verdict or ""), *figures])
-    remarks = [
-        f"- {escaped(f'{each.name} is {each.row.verdict or each.row.status}. {reason}')}"
-        for each in every
-        if each.row.verdict != "kept" and (reason := each.row.reason or each.row.verdict_reason)
+    """Return the table, followed by the reason for each row that did not run or is not `kept`."""
+    figures = columns_for(results)
+    lines = [
+        ["row", "verdict", *(column.title for column in figures)],
+        ["---", "---", *("---:" for _ in figures)],
     ]
-    blocks = "\n".join(f"| {' | '.join(line)} |" for line in table), "\n".join(remarks)
-    return "\n\n".join(filter(None, blocks))
+    remarks = []
+    for entry in number_rows(results):
+        row = entry.row
+        if row.status == "ok":
+            cells = [entry.name, *(column.cell(row) or "" for column in (columns.VERDICT, *figures))]
+            lines.append([escaped(cell) for cell in cells])
+        reason = row.reason or row.verdict_reason
+        if reason and row.verdict != "kept":
+            state = "" if row.verdict == "undecided" else f" ({row.verdict or row.status})"
+            remarks.append("- " + escaped(f"{entry.name}{state}: {reason}"))
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n".join([table, "", *remarks]) if remarks else table
 
 
 def escaped(text: str) -> str:
-    """Entities, since a backslash does not stop a forge from making links and mentions."""
-    risky = r"[\\`*<>|&~@#$!]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=\w|//)|(?<=www)\."
-    return re.sub(risky, lambda found: f"&#{ord(found[0])};", formatting.printable(text))
-
-
-_PLAIN_FIELDS = (
-    *(
-        "id",
-        "engine",
-        "device",
-        "precision",
-        "batch_size",
-        "feed",
-        "tuned",
-        "status",
-        "reason",
-        "hardware",
-        "images",
-    ),
-    *("verdict", "verdict_reason", "top1", "top5", "balanced_top1", "loss", "agreement"),
-    *("images_per_s", "fed_images_per_s", "peak_memory_mb"),
-)
+    """Escape Markdown with HTML entities, since backslashes do not stop GitHub making links and mentions."""
+    return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", formatting.printable(text))
 
 
 def comma_separated(results: list[Result]) -> str:
-    """In the JSON's units, with nothing rounded."""
+    """Return the rows as CSV, in the JSON's units and with nothing rounded."""
     text = io.StringIO()
-    records = list(map(_record, entries(results)))
-    table = csv.DictWriter(text, records[0] if records else _PLAIN_FIELDS, lineterminator="\n")
-    table.writeheader()
+    records = [_csv_record(entry) for entry in number_rows(results)]
+    writer = csv.DictWriter(text, records[0] if records else _CSV_FIELDS, lineterminator="\n")
+    writer.writeheader()
     for record in records:
-        table.writerow(
-            {
-                k: formatting.cell(formatting.printable(v)) if isinstance(v, str) else v
-                for k, v in record.items()
-            }
-        )
+        writer.writerow({name: _csv_cell(value) for name, value in record.items()})
     return text.getvalue()
 
 
-def _record(entry: Entry) -> dict[str, Any]:
+def _csv_cell(value: object) -> object:
+    return formatting.cell(formatting.printable(value)) if isinstance(value, str) else value
+
+
+def _csv_record(entry: NumberedRow) -> dict[str, Any]:
     row = entry.row
-    record = {"run": entry.run or 1} | {name: getattr(row, name) for name in _PLAIN_FIELDS}
-    record |= {f"latency_{name}_ms": (row.latency_ms or {}).get(name) for name in ("p50", "p90", "p99")}
-    record |= {
-        name: (row.comparison or {}).get(name) for name in ("labels_changed", "mcnemar_p", "images_to_decide")
-    }
-    spans = {"top1_change": (row.comparison, "top1_change"), "speedup": (row.speedup, "ratio")}
-    for name, (found, key) in (spans | {"fed_speedup": (row.fed_speedup, "ratio")}).items():
-        low, high = (found or {}).get("interval") or (None, None)
-        record |= {name: (found or {}).get(key), f"{name}_low": low, f"{name}_high": high}
+    record: dict[str, Any] = {"run": entry.run or 1}
+    for name in _CSV_FIELDS:
+        record[name] = getattr(row, name)
+    for name in ("p50", "p90", "p99"):
+        record[f"latency_{name}_ms"] = row.latency_ms.get(name) if row.latency_ms else None
+    for name in ("labels_changed", "mcnemar_p", "images_to_decide"):
+        record[name] = row.comparison.get(name) if row.comparison else None
+    record |= _with_interval("top1_change", row.comparison, "top1_change")
+    record |= _with_interval("speedup", row.speedup, "ratio")
+    record |= _with_interval("fed_speedup", row.fed_speedup, "ratio")
+    record["model"] = row.model
     return record
+
+
+def _with_interval(name: str, estimate: Mapping[str, Any] | None, key: str) -> dict[str, Any]:
+    """Return three CSV cells: `estimate[key]`, and the two ends of its interval."""
+    estimate = estimate or {}
+    low, high = estimate.get("interval") or (None, None)
+    return {name: estimate.get(key), f"{name}_low": low, f"{name}_high": high}
