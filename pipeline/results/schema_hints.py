@@ -18,9 +18,9 @@ class JsonOf:
 
 
 class Inlined:
-    """These fields of a nested record are written among its parent's."""
+    """A nested record's fields are written among its parent's: those in `names`, or else all."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(self, names: tuple[str, ...] = ()) -> None:
         self.names = names
 
 
