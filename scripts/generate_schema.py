@@ -61,7 +61,7 @@ class SchemaBuilder:
         """Return the schema of a dataclass or a TypedDict. It is open to fields that are added later."""
         descriptions = _attribute_docstrings(record)
         required = []
-        properties = {}
+        properties: Schema = {}
         for name, annotation in get_type_hints(record, include_extras=True).items():
             if only and name not in only:
                 continue

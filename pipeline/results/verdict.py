@@ -41,7 +41,7 @@ def judge(result: Result) -> None:
 
 def rates(row: Row, kind: Rate | Literal["machine_pace"] = "images_per_s") -> list[float]:
     """Return the row's rate in each round."""
-    return row.rounds.get(kind, []) if row.rounds else []
+    return row.rounds[kind] if row.rounds and kind in row.rounds else []
 
 
 def are_tied(row: Row, other: Row, kind: Rate = "images_per_s") -> bool:
