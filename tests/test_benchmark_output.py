@@ -66,7 +66,7 @@ def test_many_kinds_of_row_fit_one_table(printed):
 
 
 def test_verbose_has_the_other_columns(printed):
-    for header in ("p99", "McNemar", "copy in", "peak"):
+    for header in ("p99", "McNemar", "copy in", "rank"):
         assert header in "".join(printed(crowded(), verbose=True))
         assert header not in "".join(printed(crowded()))
 
