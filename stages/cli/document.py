@@ -244,6 +244,8 @@ REFINEMENTS: dict[str, Refinement | str] = {
     "row.feed": _one_of(*FEEDS),
     "row.input_type": _one_of(*INPUT_TYPES),
     "row.objective": _one_of(*OBJECTIVES, None),
+    "comparison.limits.max_drop": "In top-1, as a fraction.",
+    "comparison.limits.max_slowdown": "Extra time, as a share of the baseline's.",
     "environment.gpus.memory_mb": "Megabytes.",
     "tuning.objective": _one_of(*OBJECTIVES),
     "tuning.device": _DEVICE,

@@ -10,10 +10,12 @@ from rich.table import Table
 from pipeline.formatting import figure
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.results import columns
-from pipeline.results.columns import Column as Column
-from pipeline.results.columns import filled as filled
 from pipeline.results.records import ORIGINAL, Row
 from stages.cli.terminal import plain
+
+# The other commands build their tables from these too.
+Column = columns.Column
+filled = columns.filled
 
 _GAP = 2
 
