@@ -23,8 +23,9 @@ def classifier(
     flatten=None,
     **saving,
 ):
-    """Its class is the brightest of blue, green and red, or for grey pictures how bright they are."""
-    random, graph = np.random.default_rng(0), helper.make_graph([], "foreign", [], [])
+    """Save a model that predicts the brightest of blue, green and red, or a grey image's brightness."""
+    random = np.random.default_rng(0)
+    graph = helper.make_graph([], "foreign", [], [])
     chain = Chain(graph, names[0], "net")
 
     def then(kind, constant=None, **attributes):

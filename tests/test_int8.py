@@ -9,11 +9,12 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
+from pipeline import events
 from pipeline.convert.to_onnx import to_onnx
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
-from pipeline.int8.prune import pruned
+from pipeline.int8.prune import prune_dead_channels
 from pipeline.int8.quantizer import Quantizer
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.search import Search
@@ -26,15 +27,17 @@ PLAIN = Int8Recipe(equalise="none", rounding="nearest", correct_bias=False)
 
 
 def chain(shape, *steps):
-    """A model of these operators in a row, each with its constants and attributes."""
-    nodes, constants, value = [], [], "images"
-    for number, (kind, arrays, attributes) in enumerate(steps):
+    """Build a sequential model. A step is an operator, its constants and its attributes."""
+    nodes = []
+    constants = []
+    value = "images"
+    for number, (op_type, arrays, attributes) in enumerate(steps):
         names = [f"step{number}.{role}" for role in ("weight", "bias")[: len(arrays)]]
         constants += [
             numpy_helper.from_array(np.float32(a), name) for a, name in zip(arrays, names, strict=True)
         ]
         output = "logits" if number == len(steps) - 1 else f"value{number}"
-        nodes.append(helper.make_node(kind, [value, *names], [output], **attributes))
+        nodes.append(helper.make_node(op_type, [value, *names], [output], **attributes))
         value = output
     source = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["batch", *shape])
     result = helper.make_tensor_value_info("logits", TensorProto.FLOAT, None)
@@ -46,19 +49,18 @@ def run(model, images, simulate=False):
     return open_session(model.SerializeToString(), simulate_int8=simulate).run(None, {"images": images})[0]
 
 
-def pictures(count, shape, seed=0):
-    """With channels that move together, as real ones do."""
-    random = np.random.default_rng(seed)
-    return np.float32(
-        random.normal(size=(count, 1, *shape[1:])) + 0.2 * random.normal(size=(count, *shape)) + 1
-    )
+def correlated_images(count, shape, seed=0):
+    """Return random images whose channels are correlated, as those of real images are."""
+    rng = np.random.default_rng(seed)
+    return np.float32(rng.normal(size=(count, 1, *shape[1:])) + 0.2 * rng.normal(size=(count, *shape)) + 1)
 
 
-def lopsided(activation, spread):
+def unbalanced_model(activation, spread):
     """Two convolutions, between which the channels differ in size by up to `spread`."""
-    random, sizes = np.random.default_rng(0), np.geomspace(1, 1 / spread, 16)
-    first = random.normal(size=(16, 8, 3, 3)) * sizes[:, None, None, None]
-    second = random.normal(size=(10, 16, 4, 4)) / sizes[:, None, None]
+    rng = np.random.default_rng(0)
+    sizes = np.geomspace(1, 1 / spread, 16)
+    first = rng.normal(size=(16, 8, 3, 3)) * sizes[:, None, None, None]
+    second = rng.normal(size=(10, 16, 4, 4)) / sizes[:, None, None]
     return chain(
         (8, 4, 4),
         ("Conv", [first], {"pads": [1] * 4}),
@@ -69,35 +71,39 @@ def lopsided(activation, spread):
 
 
 def error_of(model, recipe, target="cpu"):
-    calibration, images = pictures(256, (8, 4, 4)), pictures(64, (8, 4, 4), seed=1)
-    made = Quantizer(model, lambda: [calibration]).quantize(recipe, target)
-    return relative_error(run(made, images, simulate=True), run(model, images))
+    calibration = correlated_images(256, (8, 4, 4))
+    images = correlated_images(64, (8, 4, 4), seed=1)
+    quantized = Quantizer(model, lambda: [calibration]).quantize(recipe, target)
+    return relative_error(run(quantized, images, simulate=True), run(model, images))
 
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])
 @pytest.mark.parametrize(("activation", "equalise"), [("Relu", "folded"), ("Abs", "everywhere")])
-def test_equalising_rescues_quiet_channels(target, activation, equalise):
-    model = lopsided(activation, 100)
+def test_equalization_preserves_small_channels(target, activation, equalise):
+    model = unbalanced_model(activation, 100)
     assert error_of(model, replace(PLAIN, equalise=equalise), target) < error_of(model, PLAIN, target) / 4
 
 
 def test_only_dead_channels_are_dropped():
-    random = np.random.default_rng(0)
-    first, bias, second = random.normal(size=(32, 8, 1, 1)), np.zeros(32), random.normal(size=(10, 32, 4, 4))
+    rng = np.random.default_rng(0)
+    first = rng.normal(size=(32, 8, 1, 1))
+    bias = np.zeros(32)
+    second = rng.normal(size=(10, 32, 4, 4))
     first[:12] *= 1e-9
     bias[:12] = [-1] * 4 + [0] * 4 + [1] * 4  # the last four still give a constant
     second[:, 12:20] *= 1e-9
     first[20] *= 1e-9
-    second[:, 20] *= 1e9  # faint, but listened to
+    second[:, 20] *= 1e9  # a tiny channel with large outgoing weights is alive
     model = chain(
         (8, 4, 4), ("Conv", [first, bias], {}), ("Relu", [], {}), ("Conv", [second], {}), ("Flatten", [], {})
     )
-    graph, images = pruned(model), pictures(8, (8, 4, 4))
+    graph = prune_dead_channels(model)
+    images = correlated_images(8, (8, 4, 4))
     assert [(layer.name, layer.weight.shape[:2]) for layer in graph.layers] == [
         ("step0", (16, 8)),
         ("step2", (10, 16)),
     ]
-    assert relative_error(run(graph.rebuilt(graph.nodes, {}), images), run(model, images)) < 1e-5
+    assert relative_error(run(graph.to_model(graph.nodes, {}), images), run(model, images)) < 1e-5
 
 
 @pytest.mark.parametrize("change", [{"rounding": "compensated"}, {"correct_bias": True}], ids=str)
@@ -109,17 +115,17 @@ def test_each_correction_lowers_the_error(change):
 
 
 @pytest.mark.parametrize("ranges", ["mse", "percentile"])
-def test_a_range_can_ignore_one_wild_value(ranges):
-    images = pictures(2000, (8, 16, 16))
+def test_a_range_can_ignore_one_outlier(ranges):
+    images = correlated_images(2000, (8, 16, 16))
     images[0, 0, 0, 0] = 60
     model = chain((8, 16, 16), ("Conv", [np.ones((2, 8, 1, 1))], {}), ("Flatten", [], {}))
     quantizer = Quantizer(model, lambda: [images])
 
-    def step(recipe):
+    def input_scale(recipe):
         tensors = quantizer.quantize(recipe, "cpu").graph.initializer
-        return next(numpy_helper.to_array(each) for each in tensors if each.name == "images/scale")
+        return next(numpy_helper.to_array(tensor) for tensor in tensors if tensor.name == "images/scale")
 
-    assert step(Int8Recipe(ranges)) < 0.9 * step(Int8Recipe("minmax"))
+    assert input_scale(Int8Recipe(ranges)) < 0.9 * input_scale(Int8Recipe("minmax"))
 
 
 def in_openvino(model, images):
@@ -139,21 +145,23 @@ def in_openvino(model, images):
 @pytest.mark.parametrize("rounding", ["compensated", "nearest"])
 def test_the_brightest_input_saturates_no_sum(runtime, channels, groups, kernel, rounding):
     """The integers are held to the limit on any CPU. On one without VNNI, the run proves that it suffices."""
-    random = np.random.default_rng(0)
-    weight = random.uniform(0.3, 1, (32, channels // groups, kernel, kernel))
+    rng = np.random.default_rng(0)
+    weight = rng.uniform(0.3, 1, (32, channels // groups, kernel, kernel))
     weight[:, 1::2] *= 0.1  # so that every even channel is free to take eight bits
     model = chain(
         (channels, 6, 6), ("Conv", [weight], {"group": groups}), ("Relu", [], {}), ("Flatten", [], {})
     )
-    images = np.float32(random.random((16, channels, 6, 6)))
+    images = np.float32(rng.random((16, channels, 6, 6)))
     images[0] = 1
-    made = Quantizer(model, lambda: [images]).quantize(Int8Recipe(rounding=rounding), "cpu")
-    (integers,) = (numpy_helper.to_array(t).astype(int) for t in made.graph.initializer if len(t.dims) == 4)
+    quantized = Quantizer(model, lambda: [images]).quantize(Int8Recipe(rounding=rounding), "cpu")
+    (integers,) = (
+        numpy_helper.to_array(t).astype(int) for t in quantized.graph.initializer if len(t.dims) == 4
+    )
     if groups < channels:
         as_stored = integers.transpose(0, 2, 3, 1).reshape(32, -1)
         assert (as_stored[:, :-1:2] + as_stored[:, 1::2]).max() <= 128
         assert (integers.max() > 100) == (channels // groups % 2 == 0)
-    np.testing.assert_allclose(runtime(made, images), run(model, images), rtol=0.05)
+    np.testing.assert_allclose(runtime(quantized, images), run(model, images), rtol=0.05)
 
 
 @pytest.fixture(
@@ -165,7 +173,7 @@ def network(request):
     module = timm.create_model(
         request.param, num_classes=10, **{"img_size": 32} if "vit" in request.param else {}
     )
-    images = pictures(64, (3, 32, 32))
+    images = correlated_images(64, (3, 32, 32))
     with torch.no_grad():
         for _ in range(30):  # gives batch normalisation its statistics
             module(torch.from_numpy(images))
@@ -174,38 +182,41 @@ def network(request):
 
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])
-def test_equalising_alone_changes_no_output(network, target):
+def test_equalization_alone_changes_no_output(network, target):
     model, quantizer, images = network
     every_layer = tuple(layer.name for layer in quantizer.graph.layers)
-    made = quantizer.quantize(Int8Recipe(equalise="everywhere", keep_float=every_layer), target)
-    onnx.checker.check_model(made, full_check=True)
-    assert relative_error(run(made, images), run(model, images)) < 1e-4
-    made = quantizer.quantize(Int8Recipe(equalise="everywhere"), target)
-    assert 1e-4 < relative_error(run(made, images, target != "cpu"), run(model, images)) < 0.2
+    quantized = quantizer.quantize(Int8Recipe(equalise="everywhere", keep_float=every_layer), target)
+    onnx.checker.check_model(quantized, full_check=True)
+    assert relative_error(run(quantized, images), run(model, images)) < 1e-4
+    quantized = quantizer.quantize(Int8Recipe(equalise="everywhere"), target)
+    assert 1e-4 < relative_error(run(quantized, images, target != "cpu"), run(model, images)) < 0.2
 
 
 def test_layers_go_by_their_module_names(network):
     _, quantizer, _ = network
     block = ".".join(quantizer.graph.layers[2].name.split(".")[:2])
     inside = [layer.name for layer in quantizer.named([block])]
-    assert (block in ("blocks.0", "blocks.1", "stages.0"), len(inside) > 1) == (True, True)
+    assert block in ("blocks.0", "blocks.1", "stages.0")
+    assert len(inside) > 1
     assert all(name.startswith(f"{block}.") for name in inside)
     with pytest.raises(BadInput, match=f"Did you mean {inside[0]}"):
         quantizer.named([inside[0] + "x"])
 
 
-def searched(ruined, seconds=60):
-    """Four layers. Before each ruined one a large value is added, which no grid holds beside the rest."""
-    random, steps = np.random.default_rng(0), []
+def run_search(sensitive, seconds=60):
+    """Search a model of four layers. The input of each sensitive one has an offset too large for int8."""
+    rng = np.random.default_rng(0)
+    steps = []
     for number in range(4):
-        weight = np.linalg.qr(random.normal(size=(16, 16)))[0]
-        offset = np.full(16, 3000.0 * (number in ruined))
+        weight = np.linalg.qr(rng.normal(size=(16, 16)))[0]
+        offset = np.full(16, 3000.0 if number in sensitive else 0.0)
         steps += [("Add", [offset], {}), ("Gemm", [weight, -offset @ weight], {})]
-    model, images = chain((16,), *steps), np.float32(3 * random.normal(size=(600, 16)))
+    model = chain((16,), *steps)
+    images = np.float32(3 * rng.normal(size=(600, 16)))
     search = Search(
         Quantizer(model, lambda: [images[:200]]),
         "cpu",
-        lambda made, count: run(made, images[200:][:count]),
+        lambda quantized, count: run(quantized, images[200:][:count]),
         AccuracyEstimator(run(model, images[200:])),
         0.99,
     )
@@ -213,23 +224,34 @@ def searched(ruined, seconds=60):
 
 
 @pytest.mark.parametrize(
-    ("ruined", "expected"), [((), set()), ((2,), {"step5"}), ((0, 3), {"step1", "step7"})]
+    ("sensitive", "expected"), [((), set()), ((2,), {"step5"}), ((0, 3), {"step1", "step7"})]
 )
-def test_the_search_leaves_the_fewest_layers_in_float(ruined, expected):
-    found, search = searched(ruined)
-    assert (set(found.recipe.keep_float), found.judgement.status(0.99)) == (expected, "met")
-    assert (len(search.trials) == 1) == (not ruined)
+def test_the_search_leaves_the_fewest_layers_in_float(sensitive, expected):
+    best, search = run_search(sensitive)
+    assert (set(best.recipe.keep_float), best.judgement.status(0.99)) == (expected, "met")
+    assert (len(search.trials) == 1) == (not sensitive)
 
 
 def test_the_search_gives_up_rather_than_leave_most_in_float_or_overrun():
-    found, search = searched((0, 1, 2))
-    assert (found.judgement.status(0.99), search.ran_out_of_time) == ("missed", False)
-    assert found.judgement.divergence == min(trial.judgement.divergence for trial in search.trials)
-    _, search = searched((2,), seconds=1e-9)
+    best, search = run_search((0, 1, 2))
+    assert (best.judgement.status(0.99), search.ran_out_of_time) == ("missed", False)
+    assert best.judgement.divergence == min(trial.judgement.divergence for trial in search.trials)
+    _, search = run_search((2,), seconds=1e-9)
     assert (len(search.trials), search.ran_out_of_time) == (1, True)
 
 
-def test_a_recipe_is_recorded_kept_to_and_replayed(digits, tmp_path):
+def test_the_search_shows_the_time_left(monkeypatch):
+    emitted = []
+    monkeypatch.setattr(events, "emit", emitted.append)
+    _, search = run_search((2,), seconds=60)
+    progress = [event for event in emitted if isinstance(event, events.Progress)]
+    seconds_left = [event.seconds_left for event in progress if event.activity.startswith("Trying int8")]
+    assert len(seconds_left) == len(search.trials) - 1
+    assert seconds_left == sorted(seconds_left, reverse=True)
+    assert 0 < seconds_left[-1] < seconds_left[0] <= 60
+
+
+def test_a_recipe_is_recorded_reused_and_replayed(digits, tmp_path):
     def export(*flags):
         return pipe("export", "--precision", "int8", *flags, "--json", cwd=tmp_path).json["artifacts"][0]
 
@@ -245,16 +267,16 @@ def test_a_recipe_is_recorded_kept_to_and_replayed(digits, tmp_path):
     assert (replayed["sha256"], replayed["reused"]) == (first["sha256"], False)
 
 
-def test_a_missed_budget_exits_1_and_tuning_passes_the_file_over(digits, tmp_path):
-    """Calibrated on dim images, the ranges clip the real ones that judge."""
+def test_a_missed_budget_exits_1_and_tuning_leaves_the_file_out(digits, tmp_path):
+    """Ranges that are calibrated on dim images clip the validation images."""
     for split, divisor in (("train", 2.6), ("val", 1)):
         (tmp_path / "dim" / split).mkdir(parents=True)
-        for number, picture in enumerate(open_data("digits").split(split).images[:180]):
-            Image.fromarray(np.uint8(picture / divisor)).save(tmp_path / "dim" / split / f"{number}.png")
+        for number, image in enumerate(open_data("digits").split(split).images[:180]):
+            Image.fromarray(np.uint8(image / divisor)).save(tmp_path / "dim" / split / f"{number}.png")
     flags = "--precision", "int8", "--calibration", "dim", "--search-time", 0, "--json"
     document = pipe("export", *flags, cwd=tmp_path, status=1).json
     assert "int8-cpu.onnx misses the accuracy budget of 99.0%" in document["error"]
     assert "--search-time" in document["error"]
-    done = pipe("tune", "--engine", "ort", "--device", "cpu", "--time-limit", 0, "--json", cwd=tmp_path)
-    assert done.json["tuning"]["precision"] != "int8"
-    assert "Tuning leaves out int8" in done.stderr
+    tuned = pipe("tune", "--engine", "ort", "--device", "cpu", "--time-limit", 0, "--json", cwd=tmp_path)
+    assert tuned.json["tuning"]["precision"] != "int8"
+    assert "Tuning leaves out int8" in tuned.stderr

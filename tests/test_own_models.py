@@ -86,8 +86,8 @@ def test_a_class_is_captured_and_then_needs_no_code(net, tmp_path):
     running = "--engine", "torch,ort", "--device", "cpu", "--precision", "fp32"
     reference, exported = pipe("eval", "--data", data, *running, "--json", cwd=tmp_path).json["rows"]
     bundle = Bundle(tmp_path / "artifacts/Net")
-    pictures = np.stack([np.asarray(Image.open(path)) for path in find_images(data)])
-    expected = net(torch.from_numpy(bundle.preprocess.normalize(pictures))).argmax(1).tolist()
+    images = np.stack([np.asarray(Image.open(path)) for path in find_images(data)])
+    expected = net(torch.from_numpy(bundle.preprocess.normalize(images))).argmax(1).tolist()
     assert reference["top_labels"] == exported["top_labels"] == expected
     assert [layer.name for layer in summary(str(bundle.path), SummaryOptions()).layers] == ["model.0", "fc"]
 
@@ -153,8 +153,8 @@ def test_torchscript_and_pickled_models_need_trust(net, kind, monkeypatch):
     if kind == "traced":
         torch.jit.trace(net, IMAGES[:1]).save("m.pt")
     else:
-        with monkeypatch.context() as briefly:
-            briefly.syspath_prepend(".")
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(".")
             torch.save(nn.DataParallel(__import__("my_net").trained()), "m.pt")
         del sys.modules["my_net"]
     with pytest.raises(BadInput, match="--trust"):
@@ -183,12 +183,14 @@ def test_a_grey_model_that_ends_in_probabilities_gets_no_second_softmax(tmp_path
     monkeypatch.chdir(tmp_path)
     model = nn.Sequential(nn.Conv2d(1, outputs, 16), nn.Flatten(), end)
     grey = IMAGES[:, :1]
-    found = weights.restore(load(model, LoadOptions(preprocess=SMALL)))(grey.repeat(1, 3, 1, 1)).softmax(1)
+    probabilities = weights.restore(load(model, LoadOptions(preprocess=SMALL)))(
+        grey.repeat(1, 3, 1, 1)
+    ).softmax(1)
     expected = model(grey).exp() if isinstance(end, nn.LogSoftmax) else model(grey)
-    torch.testing.assert_close(found[:, -outputs:], expected)
+    torch.testing.assert_close(probabilities[:, -outputs:], expected)
 
 
-class Ending(nn.Module):
+class WithEnding(nn.Module):
     def __init__(self, end):
         super().__init__()
         self.body, self.fc, self.end = nn.Conv2d(3, 6, 16), nn.Linear(6, 4), end
@@ -225,7 +227,8 @@ def loaded(request, tmp_path, monkeypatch):
     ],
 )
 def test_the_scores_are_found_among_other_outputs(loaded, notes, end, warns):
-    bundle = loaded(model := Ending(end))
+    model = WithEnding(end)
+    bundle = loaded(model)
     assert sum("the first is taken" in note for note in notes) == warns
     model.end = lambda _, z: z
     assert_same(bundle, model)
@@ -234,18 +237,19 @@ def test_the_scores_are_found_among_other_outputs(loaded, notes, end, warns):
 @pytest.mark.parametrize("end", [lambda features, z: (features, z), lambda features, z: (features, z[:, 0])])
 def test_outputs_of_differing_widths_are_refused(loaded, end):
     with pytest.raises(BadInput, match=r"outputs of 6 and [41] numbers"):
-        loaded(Ending(end))
+        loaded(WithEnding(end))
 
 
 @pytest.mark.parametrize("end", [lambda _, z: z.sigmoid()[:, 0], lambda _, z: z.sigmoid()[:, 1:2]])
-def test_a_sigmoid_may_be_picked_from(loaded, end):
-    found = weights.restore(loaded(model := Ending(end)))(IMAGES).softmax(1)
-    torch.testing.assert_close(found[:, 1], model(IMAGES).flatten())
+def test_a_sigmoid_may_be_indexed(loaded, end):
+    model = WithEnding(end)
+    probabilities = weights.restore(loaded(model))(IMAGES).softmax(1)
+    torch.testing.assert_close(probabilities[:, 1], model(IMAGES).flatten())
 
 
-def test_a_batch_size_that_cannot_be_freed_is_named_with_a_remedy_that_works(tmp_path, monkeypatch):
+def test_a_batch_size_that_cannot_be_made_dynamic_is_named_with_a_remedy_that_works(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model = Ending(lambda _, z: z.T.reshape(2, 2, z.shape[0]).flatten(0, 1).T).eval()
+    model = WithEnding(lambda _, z: z.T.reshape(2, 2, z.shape[0]).flatten(0, 1).T).eval()
     torch.export.save(torch.export.export(model, (IMAGES[:3],)), "m.pt2")
     with pytest.raises(BadInput, match=r"batch size of 3 is built into m\.pt2.*Dim\.DYNAMIC"):
         load("m.pt2", LoadOptions())
@@ -263,8 +267,9 @@ def test_scripted_attention_is_captured(tmp_path, monkeypatch):
 
 
 def test_a_model_that_its_own_script_pickled_is_found_in_that_script(net, monkeypatch):
-    with monkeypatch.context() as briefly:
-        briefly.setitem(sys.modules, "__main__", script := ModuleType("__main__"))
+    with monkeypatch.context() as patch:
+        script = ModuleType("__main__")
+        patch.setitem(sys.modules, "__main__", script)
         exec(NET, vars(script))
         torch.save(script.trained(), "whole.pt")
     with pytest.raises(BadInput, match=r"`pipe load my_net\.py:Net --weights whole\.pt --trust`"):
@@ -283,7 +288,7 @@ class Branching(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("model", "message"), [(nn.Conv2d(3, 4, 3), "no image classifier"), (Branching(), "branches")]
+    ("model", "message"), [(nn.Conv2d(3, 4, 3), "not an image classifier"), (Branching(), "branches")]
 )
 def test_what_cannot_be_captured_is_refused(model, message):
     with pytest.raises(BadInput, match=message):
@@ -298,12 +303,12 @@ needs_transformers = pytest.mark.skipif(
 def assert_as_transformers(bundle, name):
     import transformers
 
-    picture = photo(333, 250)
-    theirs = transformers.AutoImageProcessor.from_pretrained(name)(picture, return_tensors="pt")[
-        "pixel_values"
-    ]
-    ours = bundle.preprocess.normalize(fit(picture, bundle.preprocess)[None])
-    assert np.abs(ours - theirs.numpy()).mean() < 0.005  # its resize is torchvision's, which rounds otherwise
+    image = photo(333, 250)
+    theirs = transformers.AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt")["pixel_values"]
+    ours = bundle.preprocess.normalize(fit(image, bundle.preprocess)[None])
+    assert (
+        np.abs(ours - theirs.numpy()).mean() < 0.005
+    )  # its resize is torchvision's, which rounds differently
     expected = transformers.AutoModelForImageClassification.from_pretrained(name)(theirs).logits
     torch.testing.assert_close(weights.restore(bundle)(theirs), expected, atol=1e-4, rtol=1e-4)
 

@@ -1,1 +1,1 @@
-"""From PyTorch to ONNX, and from ONNX to TensorRT."""
+"""Converts models to ONNX, and rewrites ONNX graphs."""

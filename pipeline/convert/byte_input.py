@@ -1,4 +1,4 @@
-"""Gives an ONNX model the first steps that let it take pictures as they come from the decoder."""
+"""Moves normalization into an ONNX model, so that it takes images as the decoder produces them."""
 
 import numpy as np
 import onnx
@@ -10,17 +10,17 @@ from pipeline.onnx_io.graphs import Chain, rename
 
 
 def take_bytes(model: onnx.ModelProto, preprocess: Preprocess) -> None:
-    """Change its input to RGB bytes in NHWC order, a quarter of the size of what it took."""
+    """Change the model's input, in place, to uint8 RGB in NHWC order: a quarter of the size of float32."""
     mean, std = (values.reshape(1, 3, 1, 1) for values in preprocess.in_grey_levels())
     graph = model.graph
     steps = Chain(graph, INPUT, "normalise")
-    steps.then("Cast", to=TensorProto.FLOAT)  # first, since TensorRT transposes no bytes
+    steps.then("Cast", to=TensorProto.FLOAT)  # first, since TensorRT cannot transpose uint8
     steps.then("Transpose", perm=[0, 3, 1, 2])
     if preprocess.channel_order == "bgr":
         steps.then("Gather", np.array([2, 1, 0]), axis=1)
     steps.then("Sub", mean)
     steps.then("Mul", 1 / std)
-    rename(graph, {INPUT: steps.value})
+    rename(graph, {INPUT: steps.output})
     for node in reversed(steps.nodes):
         graph.node.insert(0, node)
     shape: list[str | int] = [BATCH_AXIS, *preprocess.size, 3]

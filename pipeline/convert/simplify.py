@@ -1,5 +1,6 @@
-"""Brings a foreign ONNX graph to the plain form that the quantiser and the fp16 converter read."""
+"""Simplifies an imported ONNX graph to the form that the quantizer and the fp16 converter expect."""
 
+import math
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -11,74 +12,80 @@ from pipeline.onnx_io import ort_session
 from pipeline.onnx_io.contract import OPSET
 from pipeline.onnx_io.graphs import attribute, names_read_by, shapes_in
 
-_MOVES = ("Transpose", "Identity", "Reshape", "Unsqueeze")
+_LAYOUT_OPS = ("Transpose", "Identity", "Reshape", "Unsqueeze")
 
 
-def at_current_opset(original: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy. One that onnx cannot convert keeps its opset, and may still run."""
+def upgrade_opset(original: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a copy at pipe's opset. One that onnx cannot convert keeps its opset, and may still run."""
     model = inliner.inline_local_functions(original)
-    if min(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")) < OPSET:
+    version = min(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
+    if version < OPSET:
         with suppress(RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError):
             return version_converter.convert_version(model, OPSET)
     return model
 
 
-def is_only_cast(graph: onnx.GraphProto, tensor: str) -> bool:
-    """Whether all that reads it casts it first, so that it may as well be floats. TensorRT needs that."""
-    readers = [node for node in graph.node if tensor in names_read_by(node)]
+def is_cast_before_use(graph: onnx.GraphProto, tensor: str) -> bool:
+    """Return whether every use of the tensor casts it first. It can then be a float, as TensorRT needs."""
+    consumers = [node for node in graph.node if tensor in names_read_by(node)]
     return all(
-        node.op_type == "Cast" or (node.op_type in _MOVES and is_only_cast(graph, node.output[0]))
-        for node in readers
+        node.op_type == "Cast" or (node.op_type in _LAYOUT_OPS and is_cast_before_use(graph, node.output[0]))
+        for node in consumers
     )
 
 
-def folded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With constants worked out, batch norms and biases in their layers, and needless transposes gone."""
-    needed, nodes = {model.graph.output[0].name}, []
-    for node in reversed(model.graph.node):
+def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Fold constants, fuse batch norms and biases into their layers, and remove redundant transposes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "folded.onnx")
+        ort_session.save_folded(_without_dead_nodes(model).SerializeToString(), path)
+        folded = onnx.load(path)
+    domains = {"", *(opset.domain for opset in model.opset_import)}  # ONNX Runtime adds all that it knows
+    opsets = [opset for opset in folded.opset_import if opset.domain in domains]
+    del folded.opset_import[:]
+    folded.opset_import.extend(opsets)
+    del folded.graph.value_info[:]
+    return folded
+
+
+def _without_dead_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
+    graph = model.graph
+    needed = {graph.output[0].name}
+    nodes = []
+    for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):
             needed.update(names_read_by(node))
             nodes.append(node)
-    graph = helper.make_graph(
-        nodes[::-1], model.graph.name, model.graph.input, model.graph.output, model.graph.initializer
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        live = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-        ort_session.save_folded(live.SerializeToString(), path := Path(folder, "folded.onnx"))
-        result = onnx.load(path)
-    imports = [
-        each
-        for each in result.opset_import
-        if each.domain in {"", *(theirs.domain for theirs in model.opset_import)}
-    ]
-    del result.opset_import[:], result.graph.value_info[:]
-    result.opset_import.extend(imports)
-    return result
+    live_graph = helper.make_graph(nodes[::-1], graph.name, graph.input, graph.output, graph.initializer)
+    return helper.make_model(live_graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
-def with_plain_padding(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Each convolution's `auto_pad` spelt out, where the size is known."""
+def make_padding_explicit(model: onnx.ModelProto) -> None:
+    """Replace each convolution's `auto_pad` with `pads`, where the size of its input is known."""
     shapes = shapes_in(onnx.shape_inference.infer_shapes(model).graph)
-    weights = {each.name: tuple(each.dims) for each in model.graph.initializer}
-    for node in (node for node in model.graph.node if node.op_type == "Conv"):
-        mode, sides = attribute(node, "auto_pad", b"NOTSET").decode(), shapes.get(node.input[0], ())[2:]
-        kernel = attribute(node, "kernel_shape") or weights.get(node.input[1], ())[2:]
-        if mode == "NOTSET" or not (sides and all(sides) and kernel):
+    weight_shapes = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type != "Conv":
             continue
-        strides, dilations = (attribute(node, name, [1] * len(sides)) for name in ("strides", "dilations"))
-        totals = [
-            0
-            if mode == "VALID"
-            else max((-(-side // stride) - 1) * stride + (width - 1) * dilation + 1 - side, 0)
-            for side, stride, width, dilation in zip(sides, strides, kernel, dilations, strict=True)
-        ]
-        before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
-        kept = [each for each in node.attribute if each.name not in ("auto_pad", "pads")]
+        mode = attribute(node, "auto_pad", b"NOTSET").decode()
+        sizes = shapes.get(node.input[0], ())[2:]
+        kernel = attribute(node, "kernel_shape") or weight_shapes.get(node.input[1], ())[2:]
+        if mode == "NOTSET" or not (sizes and all(sizes) and kernel):
+            continue
+        strides = attribute(node, "strides", [1] * len(sizes))
+        dilations = attribute(node, "dilations", [1] * len(sizes))
+        pads = [_padding(mode, *axis) for axis in zip(sizes, kernel, strides, dilations, strict=True)]
+        starts, ends = zip(*pads, strict=True)
+        other_attributes = [attr for attr in node.attribute if attr.name not in ("auto_pad", "pads")]
         del node.attribute[:]
-        node.attribute.extend(
-            [
-                *kept,
-                helper.make_attribute("pads", before + [t - b for t, b in zip(totals, before, strict=True)]),
-            ]
-        )
-    return model
+        node.attribute.extend([*other_attributes, helper.make_attribute("pads", [*starts, *ends])])
+
+
+def _padding(mode: str, size: int, kernel: int, stride: int, dilation: int) -> tuple[int, int]:
+    """Return the padding at the start and at the end of one axis."""
+    if mode == "VALID":
+        return 0, 0
+    output_size = math.ceil(size / stride)
+    total = max((output_size - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
+    start = (total + 1) // 2 if mode == "SAME_LOWER" else total // 2
+    return start, total - start

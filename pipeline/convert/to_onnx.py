@@ -1,4 +1,4 @@
-"""PyTorch to ONNX."""
+"""Exports a PyTorch module to ONNX, with a dynamic batch size."""
 
 import onnx
 import torch
@@ -26,7 +26,7 @@ def to_onnx(model: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:
         raise PipeError(f"PyTorch cannot export this model ({cause}). --debug shows where.") from error
     assert program is not None
     exported: onnx.ModelProto = program.model_proto
-    for node in exported.graph.node:  # stack traces give away the paths of the exporting machine
+    for node in exported.graph.node:  # stack traces would leak the paths of the exporting machine
         kept = [entry for entry in node.metadata_props if not entry.key.endswith("stack_trace")]
         del node.metadata_props[:]
         node.metadata_props.extend(kept)

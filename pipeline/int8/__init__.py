@@ -1,5 +1,5 @@
-"""Post-training int8: from an fp32 ONNX file and some images to a file that keeps the accuracy budget.
+"""Post-training int8 quantization of an fp32 ONNX model.
 
-prune -> observe -> equalise -> ranges, rounding -> assemble        quantiser runs these
-search tries recipes, and keeps the first that the judge passes
+`quantizer` runs the steps in order: prune, observe, equalize, ranges and rounding, assemble.
+`search` tries recipes until one meets the accuracy budget.
 """

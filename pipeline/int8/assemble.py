@@ -1,4 +1,4 @@
-"""Writes the int8 graph: the fp32 one, with QuantizeLinear and DequantizeLinear around what is rounded."""
+"""Writes the int8 graph: the fp32 graph with QuantizeLinear and DequantizeLinear (QDQ) nodes inserted."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,130 +10,153 @@ from onnx import NodeProto, helper
 
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.channels import ChannelGroup
-from pipeline.int8.graph import Graph, Layer
+from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.ranges import QuantParams
 
 
 @dataclass(frozen=True)
-class Parameters:
+class LayerWeights:
     weight: NDArray[Any]
-    """Integers if there are scales, and else floats."""
+    """int8 if there are scales, and otherwise float32."""
     bias: Floats
     scales: Floats | None = None
+    """One for each output channel."""
 
 
 def assemble(
     graph: Graph,
-    parameters: dict[Layer, Parameters],
-    grids: dict[str, QuantParams],
-    equalised: list[tuple[ChannelGroup, Floats]],
+    weights: dict[OnnxLayer, LayerWeights],
+    quant_params: dict[str, QuantParams],
+    equalized: list[tuple[ChannelGroup, Floats]],
     *,
     integer_biases: bool,
 ) -> onnx.ModelProto:
-    writer = _Writer(graph, grids, equalised)
-    writer.hand_on(graph.input, graph.input)
+    """Rebuild the graph with these weights, and with a QDQ pair on each tensor in `quant_params`."""
+    writer = _GraphWriter(graph, quant_params, equalized)
+    writer.insert_qdq(graph.input)
     bias_outputs = {layer.output for layer in graph.layers if layer.bias_node}
     for node in graph.nodes:
         if layer := graph.layer_of(node):
-            writer.layer(layer, parameters[layer], integer_biases)
+            writer.add_layer(layer, weights[layer], integer_biases=integer_biases)
         elif node.output[0] not in bias_outputs:
-            writer.copy(node)
-    return graph.rebuilt(writer.nodes, writer.constants)
+            writer.add_node(node)
+    return graph.to_model(writer.nodes, writer.constants)
 
 
-class _Writer:
+def quantized_name(tensor: str) -> str:
+    """Return the name that the int8 graph gives to the quantized form of an activation."""
+    return f"{tensor}/bytes"
+
+
+class _GraphWriter:
     def __init__(
-        self, graph: Graph, grids: dict[str, QuantParams], equalised: list[tuple[ChannelGroup, Floats]]
+        self, graph: Graph, quant_params: dict[str, QuantParams], equalized: list[tuple[ChannelGroup, Floats]]
     ) -> None:
-        self._graph, self._grids = graph, grids
         self.nodes: list[NodeProto] = []
         self.constants: dict[str, NDArray[Any]] = {}
-        self._current: dict[str, str] = {}
-        self._entries = {name: divisors for strand, divisors in equalised for name in strand.entries}
-        self._exits = {
-            (name, node.output[0]): divisors for strand, divisors in equalised for name, node in strand.exits
-        }
-        self._norms = {
-            node.output[0]: divisors
-            for strand, divisors in equalised
-            for node in strand.writers
-            if isinstance(node, NodeProto)
-        }
+        self._graph = graph
+        self._quant_params = quant_params
+        self._replacements: dict[str, str] = {}
+        """For a tensor of the fp32 graph, the tensor that its consumers read instead."""
+        self._entry_divisors: dict[str, Floats] = {}
+        self._exit_divisors: dict[tuple[str, str], Floats] = {}
+        self._norm_divisors: dict[str, Floats] = {}
+        for group, divisors in equalized:
+            for tensor in group.entries:
+                self._entry_divisors[tensor] = divisors
+            for tensor, consumer in group.exits:
+                self._exit_divisors[tensor, consumer.output[0]] = divisors
+            for norm in group.norms:
+                self._norm_divisors[norm.output[0]] = divisors
 
-    def copy(self, node: NodeProto) -> None:
-        inputs = [self._read(name, node) for name in node.input]
-        if (divisors := self._norms.get(node.output[0])) is not None:
-            for place in range(1, len(inputs)):
-                scaled = self._graph.constants[inputs[place]] / divisors
-                inputs[place] = self._constant(f"{node.output[0]}/{place}", scaled)
-        self._append(node, inputs)
+    def add_node(self, node: NodeProto) -> None:
+        """Copy a node that is not a layer."""
+        inputs = [self._input_for(node, name) for name in node.input]
+        divisors = self._norm_divisors.get(node.output[0])
+        if divisors is not None:
+            for index in range(1, len(inputs)):
+                scaled = self._graph.constants[inputs[index]] / divisors
+                inputs[index] = self._constant(f"{node.output[0]}/{index}", scaled)
+        self._copy(node, inputs)
         for name in node.output:
-            self.hand_on(name, name)
+            self.insert_qdq(name)
 
-    def layer(self, layer: Layer, parameters: Parameters, integer_biases: bool) -> None:
-        node, scales, is_matmul = layer.node, parameters.scales, layer.node.op_type == "MatMul"
-        source = self._read(layer.input, node)
-        weight = self._parameter(
-            f"{layer.name}.W", parameters.weight.T if is_matmul else parameters.weight, scales, is_matmul
-        )
-        if scales is not None and integer_biases and not is_matmul:
-            steps = scales * np.float32(self._grids[layer.input].scale)
-            bias = self._parameter(
-                f"{layer.name}.B", np.rint(parameters.bias / steps).astype(np.int32), steps
-            )
-        else:
-            bias = self._constant(f"{layer.name}.B", parameters.bias)
-        if is_matmul:
+    def add_layer(self, layer: OnnxLayer, weights: LayerWeights, *, integer_biases: bool) -> None:
+        node = layer.node
+        source = self._input_for(node, layer.input)
+        if node.op_type == "MatMul":
+            weight = self._parameter(f"{layer.name}.W", weights.weight.T, weights.scales, axis=1)
+            bias = self._constant(f"{layer.name}.B", weights.bias)
             product = self._emit("MatMul", [source, weight], f"{layer.name}/product")
             self._emit("Add", [product, bias], layer.output)
         else:
-            self._append(node, [source, weight, bias])
-        if node.op_type == "Gemm":  # the layer's weight has taken in the old attributes
-            del self.nodes[-1].attribute[:]
-            self.nodes[-1].attribute.append(helper.make_attribute("transB", 1))
-        self.hand_on(layer.output, layer.output)
+            weight = self._parameter(f"{layer.name}.W", weights.weight, weights.scales, axis=0)
+            bias = self._bias(layer, weights, as_integers=integer_biases)
+            copy = self._copy(node, [source, weight, bias])
+            if node.op_type == "Gemm":  # alpha, beta and the transpose are folded into the weights
+                del copy.attribute[:]
+                copy.attribute.append(helper.make_attribute("transB", 1))
+        self.insert_qdq(layer.output)
 
-    def hand_on(self, tensor: str, value: str) -> None:
-        """Settle what the readers of a tensor get."""
-        if tensor in self._entries:
-            value = self._times(tensor, value, np.reciprocal(self._entries[tensor]), f"{tensor}/evened")
-        if grid := self._grids.get(tensor):
-            scale = self._constant(f"{tensor}/scale", np.array(grid.scale, np.float32))
-            zero = self._constant(
-                f"{tensor}/zero", np.array(grid.zero_point, np.int8 if grid.signed else np.uint8)
-            )
-            value = self._emit("QuantizeLinear", [value, scale, zero], f"{tensor}/bytes")
-            value = self._emit("DequantizeLinear", [value, scale, zero], f"{tensor}/rounded")
-        self._current[tensor] = value
+    def insert_qdq(self, tensor: str) -> None:
+        """Equalize and quantize a tensor, as far as it needs either, before its consumers read it."""
+        value = tensor
+        if tensor in self._entry_divisors:
+            factors = np.reciprocal(self._entry_divisors[tensor])
+            value = self._scale_channels(tensor, value, factors, f"{tensor}/evened")
+        if params := self._quant_params.get(tensor):
+            dtype = np.int8 if params.signed else np.uint8
+            scale = self._constant(f"{tensor}/scale", np.array(params.scale, np.float32))
+            zero_point = self._constant(f"{tensor}/zero", np.array(params.zero_point, dtype))
+            value = self._emit("QuantizeLinear", [value, scale, zero_point], quantized_name(tensor))
+            value = self._emit("DequantizeLinear", [value, scale, zero_point], f"{tensor}/rounded")
+        self._replacements[tensor] = value
 
-    def _read(self, tensor: str, reader: NodeProto) -> str:
-        value = self._current.get(tensor, tensor)
-        if (divisors := self._exits.get((tensor, reader.output[0]))) is not None:
-            return self._times(tensor, value, divisors, f"{tensor}/restored{len(self.nodes)}")
-        return value
+    def _input_for(self, consumer: NodeProto, tensor: str) -> str:
+        """Return what a node reads in place of `tensor`. Equalization is undone where it leaves its group."""
+        value = self._replacements.get(tensor, tensor)
+        divisors = self._exit_divisors.get((tensor, consumer.output[0]))
+        if divisors is None:
+            return value
+        return self._scale_channels(tensor, value, divisors, f"{tensor}/restored{len(self.nodes)}")
 
-    def _times(self, tensor: str, value: str, factors: Floats, name: str) -> str:
-        trailing = len(self._graph.shapes[tensor]) - 1 - self._graph.channel_axis(tensor)
-        return self._emit(
-            "Mul", [value, self._constant(f"{name}/by", factors.reshape(-1, *[1] * trailing))], name
-        )
+    def _scale_channels(self, tensor: str, value: str, factors: Floats, output: str) -> str:
+        """Multiply `value`, which has the shape of `tensor`, by one factor per channel."""
+        trailing_axes = len(self._graph.shapes[tensor]) - 1 - self._graph.channel_axis(tensor)
+        constant = self._constant(f"{output}/by", factors.reshape(-1, *[1] * trailing_axes))
+        return self._emit("Mul", [value, constant], output)
 
-    def _parameter(self, name: str, values: NDArray[Any], scales: Floats | None, axis: int = 0) -> str:
+    def _bias(self, layer: OnnxLayer, weights: LayerWeights, *, as_integers: bool) -> str:
+        name = f"{layer.name}.B"
+        if weights.scales is None or not as_integers:
+            return self._constant(name, weights.bias)
+        scales = weights.scales * np.float32(self._quant_params[layer.input].scale)
+        integers = np.rint(weights.bias / scales).astype(np.int32)
+        return self._parameter(name, integers, scales, axis=0)
+
+    def _parameter(self, name: str, values: NDArray[Any], scales: Floats | None, *, axis: int) -> str:
+        """Add a float constant, or with `scales` an integer constant and its DequantizeLinear."""
         if scales is None:
             return self._constant(name, values)
-        parts = {"integers": values, "scale": scales, "zero": np.zeros(len(scales), values.dtype)}
-        inputs = [self._constant(f"{name}/{part}", array) for part, array in parts.items()]
-        return self._emit("DequantizeLinear", inputs, name, axis=int(axis))
+        zero_points = np.zeros(len(scales), values.dtype)
+        inputs = [
+            self._constant(f"{name}/integers", values),
+            self._constant(f"{name}/scale", scales),
+            self._constant(f"{name}/zero", zero_points),
+        ]
+        return self._emit("DequantizeLinear", inputs, name, axis=axis)
 
     def _constant(self, name: str, values: NDArray[Any]) -> str:
         self.constants[name] = values
         return name
 
-    def _emit(self, kind: str, inputs: list[str], output: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(kind, inputs, [output], name=output, **attributes))
+    def _emit(self, op_type: str, inputs: list[str], output: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(op_type, inputs, [output], name=output, **attributes))
         return output
 
-    def _append(self, node: NodeProto, inputs: list[str]) -> None:
-        self.nodes.append(copied := NodeProto())
-        copied.CopyFrom(node)
-        copied.input[:] = inputs
+    def _copy(self, node: NodeProto, inputs: list[str]) -> NodeProto:
+        copy = NodeProto()
+        copy.CopyFrom(node)
+        copy.input[:] = inputs
+        self.nodes.append(copy)
+        return copy

@@ -1,8 +1,9 @@
-"""What the calibration images bring about inside the fp32 model. One pass serves every recipe and target."""
+"""Calibration: collects statistics inside the fp32 model. One pass serves every recipe and target."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -10,54 +11,61 @@ from scipy.linalg import blas
 
 from pipeline.errors import PipeError
 from pipeline.images.preprocessing import Floats
-from pipeline.int8.graph import Graph, Layer
+from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.onnx_io.graphs import attribute
 from pipeline.onnx_io.ort_session import open_session
 
 BATCH = 8
 _PATCHES_PER_IMAGE = 64
 _SAMPLES_PER_IMAGE = 4
-_WIDEST_COVARIANCE = 5000  # 100 MB. A wider layer is rounded to nearest
+_MAX_COVARIANCE_SIZE = 5000  # 100 MB. The weights of a wider layer are rounded to nearest
 _ROWS_PER_UPDATE = 500
 
 
 @dataclass(frozen=True)
-class Activation:
+class ActivationStats:
     lows: Floats
-    """For each image and channel, the lowest value."""
+    """The minimum of each image and channel: [images, channels]."""
     highs: Floats
     samples: Floats
-    """Whole rows of channels, from random places."""
-    places: int
-    """How many values one image has in each channel."""
+    """The values at random positions: [samples, channels]."""
+    positions: int
+    """The number of values that one image has in each channel."""
 
-    def over(self, divisors: Floats) -> "Activation":
-        return Activation(self.lows / divisors, self.highs / divisors, self.samples / divisors, self.places)
+    def divided_by(self, divisors: Floats) -> Self:
+        return replace(
+            self, lows=self.lows / divisors, highs=self.highs / divisors, samples=self.samples / divisors
+        )
 
 
-class Moments:
-    """The mean and covariance of the patches that a layer multiplies its weights with, group by group."""
+class PatchMoments:
+    """The mean and covariance of a layer's input patches, for each of its groups."""
 
-    def __init__(self, layer: Layer) -> None:
-        shape = (layer.groups, layer.weight[0].size)
-        self._sum, self._count = np.zeros(shape), 0
-        self._products = np.zeros((*shape, shape[1]), np.float32) if shape[1] <= _WIDEST_COVARIANCE else None
+    def __init__(self, layer: OnnxLayer) -> None:
+        patch_size = layer.weight[0].size
+        self._count = 0
+        self._sum = np.zeros((layer.groups, patch_size))
+        self._products: Floats | None = None
+        if patch_size <= _MAX_COVARIANCE_SIZE:
+            self._products = np.zeros((layer.groups, patch_size, patch_size), np.float32)
         self._pending: list[Floats] = []
         self._origin: Floats | None = None
 
     def add(self, patches: Floats) -> None:
-        if self._origin is None:  # products about a point near the mean lose no digits
+        if self._origin is None:  # centring near the mean avoids cancellation in float32
             self._origin = patches.mean(axis=0)
         self._pending.append(patches - self._origin)
         if sum(map(len, self._pending)) >= _ROWS_PER_UPDATE:
             self._flush()
 
-    def close(self) -> None:
+    def finalize(self) -> None:
+        """Compute `mean` and `covariance`."""
+        assert self._origin is not None
         self._flush()
         offset = (self._sum / self._count).astype(np.float32)
-        self.mean: Floats = self._origin + offset  # type: ignore[operator]
+        self.mean: Floats = self._origin + offset
         self.covariance = self._products
-        """Only its lower triangle is right."""
+        """Only its lower triangle is valid."""
         if self.covariance is not None:
             self.covariance /= self._count
             self.covariance -= offset[:, :, None] * offset[:, None, :]
@@ -65,7 +73,8 @@ class Moments:
     def _flush(self) -> None:
         if not self._pending:
             return
-        rows, self._pending = np.concatenate(self._pending), []
+        rows = np.concatenate(self._pending)
+        self._pending = []
         self._sum += rows.sum(axis=0, dtype=np.float64)
         self._count += len(rows)
         if self._products is not None:
@@ -75,73 +84,88 @@ class Moments:
 
 @dataclass(frozen=True)
 class Observations:
-    activations: dict[str, Activation]
-    moments: dict[Layer, Moments]
+    activations: dict[str, ActivationStats]
+    moments: dict[OnnxLayer, PatchMoments]
 
 
 def probe(
     graph: Graph, tensors: Iterable[str], *, simulate_int8: bool = False
 ) -> Callable[[Floats], dict[str, Floats]]:
-    """What runs the graph, and gives these tensors and its input."""
-    model, names = (
-        graph.rebuilt(graph.nodes, {}),
-        [name for name in dict.fromkeys(tensors) if name != graph.input],
-    )
+    """Return a function that runs the graph on a batch, and returns these tensors and the input by name."""
+    names = [name for name in dict.fromkeys(tensors) if name != graph.input]
+    model = graph.to_model(graph.nodes, {})
     model.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
     session = open_session(model.SerializeToString(), simulate_int8=simulate_int8)
-    return lambda images: (
-        dict(zip(names, session.run(names, {graph.input: images}), strict=False)) | {graph.input: images}
-    )
+
+    def run(images: Floats) -> dict[str, Floats]:
+        inputs = {graph.input: images}
+        outputs = session.run(names, inputs)  # with no names, it returns every output
+        return dict(zip(names, outputs, strict=False)) | inputs
+
+    return run
 
 
 def observe(graph: Graph, tensors: Collection[str], batches: Iterable[Floats]) -> Observations:
+    """Run the calibration batches, and collect statistics of these tensors and of every layer's input."""
     run = probe(graph, tensors)
-    random = np.random.default_rng(0)
-    moments = {layer: Moments(layer) for layer in graph.layers}
-    parts: dict[str, list[tuple[Floats, Floats, Floats]]] = defaultdict(list)
-    places = {}
+    rng = np.random.default_rng(0)
+    moments = {layer: PatchMoments(layer) for layer in graph.layers}
+    batch_stats: dict[str, list[ActivationStats]] = defaultdict(list)
     for images in batches:
         values = run(images)
         for name in tensors:
             # Some transformers move the batch off the first axis, or fold their windows into it.
-            moved = np.moveaxis(values[name], graph.channel_axis(name), 1)
-            planes = moved.reshape(*moved.shape[:2], -1)
-            lows, highs = planes.min(axis=2), planes.max(axis=2)
-            if not np.isfinite([lows, highs]).all():
-                raise PipeError(f"The model's {name} is not finite, so it has no range. Check its weights.")
-            picks = (
-                random.integers(side, size=len(images) * _SAMPLES_PER_IMAGE) for side in planes.shape[::2]
-            )
-            parts[name].append((lows, highs, planes[next(picks), :, next(picks)]))
-            places[name] = planes.shape[2]
+            channels_first = np.moveaxis(values[name], graph.channel_axis(name), 1)
+            stats = _batch_stats(channels_first, len(images) * _SAMPLES_PER_IMAGE, rng)
+            if not np.isfinite([stats.lows, stats.highs]).all():
+                raise PipeError(
+                    f"The tensor {name} holds NaN or infinity, so int8 cannot be calibrated. "
+                    "Check the model's weights."
+                )
+            batch_stats[name].append(stats)
         for layer in graph.layers:
-            moments[layer].add(_patches(layer, values[layer.input], len(images) * _PATCHES_PER_IMAGE, random))
-    for each in moments.values():
-        each.close()
-    activations = {}
-    for name, found in parts.items():
-        lows, highs, samples = map(np.concatenate, zip(*found, strict=True))
-        activations[name] = Activation(lows, highs, samples, places[name])
-    return Observations(activations, moments)
+            patches = _sample_patches(layer, values[layer.input], len(images) * _PATCHES_PER_IMAGE, rng)
+            moments[layer].add(patches)
+    for layer_moments in moments.values():
+        layer_moments.finalize()
+    return Observations({name: _concatenate(parts) for name, parts in batch_stats.items()}, moments)
 
 
-def _patches(layer: Layer, values: Floats, most: int, random: np.random.Generator) -> Floats:
-    """Rows, groups, and then what a row of the weight is multiplied with."""
+def _batch_stats(values: Floats, sample_count: int, rng: np.random.Generator) -> ActivationStats:
+    planes = values.reshape(*values.shape[:2], -1)
+    rows = rng.integers(planes.shape[0], size=sample_count)
+    positions = rng.integers(planes.shape[2], size=sample_count)
+    return ActivationStats(
+        lows=planes.min(axis=2),
+        highs=planes.max(axis=2),
+        samples=planes[rows, :, positions],
+        positions=planes.shape[2],
+    )
+
+
+def _concatenate(parts: list[ActivationStats]) -> ActivationStats:
+    return ActivationStats(
+        lows=np.concatenate([part.lows for part in parts]),
+        highs=np.concatenate([part.highs for part in parts]),
+        samples=np.concatenate([part.samples for part in parts]),
+        positions=parts[-1].positions,
+    )
+
+
+def _sample_patches(layer: OnnxLayer, values: Floats, max_count: int, rng: np.random.Generator) -> Floats:
+    """Return random rows of the layer's unfolded (im2col) input: [patches, groups, patch size]."""
     if layer.node.op_type != "Conv":
         rows = values.reshape(-1, 1, values.shape[-1])
-        return rows[random.permutation(len(rows))[:most]]
+        return rows[rng.permutation(len(rows))[:max_count]]
     top, left, bottom, right = attribute(layer.node, "pads", [0] * 4)
-    down, across = attribute(layer.node, "strides", [1, 1])
-    gaps = attribute(layer.node, "dilations", [1, 1])
-    reach = [(side - 1) * gap + 1 for side, gap in zip(layer.weight.shape[2:], gaps, strict=True)]
-    padded = (
-        np.pad(values, [(0, 0), (0, 0), (top, bottom), (left, right)])
-        if top + left + bottom + right
-        else values
-    )
-    windows = np.lib.stride_tricks.sliding_window_view(padded, tuple(reach), axis=(2, 3))  # type: ignore[call-overload]
-    windows = windows[:, :, ::down, ::across, :: gaps[0], :: gaps[1]].transpose(0, 2, 3, 1, 4, 5)
-    picks = np.sort(random.permutation(np.prod(windows.shape[:3]))[:most])
-    return np.asarray(
-        windows[np.unravel_index(picks, windows.shape[:3])].reshape(len(picks), layer.groups, -1)
-    )
+    stride_y, stride_x = attribute(layer.node, "strides", [1, 1])
+    dilation_y, dilation_x = attribute(layer.node, "dilations", [1, 1])
+    height, width = layer.weight.shape[2:]
+    window_shape = ((height - 1) * dilation_y + 1, (width - 1) * dilation_x + 1)
+    if top or left or bottom or right:
+        values = np.pad(values, [(0, 0), (0, 0), (top, bottom), (left, right)])
+    windows = np.lib.stride_tricks.sliding_window_view(values, window_shape, axis=(2, 3))  # type: ignore[call-overload]
+    windows = windows[:, :, ::stride_y, ::stride_x, ::dilation_y, ::dilation_x].transpose(0, 2, 3, 1, 4, 5)
+    indices = np.sort(rng.permutation(np.prod(windows.shape[:3]))[:max_count])
+    patches = windows[np.unravel_index(indices, windows.shape[:3])]
+    return np.asarray(patches.reshape(len(indices), layer.groups, -1))

@@ -1,47 +1,57 @@
-"""Which tensors are rounded to bytes. Each runtime fuses a different pattern into its integer kernels."""
+"""Chooses which activations are quantized. Each runtime fuses a different pattern into its int8 kernels."""
 
 from collections.abc import Collection
 
-from pipeline.int8.graph import Graph, Layer
+from onnx import NodeProto
 
-_FUSED = ("Relu", "Clip")
+from pipeline.int8.graph import Graph, OnnxLayer
+
+_FUSED_ACTIVATIONS = ("Relu", "Clip")
 
 
-def quantized_tensors(graph: Graph, layers: Collection[Layer], target: str) -> dict[str, str]:
-    """Each tensor that is rounded when `layers` are int8, and the tensor whose grid it takes."""
-    wanted = [layer.input for layer in layers]
-    for layer in (layer for layer in layers if layer.node.op_type == "Conv"):
-        # A transformer's sums are left alone: its residual stream has outliers that bytes cannot hold.
-        total = graph.only_reader(layer.output, "Add")
-        if total and not all(map(graph.channels, total.input)):
-            total = None
-        if target == "cpu":  # its convolutions and sums take bytes and give bytes
-            wanted.append(_activated(graph, layer.output))
-            wanted += [*total.input, _activated(graph, total.output[0])] if total else []
-        elif total:  # TensorRT fuses the sum into the last convolution, whose output stays exact
-            convolved = [name for name in total.input if graph.layer_of(graph.makers.get(name)) in layers]
-            fused = max(convolved, key=lambda name: _depth(graph, name))
-            wanted += [name for name in total.input if name != fused]
-
-    grids: dict[str, str] = {}
-    for name in wanted:
-        if name == graph.output or not graph.channels(name):
+def quantized_tensors(graph: Graph, layers: Collection[OnnxLayer], target: str) -> dict[str, str]:
+    """Map each tensor that is quantized when `layers` are int8 to the tensor whose scale it uses."""
+    tensors = [layer.input for layer in layers]
+    for layer in layers:
+        # A transformer's sums stay in float: its residual stream has outliers that int8 cannot hold.
+        if layer.node.op_type != "Conv":
             continue
-        chain = [name]  # a max pool only picks among bytes, so it runs on them
-        while (pool := graph.makers.get(chain[-1])) and pool.op_type == "MaxPool":
+        add = _residual_add(graph, layer)
+        if target == "cpu":  # its convolutions and sums have int8 inputs and outputs
+            tensors.append(_after_activation(graph, layer.output))
+            if add:
+                tensors += [*add.input, _after_activation(graph, add.output[0])]
+        elif add:  # TensorRT fuses the sum into the last convolution, whose output stays in float
+            conv_outputs = [name for name in add.input if graph.layer_of(graph.producers.get(name)) in layers]
+            fused = max(conv_outputs, key=lambda name: _branch_length(graph, name))
+            tensors += [name for name in add.input if name != fused]
+
+    scale_sources: dict[str, str] = {}
+    for tensor in tensors:
+        if tensor == graph.output or not graph.channels(tensor):
+            continue
+        chain = [tensor]  # a max pool only selects values, so its input and output share a scale
+        while (pool := graph.producers.get(chain[-1])) and pool.op_type == "MaxPool":
             chain.append(pool.input[0])
-        grids.update(dict.fromkeys(chain, chain[-1]))
-    return grids
+        scale_sources.update(dict.fromkeys(chain, chain[-1]))
+    return scale_sources
 
 
-def _activated(graph: Graph, tensor: str) -> str:
-    activation = graph.only_reader(tensor, *_FUSED)
+def _residual_add(graph: Graph, layer: OnnxLayer) -> NodeProto | None:
+    """Return the node that adds the layer's output to another activation, if that is its only use."""
+    add = graph.only_consumer(layer.output, "Add")
+    return add if add and all(graph.channels(name) for name in add.input) else None
+
+
+def _after_activation(graph: Graph, tensor: str) -> str:
+    activation = graph.only_consumer(tensor, *_FUSED_ACTIVATIONS)
     return activation.output[0] if activation else tensor
 
 
-def _depth(graph: Graph, tensor: str) -> int:
-    """How many nodes lead to it since the paths last forked."""
-    depth = 0
-    while tensor in graph.makers and len(graph.readers[tensor]) == 1 and graph.makers[tensor].input:
-        tensor, depth = graph.makers[tensor].input[0], depth + 1
-    return depth
+def _branch_length(graph: Graph, tensor: str) -> int:
+    """Count the nodes between the graph's last fork and this tensor."""
+    length = 0
+    while tensor in graph.producers and len(graph.consumers[tensor]) == 1 and graph.producers[tensor].input:
+        tensor = graph.producers[tensor].input[0]
+        length += 1
+    return length

@@ -1,44 +1,59 @@
-"""Drops dead channels: weight decay leaves some with next to no weights, and they still take time."""
+"""Removes dead channels. Weight decay leaves some with almost zero weights, and they still cost time."""
+
+import math
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from pipeline.int8.assemble import Parameters, assemble
+from pipeline.int8.assemble import LayerWeights, assemble
 from pipeline.int8.channels import ChannelGroup, channel_groups
-from pipeline.int8.graph import Graph, Layer
+from pipeline.int8.graph import Graph
 
-_DEAD = 1e-6  # of a mean channel's energy: a tenth of the noise of rounding, in amplitude
-_MULTIPLE = 8  # kernels work on blocks of channels
+_DEAD_THRESHOLD = 1e-6  # of the mean channel's energy: in amplitude, a tenth of the quantization noise
+_CHANNEL_MULTIPLE = 8  # kernels work on blocks of channels
 
 
-def pruned(model: onnx.ModelProto) -> Graph:
-    """It goes by the weights alone, since a channel that is quiet on some images may not be on others."""
+def prune_dead_channels(model: onnx.ModelProto) -> Graph:
+    """Return the model's graph without its dead channels.
+
+    Only the weights decide, since a channel that is inactive on some images may be active on others.
+    """
     graph = Graph(model)
-    parameters = {layer: Parameters(layer.weight, layer.bias) for layer in graph.layers}
-    cuts = [
-        (strand, kept) for strand in channel_groups(graph) if (kept := _living(graph, strand)) is not None
-    ]
-    for strand, kept in cuts:
-        for layer in strand.readers:
-            parameters[layer] = Parameters(parameters[layer].weight[:, kept], parameters[layer].bias)
-        for writer in (each for each in strand.writers if isinstance(each, Layer)):
-            parameters[writer] = Parameters(parameters[writer].weight[kept], parameters[writer].bias[kept])
-    return Graph(assemble(graph, parameters, {}, [], integer_biases=False)) if cuts else graph
+    weights = {layer: LayerWeights(layer.weight, layer.bias) for layer in graph.layers}
+    has_pruned = False
+    for group in channel_groups(graph):
+        kept = _channels_to_keep(graph, group) if _can_prune(group) else None
+        if kept is None:
+            continue
+        has_pruned = True
+        for layer in group.consumers:
+            weights[layer] = LayerWeights(weights[layer].weight[:, kept], weights[layer].bias)
+        for layer in group.producers:
+            weights[layer] = LayerWeights(weights[layer].weight[kept], weights[layer].bias[kept])
+    if not has_pruned:
+        return graph
+    return Graph(assemble(graph, weights, quant_params={}, equalized=[], integer_biases=False))
 
 
-def _living(graph: Graph, strand: ChannelGroup) -> NDArray[np.intp] | None:
-    """The channels to keep, or None for all."""
-    writers = [each for each in strand.writers if isinstance(each, Layer)]
-    layers = [*writers, *strand.readers]
-    is_plain = all(layer.node.op_type == "Conv" and layer.groups == 1 for layer in layers)
-    if not (strand.is_closed and is_plain and strand.readers and len(writers) == len(strand.writers)):
+def _can_prune(group: ChannelGroup) -> bool:
+    """Return whether only ungrouped convolutions produce and consume the group's tensors."""
+    if not group.is_closed or group.norms or not group.consumers:
+        return False
+    layers = [*group.producers, *group.consumers]
+    return all(layer.node.op_type == "Conv" and layer.groups == 1 for layer in layers)
+
+
+def _channels_to_keep(graph: Graph, group: ChannelGroup) -> NDArray[np.intp] | None:
+    """Return the indices of the channels to keep, or None to keep them all."""
+    produced_energy = np.zeros(len(group.producers[0].weight))
+    for layer in group.producers:
+        bias = np.maximum(layer.bias, 0) if graph.only_consumer(layer.output, "Relu") else layer.bias
+        produced_energy += np.square(layer.weight, dtype=np.float64).sum(axis=(1, 2, 3)) + np.square(bias)
+    energies = [produced_energy * layer.input_energy() for layer in group.consumers]
+    importance = np.max([energy / max(energy.mean(), 1e-300) for energy in energies], axis=0)
+    alive = max(int((importance > _DEAD_THRESHOLD).sum()), 1)
+    count = math.ceil(alive / _CHANNEL_MULTIPLE) * _CHANNEL_MULTIPLE
+    if count >= len(importance):
         return None
-    written = np.zeros(len(writers[0].weight))
-    for layer in writers:
-        bias = np.maximum(layer.bias, 0) if graph.only_reader(layer.output, "Relu") else layer.bias
-        written += np.square(layer.weight, dtype=np.float64).sum(axis=(1, 2, 3)) + np.square(bias)
-    through = [written * layer.input_energy() for layer in strand.readers]
-    share = np.max([each / max(each.mean(), 1e-300) for each in through], axis=0)
-    count = -(-max(int((share > _DEAD).sum()), 1) // _MULTIPLE) * _MULTIPLE
-    return np.sort(np.argsort(-share, kind="stable")[:count]) if count < len(share) else None
+    return np.sort(np.argsort(-importance, kind="stable")[:count])

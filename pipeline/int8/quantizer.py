@@ -1,4 +1,4 @@
-"""Applies a recipe to an observed model."""
+"""Quantizes a model by a recipe. It calibrates once, however many recipes are tried."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -9,139 +9,187 @@ import onnx
 from pipeline import events
 from pipeline.errors import BadInput, Unavailable, near_matches
 from pipeline.images.preprocessing import Floats
-from pipeline.int8 import equalize, ranges
-from pipeline.int8.assemble import Parameters, assemble
+from pipeline.int8.assemble import LayerWeights, assemble
 from pipeline.int8.channels import ChannelGroup, channel_groups
-from pipeline.int8.graph import Layer
+from pipeline.int8.equalize import channel_divisors
+from pipeline.int8.graph import OnnxLayer
 from pipeline.int8.observe import Observations, observe
 from pipeline.int8.placement import quantized_tensors
-from pipeline.int8.prune import pruned
-from pipeline.int8.ranges import QuantParams
+from pipeline.int8.prune import prune_dead_channels
+from pipeline.int8.ranges import QuantParams, choose_quant_params
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.int8.rounding import round_weights
+from pipeline.int8.rounding import quantize_weight
 from pipeline.onnx_io.graphs import modules_of
 
-_LARGEST_BIAS = 2**30  # in the steps of a 32-bit sum, which must have room for the products too
+_MAX_INTEGER_BIAS = 2**30  # the int32 accumulator must have room for the products too
 
 
 class Quantizer:
     def __init__(self, model: onnx.ModelProto, batches: Callable[[], Iterable[Floats]]) -> None:
-        """`batches` gives the calibration images. It is called once, when they are first needed."""
-        self.graph, self._batches = pruned(model), batches
+        """`batches` returns the calibration images. It is called once, when they are first needed."""
+        self.graph = prune_dead_channels(model)
         if not self.graph.layers:
             raise Unavailable("This graph has no fp32 layer that can be put in int8. Use --precision fp32.")
-        self._strands = channel_groups(self.graph)
-        self._rounded: dict[Layer, tuple[object, Parameters]] = {}
+        self._batches = batches
+        self._channel_groups = channel_groups(self.graph)
+        self._weight_cache: dict[OnnxLayer, tuple[object, LayerWeights]] = {}
+        """Each layer's latest int8 weights, with the settings that produced them."""
 
-    def named(self, names: Iterable[str]) -> list[Layer]:
-        """The layers with these names, and those inside modules with these names."""
-        found = []
-        for name in names:
-            inside = [
-                x for x in self.graph.layers if x.name == name or x.name.startswith((f"{name}.", f"{name}#"))
-            ]
-            if not inside and any(name in modules_of(node) for node in self.graph.nodes):
-                events.note(
-                    f"{name} has no convolution or linear layer, so keeping it in float changes only fp16."
-                )
-            elif not inside:
-                known = [layer.name for layer in self.graph.layers]
-                raise BadInput(
-                    f"The model has no convolution or linear layer '{name}' to keep in float."
-                    f"{near_matches(name, known)} `pipe summary` lists its layers."
-                )
-            found += inside
-        return found
+    def named(self, names: Iterable[str]) -> list[OnnxLayer]:
+        """Return the layers with these names, and those inside the modules with these names."""
+        return [layer for name in names for layer in self._layers_in(name)]
 
     def share_in_float(self, recipe: Int8Recipe) -> float:
-        """Of the layers' multiply-adds."""
+        """Return the share of the layers' multiply-adds that the recipe keeps in float."""
         in_float = sum(layer.multiply_adds for layer in set(self.named(recipe.keep_float)))
-        return in_float / max(sum(layer.multiply_adds for layer in self.graph.layers), 1)
+        total = sum(layer.multiply_adds for layer in self.graph.layers)
+        return in_float / max(total, 1)
 
-    def quantize(self, recipe: Int8Recipe, target: str, only: Layer | None = None) -> onnx.ModelProto:
-        """With `only`, every other layer stays in float."""
-        graph, in_float = self.graph, self.named(recipe.keep_float)
-        layers = [only] if only else [layer for layer in graph.layers if layer not in in_float]
-        equalised = self._equalised(recipe, target)
-        divisors = {name: values for strand, values in equalised for name in strand.tensors}
-        owners = quantized_tensors(graph, layers, target)
-        chosen = {name: self._grid(name, divisors, recipe, target) for name in dict.fromkeys(owners.values())}
-        grids = {name: chosen[owner] for name, owner in owners.items()}
-        reads = {layer: values for strand, values in equalised for layer in strand.readers}
-        writes = {
-            each: values for strand, values in equalised for each in strand.writers if isinstance(each, Layer)
-        }
+    def quantize(self, recipe: Int8Recipe, target: str, only: OnnxLayer | None = None) -> onnx.ModelProto:
+        """Return the int8 model. With `only`, every other layer stays in float."""
+        float_layers = self.named(recipe.keep_float)
+        int8_layers = [only] if only else [layer for layer in self.graph.layers if layer not in float_layers]
+        equalized = self._equalize(recipe, target)
+        quant_params = self._quantize_activations(int8_layers, equalized, recipe, target)
+        input_divisors = {layer: divisors for group, divisors in equalized for layer in group.consumers}
+        output_divisors = {layer: divisors for group, divisors in equalized for layer in group.producers}
 
-        parameters = {}
-        for layer in graph.layers:
-            into = reads.get(layer, np.ones(layer.weight.shape[1] * layer.groups, np.float32))
-            out = writes.get(layer, np.ones(len(layer.weight), np.float32))
-            exact = Parameters(
-                layer.weight * layer.along_inputs(into) / layer.along_outputs(out), layer.bias / out
+        weights = {}
+        for layer in self.graph.layers:
+            in_divisors = input_divisors.get(layer, np.ones(layer.weight.shape[1] * layer.groups, np.float32))
+            out_divisors = output_divisors.get(layer, np.ones(len(layer.weight), np.float32))
+            weight = layer.weight * layer.along_inputs(in_divisors) / layer.along_outputs(out_divisors)
+            weights[layer] = LayerWeights(weight, layer.bias / out_divisors)
+            if layer in int8_layers and layer.input in quant_params:
+                weights[layer] = self._quantize_layer(
+                    layer, weights[layer], in_divisors, quant_params[layer.input], recipe, target
+                )
+        return assemble(self.graph, weights, quant_params, equalized, integer_biases=target == "cpu")
+
+    def _layers_in(self, module: str) -> list[OnnxLayer]:
+        prefixes = (f"{module}.", f"{module}#")
+        layers = [
+            layer for layer in self.graph.layers if layer.name == module or layer.name.startswith(prefixes)
+        ]
+        if layers:
+            return layers
+        if not any(module in modules_of(node) for node in self.graph.nodes):
+            names = [layer.name for layer in self.graph.layers]
+            raise BadInput(
+                f"The model has no convolution or linear layer '{module}' to keep in float."
+                f"{near_matches(module, names)} `pipe summary` lists its layers."
             )
-            if layer in layers and layer.input in grids:
-                key = recipe.ranges, recipe.equalise, recipe.rounding, recipe.correct_bias, target
-                if self._rounded.get(layer, (None,))[0] != key:
-                    self._rounded[layer] = (
-                        key,
-                        self._round(layer, exact, into, grids[layer.input], recipe, target),
-                    )
-                exact = self._rounded[layer][1]
-            parameters[layer] = exact
-        return assemble(graph, parameters, grids, equalised, integer_biases=target == "cpu")
+        events.note(f"{module} has no convolution or linear layer, so keeping it in float changes only fp16.")
+        return []
 
     @cached_property
-    def _seen(self) -> Observations:
-        placed = (quantized_tensors(self.graph, self.graph.layers, target) for target in ("cpu", "tensorrt"))
-        tensors = [layer.input for layer in self.graph.layers] + [name for each in placed for name in each]
+    def _observations(self) -> Observations:
+        tensors = [layer.input for layer in self.graph.layers]
+        for target in ("cpu", "tensorrt"):
+            tensors += quantized_tensors(self.graph, self.graph.layers, target)
         return observe(self.graph, dict.fromkeys(tensors), self._batches())
 
-    def _equalised(self, recipe: Int8Recipe, target: str) -> list[tuple[ChannelGroup, Floats]]:
-        rounded = quantized_tensors(self.graph, self.graph.layers, target)
-        found = []
-        for strand in self._strands if recipe.equalise != "none" else ():
-            activations = [self._seen.activations[name] for name in strand.tensors if name in rounded]
-            if activations and (strand.is_closed or recipe.equalise == "everywhere"):
-                found.append((strand, equalize.divisors(activations)))
-        return found
+    def _equalize(self, recipe: Int8Recipe, target: str) -> list[tuple[ChannelGroup, Floats]]:
+        """Return the channel groups that the recipe equalizes, each with its channels' divisors."""
+        if recipe.equalise == "none":
+            return []
+        quantized = quantized_tensors(self.graph, self.graph.layers, target)
+        equalized = []
+        for group in self._channel_groups:
+            stats = [self._observations.activations[name] for name in group.tensors if name in quantized]
+            if stats and (group.is_closed or recipe.equalise == "everywhere"):
+                equalized.append((group, channel_divisors(stats)))
+        return equalized
 
-    def _grid(self, tensor: str, divisors: dict[str, Floats], recipe: Int8Recipe, target: str) -> QuantParams:
-        activation = self._seen.activations[tensor]
-        by = divisors.get(tensor, np.ones(activation.highs.shape[1], np.float32))
-        readers = next((strand.readers for strand in self._strands if tensor in strand.tensors), [])
-        energies = [layer.input_energy() for layer in readers]
-        weights = sum((each / max(each.mean(), 1e-20) for each in energies), np.full_like(by, 0.1)) * by**2
-        floor = self.graph.floor_of(tensor) / by.min()
-        return ranges.choose(
-            activation.over(by), recipe.ranges, weights, signed=target == "tensorrt", floor=floor
-        )
-
-    def _round(
+    def _quantize_activations(
         self,
-        layer: Layer,
-        exact: Parameters,
-        into: Floats,
-        grid: QuantParams,
+        int8_layers: list[OnnxLayer],
+        equalized: list[tuple[ChannelGroup, Floats]],
         recipe: Int8Recipe,
         target: str,
-    ) -> Parameters:
-        moments, taps = self._seen.moments[layer], layer.weight[0, 0].size
-        by = np.repeat(into, taps).reshape(moments.mean.shape)
-        covariance = moments.covariance if recipe.rounding == "compensated" else None
-        if covariance is not None:
-            covariance = np.asarray(covariance / by[:, :, None] / by[:, None, :], np.float32)
-        finest = np.maximum(np.abs(exact.bias) / (grid.scale * _LARGEST_BIAS), 1e-20)
-        integers, scales = round_weights(
-            layer, exact.weight, covariance, finest, for_cpu=target != "tensorrt"
+    ) -> dict[str, QuantParams]:
+        """Return the scale and zero point of each activation that these layers need quantized."""
+        tensor_divisors = {tensor: divisors for group, divisors in equalized for tensor in group.tensors}
+        scale_sources = quantized_tensors(self.graph, int8_layers, target)
+        quant_params = {}
+        for tensor in dict.fromkeys(scale_sources.values()):
+            stats = self._observations.activations[tensor]
+            divisors = tensor_divisors.get(tensor, np.ones(stats.highs.shape[1], np.float32))
+            quant_params[tensor] = choose_quant_params(
+                stats.divided_by(divisors),
+                method=recipe.ranges,
+                importance=self._channel_importance(tensor, divisors),
+                signed=target == "tensorrt",
+                floor=self.graph.floor_of(tensor) / divisors.min(),
+            )
+        return {tensor: quant_params[source] for tensor, source in scale_sources.items()}
+
+    def _channel_importance(self, tensor: str, divisors: Floats) -> Floats:
+        """Estimate how much a squared error in each channel matters, from the weights that read it."""
+        consumers = next((group.consumers for group in self._channel_groups if tensor in group.tensors), [])
+        importance = np.full_like(divisors, 0.1)
+        for layer in consumers:
+            energy = layer.input_energy()
+            importance = importance + energy / max(energy.mean(), 1e-20)
+        return importance * divisors**2
+
+    def _quantize_layer(
+        self,
+        layer: OnnxLayer,
+        float_weights: LayerWeights,
+        input_divisors: Floats,
+        input_params: QuantParams,
+        recipe: Int8Recipe,
+        target: str,
+    ) -> LayerWeights:
+        settings = (recipe.ranges, recipe.equalise, recipe.rounding, recipe.correct_bias, target)
+        cached = self._weight_cache.get(layer)
+        if cached and cached[0] == settings:
+            return cached[1]
+
+        moments = self._observations.moments[layer]
+        covariance = None
+        if recipe.rounding == "compensated" and moments.covariance is not None:
+            divisors = _per_patch_element(layer, input_divisors)
+            covariance = moments.covariance / divisors[:, :, None] / divisors[:, None, :]
+            covariance = np.asarray(covariance, np.float32)
+        min_scales = np.maximum(np.abs(float_weights.bias) / (input_params.scale * _MAX_INTEGER_BIAS), 1e-20)
+        integers, scales = quantize_weight(
+            layer, float_weights.weight, covariance, min_scales, for_cpu=target != "tensorrt"
         )
-        if not recipe.correct_bias:
-            return Parameters(integers, exact.bias, scales)
+        bias = float_weights.bias
+        if recipe.correct_bias:
+            dequantized = integers * layer.along_outputs(scales)
+            error = self._mean_output_error(
+                layer, float_weights.weight, dequantized, input_divisors, input_params
+            )
+            bias = (bias - error).astype(np.float32)
+        weights = LayerWeights(integers, bias, scales)
+        self._weight_cache[layer] = (settings, weights)
+        return weights
 
-        def times(weight: Floats, patch: Floats) -> Floats:
-            return np.asarray((weight.reshape(layer.groups, -1, patch.shape[1]) @ patch[:, :, None]).ravel())
+    def _mean_output_error(
+        self,
+        layer: OnnxLayer,
+        weight: Floats,
+        dequantized_weight: Floats,
+        input_divisors: Floats,
+        input_params: QuantParams,
+    ) -> Floats:
+        """Return how far quantizing the layer's weight and input shifts the mean of each output channel."""
+        samples = self._observations.activations[layer.input].samples / input_divisors
+        input_error = (input_params.fake_quantize(samples) - samples).mean(axis=0)
+        mean_patch = self._observations.moments[layer].mean / _per_patch_element(layer, input_divisors)
+        quantized_patch = mean_patch + _per_patch_element(layer, input_error)
+        return _apply_weight(dequantized_weight, quantized_patch) - _apply_weight(weight, mean_patch)
 
-        samples = self._seen.activations[layer.input].samples / into
-        shift = np.repeat((grid.rounded(samples) - samples).mean(axis=0), taps).reshape(by.shape)
-        mean = moments.mean / by
-        drift = times(integers * layer.along_outputs(scales), mean + shift) - times(exact.weight, mean)
-        return Parameters(integers, (exact.bias - drift).astype(np.float32), scales)
+
+def _per_patch_element(layer: OnnxLayer, per_channel: Floats) -> Floats:
+    """Repeat one value per input channel over the kernel: [groups, patch size]."""
+    return np.repeat(per_channel, layer.weight[0, 0].size).reshape(layer.groups, -1)
+
+
+def _apply_weight(weight: Floats, patch: Floats) -> Floats:
+    """Return a layer's outputs, without bias, for one patch of shape [groups, patch size]."""
+    groups, patch_size = patch.shape
+    return np.asarray((weight.reshape(groups, -1, patch_size) @ patch[:, :, None]).ravel())

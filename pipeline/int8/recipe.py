@@ -9,7 +9,7 @@ from pipeline import files
 from pipeline.errors import BadInput, near_matches, require_choice, summarize
 
 RANGES = ("minmax", "mse", "percentile")
-EQUALISATIONS = ("folded", "everywhere", "none")
+EQUALIZATIONS = ("folded", "everywhere", "none")
 ROUNDINGS = ("compensated", "nearest")
 
 
@@ -18,14 +18,15 @@ class Int8Recipe:
     """The defaults are the recipe that is tried first. docs/precision.md explains each field."""
 
     ranges: str = RANGES[0]
-    equalise: str = EQUALISATIONS[0]
+    equalise: str = EQUALIZATIONS[0]
     rounding: str = ROUNDINGS[0]
     correct_bias: bool = True
     keep_float: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, choices in (("ranges", RANGES), ("equalise", EQUALISATIONS), ("rounding", ROUNDINGS)):
-            require_choice(f"'{name}' in the recipe,", getattr(self, name), choices)
+        require_choice("'ranges' in the recipe,", self.ranges, RANGES)
+        require_choice("'equalise' in the recipe,", self.equalise, EQUALIZATIONS)
+        require_choice("'rounding' in the recipe,", self.rounding, ROUNDINGS)
 
     def __str__(self) -> str:
         bias = "" if self.correct_bias else ", no bias correction"
@@ -40,8 +41,11 @@ class Int8Recipe:
         known = [field.name for field in fields(cls)]
         if not isinstance(document, dict):
             raise BadInput(f"A recipe is a JSON object, with any of {', '.join(known)}.")
-        for key in document.keys() - set(known):
-            raise BadInput(f"A recipe has no '{key}'.{near_matches(key, known)} It has {', '.join(known)}.")
+        unknown = [key for key in document if key not in known]
+        if unknown:
+            raise BadInput(
+                f"A recipe has no '{unknown[0]}'.{near_matches(unknown[0], known)} It has {', '.join(known)}."
+            )
         layers = document.get("keep_float", [])
         if not (isinstance(layers, list) and all(isinstance(name, str) for name in layers)):
             raise BadInput("A recipe's 'keep_float' is a list of names, as in [\"conv1\"].")
@@ -51,17 +55,19 @@ class Int8Recipe:
 
     @classmethod
     def read(cls, path: Path) -> "Int8Recipe":
-        """From a JSON file, or from an int8 ONNX file that pipe made."""
-        text = _recorded_in(path) if path.suffix.lower() == ".onnx" else files.read_text(path, most_mb=1)
+        """Read a recipe from a JSON file, or from an int8 ONNX file that pipe made."""
+        text = (
+            _read_from_metadata(path) if path.suffix.lower() == ".onnx" else files.read_text(path, most_mb=1)
+        )
         try:
             return cls.from_json(json.loads(text))
         except (ValueError, RecursionError) as error:
             raise BadInput(
-                f"{path} is not JSON ({summarize(error)}). Mend it, or leave out --recipe."
+                f"{path} is not JSON ({summarize(error)}). Fix it, or leave out --recipe."
             ) from error
 
 
-def _recorded_in(path: Path) -> str:
+def _read_from_metadata(path: Path) -> str:
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -69,6 +75,7 @@ def _recorded_in(path: Path) -> str:
         properties = onnx.load(path, load_external_data=False).metadata_props
     except DecodeError:
         properties = []  # type: ignore[assignment]
-    if not (found := [each.value for each in properties if each.key == "int8_recipe"]):
+    recipes = [entry.value for entry in properties if entry.key == "int8_recipe"]
+    if not recipes:
         raise BadInput(f"{path} holds no recipe. Name an int8 file that `pipe export` made, or a JSON file.")
-    return str(found[0])
+    return str(recipes[0])

@@ -1,68 +1,82 @@
-"""Weights to integers: within what an x86 processor sums without saturating, and with errors that cancel."""
+"""Quantizes weights per output channel, with error compensation, and so that no x86 kernel saturates."""
 
 import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
 from pipeline.images.preprocessing import Floats
-from pipeline.int8.graph import Layer
+from pipeline.int8.graph import OnnxLayer
 
-# Without VNNI, x86 adds the products of two neighbouring input channels in 16 bits, and saturates in
-# silence. 255 x 128 still fits. Holding each pair to this sum costs far less than 7-bit weights would.
+# Without VNNI, x86 adds the products of two adjacent input channels in 16 bits, and saturates silently.
+# 255 x 128 still fits. Limiting each pair of weights to this sum loses far less than 7-bit weights would.
 _PAIR_LIMIT = 128
-_LIMIT = 127
-_DAMPING = 0.05  # of the mean variance: the covariance comes from few images, and must not be fitted exactly
-_BLOCK = 64
+_INT8_LIMIT = 127
+_DAMPING = 0.05  # of the mean variance: the covariance comes from few images, and must not be overfitted
+_BLOCK_SIZE = 64
 
 
-def round_weights(
-    layer: Layer, weight: Floats, covariance: Floats | None, finest: Floats, *, for_cpu: bool
+def quantize_weight(
+    layer: OnnxLayer, weight: Floats, covariance: Floats | None, min_scales: Floats, *, for_cpu: bool
 ) -> tuple[NDArray[np.int8], Floats]:
-    """The integers, and each output's scale, which is at least `finest`.
+    """Return the int8 weight, and the scale of each output channel.
 
-    With the `covariance` of its inputs, each weight makes up for the errors of those before it, as in GPTQ
-    (Frantar et al., 2022). Without, it goes to the nearest integer.
+    Given the `covariance` of the layer's inputs, each weight compensates for the errors of those rounded
+    before it, as in GPTQ (Frantar et al., 2022). Otherwise each is rounded to the nearest integer.
     """
-    outputs, inputs = weight.shape[:2]
-    saturates = for_cpu and not layer.is_depthwise
-    paired = saturates and inputs % 2 == 0  # with an odd count, pairs straddle the kernel's taps
-    limit = _PAIR_LIMIT // 2 if saturates and not paired else _LIMIT
-    rows = weight.reshape(outputs, -1)
-    scales = np.maximum(np.abs(rows).max(axis=1) / limit, finest)
-    if paired:
-        sums = np.abs(weight[:, 0::2] + weight[:, 1::2]).reshape(outputs, -1)
-        scales = np.maximum(scales, sums.max(axis=1) / (_PAIR_LIMIT - 1))  # both may round up
+    out_channels, in_channels = weight.shape[:2]
+    can_saturate = for_cpu and not layer.is_depthwise
+    limit_pairs = can_saturate and in_channels % 2 == 0  # with an odd count, pairs span kernel positions
+    limit = _PAIR_LIMIT // 2 if can_saturate and not limit_pairs else _INT8_LIMIT
+
+    rows = weight.reshape(out_channels, -1)
+    scales = np.maximum(np.abs(rows).max(axis=1) / limit, min_scales)
+    if limit_pairs:
+        pair_sums = np.abs(weight[:, 0::2] + weight[:, 1::2]).reshape(out_channels, -1)
+        scales = np.maximum(scales, pair_sums.max(axis=1) / (_PAIR_LIMIT - 1))  # both may round up
     scales = scales.astype(np.float32)
-    exact = rows / scales[:, None]
+    scaled = rows / scales[:, None]
     if covariance is None:
-        return np.rint(exact).astype(np.int8).reshape(weight.shape), scales
-    columns = np.ascontiguousarray(exact.reshape(layer.groups, -1, rows.shape[1]).transpose(2, 0, 1))
-    integers = _compensated(columns, covariance, limit, rows.shape[1] // inputs if paired else 0)
+        return np.rint(scaled).astype(np.int8).reshape(weight.shape), scales
+
+    patch_size = rows.shape[1]
+    columns = np.ascontiguousarray(scaled.reshape(layer.groups, -1, patch_size).transpose(2, 0, 1))
+    pair_stride = patch_size // in_channels if limit_pairs else None
+    integers = _round_with_compensation(columns, covariance, limit, pair_stride)
     return integers.transpose(1, 2, 0).reshape(weight.shape).astype(np.int8), scales
 
 
-def _compensated(columns: Floats, covariance: Floats, limit: int, taps: int) -> Floats:
-    """`columns` is inputs, groups, outputs. With `taps`, columns that far apart form pairs.
+def _round_with_compensation(
+    columns: Floats, covariance: Floats, limit: int, pair_stride: int | None
+) -> Floats:
+    """Round `columns`, of shape [patch size, groups, outputs]. Columns `pair_stride` apart form pairs.
 
-    The output error is |E L|^2 for weight errors E and covariance L L'. As L is triangular, rounding
-    from the last column to the first lets each cancel what the later ones left in its own term.
+    The output error is |E L|^2, for weight errors E and covariance L L'. As L is triangular, going from
+    the last column to the first lets each one cancel what the later ones left in its own term.
     """
-    count = len(columns)
-    level = np.einsum("gii->g", covariance) / count
-    damped = covariance / np.where(level > 0, level, 1)[:, None, None].astype(np.float32)
-    damped[:, np.arange(count), np.arange(count)] += np.float32(_DAMPING)
-    factor = np.stack([scipy.linalg.cholesky(each.T, check_finite=False).T for each in damped])  # in float32
-    factor /= np.einsum("gii->gi", factor).copy()[:, None, :]
-    integers, errors = np.empty_like(columns), np.empty_like(columns).transpose(1, 0, 2)
-    for end in range(count, 0, -_BLOCK):
-        start = max(end - _BLOCK, 0)
-        carried = factor[:, end:, start:end].transpose(0, 2, 1) @ errors[:, end:]
-        for at in range(end - 1, start - 1, -1):
-            recent = factor[:, None, at + 1 : end, at] @ errors[:, at + 1 : end]
-            chosen = np.rint(columns[at] + carried[:, at - start] + recent[:, 0])
-            if taps and at // taps % 2 == 0:
-                other = integers[at + taps]
-                chosen = np.minimum(np.maximum(chosen, -_PAIR_LIMIT - other), _PAIR_LIMIT - other)
-            integers[at] = np.minimum(np.maximum(chosen, -limit), limit)
-            errors[:, at] = columns[at] - integers[at]
+    factor = _unit_cholesky(covariance)
+    integers = np.empty_like(columns)
+    errors = np.empty_like(columns).transpose(1, 0, 2)
+    for end in range(len(columns), 0, -_BLOCK_SIZE):
+        start = max(end - _BLOCK_SIZE, 0)
+        from_later_blocks = factor[:, end:, start:end].transpose(0, 2, 1) @ errors[:, end:]
+        for i in range(end - 1, start - 1, -1):
+            from_this_block = factor[:, None, i + 1 : end, i] @ errors[:, i + 1 : end]
+            rounded = np.rint(columns[i] + from_later_blocks[:, i - start] + from_this_block[:, 0])
+            if pair_stride and i // pair_stride % 2 == 0:
+                partner = integers[i + pair_stride]
+                rounded = np.minimum(np.maximum(rounded, -_PAIR_LIMIT - partner), _PAIR_LIMIT - partner)
+            integers[i] = np.minimum(np.maximum(rounded, -limit), limit)
+            errors[:, i] = columns[i] - integers[i]
     return integers
+
+
+def _unit_cholesky(covariance: Floats) -> Floats:
+    """Return the lower Cholesky factor of each group's damped covariance, scaled to a diagonal of ones."""
+    size = covariance.shape[1]
+    mean_variance = np.einsum("gii->g", covariance) / size
+    damped = covariance / np.where(mean_variance > 0, mean_variance, 1)[:, None, None].astype(np.float32)
+    damped[:, np.arange(size), np.arange(size)] += np.float32(_DAMPING)
+    # SciPy's, because it computes in float32.
+    factor: Floats = np.stack([scipy.linalg.cholesky(matrix.T, check_finite=False).T for matrix in damped])
+    factor /= np.einsum("gii->gi", factor).copy()[:, None, :]
+    return factor

@@ -1,4 +1,4 @@
-"""Small helps for reading and editing ONNX graphs."""
+"""Helpers for reading and editing ONNX graphs."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,29 +9,55 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 
 class Chain:
-    """Operators in a row. Their constants go into the graph, and the caller places the `nodes`."""
+    """Builds a sequence of nodes, each of which reads the output of the one before.
+
+    Their constants are added to the graph. The caller inserts `nodes` where they belong.
+    """
 
     def __init__(self, graph: GraphProto, source: str, prefix: str) -> None:
-        self._graph, self._prefix, self.value = graph, prefix, source
+        self._graph = graph
+        self._prefix = prefix
+        self.output = source
         self.nodes: list[NodeProto] = []
 
-    def then(self, kind: str, constant: NDArray[Any] | None = None, **attributes: Any) -> None:
-        inputs, self.value = [self.value], f"{self._prefix}/{kind}"
+    def then(self, op_type: str, constant: NDArray[Any] | None = None, **attributes: Any) -> None:
+        """Append a node, with `constant` as its second input."""
+        name = f"{self._prefix}/{op_type}"
+        inputs = [self.output]
         if constant is not None:
-            inputs.append(f"{self.value}/constant")
+            inputs.append(f"{name}/constant")
             self._graph.initializer.append(numpy_helper.from_array(constant, inputs[-1]))
-        self.nodes.append(helper.make_node(kind, inputs, [self.value], self.value, **attributes))
+        self.nodes.append(helper.make_node(op_type, inputs, [name], name=name, **attributes))
+        self.output = name
 
     def end_as(self, name: str) -> None:
-        self.nodes.append(helper.make_node("Identity", [self.value], [name], f"{self._prefix}/end"))
+        """Append an Identity that gives the result this name."""
+        self.nodes.append(helper.make_node("Identity", [self.output], [name], name=f"{self._prefix}/end"))
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+    for attr in node.attribute:
+        if attr.name == name:
+            return helper.get_attribute_value(attr)
+    return default
+
+
+def producers_in(graph: GraphProto) -> dict[str, NodeProto]:
+    """Map each computed tensor to the node that produces it."""
+    return {name: node for node in graph.node for name in node.output}
+
+
+def constants_in(graph: GraphProto) -> dict[str, TensorProto]:
+    """Return the initializers and the tensors of Constant nodes, by name."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and (value := attribute(node, "value")):
+            constants[node.output[0]] = value
+    return constants
 
 
 def shapes_in(graph: GraphProto) -> dict[str, tuple[int, ...]]:
-    """Of its float tensors, once shapes are inferred. An axis that varies, as the batch does, is 0."""
+    """Return the shapes of the float tensors, after shape inference. A dynamic axis is 0."""
     return {
         info.name: tuple(dim.dim_value for dim in info.type.tensor_type.shape.dim)
         for info in (*graph.input, *graph.value_info, *graph.output)
@@ -39,39 +65,45 @@ def shapes_in(graph: GraphProto) -> dict[str, tuple[int, ...]]:
     }
 
 
-def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+def rename(graph: GraphProto, new_names: Mapping[str, str]) -> None:
+    """Rename tensors in place, in subgraphs too."""
     for tensor in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        tensor.name = names.get(tensor.name, tensor.name)
+        tensor.name = new_names.get(tensor.name, tensor.name)
     for node in graph.node:
-        for listed in (node.input, node.output):
-            listed[:] = [names.get(name, name) for name in listed]
-        for inner in _subgraphs(node):
-            rename(inner, names)
+        node.input[:] = [new_names.get(name, name) for name in node.input]
+        node.output[:] = [new_names.get(name, name) for name in node.output]
+        for subgraph in _subgraphs(node):
+            rename(subgraph, new_names)
 
 
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
+def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attr in node.attribute:
+        if attr.HasField("g"):
+            yield attr.g
+        else:
+            yield from attr.graphs
 
 
 def names_read_by(node: NodeProto) -> Iterator[str]:
-    """Its inputs, and those of the nodes in its subgraphs."""
+    """Yield the names of the tensors that the node reads, including those read in its subgraphs."""
     yield from filter(None, node.input)
-    for graph in _subgraphs(node):
-        yield from (output.name for output in graph.output)
-        for inner in graph.node:
-            yield from names_read_by(inner)
+    for subgraph in _subgraphs(node):
+        yield from (output.name for output in subgraph.output)
+        for inner_node in subgraph.node:
+            yield from names_read_by(inner_node)
 
 
 def scopes_of(node: NodeProto) -> list[str]:
-    """The PyTorch modules that it was traced in, from the outermost, where the file tells them."""
-    listed = next((each.value for each in node.metadata_props if "name_scopes" in each.key), "")
-    return re.findall(r"'(.*?)'", listed)[:-1]  # the last is the node's own name
+    """Return the PyTorch modules that the node was traced in, outermost first, if the file records them."""
+    scopes = next((entry.value for entry in node.metadata_props if "name_scopes" in entry.key), "")
+    return re.findall(r"'(.*?)'", scopes)[:-1]  # the last is the node's own name
 
 
 def modules_of(node: NodeProto) -> set[str]:
-    """Every name that it answers to: its own, its scopes', and its weights' modules with their parents."""
-    paths = [name.rpartition(".")[0].split(".") for name in node.input] + [
-        each.split(".") for each in scopes_of(node)
-    ]
-    within = {".".join(path[:depth]) for path in paths for depth in range(1, len(path) + 1)}
-    return (within | {node.name or node.output[0]}) - {""}
+    """Return every name that selects the node: its own, its modules', and their parent modules'."""
+    modules = [name.rpartition(".")[0] for name in node.input] + scopes_of(node)
+    names = {node.name or node.output[0]}
+    for module in modules:
+        parts = module.split(".")
+        names.update(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
+    return names - {""}

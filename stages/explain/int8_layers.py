@@ -1,8 +1,8 @@
-"""Ranks the layers of an int8 file by the noise that their rounding adds. It reads the file as it is."""
+"""Ranks the layers of an int8 file by the quantization noise that they add. It reads the file as it is."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,80 +11,131 @@ import onnx
 from numpy.typing import NDArray
 
 from pipeline.images.preprocessing import Floats
-from pipeline.int8 import graph as int8_graph
-from pipeline.int8.graph import Graph
+from pipeline.int8.assemble import quantized_name
+from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.observe import probe
 from pipeline.int8.placement import quantized_tensors
-from pipeline.int8.prune import pruned
+from pipeline.int8.prune import prune_dead_channels
 from stages.explain.findings import Layer, decibels
 
-_POOR_DB = 15  # a sound grid gives 25 to 45
-_MUCH_CLIPPED = 0.01
+_POOR_SNR_DB = 15  # a good range gives 25 to 45
+_HEAVY_CLIPPING = 0.01
+
+
+@dataclass
+class _QuantizationNoise:
+    """Running sums of the error that one QuantizeLinear adds."""
+
+    signal: float = 0
+    noise: float = 0
+    clipped_count: int = 0
+    count: int = 0
+
+    def add(self, values: Floats, scale: float, zero_point: NDArray[Any]) -> None:
+        limits = np.iinfo(zero_point.dtype)
+        integers = np.rint(values / scale) + int(zero_point)
+        clipped = np.clip(integers, limits.min, limits.max)
+        error = (clipped - int(zero_point)) * scale - values
+        self.signal += float(np.vdot(values, values))
+        self.noise += float(np.vdot(error, error))
+        self.clipped_count += int((clipped != integers).sum())
+        self.count += values.size
+
+    @property
+    def snr_db(self) -> float:
+        return decibels(self.signal, self.noise)
+
+    @property
+    def clipped_share(self) -> float:
+        return self.clipped_count / self.count
+
+
+class _OutputComparison:
+    """Running sums, for each channel, that compare a layer's int8 output with its fp32 output."""
+
+    def __init__(self, layer: OnnxLayer) -> None:
+        self._channel_axis = 1 if layer.node.op_type == "Conv" else -1
+        self._sums = np.zeros((3, len(layer.weight)))
+
+    def add(self, fp32: Floats, int8: Floats) -> None:
+        x = self._by_channel(fp32)
+        y = self._by_channel(int8)
+        self._sums += np.array([(x * x).sum(axis=1), (x * y).sum(axis=1), (y * y).sum(axis=1)])
+
+    @property
+    def snr_db(self) -> float:
+        """Equalization has rescaled the channels, so each is compared at its least-squares scale."""
+        xx, xy, yy = self._sums
+        residual = float((xx - xy**2 / np.maximum(yy, 1e-30)).sum())
+        return decibels(xx.sum(), max(residual, 0))
+
+    def _by_channel(self, values: Floats) -> NDArray[np.float64]:
+        channels_first = np.moveaxis(values, self._channel_axis, 0)
+        return channels_first.reshape(len(channels_first), -1).astype(np.float64)
 
 
 def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list[Layer]:
-    """The faulty ones in running order, since a fault upsets those after it; then the noisiest."""
-    exact, rounded = pruned(onnx.load(fp32)), Graph(onnx.load(int8))
-    placed = {layer: quantized_tensors(exact, [layer], target) for layer in exact.layers}
-    grids = {
-        name: rounded.makers[f"{name}/bytes"]
-        for each in placed.values()
-        for name in each
-        if f"{name}/bytes" in rounded.makers
-    }
-    outputs = [layer.output for layer in exact.layers]
-    run_exact = probe(exact, outputs)
-    run_rounded = probe(rounded, [*outputs, *(node.input[0] for node in grids.values())], simulate_int8=True)
-    local: dict[str, Any] = defaultdict(lambda: np.zeros(4))  # signal, noise, clipped values, all values
-    products: dict[int8_graph.Layer, Any] = defaultdict(float)
-    for images in batches:
-        before, after = run_exact(images), run_rounded(images)
-        for name, node in grids.items():
-            scale, zero = (rounded.constants[each] for each in node.input[1:])
-            floor = exact.floor_of(name)
-            local[name] += _rounding(np.maximum(after[node.input[0]], np.float32(floor)), float(scale), zero)
-        for layer in exact.layers:
-            x, y = (_by_channel(layer, values[layer.output]) for values in (before, after))
-            products[layer] += np.array([(x * x).sum(axis=1), (x * y).sum(axis=1), (y * y).sum(axis=1)])
+    """Return the faulty layers in running order, since a fault affects later ones, and then the noisiest."""
+    fp32_graph = prune_dead_channels(onnx.load(fp32))
+    int8_graph = Graph(onnx.load(int8))
+    layers = fp32_graph.layers
+    placements = {layer: quantized_tensors(fp32_graph, [layer], target) for layer in layers}
+    tensors = [name for placement in placements.values() for name in placement]
+    noises, comparisons = _measure(fp32_graph, int8_graph, tensors, batches)
 
-    # A tensor is laid to the layers that read it; failing those, to the ones that write it.
-    read = {layer.input for layer in exact.layers} | {placed[x].get(x.input) for x in exact.layers}
-    found = []
-    for layer in (layer for layer in exact.layers if f"{layer.name}.W/integers" in rounded.constants):
-        inputs = {layer.input, placed[layer].get(layer.input)}
-        own = [name for name in placed[layer] if name in grids and (name in inputs or name not in read)]
-        worst = min(own, key=lambda name: decibels(*local[name][:2]))
-        own_db, clipped = decibels(*local[worst][:2]), float(local[worst][2] / local[worst][3])
-        fault, side = None, "input" if worst in inputs else "output"
-        if own_db < _POOR_DB:
-            too_wide = f"has an int8 range at its {side} that is too wide for most values"
-            fault = (
-                f"has {clipped:.0%} of its {side} clipped by its int8 range"
-                if clipped > _MUCH_CLIPPED
-                else too_wide
-            )
-        # Equalising has scaled each channel, so each is compared at its best scale.
-        xx, xy, yy = products[layer]
-        total_db = decibels(xx.sum(), max(float((xx - xy**2 / np.maximum(yy, 1e-30)).sum()), 0))
-        sharing = [each.name for each in exact.layers if worst in placed[each]]
-        found.append(
-            Layer(layer.name, own_db, total_db, fault, list(dict.fromkeys([layer.name, *sharing])), clipped)
+    # A tensor's noise is attributed to the layers that read it, or if none does, to those that produce it.
+    inputs = {layer: {layer.input, placements[layer].get(layer.input)} for layer in layers}
+    all_inputs = {name for names in inputs.values() for name in names}
+    findings = []
+    for layer in layers:
+        if f"{layer.name}.W/integers" not in int8_graph.constants:  # kept in float
+            continue
+        attributed = [
+            name
+            for name in placements[layer]
+            if name in noises and (name in inputs[layer] or name not in all_inputs)
+        ]
+        worst = min(attributed, key=lambda name: noises[name].snr_db)
+        noise = noises[worst]
+        fault = _describe_fault(noise, "input" if worst in inputs[layer] else "output")
+        sharing = [other.name for other in layers if worst in placements[other]]
+        keep_float = list(dict.fromkeys([layer.name, *sharing]))
+        findings.append(
+            Layer(layer.name, noise.snr_db, comparisons[layer].snr_db, fault, keep_float, noise.clipped_share)
         )
-    return sorted(found, key=lambda layer: -math.inf if layer.fault else layer.own_snr_db)
+    return sorted(findings, key=lambda finding: -math.inf if finding.fault else finding.own_snr_db)
 
 
-def _rounding(values: Floats, scale: float, zero: NDArray[Any]) -> list[float]:
-    limits, steps = np.iinfo(zero.dtype), np.rint(values / scale) + int(zero)
-    held = np.clip(steps, limits.min, limits.max)
-    error = (held - int(zero)) * scale - values
-    return [
-        float(np.vdot(values, values)),
-        float(np.vdot(error, error)),
-        float((held != steps).sum()),
-        values.size,
-    ]
+def _measure(
+    fp32_graph: Graph, int8_graph: Graph, tensors: list[str], batches: Iterator[Floats]
+) -> tuple[dict[str, _QuantizationNoise], dict[OnnxLayer, _OutputComparison]]:
+    """Run both graphs. Measure the noise of each tensor that the file quantizes, and each layer's output."""
+    quantize_nodes = {
+        name: int8_graph.producers[quantized_name(name)]
+        for name in tensors
+        if quantized_name(name) in int8_graph.producers
+    }
+    outputs = [layer.output for layer in fp32_graph.layers]
+    unquantized = [node.input[0] for node in quantize_nodes.values()]
+    run_fp32 = probe(fp32_graph, outputs)
+    run_int8 = probe(int8_graph, [*outputs, *unquantized], simulate_int8=True)
+    noises = {name: _QuantizationNoise() for name in quantize_nodes}
+    comparisons = {layer: _OutputComparison(layer) for layer in fp32_graph.layers}
+    for images in batches:
+        fp32_values = run_fp32(images)
+        int8_values = run_int8(images)
+        for name, node in quantize_nodes.items():
+            source, scale, zero_point = node.input
+            values = np.maximum(int8_values[source], np.float32(fp32_graph.floor_of(name)))
+            noises[name].add(values, float(int8_graph.constants[scale]), int8_graph.constants[zero_point])
+        for layer, comparison in comparisons.items():
+            comparison.add(fp32_values[layer.output], int8_values[layer.output])
+    return noises, comparisons
 
 
-def _by_channel(layer: int8_graph.Layer, values: Floats) -> NDArray[np.float64]:
-    axis = 1 if layer.node.op_type == "Conv" else -1
-    return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1).astype(np.float64)
+def _describe_fault(noise: _QuantizationNoise, side: str) -> str | None:
+    if noise.snr_db < _POOR_SNR_DB:
+        if noise.clipped_share > _HEAVY_CLIPPING:
+            return f"has {noise.clipped_share:.0%} of its {side} clipped by its int8 range"
+        return f"has an int8 range at its {side} that is too wide for most values"
+    return None

@@ -1,4 +1,4 @@
-"""What is learnt of a foreign model by running it: what its input and output mean, and if a copy is true."""
+"""Runs an imported model on synthetic images, to learn what its output means and to check a copy of it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,68 +12,83 @@ from pipeline.images.preprocessing import IMAGENET, Floats, Preprocess, Preproce
 from pipeline.measure.accuracy import log_softmax
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(1, 3, 1, 1)
-"""The weights with which Pillow makes a picture grey."""
-SMALLEST_PROBABILITY = 1e-37
-_IMAGENET = {"mean": IMAGENET.mean, "std": IMAGENET.std}
-_SMALL_SIDE = 64
-_IMAGES = 5
+"""The weights with which Pillow converts RGB to grayscale."""
+MIN_PROBABILITY = 1e-37
+DEFAULT_SIZE = (224, 224)
+_MAX_UNCROPPED_SIDE = 64
+_IMAGE_COUNT = 5
 
 
 def preprocess_for(
     changes: PreprocessChanges,
-    fixed: tuple[int | None, ...],
+    fixed_size: tuple[int | None, ...],
     *,
     channels: int,
-    is_plain: bool = False,
+    keras_layout: bool = False,
     takes_bytes: bool = False,
 ) -> Preprocess:
-    """The flags, over what is usual. `is_plain` is for Keras's layout, whose models mostly take 0..1."""
-    height, width = (own or asked for own, asked in zip(fixed, changes.size or (224, 224), strict=True))
-    if changes.size not in (None, (height, width)):
-        raise BadInput(f"The model takes only {height}x{width} pixels. Leave out --size.")
-    usual: dict[str, Any] = (
-        {"mean": (0.0,) * 3, "std": (1.0,) * 3} if is_plain or takes_bytes or channels == 1 else _IMAGENET
-    )
-    fraction = 1.0 if max(height, width) <= _SMALL_SIDE or usual is not _IMAGENET else IMAGENET.crop_fraction
-    pixel_range = 255 if takes_bytes else 1 if usual is _IMAGENET else changes.pixel_range or 1
-    found = changes.apply(
-        Preprocess((height, width), **usual, crop_fraction=fraction, pixel_range=pixel_range)
-    )
-    if channels == 1 and (len({*found.mean}) > 1 or len({*found.std}) > 1 or found.channel_order != "rgb"):
+    """Return the usual preprocessing for a model with such an input, with the user's changes applied."""
+    fixed_height, fixed_width = fixed_size
+    height, width = changes.size or DEFAULT_SIZE
+    size = (fixed_height or height, fixed_width or width)
+    if changes.size not in (None, size):
+        raise BadInput(f"The model takes only {size[0]}x{size[1]} pixels. Leave out --size.")
+
+    if keras_layout or takes_bytes or channels == 1:  # these mostly take pixels with no mean or std
+        pixel_range = 255 if takes_bytes else changes.pixel_range or 1
+        usual = Preprocess(size, mean=(0.0,) * 3, std=(1.0,) * 3, crop_fraction=1.0, pixel_range=pixel_range)
+    else:
+        crop_fraction = 1.0 if max(size) <= _MAX_UNCROPPED_SIDE else IMAGENET.crop_fraction
+        usual = Preprocess(size, IMAGENET.mean, IMAGENET.std, crop_fraction=crop_fraction, pixel_range=1)
+    preprocess = changes.apply(usual)
+
+    means = set(preprocess.mean)
+    stds = set(preprocess.std)
+    if channels == 1 and (len(means) > 1 or len(stds) > 1 or preprocess.channel_order != "rgb"):
         raise BadInput(
-            "The model takes one grey channel. Give --mean and --std one number each, and no --channel-order."
+            "The model takes grayscale images. Give --mean and --std one number each, and no --channel-order."
         )
-    if takes_bytes and (found.pixel_range, {*found.mean}, {*found.std}) != (255, {0}, {1}):
+    if takes_bytes and (preprocess.pixel_range != 255 or means != {0} or stds != {1}):
         raise BadInput(
-            "The model takes bytes, and normalises them itself. Leave out --mean, --std and --pixel-range."
+            "The model takes uint8 pixels and normalizes them itself. "
+            "Leave out --mean, --std and --pixel-range."
         )
-    return found
+    return preprocess
 
 
 def images_for(preprocess: Preprocess) -> Floats:
-    """Seeded patches of colour with some grain, as the model takes them."""
-    random, (height, width) = np.random.default_rng(0), preprocess.size
-    patches = random.integers(0, 224, (_IMAGES, 4, 4, 3))[:, np.arange(height) * 4 // height][
-        :, :, np.arange(width) * 4 // width
-    ]
-    return preprocess.normalize((patches + random.integers(0, 32, patches.shape)).astype(np.uint8))
+    """Return a fixed, normalized batch of synthetic images: 4 x 4 patches of color, with some noise."""
+    rng = np.random.default_rng(0)
+    height, width = preprocess.size
+    colors = rng.integers(0, 224, (_IMAGE_COUNT, 4, 4, 3))
+    patch_rows = np.arange(height) * 4 // height
+    patch_columns = np.arange(width) * 4 // width
+    patches = colors[:, patch_rows][:, :, patch_columns]
+    noise = rng.integers(0, 32, patches.shape)
+    return preprocess.normalize((patches + noise).astype(np.uint8))
 
 
-def in_fixed_batches(
-    run: Callable[[NDArray[Any]], NDArray[Any]], images: NDArray[Any], size: int | None
+def to_grayscale(images: Floats) -> Floats:
+    return np.asarray((images * LUMA).sum(axis=1, keepdims=True))
+
+
+def run_in_batches(
+    run: Callable[[NDArray[Any]], NDArray[Any]], images: NDArray[Any], batch_size: int | None
 ) -> NDArray[Any]:
-    if not size:
+    """Run batches of exactly this size, padding the last with repeats. With None, run all images at once."""
+    if not batch_size:
         return run(images)
-    parts = (
-        np.resize(images[at : at + size], (size, *images.shape[1:])) for at in range(0, len(images), size)
-    )
-    return np.concatenate([np.atleast_2d(run(part)) for part in parts])[: len(images)]
+    outputs = []
+    for start in range(0, len(images), batch_size):
+        batch = np.resize(images[start : start + batch_size], (batch_size, *images.shape[1:]))
+        outputs.append(np.atleast_2d(run(batch)))
+    return np.concatenate(outputs)[: len(images)]
 
 
-def is_scores(output: NDArray[Any], images: int = _IMAGES) -> bool:
-    """One row of floats for each image."""
-    is_row = output.ndim >= 2 and sum(side > 1 for side in output.shape[1:]) <= 1
-    return output.dtype.kind == "f" and is_row and len(output) == images
+def is_scores(output: NDArray[Any], image_count: int = _IMAGE_COUNT) -> bool:
+    """Return whether the output is one vector of floats for each image."""
+    is_vector = output.ndim >= 2 and sum(size > 1 for size in output.shape[1:]) <= 1
+    return output.dtype.kind == "f" and is_vector and len(output) == image_count
 
 
 def are_probabilities(scores: NDArray[Any]) -> bool:
@@ -81,31 +96,35 @@ def are_probabilities(scores: NDArray[Any]) -> bool:
 
 
 def require_classes(scores: NDArray[Any], *, ends_in_sigmoid: bool) -> None:
+    """Raise unless the scores can be read as a choice between two or more classes."""
     if not np.isfinite(scores).all():
         raise BadInput("The model's outputs are not finite. Check its weights, and --mean and --std.")
     if scores.shape[1] == 1 and not ends_in_sigmoid:
         raise BadInput(
-            "The model gives one number for each image, so it is no classifier, unless that is a logit. "
-            "If it is, end the model in a sigmoid."
+            "The model returns one number for each image, so it may not be a classifier. "
+            "If that number is a logit, end the model in a sigmoid."
         )
     if ends_in_sigmoid and scores.shape[1] > 1:
         events.warn(
-            "The model ends in a sigmoid for each class. pipe gives one label, by a softmax in its place."
+            "The model ends in a sigmoid for each class. pipe predicts one label for each image, "
+            "so it uses a softmax instead."
         )
 
 
-def gives_the_same(
-    logits: NDArray[Any], scores: NDArray[Any], *, ends_in_sigmoid: bool, step: float = 0
+def logits_match(
+    logits: NDArray[Any], scores: NDArray[Any], *, ends_in_sigmoid: bool, quantization_step: float = 0
 ) -> bool:
-    """Whether a copy's logits mean what the original's scores do, which may be probabilities in `step`s."""
+    """Return whether a copy's logits agree with the original's scores, which may be probabilities."""
     if logits.shape != (len(scores), max(scores.shape[1], 2)) or not np.isfinite(logits).all():
         return False
     if ends_in_sigmoid:
-        found = (1 + np.tanh(logits[:, -scores.shape[1] :] / 2)) / 2
+        actual = (1 + np.tanh(logits[:, -scores.shape[1] :] / 2)) / 2
+    elif quantization_step or are_probabilities(scores):
+        actual = np.exp(log_softmax(logits))
     else:
-        found = np.exp(log_softmax(logits)) if step or are_probabilities(scores) else logits
-    if step:  # a quantiser also clips
-        found = found.clip(max=scores.max())
-    is_coarse = scores.dtype == np.float16
-    allowed = (2e-2 if is_coarse else 1e-3) * np.abs(scores).max() + 1e-6 + step
-    return bool(np.abs(found - scores).max() <= allowed)
+        actual = logits
+    if quantization_step:  # quantization also clips
+        actual = actual.clip(max=scores.max())
+    relative_tolerance = 2e-2 if scores.dtype == np.float16 else 1e-3
+    tolerance = relative_tolerance * np.abs(scores).max() + 1e-6 + quantization_step
+    return bool(np.abs(actual - scores).max() <= tolerance)

@@ -1,6 +1,7 @@
-"""Turns a live model into a Program, by noting the operators that it calls.
+"""Traces a module into a Program, by recording the operators that it calls.
 
-Unlike torch.export, this takes TorchScript too. Two batch sizes show which numbers follow the batch's.
+Unlike torch.export, this works on TorchScript too. Tracing at two batch sizes shows which integer arguments
+depend on the batch size.
 """
 
 import math
@@ -18,67 +19,71 @@ from pipeline import events
 from pipeline.errors import BadInput
 from pipeline.models.capture.program import IMAGES, Program
 
-_READS_A_VALUE = ("item", "is_nonzero", "_local_scalar_dense", "equal", "nonzero")
+_DATA_DEPENDENT_OPS = ("item", "is_nonzero", "_local_scalar_dense", "equal", "nonzero")
 
 
-def capture(model: nn.Module, shape: tuple[int, ...]) -> Program:
-    # In inference mode, operators such as `linear` are seen whole.
+def capture(model: nn.Module, image_shape: tuple[int, ...]) -> Program:
+    # In inference mode, operators such as `linear` are recorded without being decomposed.
     with torch.inference_mode(), torch.jit.optimized_execution(False), _unfused_attention(model):  # type: ignore[attr-defined]
-        two, three = (_record(model, torch.zeros(count, *shape)) for count in (2, 3))
-    return Program(
-        _merged(two.steps, three.steps), two.output, {key: t.clone() for key, t in two.state.items()}
-    )
+        for_two = _record(model, torch.zeros(2, *image_shape), warn=True)
+        for_three = _record(model, torch.zeros(3, *image_shape), warn=False)
+    steps = _generalize_batch(for_two.steps, for_three.steps)
+    state = {key: tensor.clone() for key, tensor in for_two.state.items()}
+    return Program(steps, for_two.output, state)
 
 
-def scores_in(output: Any, *, warns: bool = False) -> Tensor:
-    """A model may give its scores alone, under the name `logits`, or first among others of their width."""
-    tensors = list(_tensors_in(output))
+def find_scores(output: Any, *, warn: bool = False) -> Tensor:
+    """Return the class scores in a model's output: the tensor named `logits`, or else the first vector."""
+    tensors = list(_named_tensors(output))
     if not tensors:
-        raise BadInput("The model is no image classifier: it does not return a tensor of class scores.")
-    rows = [(name, each) for name, each in tensors if _may_be_scores(each)]
-    rows = [(name, each) for name, each in tensors if name == "logits"] or rows or tensors[:1]
-    widths = [math.prod(each.shape[1:]) for _, each in rows]
+        raise BadInput("The model is not an image classifier: it does not return a tensor of class scores.")
+    named_logits = [(name, tensor) for name, tensor in tensors if name == "logits"]
+    vectors = [(name, tensor) for name, tensor in tensors if _may_be_scores(tensor)]
+    candidates = named_logits or vectors or tensors[:1]
+    widths = [math.prod(tensor.shape[1:]) for _, tensor in candidates]
     if len(set(widths)) > 1:
         raise BadInput(
-            f"The model gives outputs of {' and '.join(map(str, widths))} numbers. Make it return the class "
-            "scores alone, or in a dict under 'logits'."
+            f"The model returns outputs of {' and '.join(map(str, widths))} numbers. Make it return the "
+            "class scores alone, or in a dict under 'logits'."
         )
-    if warns and len(rows) > 1:
-        name = f", '{rows[0][0]}'," if rows[0][0] else ""
+    name, scores = candidates[0]
+    if warn and len(candidates) > 1:
+        first = f"the first, '{name}'," if name else "the first"
         events.warn(
-            f"The model gives {len(rows)} outputs of {widths[0]} numbers, and the first{name} is taken as "
-            "the class scores. For another, return it alone, or in a dict under 'logits'."
+            f"The model returns {len(candidates)} outputs of {widths[0]} numbers, and {first} is taken as "
+            "the class scores. To use another, return it alone, or in a dict under 'logits'."
         )
-    return rows[0][1]
+    return scores
 
 
-def _tensors_in(output: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """At any depth, each with the nearest name that it is under."""
+def _named_tensors(output: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors of a nested output, each with the nearest key or field name above it."""
     if isinstance(output, Tensor):
         yield name, output
     elif isinstance(output, tuple) and hasattr(output, "_asdict"):
-        yield from _tensors_in(output._asdict())
+        yield from _named_tensors(output._asdict())
     elif is_dataclass(output) and not isinstance(output, dict):
-        yield from _tensors_in({each.name: getattr(output, each.name) for each in fields(output)})
+        yield from _named_tensors({field.name: getattr(output, field.name) for field in fields(output)})
     elif isinstance(output, dict):
-        for key, each in output.items():
-            yield from _tensors_in(each, str(key))
+        for key, value in output.items():
+            yield from _named_tensors(value, str(key))
     elif isinstance(output, tuple | list):
-        for each in output:
-            yield from _tensors_in(each, name)
+        for item in output:
+            yield from _named_tensors(item, name)
 
 
 def _may_be_scores(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.ndim > 0 and sum(side > 1 for side in tensor.shape[1:]) <= 1
+    return tensor.is_floating_point() and tensor.ndim > 0 and sum(size > 1 for size in tensor.shape[1:]) <= 1
 
 
 @contextmanager
 def _unfused_attention(model: nn.Module) -> Iterator[None]:
-    """Fused attention cannot be exported. TorchScript avoids it only where gradients are wanted."""
+    """Turn off fused attention, which cannot be exported. In TorchScript, only needing gradients does so."""
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
-    scripts = [each for each in model.modules() if isinstance(each, torch.jit.ScriptModule)]
-    for weight in (each for script in scripts for each in script.parameters(recurse=False)):
-        weight.requires_grad_(weight.is_floating_point())
+    scripts = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
+    for script in scripts:
+        for parameter in script.parameters(recurse=False):
+            parameter.requires_grad_(parameter.is_floating_point())
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.set_grad_enabled(bool(scripts)):
@@ -87,11 +92,12 @@ def _unfused_attention(model: nn.Module) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
-def _record(model: nn.Module, images: Tensor) -> Program:
-    scores_in(model(images.clone()), warns=len(images) == 2)  # a first call may fill caches
-    with (recorder := _Recorder(model, images)):
-        scores = scores_in(model(images))
-    recorder.program.output = recorder.argument(scores).get("value", "")
+def _record(model: nn.Module, images: Tensor, *, warn: bool) -> Program:
+    find_scores(model(images.clone()), warn=warn)  # not recorded, since a first call may fill caches
+    recorder = _Recorder(model, images)
+    with recorder:
+        scores = find_scores(model(images))
+    recorder.program.output = recorder.encode(scores).get("value", "")
     if not recorder.program.output:
         raise BadInput(
             "The model's output does not come from PyTorch's operators. Export it to ONNX, and load that."
@@ -103,47 +109,50 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, model: nn.Module, images: Tensor) -> None:
         super().__init__()
         self.program = Program()
-        # With the tensors themselves, so that no id is used again.
-        self._weights = {
-            id(t): (name, t) for name, t in chain(model.named_parameters(), model.named_buffers())
-        }
+        # Both maps go by id. They hold the tensors too, so that no id is reused.
+        weights = chain(model.named_parameters(), model.named_buffers())
+        self._weights = {id(tensor): (name, tensor) for name, tensor in weights}
         self._values = {id(images): (IMAGES, images)}
-        self._from_pixels = {IMAGES}
+        self._input_dependent = {id(images): True}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         op = func.name().removeprefix("aten::").partition(".")[0]
-        tensors = [
-            each for each in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)
-        ]
-        is_live = any(self._values.get(id(each), ("",))[0] in self._from_pixels for each in tensors)
-        if op in _READS_A_VALUE and is_live:
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        depends_on_input = any(
+            isinstance(leaf, Tensor) and self._input_dependent.get(id(leaf), False) for leaf in leaves
+        )
+        if op in _DATA_DEPENDENT_OPS and depends_on_input:
             raise BadInput(
-                "The model branches on the values of its input, so it is no one graph. Use torch.where."
+                "The model branches on the values of its input, so it cannot be captured as one graph. "
+                "Use torch.where."
             )
         if not isinstance(result, Tensor | tuple | list):
             return result
         step = {
             "op": f"{op}.{func._overloadname}",
-            "args": self.argument(args),
-            "kwargs": {key: self.argument(each) for key, each in (kwargs or {}).items()},
+            "args": self.encode(args),
+            "kwargs": {key: self.encode(value) for key, value in kwargs.items()},
         }
-        results = [result] if isinstance(result, Tensor) else result
-        names = [f"{len(self.program.steps)}.{place}" for place in range(len(results))]
-        self._values |= {id(each): (name, each) for name, each in zip(names, results, strict=True)}
-        self._from_pixels.update(names if is_live else ())
-        self.program.steps.append(step | {"out": names[0] if isinstance(result, Tensor) else names})
+        outputs = [result] if isinstance(result, Tensor) else result
+        names = [f"{len(self.program.steps)}.{index}" for index in range(len(outputs))]
+        for name, output in zip(names, outputs, strict=True):
+            self._values[id(output)] = (name, output)
+            self._input_dependent[id(output)] = depends_on_input
+        step["out"] = names[0] if isinstance(result, Tensor) else names
+        self.program.steps.append(step)
         return result
 
-    def argument(self, value: Any) -> Any:
+    def encode(self, value: Any) -> Any:
+        """Return an operator's argument in the program's format."""
         if isinstance(value, Tensor):
             if id(value) in self._values:
                 return {"value": self._values[id(value)][0]}
-            return self.program.keep(
-                *self._weights.setdefault(id(value), (f"constant_{len(self._weights)}", value))
-            )
+            name, _ = self._weights.setdefault(id(value), (f"constant_{len(self._weights)}", value))
+            return self.program.add_weight(name, value)
         if isinstance(value, tuple | list):
-            return list(map(self.argument, value))
+            return [self.encode(item) for item in value]
         if isinstance(value, torch.device):
             return {"device": None}
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
@@ -151,14 +160,17 @@ class _Recorder(TorchDispatchMode):
         return value
 
 
-def _merged(two: Any, three: Any) -> Any:
-    """What was recorded for two images and for three, as one thing for any number."""
+def _generalize_batch(two: Any, three: Any) -> Any:
+    """Merge the traces of batch sizes 2 and 3. An integer that differs becomes linear in the batch size."""
     if type(two) is type(three) is int and two != three:
-        return {"batch": [three - two, 3 * two - 2 * three]}
+        slope = three - two
+        return {"batch": [slope, two - 2 * slope]}
     if type(two) is type(three) is list and len(two) == len(three):
-        return list(map(_merged, two, three))
+        return list(map(_generalize_batch, two, three))
     if type(two) is type(three) is dict and two.keys() == three.keys():
-        return {key: _merged(two[key], three[key]) for key in two}
+        return {key: _generalize_batch(two[key], three[key]) for key in two}
     if repr(two) != repr(three):
-        raise BadInput("The model takes other steps for another batch size. Make it treat every batch alike.")
+        raise BadInput(
+            "The model runs different operators for different batch sizes. Make it treat every batch alike."
+        )
     return two
