@@ -56,12 +56,12 @@ def test_it_trains_exports_and_builds(colours, arch, side, args):
     options = replace(
         colours, arch=arch, model_args=args, limit=12, preprocess=PreprocessChanges(size=(side, side))
     )
-    job = Context(train(choosing(options, epochs=1, batch_size=6)))
-    (onnx,) = export(job, ("fp32",))
+    context = Context(train(choosing(options, epochs=1, batch_size=6)))
+    (onnx,) = export(context, ("fp32",))
     assert onnx.details["check"]["relative_error"] < 1e-3
-    (engine,) = build(job, ("fp32",))
+    (engine,) = build(context, ("fp32",))
     assert [tensor["shape"] for tensor in engine.details["tensors"]] == [[-1, 3, side, side], [-1, 3]]
-    shutil.rmtree(job.bundle.path)  # the sweep would leave 10 GB
+    shutil.rmtree(context.bundle.path)  # the sweep would leave 10 GB
 
 
 @pytest.mark.slow
@@ -84,7 +84,7 @@ def test_every_form_exports_and_builds(arch, side, tmp_path):
     options = LoadOptions(
         arch, None, data, PreprocessChanges(size=(side, side)), Destination(tmp_path / "out")
     )
-    job = Context(load(str(tmp_path / "model.pt"), options))
-    assert [artifact.precision for artifact in export(job)] == ["fp32", "fp16", "int8", "int8"]
+    context = Context(load(str(tmp_path / "model.pt"), options))
+    assert [artifact.precision for artifact in export(context)] == ["fp32", "fp16", "int8", "int8"]
     if tensorrt_library.installed():
-        assert [engine.details["tensors"][1]["shape"] for engine in build(job)] == [[-1, 3]] * 3
+        assert [engine.details["tensors"][1]["shape"] for engine in build(context)] == [[-1, 3]] * 3

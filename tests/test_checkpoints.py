@@ -28,11 +28,11 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def fresh(name="cifar_resnet8", classes=3):
+def random_model(name="cifar_resnet8", classes=3):
     return registry.build(registry.describe(name, classes)[0]).eval()
 
 
-def under(prefix, state):
+def with_prefix(prefix, state):
     return {prefix + key: tensor for key, tensor in state.items()}
 
 
@@ -51,15 +51,19 @@ def lightning(state):
     }
     callbacks = {"best": {"score": torch.tensor(0.9), "seen": {1, 2}, "history": np.zeros(3)}}
     return {
-        "state_dict": under("model.", state),
+        "state_dict": with_prefix("model.", state),
         "callbacks": callbacks,
         "lr_schedulers": [types.SimpleNamespace(a=1)],
     } | extras
 
 
-def example(state):
+def imagenet_example(state):
     optimizer = torch.optim.Adam([torch.nn.Parameter(torch.ones(1))]).state_dict()
-    return {"state_dict": under("module.", state), "optimizer": optimizer, "args": argparse.Namespace(lr=1)}
+    return {
+        "state_dict": with_prefix("module.", state),
+        "optimizer": optimizer,
+        "args": argparse.Namespace(lr=1),
+    }
 
 
 def save_as_from_a_gpu(state, path):
@@ -76,24 +80,24 @@ SAVERS = {
     "safetensors": safetensors.torch.save_file,
     "model": lambda state, path: torch.save({"model": state, "epoch": 1}, path),
     "ema alone": lambda state, path: torch.save(
-        {"model_ema": under("module.", state) | {"n_averaged": torch.tensor(5)}}, path
+        {"model_ema": with_prefix("module.", state) | {"n_averaged": torch.tensor(5)}}, path
     ),
-    "own key": lambda state, path: torch.save({"best": under("backbone.", state), "note": "x"}, path),
+    "own key": lambda state, path: torch.save({"best": with_prefix("backbone.", state), "note": "x"}, path),
     "lightning": lambda state, path: torch.save(lightning(state), path),
     "old lightning": lambda state, path: torch.save(
         lightning(state), path, _use_new_zipfile_serialization=False
     ),
-    "protocol 5": lambda state, path: torch.save(example(state), path, pickle_protocol=5),
-    "example": lambda state, path: torch.save(example(state), path),
+    "protocol 5": lambda state, path: torch.save(imagenet_example(state), path, pickle_protocol=5),
+    "example": lambda state, path: torch.save(imagenet_example(state), path),
     "gpu": save_as_from_a_gpu,
-    "prefixes": lambda state, path: torch.save(under("module.model._orig_mod.", state), path),
-    "other order": lambda state, path: torch.save(under("_orig_mod.module.model.module.", state), path),
+    "prefixes": lambda state, path: torch.save(with_prefix("module.model._orig_mod.", state), path),
+    "other order": lambda state, path: torch.save(with_prefix("_orig_mod.module.model.module.", state), path),
 }
 
 
 @pytest.mark.parametrize("kind", SAVERS)
 def test_a_checkpoint_gives_its_own_model(kind, notes):
-    model = fresh(classes=7)
+    model = random_model(classes=7)
     SAVERS[kind](model.state_dict(), "m.pth.tar")
     bundle = load("m.pth.tar", LoadOptions())
     assert (bundle.path.name, bundle.manifest.architecture.name) == ("m", "cifar_resnet8")
@@ -102,7 +106,7 @@ def test_a_checkpoint_gives_its_own_model(kind, notes):
 
 
 def test_half_precision_and_a_wrapper_within_the_model():
-    model = fresh("torchvision/squeezenet1_1").half()
+    model = random_model("torchvision/squeezenet1_1").half()
     torch.save(
         {key.replace("features.", "features.module."): t for key, t in model.state_dict().items()}, "m.pt"
     )
@@ -110,8 +114,9 @@ def test_half_precision_and_a_wrapper_within_the_model():
     assert torch.equal(restored(IMAGES), model.float()(IMAGES))
 
 
-def test_of_two_sets_of_weights_the_choice_is_said_and_can_be_changed(notes):
-    plain, averaged = fresh(), fresh()
+def test_of_two_sets_of_weights_the_choice_is_reported_and_can_be_changed(notes):
+    plain = random_model()
+    averaged = random_model()
     torch.save({"model": plain.state_dict(), "model_ema": averaged.state_dict()}, "m.pt")
     assert torch.equal(weights.restore(load("m.pt", RESNET8))(IMAGES), plain(IMAGES))
     assert "with --key model_ema" in notes[0]
@@ -125,7 +130,7 @@ def test_of_two_sets_of_weights_the_choice_is_said_and_can_be_changed(notes):
     ("saved", "asked", "message"), [(8, 14, "missing: layer1.1.bn1"), (14, 8, "left over: layer1.1.bn1")]
 )
 def test_a_key_that_does_not_fit_is_named(saved, asked, message):
-    torch.save(fresh(f"cifar_resnet{saved}").state_dict(), "m.pt")
+    torch.save(random_model(f"cifar_resnet{saved}").state_dict(), "m.pt")
     with pytest.raises(BadInput, match=message):
         load("m.pt", LoadOptions(f"cifar_resnet{asked}"))
     assert not Path("artifacts").exists()
@@ -133,13 +138,13 @@ def test_a_key_that_does_not_fit_is_named(saved, asked, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "found"),
+    ("name", "expected"),
     [("resnet18", "torchvision/resnet18"), ("resnet26d", "timm/resnet26d"), ("efficientnet_b0", None)],
 )
-def test_an_architecture_is_recognised_only_where_one_fits(name, found):
+def test_an_architecture_is_recognized_only_where_one_fits(name, expected):
     torch.save(timm.create_model(name, num_classes=4).state_dict(), "m.pt")
-    if found:
-        assert checkpoint.load_checkpoint(Path("m.pt"), None).architecture.name == found
+    if expected:
+        assert checkpoint.load_checkpoint(Path("m.pt"), None).architecture.name == expected
     else:
         with pytest.raises(BadInput, match=r"fit timm/efficientnet_b0, .*timm/tf_efficientnet_b0"):
             checkpoint.load_checkpoint(Path("m.pt"), None)
@@ -154,11 +159,11 @@ class Calls:
 
 
 def test_a_checkpoint_runs_no_code():
-    torch.save({"state_dict": fresh().state_dict(), "hook": Calls(os.mkdir, ("made",))}, "m.pt")
+    torch.save({"state_dict": random_model().state_dict(), "hook": Calls(os.mkdir, ("made",))}, "m.pt")
     with pytest.raises(BadInput, match=r"holds code as well as tensors: opening it would run \w+\.mkdir"):
         load("m.pt", RESNET8)
-    # What is on no list of known harm is not called either.
-    torch.save({"state_dict": fresh().state_dict(), "hook": Calls(np.save, ("made", 1))}, "m.pt")
+    # A function that is not on the block list is not called either.
+    torch.save({"state_dict": random_model().state_dict(), "hook": Calls(np.save, ("made", 1))}, "m.pt")
     load("m.pt", RESNET8)
     assert not list(Path().glob("made*"))
 
@@ -172,16 +177,16 @@ def test_a_checkpoint_runs_no_code():
         (pickle.dumps([1]), "not a checkpoint"),
     ],
 )
-def test_a_file_that_is_no_checkpoint(content, message):
+def test_a_file_that_is_not_a_checkpoint(content, message):
     Path("m.pt").write_bytes(content)
     with pytest.raises(BadInput, match=message):
         load("m.pt", RESNET8)
 
 
 def test_weights_that_diverged_and_a_sigmoid_head_are_refused():
-    torch.save(fresh(classes=1).state_dict(), "m.pt")
+    torch.save(random_model(classes=1).state_dict(), "m.pt")
     with pytest.raises(BadInput, match="one output"):
         load("m.pt", RESNET8)
-    torch.save(fresh().state_dict() | {"linear.bias": torch.full((3,), torch.nan)}, "m.pt")
-    with pytest.raises(BadInput, match=r"linear\.bias in m\.pt is not a number"):
+    torch.save(random_model().state_dict() | {"linear.bias": torch.full((3,), torch.nan)}, "m.pt")
+    with pytest.raises(BadInput, match=r"linear\.bias in m\.pt holds NaN"):
         load("m.pt", RESNET8)

@@ -1,1 +1,1 @@
-"""PyTorch models. `architecture` is light; the other modules import torch."""
+"""PyTorch models: building, loading, capturing and inspecting them. Most modules here import torch."""

@@ -1,4 +1,4 @@
-"""A model as a row of blocks, such as a ResNet's stem and four stages, and freezing the first of them."""
+"""Divides a model into blocks, such as a ResNet's stem and four stages, so that the first can be frozen."""
 
 from collections.abc import Collection, Iterator
 
@@ -6,29 +6,33 @@ from torch import nn
 
 from pipeline.errors import BadInput
 
-# Mere lists of blocks, by the names that torchvision and timm give them.
+# torchvision's and timm's names for modules that only hold a sequence of blocks.
 _CONTAINERS = ("features", "blocks", "stages", "layers", "encoder", "trunk_output", "classifier", "head")
 
 
 def numbers(model: nn.Module, head: Collection[str]) -> dict[str, int]:
-    """The block of each parameter outside the head, counted from 1."""
-    found: dict[str, int] = {}
-    count = 0
-    for prefix, unit in _units(model, ""):
-        own = {prefix + name: p for name, p in unit.named_parameters() if prefix + name not in head}
-        if own and (not count or any(p.ndim > 1 for p in own.values())):  # a norm joins the block before it
-            count += 1
-        found |= dict.fromkeys(own, count)
-    # What is left, such as a class token or a position embedding, comes before the first block.
-    return {name: found.get(name, 1) for name, _ in model.named_parameters() if name not in head}
+    """Return the block number, from 1, of each parameter outside the head."""
+    block_of: dict[str, int] = {}
+    block = 0
+    for prefix, module in _top_level_modules(model, ""):
+        parameters = {prefix + name: p for name, p in module.named_parameters() if prefix + name not in head}
+        if not parameters:
+            continue
+        is_norm = all(parameter.ndim <= 1 for parameter in parameters.values())
+        if block == 0 or not is_norm:  # a norm joins the block before it
+            block += 1
+        block_of |= dict.fromkeys(parameters, block)
+    # What is left, such as a class token or a position embedding, belongs to the first block.
+    return {name: block_of.get(name, 1) for name, _ in model.named_parameters() if name not in head}
 
 
 def freeze(model: nn.Module, head: Collection[str], count: int | None) -> None:
     """Freeze the first `count` blocks, or with None all but the head."""
     blocks = numbers(model, head)
-    if count and count > (most := max(blocks.values(), default=0)):
+    block_count = max(blocks.values(), default=0)
+    if count and count > block_count:
         raise BadInput(
-            f"--freeze {count} is too many: the model has {most} blocks. `pipe summary` lists them."
+            f"--freeze {count} is too many: the model has {block_count} blocks. `pipe summary` lists them."
         )
     for name, parameter in model.named_parameters():
         if name in blocks and (count is None or blocks[name] <= count):
@@ -36,19 +40,21 @@ def freeze(model: nn.Module, head: Collection[str], count: int | None) -> None:
 
 
 def set_training(model: nn.Module, *, freeze_bn: bool) -> None:
-    """Training mode. The batch norms of frozen blocks keep their statistics, or with `freeze_bn` all do."""
+    """Enter training mode, except for the batch norms of frozen blocks, or with `freeze_bn` all of them."""
     model.train()
     is_frozen = False
     for module in model.modules():
-        if own := list(module.parameters(recurse=False)):  # a norm with no weights follows the layer before
-            is_frozen = not any(parameter.requires_grad for parameter in own)
+        parameters = list(module.parameters(recurse=False))
+        if parameters:  # a norm with no parameters is frozen if the layer before it is
+            is_frozen = not any(parameter.requires_grad for parameter in parameters)
         if (is_frozen or freeze_bn) and hasattr(module, "running_mean"):
             module.eval()
 
 
-def _units(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def _top_level_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the children with their key prefixes, descending into those that are only containers."""
     for name, child in module.named_children():
-        if name in _CONTAINERS and any(True for _ in child.children()):
-            yield from _units(child, f"{prefix}{name}.")
+        if name in _CONTAINERS and list(child.children()):
+            yield from _top_level_modules(child, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}.", child

@@ -1,13 +1,13 @@
-"""Channels-last, in which convolutions are faster on CPUs and GPUs alike."""
+"""Converts a model to channels-last, in which convolutions are faster on both CPUs and GPUs."""
 
 import torch
 from torch import nn
 
-_FEWEST_SAFE_CHANNELS = 8
+_MIN_SAFE_CHANNELS = 8
 
 
 def to_channels_last(model: nn.Module, device: torch.device) -> None:
-    """Move the model to `device`. Its own `to(memory_format=...)` would refuse a 3-D convolution."""
+    """Move and convert the model in place. `model.to(memory_format=...)` would fail on a 3-D convolution."""
     model.to(device)
     for module in model.modules():
         if device.type == "cpu" and _crashes_onednn(module):
@@ -19,10 +19,10 @@ def to_channels_last(model: nn.Module, device: torch.device) -> None:
 
 
 def _crashes_onednn(module: nn.Module) -> bool:
-    """A strided 1 x 1 convolution of a few channels-last planes, as in MobileOne's stem, corrupts memory."""
+    """In channels-last, a strided 1 x 1 convolution of few channels (MobileOne's stem) corrupts memory."""
     return (
         isinstance(module, nn.Conv2d)
         and module.kernel_size == (1, 1)
         and max(module.stride) > 1
-        and module.in_channels < _FEWEST_SAFE_CHANNELS
+        and module.in_channels < _MIN_SAFE_CHANNELS
     )

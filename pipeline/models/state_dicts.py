@@ -7,54 +7,60 @@ from torch import Tensor, nn
 
 State = dict[str, Tensor]
 
-# What DataParallel and torch.compile add at any depth, and what Lightning modules put in front.
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-_HOLDERS = re.compile(r"^(model\.)+")
+_WRAPPER_NAMES = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel and torch.compile, at any depth
+_LIGHTNING_PREFIX = re.compile(r"^(model\.)+")
 COUNTERS = ("num_batches_tracked", "n_averaged")  # not every version saves them, and inference needs neither
 
 
 def load(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Through the model's own dict, whose version marks a plain one lacks and MNASNet insists on."""
-    marked = model.state_dict()
-    marked.clear()
-    marked.update(state)
-    model.load_state_dict(marked)
+    # The model's own dict carries version metadata, which a plain dict lacks and MNASNet requires.
+    versioned = model.state_dict()
+    versioned.clear()
+    versioned.update(state)
+    model.load_state_dict(versioned)
 
 
 def mismatched_keys(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str:
-    """In words, the keys of `state` that are not as expected. Empty if it fits."""
-    faults = {
+    """Describe the keys that are missing, left over or of another shape. Return "" if there are none."""
+    shared = expected.keys() & state.keys()
+    mismatches = {
         "missing": expected.keys() - state.keys(),
         "left over": state.keys() - expected.keys(),
-        "of another shape": {
-            k for k in expected.keys() & state.keys() if state[k].shape != expected[k].shape
-        },
+        "of another shape": {key for key in shared if state[key].shape != expected[key].shape},
     }
-    return "; ".join(f"{fault}: {_some(keys)}" for fault, keys in faults.items() if keys)
+    return "; ".join(f"{problem}: {_abbreviate(keys)}" for problem, keys in mismatches.items() if keys)
 
 
-def aligned(state: State, expected: State) -> State:
-    """Under the model's own keys, wherever the two differ only in what wrapped them. Counters are dropped."""
-    own = {bare(key): key for key in expected}
-    found = {bare(key): tensor for key, tensor in state.items() if not key.endswith(COUNTERS)}
-    if len(found) < sum(not key.endswith(COUNTERS) for key in state) or len(own) < len(expected):
+def align_keys(state: State, expected: State) -> State:
+    """Rename the keys to the expected ones wherever they differ only by wrappers, and drop the counters."""
+    expected_keys = {strip_wrappers(key): key for key in expected}
+    weights = _without_counters(state)
+    stripped = {strip_wrappers(key): tensor for key, tensor in weights.items()}
+    if len(stripped) < len(weights) or len(expected_keys) < len(expected):
         return state  # two keys would become one
-    # A holder of any other name, as in backbone.conv1.weight.
-    holders = {key.removesuffix(name) for name in list(own)[:1] for key in found if key.endswith(f".{name}")}
-    if holders and own.keys().isdisjoint(found):
-        found = {key.removeprefix(min(holders, key=len)): tensor for key, tensor in found.items()}
-    return {own.get(key, key): tensor for key, tensor in found.items()}
+    if expected_keys and expected_keys.keys().isdisjoint(stripped):
+        # The model may have been an attribute of another module, as in backbone.conv1.weight.
+        first_key = next(iter(expected_keys))
+        prefixes = [key.removesuffix(first_key) for key in stripped if key.endswith(f".{first_key}")]
+        prefix = min(prefixes, key=len, default="")
+        stripped = {key.removeprefix(prefix): tensor for key, tensor in stripped.items()}
+    return {expected_keys.get(key, key): tensor for key, tensor in stripped.items()}
 
 
-def bare(key: str) -> str:
-    return _HOLDERS.sub("", _WRAPPERS.sub("", key))
+def strip_wrappers(key: str) -> str:
+    return _LIGHTNING_PREFIX.sub("", _WRAPPER_NAMES.sub("", key))
 
 
 def fits(state: State, expected: State) -> bool:
-    wanted = {key: tensor for key, tensor in expected.items() if not key.endswith(COUNTERS)}
-    return not mismatched_keys(aligned(state, wanted), wanted)
+    expected = _without_counters(expected)
+    return not mismatched_keys(align_keys(state, expected), expected)
 
 
-def _some(keys: Iterable[str]) -> str:
+def _without_counters(state: State) -> State:
+    return {key: tensor for key, tensor in state.items() if not key.endswith(COUNTERS)}
+
+
+def _abbreviate(keys: Iterable[str]) -> str:
     names = sorted(keys)
-    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
+    shown = ", ".join(names[:2])
+    return f"{shown} and {len(names) - 2} more" if len(names) > 2 else shown

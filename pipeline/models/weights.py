@@ -1,4 +1,4 @@
-"""A model's weights in a bundle."""
+"""Stores a model's weights in a bundle, and restores the model from them."""
 
 import safetensors.torch
 import torch
@@ -11,13 +11,17 @@ from pipeline.models import state_dicts
 from pipeline.models.capture.program import Program
 from pipeline.models.zoo import registry
 
-_PROGRAM = "program"
+_PROGRAM_KEY = "program"
 
 
 def serialize(state: dict[str, torch.Tensor], program: Program | None = None) -> bytes:
     # Copies, because safetensors refuses tensors that share memory or are channels-last.
-    plain = {key: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, t in state.items()}
-    return safetensors.torch.save(plain, {_PROGRAM: program.to_text()} if program else None)
+    tensors = {
+        key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, tensor in state.items()
+    }
+    metadata = {_PROGRAM_KEY: program.to_text()} if program else None
+    return safetensors.torch.save(tensors, metadata)
 
 
 def store(bundle: Bundle, weights: bytes) -> None:
@@ -26,13 +30,14 @@ def store(bundle: Bundle, weights: bytes) -> None:
 
 
 def restore(bundle: Bundle) -> nn.Module:
-    """The bundle's model, on the CPU and ready for inference."""
-    path, architecture = bundle.verified(WEIGHTS), bundle.manifest.architecture
+    """Return the bundle's model, on the CPU and in eval mode."""
+    path = bundle.verified(WEIGHTS)
+    architecture = bundle.manifest.architecture
     try:
         state = safetensors.torch.load_file(path)
         if architecture.is_graph:
             with safetensors.safe_open(path, "pt") as file:
-                return Program.from_text(file.metadata()[_PROGRAM], state).module()
+                return Program.from_text(file.metadata()[_PROGRAM_KEY], state).module()
         model = registry.build(architecture)
         state_dicts.load(model, state)
     except (

@@ -1,4 +1,4 @@
-"""Other people's checkpoints. Opening one runs no code from it, and every key must find its place."""
+"""Loads checkpoints that other programs saved. No code from the file runs, and every key must match."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +11,12 @@ from pipeline import events
 from pipeline.errors import BadInput, near_matches
 from pipeline.models import heads, state_dicts
 from pipeline.models.checkpoints import file_kinds, unpickle
-from pipeline.models.checkpoints.recognize import recognize
+from pipeline.models.checkpoints.recognize import recognize, without_unused_heads
 from pipeline.models.state_dicts import State
 from pipeline.models.zoo import registry
 from pipeline.models.zoo.pretrained import Pretrained
 
-_CONTAINERS = (
+_USUAL_KEYS = (
     "state_dict",
     "model_state_dict",
     "model",
@@ -33,6 +33,7 @@ def load_checkpoint(path: Path, arch: str | None, args: dict[str, Any] | None = 
 
 
 def read(path: Path) -> Any:
+    """Return the content of a PyTorch or safetensors file, without running any code from it."""
     kind = file_kinds.kind_of(path)
     if kind in (file_kinds.TORCHSCRIPT, file_kinds.EXPORTED, file_kinds.ONNX):
         raise BadInput(
@@ -43,7 +44,7 @@ def read(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         with path.open("rb") as file:
             return unpickle.load(file)
-    except unpickle.HoldsCode as error:
+    except unpickle.UnsafePickle as error:
         raise BadInput(
             f"{path} holds code as well as tensors: opening it would run {error}. "
             "If you trust whoever made it, give `pipe load` --trust."
@@ -60,98 +61,98 @@ def read(path: Path) -> Any:
 def model_in(
     path: Path, content: Any, arch: str | None, args: dict[str, Any], key: str | None = None
 ) -> Pretrained:
-    """With no `arch`, it is the one that the file names, or else the one that its keys and shapes fit."""
+    """Build a model and load the checkpoint's weights. With no `arch`, recognize it from the checkpoint."""
     state = state_in(path, content, key)
     if arch is None:
-        arch, implied = recognize(path, content, state, args)
-        args = implied | args
+        arch, implied_args = recognize(path, content, state, args)
+        args = implied_args | args
     architecture, preprocess = registry.describe(arch, classes=2)
     architecture = replace(architecture, args=architecture.args | args)
-    if architecture.args.get("aux_logits") is False:
-        state = without_auxiliary_heads(state)
-    state = state_dicts.aligned(state, registry.outline(architecture).state_dict())
+    state = without_unused_heads(state, architecture)
+    state = state_dicts.align_keys(state, registry.outline(architecture).state_dict())
     architecture = replace(architecture, classes=heads.count_classes(state, architecture))
     if architecture.classes < 2:
         raise BadInput(
             f"{path} has one output, and pipe takes a softmax over two or more. For a sigmoid head, put a "
             "row of zeros in front of its weight and bias, which gives the same probabilities."
         )
-    if "transform_input" in architecture.args.keys() - args.keys():
+    if "transform_input" in architecture.args and "transform_input" not in args:
         events.note(f"Assuming that {arch} was made with transform_input=True, as its published weights are.")
     model = registry.build(architecture)
     fill(model, state, f"{path} does not fit {architecture.name}", "Check --arch, --model-arg and --size.")
     return Pretrained(model.eval(), architecture, preprocess, labels=None)
 
 
-def fill(model: torch.nn.Module, state: State, misfit: str, remedy: str) -> None:
+def fill(model: torch.nn.Module, state: State, problem: str, remedy: str) -> None:
+    """Load the weights strictly. If they do not fit, the error gives `problem`, the keys and `remedy`."""
     expected = model.state_dict()
-    state = state_dicts.aligned(state, expected) | {
-        key: t for key, t in expected.items() if key.endswith(state_dicts.COUNTERS)
-    }
-    if found := state_dicts.mismatched_keys(state, expected):
-        raise BadInput(f"{misfit}. Keys {found}. {remedy}")
+    counters = {key: tensor for key, tensor in expected.items() if key.endswith(state_dicts.COUNTERS)}
+    state = state_dicts.align_keys(state, expected) | counters
+    if mismatches := state_dicts.mismatched_keys(state, expected):
+        raise BadInput(f"{problem}. Keys {mismatches}. {remedy}")
     state_dicts.load(model, state)
 
 
 def state_in(path: Path, content: Any, key: str | None = None) -> State:
-    found = _states_in(content)
-    if key is not None and key not in found:
-        choices = (
-            near_matches(key, found) or f" It has {', '.join(filter(None, found)) or 'none under any key'}."
-        )
-        raise BadInput(f"{path} has no weights under '{key}'.{choices}")
-    if not found:
+    """Return the checkpoint's state dict under `key`, or with no key the most likely one."""
+    states = _state_dicts_in(content)
+    if key is not None and key not in states:
+        known_keys = ", ".join(name for name in states if name) or "none under any key"
+        hint = near_matches(key, states) or f" It has {known_keys}."
+        raise BadInput(f"{path} has no weights under '{key}'.{hint}")
+    if not states:
         if whole_model_in(content) is not None:
             raise BadInput(
                 f"{path} is a whole pickled model, and opening that runs its code. "
                 "If you trust whoever made it, give `pipe load` --trust."
             )
         raise BadInput(f"{path} has no state dict, at the top or under any key. Save model.state_dict().")
-    usual = [name for name in ("", *_CONTAINERS) if name in found]
-    if key is None and not usual and len(found) > 1:
-        raise BadInput(f"{path} has weights under {' and '.join(found)}. Choose with `pipe load --key`.")
-    chosen = key if key is not None else (usual or list(found))[0]
-    if key is None and (others := [name for name in found if name != chosen and len(found[name]) > 1]):
+    state = states[_choose_key(path, states) if key is None else key]
+    for name, tensor in state.items():
+        if tensor.is_floating_point() and tensor.isnan().any():
+            raise BadInput(
+                f"{name} in {path} holds NaN, so training may have diverged. Use an earlier checkpoint."
+            )
+    return state
+
+
+def whole_model_in(content: Any, key: str | None = None) -> Any:
+    """Return the pickled module at the top of the checkpoint or under a key, or None."""
+    candidates = [content]
+    if isinstance(content, dict):
+        keys = [key] if key else _USUAL_KEYS
+        candidates += [content.get(name) for name in keys]
+    return next(filter(unpickle.is_module, candidates), None)
+
+
+def _choose_key(path: Path, states: dict[str, State]) -> str:
+    usual = [name for name in ("", *_USUAL_KEYS) if name in states]
+    if not usual and len(states) > 1:
+        raise BadInput(f"{path} has weights under {' and '.join(states)}. Choose with `pipe load --key`.")
+    chosen = usual[0] if usual else next(iter(states))
+    others = [name for name, state in states.items() if name != chosen and len(state) > 1]
+    if others:
         events.note(
             f"Taking the weights under '{chosen}'. For those under '{others[0]}', load it with --key "
             f"{others[0]}."
         )
-    for name in (
-        name for name, tensor in found[chosen].items() if tensor.is_floating_point() and tensor.isnan().any()
-    ):
-        raise BadInput(
-            f"{name} in {path} is not a number, as after a run that diverged. Use an earlier checkpoint."
-        )
-    return found[chosen]
+    return chosen
 
 
-def whole_model_in(content: Any, key: str | None = None) -> Any:
-    places = (
-        [content.get(name) for name in ([key] if key else _CONTAINERS)] if isinstance(content, dict) else []
-    )
-    return next(filter(unpickle.is_module, (content, *places)), None)
-
-
-def without_auxiliary_heads(state: State) -> State:
-    from pipeline.models.zoo.from_torchvision import AUXILIARY_HEADS
-
-    return {
-        key: tensor for key, tensor in state.items() if not state_dicts.bare(key).startswith(AUXILIARY_HEADS)
-    }
-
-
-def _states_in(content: Any) -> dict[str, State]:
-    """By the key that each is under, which for one at the top is empty."""
-
-    def is_state(value: Any) -> bool:
-        is_named = isinstance(value, dict) and all(isinstance(key, str) for key in value)
-        return is_named and bool(value) and all(map(torch.is_tensor, value.values()))
-
-    if is_state(content):
+def _state_dicts_in(content: Any) -> dict[str, State]:
+    """Return the checkpoint's state dicts by key. One at the top level has an empty key."""
+    if _is_state_dict(content):
         return {"": content}
     if not isinstance(content, dict) or unpickle.is_module(content):
         return {}
-    found = {str(key): value for key, value in content.items() if is_state(value)}
-    return found | {
-        str(key): each.state_dict() for key, each in content.items() if isinstance(each, torch.nn.Module)
-    }
+    states = {str(key): value for key, value in content.items() if _is_state_dict(value)}
+    for key, value in content.items():
+        if isinstance(value, torch.nn.Module):
+            states[str(key)] = value.state_dict()
+    return states
+
+
+def _is_state_dict(value: Any) -> bool:
+    if not isinstance(value, dict) or not value:
+        return False
+    return all(isinstance(key, str) and torch.is_tensor(tensor) for key, tensor in value.items())

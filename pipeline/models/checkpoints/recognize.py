@@ -1,38 +1,49 @@
-"""Which architecture a checkpoint holds, from its keys and shapes."""
+"""Recognizes a checkpoint's architecture from its keys and shapes."""
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline import events
 from pipeline.bundle.architecture import Architecture
 from pipeline.errors import BadInput
 from pipeline.models import heads, state_dicts
-from pipeline.models.checkpoints import checkpoint
 from pipeline.models.state_dicts import State
 from pipeline.models.zoo import registry
 
-Candidate = tuple[str, dict[str, Any]]
-"""A name, and the arguments that it implies."""
-
-_LIKELIEST_FAMILIES = 3
-_NAMED = 4
-_MOST_IN_A_HEAD = 6  # tensors
+_MAX_TIMM_FAMILIES = 3
+_MAX_NAMES_SHOWN = 4
+_MAX_HEAD_TENSORS = 6
 
 
-def recognize(path: Path, content: Any, state: State, args: dict[str, Any]) -> Candidate:
-    """torchvision's comes before timm's, whose plain ResNets have the same keys and compute the same."""
+class ArchitectureGuess(NamedTuple):
+    name: str
+    args: dict[str, Any]
+    """The constructor arguments that the guess implies."""
+
+
+def recognize(path: Path, content: Any, state: State, args: dict[str, Any]) -> ArchitectureGuess:
+    """Return the one architecture that fits.
+
+    torchvision is tried before timm, whose plain ResNets have the same keys and compute the same.
+    """
     events.begin(f"Finding the architecture of {path}", minor=True)
-    for candidates in (_stated(content), _cifar_resnets(state), _torchvision(), _timm(state)):
-        found = [(name, implied) for name, implied in candidates if _fits(state, name, implied | args)]
-        if len(found) == 1:
-            events.note(f"Taking {path} as {found[0][0]}, which its keys and shapes fit.")
-            return found[0]
-        if found:
-            names = ", ".join(name for name, _ in found[:_NAMED]) + " and more" * (len(found) > _NAMED)
+    for guesses in (
+        _named_in_file(content),
+        _cifar_resnets(state),
+        _torchvision_models(),
+        _timm_models(state),
+    ):
+        matches = [guess for guess in guesses if _fits(state, guess.name, guess.args | args)]
+        if len(matches) == 1:
+            events.note(f"Taking {path} as {matches[0].name}, which its keys and shapes fit.")
+            return matches[0]
+        if matches:
+            names = ", ".join(match.name for match in matches[:_MAX_NAMES_SHOWN])
+            if len(matches) > _MAX_NAMES_SHOWN:
+                names += " and more"
             raise BadInput(f"The keys and shapes of {path} fit {names}. Say which it is with --arch.")
     raise BadInput(
         f"{path} fits no CIFAR ResNet, torchvision or timm model. Name the nearest with --arch to see which "
@@ -40,70 +51,91 @@ def recognize(path: Path, content: Any, state: State, args: dict[str, Any]) -> C
     )
 
 
-def _stated(content: Any) -> Iterator[Candidate]:
-    """As the ImageNet example and timm's script save it. Only the second saves `args`."""
-    if isinstance(name := content.get("arch"), str) and re.fullmatch(r"[\w.]+", name):
-        with suppress(BadInput):
-            yield (
-                f"timm/{name}" if "args" in content and "version" in content else registry.full_name(name),
-                {},
-            )
+def without_unused_heads(state: State, architecture: Architecture) -> State:
+    """Drop the weights of auxiliary heads, if the architecture is built without them."""
+    if architecture.args.get("aux_logits") is not False:
+        return state
+    from pipeline.models.zoo.from_torchvision import AUXILIARY_HEADS
+
+    return {
+        key: tensor
+        for key, tensor in state.items()
+        if not state_dicts.strip_wrappers(key).startswith(AUXILIARY_HEADS)
+    }
 
 
-def _cifar_resnets(state: State) -> Iterator[Candidate]:
-    blocks = {found[1] for key in state if (found := re.search(r"\blayer1\.(\d+)\.", key))}
-    for args in ({}, {"shortcut": "projection"}) if blocks else ():
-        yield f"cifar_resnet{6 * len(blocks) + 2}", args
+def _named_in_file(content: Any) -> Iterator[ArchitectureGuess]:
+    """Yield the `arch` that PyTorch's ImageNet example and timm's training script save."""
+    name = content.get("arch")
+    if not (isinstance(name, str) and re.fullmatch(r"[\w.]+", name)):
+        return
+    is_from_timm = "args" in content and "version" in content
+    try:
+        full_name = f"timm/{name}" if is_from_timm else registry.full_name(name)
+    except BadInput:
+        return
+    yield ArchitectureGuess(full_name, {})
 
 
-def _torchvision() -> Iterator[Candidate]:
+def _cifar_resnets(state: State) -> Iterator[ArchitectureGuess]:
+    matches = [re.search(r"\blayer1\.(\d+)\.", key) for key in state]
+    blocks_per_stage = len({match[1] for match in matches if match})
+    if blocks_per_stage:
+        name = f"cifar_resnet{6 * blocks_per_stage + 2}"
+        yield ArchitectureGuess(name, {})
+        yield ArchitectureGuess(name, {"shortcut": "projection"})
+
+
+def _torchvision_models() -> Iterator[ArchitectureGuess]:
     from pipeline.models.zoo import from_torchvision
 
-    yield from ((f"torchvision/{name}", {}) for name in from_torchvision.names())
+    for name in from_torchvision.names():
+        yield ArchitectureGuess(f"torchvision/{name}", {})
 
 
-def _timm(state: State) -> Iterator[Candidate]:
-    """Making all of its models would take minutes, so one of each family shows which families are near."""
+def _timm_models(state: State) -> Iterator[ArchitectureGuess]:
+    """Yield the models of the most similar families. Building all of timm's models would take minutes."""
     import timm
 
-    ours, families = _patterns(state), [timm.list_models(module=each) for each in timm.list_modules()]
-
-    def likeness(family: list[str]) -> float:
-        theirs = _patterns(_keys_of(Architecture(f"timm/{min(family, key=len)}", 2)))
-        return len(ours & theirs) / len(ours | theirs)
-
-    tracked = events.track(filter(None, families), "Looking through timm's models", len(families))
-    scored = sorted(((likeness(family), family) for family in tracked), reverse=True)[:_LIKELIEST_FAMILIES]
-    yield from (
-        (f"timm/{name}", {}) for score, family in scored if score > scored[0][0] / 2 for name in family
-    )
-
-
-def _patterns(keys: Iterable[str]) -> set[str]:
-    return {re.sub(r"\d+", "", state_dicts.bare(key)) for key in keys}
+    patterns = _key_patterns(state)
+    families = [timm.list_models(module=module) for module in timm.list_modules()]
+    scored = []
+    for family in events.track(filter(None, families), "Looking through timm's models", len(families)):
+        representative = Architecture(f"timm/{min(family, key=len)}", classes=2)
+        family_patterns = _key_patterns(_expected_state(representative))
+        similarity = len(patterns & family_patterns) / len(patterns | family_patterns)
+        scored.append((similarity, family))
+    scored.sort(reverse=True)
+    best_similarity = scored[0][0]
+    for similarity, family in scored[:_MAX_TIMM_FAMILIES]:
+        if similarity > best_similarity / 2:
+            yield from (ArchitectureGuess(f"timm/{name}", {}) for name in family)
 
 
-def _keys_of(architecture: Architecture) -> State:
-    with suppress(BadInput):
+def _key_patterns(keys: Iterable[str]) -> set[str]:
+    """Return the keys without their numbers, which differ with a model's depth."""
+    return {re.sub(r"\d+", "", state_dicts.strip_wrappers(key)) for key in keys}
+
+
+def _expected_state(architecture: Architecture) -> State:
+    """Return the architecture's state dict, for its shapes alone. It is empty if that cannot be built."""
+    try:
         return registry.outline(architecture).state_dict()
-    return {}
+    except BadInput:
+        return {}
 
 
 def _fits(state: State, name: str, args: dict[str, Any]) -> bool:
     try:
-        usual, _ = registry.describe(name, classes=2)
+        default, _ = registry.describe(name, classes=2)
     except BadInput:
         return False
-    architecture = replace(usual, args=usual.args | args)
-    state = (
-        checkpoint.without_auxiliary_heads(state) if architecture.args.get("aux_logits") is False else state
-    )
-    expected = _keys_of(architecture)
-    state = state_dicts.aligned(state, expected)
+    architecture = replace(default, args=default.args | args)
+    expected = _expected_state(architecture)
+    state = state_dicts.align_keys(without_unused_heads(state, architecture), expected)
     if not expected or not state.keys() <= expected.keys():
         return False
-    if sum(tensor.shape != expected[key].shape for key, tensor in state.items()) > _MOST_IN_A_HEAD:
+    if sum(tensor.shape != expected[key].shape for key, tensor in state.items()) > _MAX_HEAD_TENSORS:
         return False
-    return state_dicts.fits(
-        state, _keys_of(replace(architecture, classes=heads.count_classes(state, architecture)))
-    )
+    architecture = replace(architecture, classes=heads.count_classes(state, architecture))
+    return state_dicts.fits(state, _expected_state(architecture))

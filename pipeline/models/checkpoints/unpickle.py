@@ -9,7 +9,7 @@ from typing import IO, Any, ClassVar
 
 import torch
 
-# No training script saves these, so a file that names one is refused whole.
+# No training script saves these, so a file that names one is rejected outright.
 _BLOCKED_MODULES = (
     "os",
     "posix",
@@ -22,15 +22,15 @@ _BLOCKED_MODULES = (
     "importlib",
     "pty",
 )
-_SINISTER_BUILTINS = ("eval", "exec", "compile", "open", "__import__")
-_TENSOR_MAKERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
+_BLOCKED_BUILTINS = ("eval", "exec", "compile", "open", "__import__")
+_TENSOR_REBUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 
 
-class HoldsCode(pickle.UnpicklingError):
-    pass
+class UnsafePickle(pickle.UnpicklingError):
+    """The file refers to a blocked module or builtin, which the message names."""
 
 
-class Inert(dict[Any, Any]):
+class Placeholder(dict[Any, Any]):
     """Stands in for an object of any other class, such as a config or a scheduler. It keeps its fields."""
 
     origin: ClassVar[str] = ""
@@ -41,8 +41,8 @@ class Inert(dict[Any, Any]):
     def __setstate__(self, state: object) -> None:
         self.update(state if isinstance(state, dict) else {})
 
-    def __call__(self, *_: object) -> "Inert":
-        return Inert()
+    def __call__(self, *_: object) -> "Placeholder":
+        return Placeholder()
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)
@@ -53,37 +53,41 @@ class Inert(dict[Any, Any]):
     append = add = extend
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_builtin = module in ("builtins", "__builtin__")
-        if module.partition(".")[0] in _BLOCKED_MODULES or (is_builtin and name in _SINISTER_BUILTINS):
-            raise HoldsCode(f"{module}.{name}")
+        if module.partition(".")[0] in _BLOCKED_MODULES or (is_builtin and name in _BLOCKED_BUILTINS):
+            raise UnsafePickle(f"{module}.{name}")
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
-        # Each through a function of its own, since a pickle may set attributes on what it is given.
-        if module == "torch._utils" and name in _TENSOR_MAKERS:
+        # A pickle can set attributes on whatever is returned, so torch's functions are wrapped.
+        if module == "torch._utils" and name in _TENSOR_REBUILDERS:
             return lambda *arguments: getattr(torch._utils, name)(*arguments)
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda tensor, *_: tensor
-        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-            return dtype
-        return type("Inert", (Inert,), {"origin": f"{module}.{name}"})
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        return type("Placeholder", (Placeholder,), {"origin": f"{module}.{name}"})
 
 
 def load(file: IO[bytes]) -> Any:
-    """torch's own safe reader comes first. It refuses the configs that most training scripts save."""
+    """Try `weights_only=True` first. It rejects the configs that most training scripts save, so fall back."""
     with suppress(pickle.UnpicklingError):
         return torch.load(file, map_location="cpu", weights_only=True)
     file.seek(0)
-    if tarfile.is_tarfile(file):  # torch would unpack this oldest of its formats
+    if tarfile.is_tarfile(file):  # torch's oldest format, which it would extract to disk
         raise pickle.UnpicklingError("it is a tar archive")
     file.seek(0)
-    reader = SimpleNamespace(
-        __name__=__name__, Unpickler=_Unpickler, load=lambda source, **how: _Unpickler(source, **how).load()
+    pickle_module = SimpleNamespace(
+        __name__=__name__,
+        Unpickler=_RestrictedUnpickler,
+        load=lambda source, **options: _RestrictedUnpickler(source, **options).load(),
     )
-    return torch.load(file, map_location="cpu", weights_only=False, pickle_module=reader, encoding="latin1")
+    return torch.load(
+        file, map_location="cpu", weights_only=False, pickle_module=pickle_module, encoding="latin1"
+    )
 
 
 def is_module(value: object) -> bool:
-    """Whether it was, or is, a whole nn.Module."""
-    return isinstance(value, torch.nn.Module) or (isinstance(value, Inert) and "_modules" in value)
+    """Return whether the value is an nn.Module, or the placeholder of one."""
+    return isinstance(value, torch.nn.Module) or (isinstance(value, Placeholder) and "_modules" in value)

@@ -28,20 +28,21 @@ class Block(nn.Module):
             self.shortcut = nn.Sequential(projection, nn.BatchNorm2d(channels))
 
     def forward(self, features: Tensor) -> Tensor:
-        residual = self.bn2(self.conv2(self.bn1(self.conv1(features)).relu_()))
+        residual = self.bn1(self.conv1(features)).relu_()
+        residual = self.bn2(self.conv2(residual))
         if self.shortcut is not None:
             features = self.shortcut(features)
         elif self.added_channels:  # option A: subsample, and pad the channels with zeros
-            each_side = self.added_channels // 2
+            padding = self.added_channels // 2
             # The same values either way, but a slice's gradient is not channels-last, which slows training.
-            pools = self.training and not features.is_contiguous()
-            picked = functional.avg_pool2d(features, 1, 2) if pools else features[:, :, ::2, ::2]
-            features = functional.pad(picked, (0, 0, 0, 0, each_side, each_side))
+            use_pool = self.training and not features.is_contiguous()
+            subsampled = functional.avg_pool2d(features, 1, 2) if use_pool else features[:, :, ::2, ::2]
+            features = functional.pad(subsampled, (0, 0, 0, 0, padding, padding))
         return functional.relu(residual.add_(features), inplace=True)
 
 
 class CifarResNet(nn.Module):
-    """Weights start at PyTorch's scale. In front of a batch norm, the paper's larger one learns slower."""
+    """Uses PyTorch's default initialization. Before a batch norm, the paper's larger one learns slower."""
 
     def __init__(self, depth: int, classes: int, shortcut: str = "pad") -> None:
         super().__init__()
@@ -59,14 +60,16 @@ class CifarResNet(nn.Module):
         self.linear = nn.Linear(64, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(images)).relu_())))
+        features = self.bn1(self.conv1(images)).relu_()
+        features = self.layer3(self.layer2(self.layer1(features)))
         logits: Tensor = self.linear(features.mean((2, 3)))
         return logits
 
 
 def depth_of(name: str) -> int | None:
-    """The depth in a name such as cifar_resnet20, or None for a name of another family."""
-    if not (match := re.fullmatch(r"cifar_resnet(\d+)", name)):
+    """Return the depth in a name such as cifar_resnet20, or None for a name of another family."""
+    match = re.fullmatch(r"cifar_resnet(\d+)", name)
+    if not match:
         return None
     depth = int(match[1])
     if depth % 6 != 2 or not 8 <= depth <= 1202:

@@ -25,7 +25,7 @@ def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
 
 
 def build(architecture: Architecture) -> nn.Module:
-    _config(architecture.name)  # a name such as hf-hub:ORG/NAME would download
+    _config(architecture.name)  # rejects a name such as hf-hub:ORG/NAME, which would download
     model: nn.Module = timm.create_model(
         architecture.name.removeprefix(PREFIX), num_classes=architecture.classes, **architecture.args
     )
@@ -34,12 +34,15 @@ def build(architecture: Architecture) -> nn.Module:
 
 def size_args(name: str, size: tuple[int, int]) -> dict[str, Any]:
     config = _config(name)
-    is_rebuilt = config.get("fixed_input_size") and size != tuple(config["input_size"][1:])
-    return {"img_size": size[0] if size[0] == size[1] else list(size)} if is_rebuilt else {}
+    if not config.get("fixed_input_size") or size == tuple(config["input_size"][1:]):
+        return {}
+    height, width = size
+    return {"img_size": height if height == width else [height, width]}
 
 
 def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
-    if not any(_config(name).get(place) for place in ("hf_hub_id", "url")):
+    published = _config(name)
+    if not (published.get("hf_hub_id") or published.get("url")):
         raise BadInput(f"timm publishes no weights for {name}. Train it with `pipe train --arch {name}`.")
     try:
         model = timm.create_model(name.removeprefix(PREFIX), pretrained=True, **args)
@@ -48,7 +51,8 @@ def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
     config = model.pretrained_cfg
     subset = infer_imagenet_subset(config)
     architecture = Architecture(name, model.num_classes, args)
-    return Pretrained(model, architecture, _preprocess(config), imagenet_labels(subset) if subset else None)
+    labels = imagenet_labels(subset) if subset else None
+    return Pretrained(model, architecture, _preprocess(config), labels)
 
 
 def imagenet_labels(subset: str = "imagenet-1k") -> Labels:
@@ -57,14 +61,16 @@ def imagenet_labels(subset: str = "imagenet-1k") -> Labels:
 
 
 def _config(name: str) -> dict[str, Any]:
-    bare = name.removeprefix(PREFIX)
+    timm_name = name.removeprefix(PREFIX)
     try:
-        if timm.is_model(bare):
-            return dict((timm.get_pretrained_cfg(bare) or timm.models.PretrainedCfg()).to_dict())
+        if timm.is_model(timm_name):
+            config = timm.get_pretrained_cfg(timm_name) or timm.models.PretrainedCfg()
+            return dict(config.to_dict())
     except RuntimeError:  # a known architecture with an unknown tag
         pass
     known = [PREFIX + model for model in (*names(), *timm.list_pretrained())]
-    raise BadInput(f"timm has no model '{bare}'.{near_matches(name, known) or ' See timm.list_models().'}")
+    hint = near_matches(name, known) or " See timm.list_models()."
+    raise BadInput(f"timm has no model '{timm_name}'.{hint}")
 
 
 def _preprocess(config: dict[str, Any]) -> Preprocess:

@@ -15,7 +15,7 @@ from pipeline.models import state_dicts
 from pipeline.models.zoo.pretrained import Pretrained, download_failed
 
 PREFIX = "torchvision/"
-# Their auxiliary heads serve only training, and their published weights rescale the input inside.
+# Their auxiliary heads are only for training, and their published weights need `transform_input`.
 _INCEPTIONS = ("googlenet", "inception_v3")
 AUXILIARY_HEADS = ("AuxLogits.", "aux1.", "aux2.")
 
@@ -25,7 +25,7 @@ def names() -> list[str]:
 
 
 def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
-    builder, weights = _find(name)
+    builder, weights = _resolve(name)
     preprocess = _preprocess(weights.transforms())
     args: dict[str, Any] = {}
     if builder in _INCEPTIONS:
@@ -36,13 +36,13 @@ def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
 
 
 def build(architecture: Architecture) -> nn.Module:
-    builder, _ = _find(architecture.name)
+    builder, _ = _resolve(architecture.name)
     model: nn.Module = models.get_model(builder, num_classes=architecture.classes, **architecture.args)
     return model
 
 
 def size_args(name: str, size: tuple[int, int]) -> dict[str, Any]:
-    builder, _ = _find(name)
+    builder, _ = _resolve(name)
     if builder.startswith("vit_"):
         return {"image_size": size[0]}
     return {"input_size": list(size)} if builder.startswith("maxvit") and size != (224, 224) else {}
@@ -51,7 +51,7 @@ def size_args(name: str, size: tuple[int, int]) -> dict[str, Any]:
 def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
     from pipeline.models.zoo.from_timm import imagenet_labels
 
-    builder, weights = _find(name)
+    builder, weights = _resolve(name)
     try:
         published = models.get_model(builder, weights=weights).state_dict()
     except (OSError, RuntimeError) as error:
@@ -65,33 +65,38 @@ def pretrained(name: str, args: dict[str, Any]) -> Pretrained:
     if not architecture.args.get("aux_logits"):
         published = {key: t for key, t in published.items() if not key.startswith(AUXILIARY_HEADS)}
     elif builder == "googlenet":  # torchvision drops these heads, whose published weights are untrained
-        published = {k: t for k, t in model.state_dict().items() if k.startswith(AUXILIARY_HEADS)} | published
-    if found := state_dicts.mismatched_keys(published, model.state_dict()):
-        raise BadInput(f"The weights of {name} no longer fit. Keys {found}. Check --model-arg and --size.")
+        fresh_heads = {key: t for key, t in model.state_dict().items() if key.startswith(AUXILIARY_HEADS)}
+        published = fresh_heads | published
+    if mismatches := state_dicts.mismatched_keys(published, model.state_dict()):
+        raise BadInput(
+            f"The weights of {name} no longer fit. Keys {mismatches}. Check --model-arg and --size."
+        )
     state_dicts.load(model, published)
-    # torchvision names ImageNet's classes but ships no synsets, which are what its folders are called.
+    # torchvision names ImageNet's classes but ships no synsets, which are the names of its folders.
     synsets = imagenet_labels().synsets if len(categories) == 1000 else None
     architecture = replace(architecture, name=f"{PREFIX}{builder}.{weights.name}")
     return Pretrained(model, architecture, preprocess, Labels(categories, synsets))
 
 
-def _find(name: str) -> tuple[str, Any]:
+def _resolve(name: str) -> tuple[str, Any]:
+    """Return the name of the model's builder function, and its entry in the weights enum."""
     builder, _, tag = name.removeprefix(PREFIX).partition(".")
     if builder not in names():
         hint = near_matches(name, [PREFIX + known for known in names()])
         raise BadInput(f"torchvision has no classifier '{builder}'.{hint or ' See its list_models().'}")
     choices = models.get_model_weights(builder).__members__
-    if (tag.upper() or "DEFAULT") not in choices:
+    weights_name = tag.upper() or "DEFAULT"
+    if weights_name not in choices:
         raise BadInput(f"{PREFIX}{builder} has no weights '{tag}'. Choose from {', '.join(choices)}.")
-    return builder, choices[tag.upper() or "DEFAULT"]
+    return builder, choices[weights_name]
 
 
 def _preprocess(transforms: Any) -> Preprocess:
-    side, frame = transforms.crop_size[0], transforms.resize_size[0]
+    side = transforms.crop_size[0]
     return Preprocess(
         size=(side, side),
         mean=tuple(transforms.mean),
         std=tuple(transforms.std),
-        crop_fraction=Preprocess.fraction_for(side, frame),
+        crop_fraction=Preprocess.fraction_for(side, transforms.resize_size[0]),
         interpolation=transforms.interpolation.value,
     )

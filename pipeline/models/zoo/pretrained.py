@@ -1,4 +1,4 @@
-"""A model together with what must travel with its weights."""
+"""A trained model, with its architecture, preprocessing and labels."""
 
 from typing import NamedTuple
 
@@ -20,5 +20,5 @@ class Pretrained(NamedTuple):
 def download_failed(name: str, error: Exception) -> BadInput:
     return BadInput(
         f"Could not get the weights of {name} ({summarize(error)}). Check the network, or fetch them "
-        f"elsewhere and name the file in its place, with --arch {name}."
+        f"elsewhere and pass the file instead, with --arch {name}."
     )

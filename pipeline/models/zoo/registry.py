@@ -1,4 +1,4 @@
-"""Models by name. timm and torchvision take seconds to import, so each waits until a name needs it."""
+"""Models by name. timm and torchvision take seconds to import, so each is imported only when needed."""
 
 import importlib
 from contextlib import suppress
@@ -17,9 +17,9 @@ from pipeline.models.zoo.pretrained import Pretrained
 
 # In the order in which a bare name, such as resnet18, is looked up.
 HUBS = ("torchvision", "timm")
-_INITIALISERS = ("normal_", "uniform_", "fill_", "zero_", "erfinv_", "mul_", "add_", "div_", "clamp_")
-# Most of these would read a file or the network, which a bundle from elsewhere must not bring about.
-_SET_BY_PIPE = {
+_INIT_METHODS = ("normal_", "uniform_", "fill_", "zero_", "erfinv_", "mul_", "add_", "div_", "clamp_")
+# Most of these would read a file or the network, which an untrusted bundle must not be able to cause.
+_RESERVED_ARGS = {
     "num_classes": "The head is fitted to the data or the checkpoint.",
     "in_chans": "Images always have three channels.",
     **dict.fromkeys(
@@ -41,26 +41,28 @@ class Hub(Family, Protocol):
 
 
 def describe(name: str, classes: int) -> tuple[Architecture, Preprocess]:
-    """The architecture of this name, and the preprocessing that is usual for it."""
+    """Return the architecture of this name, and its default preprocessing."""
     name = full_name(name)
     return _family(name).describe(name, classes)
 
 
 def configure(architecture: Architecture, size: tuple[int, int], args: dict[str, Any]) -> Architecture:
-    """With the user's arguments, and with the size if the constructor has to know it."""
-    sized = _family(architecture.name).size_args(architecture.name, size)
-    return replace(architecture, args=architecture.args | sized | args)
+    """Add the user's constructor arguments, and the input size if the constructor needs it."""
+    size_args = _family(architecture.name).size_args(architecture.name, size)
+    return replace(architecture, args=architecture.args | size_args | args)
 
 
 def build(architecture: Architecture) -> nn.Module:
-    """The model with fresh random weights."""
+    """Build the model with random weights."""
     if architecture.is_graph:
         raise BadInput(
             f"{architecture.name} is stored as a graph of operators, which cannot be trained or resized. "
-            "Use a timm or torchvision architecture, or in Python pass the module to stages.train_model."
+            "Use a timm or torchvision architecture, or in Python pass the module to "
+            "pipe_classifier.train_model."
         )
-    for name in architecture.args.keys() & _SET_BY_PIPE.keys():
-        raise BadInput(f"--model-arg {name} is pipe's to set. {_SET_BY_PIPE[name]}")
+    reserved = [name for name in architecture.args if name in _RESERVED_ARGS]
+    if reserved:
+        raise BadInput(f"--model-arg {reserved[0]} is pipe's to set. {_RESERVED_ARGS[reserved[0]]}")
     try:
         return _family(architecture.name).build(architecture)
     except (TypeError, ValueError, AssertionError, LookupError, AttributeError, RuntimeError) as error:
@@ -73,34 +75,35 @@ def build(architecture: Architecture) -> nn.Module:
         ) from error
 
 
-class _NoInitialising(TorchFunctionMode):
-    """Filling the weights takes most of the time, even where they have no memory."""
+class _SkipInit(TorchFunctionMode):
+    """Skips weight initialization, which takes most of a constructor's time, even on the meta device."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _INITIALISERS or (
-            name.endswith("_") and getattr(func, "__module__", "") == nn.init.__name__
-        ):
+        is_init_function = name.endswith("_") and getattr(func, "__module__", "") == nn.init.__name__
+        if is_init_function or name in _INIT_METHODS:
             return args[0] if args else kwargs["tensor"]
         return func(*args, **kwargs or {})
 
 
 def outline(architecture: Architecture) -> nn.Module:
-    """The model for its shapes alone, made in no time where its constructor allows."""
-    with suppress(RuntimeError, NotImplementedError, BadInput), torch.device("meta"), _NoInitialising():
+    """Build the model quickly, for its shapes alone: uninitialized, and on the meta device if possible."""
+    with suppress(RuntimeError, NotImplementedError, BadInput), torch.device("meta"), _SkipInit():
         return build(architecture)
-    with _NoInitialising():
+    with _SkipInit():
         return build(architecture)
 
 
 def pretrained(name: str, args: dict[str, Any] | None = None) -> Pretrained:
+    """Download the published weights, and return the model with its preprocessing and labels."""
     name = full_name(name)
-    if name.partition("/")[0] not in HUBS:
+    hub = name.partition("/")[0]
+    if hub not in HUBS:
         raise BadInput(f"No weights are published for {name}. Train it from scratch with --arch {name}.")
-    if args:  # a wrong one is then told from a failed download
-        usual, _ = describe(name, classes=2)
-        outline(replace(usual, args=usual.args | args))
-    loaded = _hub(name.partition("/")[0]).pretrained(name, args or {})
+    if args:  # checked first, so that a wrong argument is not reported as a failed download
+        default, _ = describe(name, classes=2)
+        outline(replace(default, args=default.args | args))
+    loaded = _hub(hub).pretrained(name, args or {})
     if loaded.architecture.classes < 2:
         raise BadInput(f"{name} has no classifier head. Choose weights that were trained on classes.")
     return loaded
@@ -123,13 +126,15 @@ def names() -> list[str]:
 
 
 def full_name(name: str) -> str:
+    """Add the hub to a name that has none: `resnet18` becomes `torchvision/resnet18`."""
     if name.partition("/")[0] in HUBS or name in patchvae.NAMES or cifar_resnet.depth_of(name):
         return name
     known = [*cifar_resnet.NAMES, *patchvae.NAMES]
-    # Only timm tags a name in lower case, as in resnet18.a1_in1k.
-    for hub in ("timm",) if name.partition(".")[2].islower() else HUBS:
+    model_name, _, tag = name.partition(".")
+    hubs = ("timm",) if tag.islower() else HUBS  # only timm's tags are in lower case, as in resnet18.a1_in1k
+    for hub in hubs:
         known += _hub(hub).names()
-        if name.partition(".")[0] in known:
+        if model_name in known:
             return f"{hub}/{name}"
     hint = near_matches(name, dict.fromkeys(known)) or " Use cifar_resnetN, torchvision/NAME or timm/NAME."
     raise BadInput(f"Unknown architecture '{name}'.{hint}")
@@ -137,7 +142,9 @@ def full_name(name: str) -> str:
 
 def _family(name: str) -> Family:
     hub = name.partition("/")[0]
-    return _hub(hub) if hub in HUBS else patchvae if name in patchvae.NAMES else cifar_resnet
+    if hub in HUBS:
+        return _hub(hub)
+    return patchvae if name in patchvae.NAMES else cifar_resnet
 
 
 def _hub(name: str) -> Hub:
