@@ -16,7 +16,7 @@ from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.observe import probe
 from pipeline.int8.placement import quantized_tensors
 from pipeline.int8.prune import prune_dead_channels
-from stages.explain.findings import Layer, decibels
+from stages.explain.records import LayerNoise, decibels
 
 _POOR_SNR_DB = 15  # a good range gives 25 to 45
 _HEAVY_CLIPPING = 0.01
@@ -74,7 +74,7 @@ class _OutputComparison:
         return channels_first.reshape(len(channels_first), -1).astype(np.float64)
 
 
-def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list[Layer]:
+def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list[LayerNoise]:
     """Return the faulty layers in running order, since a fault affects later ones, and then the noisiest."""
     fp32_graph = prune_dead_channels(onnx.load(fp32))
     int8_graph = Graph(onnx.load(int8))
@@ -101,7 +101,9 @@ def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list
         sharing = [other.name for other in layers if worst in placements[other]]
         keep_float = list(dict.fromkeys([layer.name, *sharing]))
         findings.append(
-            Layer(layer.name, noise.snr_db, comparisons[layer].snr_db, fault, keep_float, noise.clipped_share)
+            LayerNoise(
+                layer.name, noise.snr_db, comparisons[layer].snr_db, fault, keep_float, noise.clipped_share
+            )
         )
     return sorted(findings, key=lambda finding: -math.inf if finding.fault else finding.own_snr_db)
 
