@@ -100,7 +100,7 @@ class Terminal:
         lines = textwrap.wrap(
             printable(text),
             self.summary_width,
-            subsequent_indent="  ",
+            subsequent_indent="    ",
             break_long_words=False,
             break_on_hyphens=False,
         )
