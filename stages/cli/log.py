@@ -40,7 +40,7 @@ class Log:
 
 @contextmanager
 def capturing() -> Iterator[Log]:
-    """Capture logging and native stderr. `sys.stderr` stays on the terminal, for messages and progress bars."""
+    """Capture logging and native stderr. `sys.stderr` stays on the terminal, for messages and progress."""
     with tempfile.TemporaryFile(buffering=0) as file, ExitStack() as stack:
         log = Log(file)
         stack.enter_context(_logging_to(log))

@@ -15,7 +15,7 @@ from stages.pack.options import PACK_OPTIONS, TARGETS, devices_for, engines_for
 
 
 def _choices_by_target(choices_for: Callable[[str], list[str]]) -> list[str]:
-    return [f"{' or '.join(choices_for(target))} for {target}" for target in TARGETS]
+    return [f"{'|'.join(choices_for(target))} for {target}" for target in TARGETS]
 
 
 OPTIONS = (
