@@ -1,4 +1,4 @@
-"""ONNX Runtime's profiler, and the names that a person knows for the nodes that an engine has fused."""
+"""ONNX Runtime's profiler, and the model's own layer names for the nodes that an engine has fused."""
 
 import json
 import re
@@ -12,32 +12,51 @@ from pipeline.profiling.records import Detail, Operator, Profile
 
 _LAYERS = re.compile(r"Conv|Gemm|MatMul|FullyConnected")
 _ADDED_BY_ENGINES = re.compile(r"(_nchwc|_token_\d+|_quant|_kernel_time|/WithoutBiases)+$")
-_FARTHEST = 12
+_WEIGHT_NAME = re.compile(r"(.+)[./](weight|W\b)")
+_MAX_NODES_SEARCHED = 12
 
 
 class Names:
+    """Maps an engine's node names to the names of the modules that they came from."""
+
     def __init__(self, path: Path) -> None:
         graph = onnx.load(path, load_external_data=False).graph
-        self._makers = {name: node for node in graph.node for name in (node.name, *node.output)}
+        self._producers = {name: node for node in graph.node for name in (node.name, *node.output)}
 
-    def of(self, engines_name: str, kind: str) -> str:
-        """A fused layer may bear the name of its last node, so its own is sought from there backwards."""
-        name = _ADDED_BY_ENGINES.sub("", engines_name)
-        waiting = deque([self._makers[name]] if name in self._makers else [])
-        for _ in range(_FARTHEST if _LAYERS.search(kind) else 0):
-            if waiting and not _LAYERS.search(waiting[0].op_type):
-                waiting.extend(self._makers[each] for each in waiting.popleft().input if each in self._makers)
-        return self._module_of(waiting[0]) if waiting else name
+    def of(self, engine_name: str, kind: str) -> str:
+        name = _ADDED_BY_ENGINES.sub("", engine_name)
+        node = self._producers.get(name)
+        if node is not None and _LAYERS.search(kind):
+            node = self._layer_upstream_of(node)
+        return name if node is None else _module_name(node)
 
-    def _module_of(self, node: onnx.NodeProto) -> str:
-        weight = node.input[1] if _LAYERS.search(node.op_type) and len(node.input) > 1 else ""
-        by_weight = found[1] if (found := re.match(r"(.+)[./](weight|W\b)", weight)) else None
-        return by_weight or next(filter(None, scopes_of(node)[-1:]), node.name or node.output[0])
+    def _layer_upstream_of(self, node: onnx.NodeProto) -> onnx.NodeProto | None:
+        """Find the convolution or matrix product of a fused layer, which may be named after its last node."""
+        queue = deque([node])
+        for _ in range(_MAX_NODES_SEARCHED):
+            if not queue or _LAYERS.search(queue[0].op_type):
+                break
+            inputs = queue.popleft().input
+            queue.extend(self._producers[name] for name in inputs if name in self._producers)
+        return queue[0] if queue else None
+
+
+def _module_name(node: onnx.NodeProto) -> str:
+    """Name a node by its weight, or else by its innermost scope, or else by its own name."""
+    if _LAYERS.search(node.op_type) and len(node.input) > 1:
+        match = _WEIGHT_NAME.match(node.input[1])
+        if match:
+            return match[1]
+    scopes = scopes_of(node)
+    if scopes and scopes[-1]:
+        return scopes[-1]
+    return str(node.name or node.output[0])
 
 
 def read(trace: Path, model: Path, detail: Detail) -> Profile:
-    """Of the last runs in a session's trace. Those before them warmed it up."""
-    events, names = json.loads(trace.read_bytes()), Names(model)
+    """Return the profile of the last runs in a session's trace. The earlier runs were the warm-up."""
+    events = json.loads(trace.read_bytes())
+    names = Names(model)
     start = [event["ts"] for event in events if event["name"] == "model_run"][-detail.runs]
     kept = [event for event in events if event["ts"] >= start]
     calls = [
@@ -55,4 +74,5 @@ def read(trace: Path, model: Path, detail: Detail) -> Profile:
 
 
 def _shapes(inputs: list[dict[str, list[int]]]) -> str:
-    return ", ".join("x".join(map(str, shape)) for each in inputs for shape in each.values() if shape)
+    shapes = [shape for shape_by_type in inputs for shape in shape_by_type.values() if shape]
+    return ", ".join("x".join(map(str, shape)) for shape in shapes)

@@ -1,4 +1,4 @@
-"""What every profiler gives."""
+"""The records that every profiler returns."""
 
 import json
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Detail:
+    """How many runs to profile, and what to record besides time and memory."""
+
     runs: int = 10
     shapes: bool = False
     stacks: bool = False
@@ -20,22 +22,22 @@ class Operator:
     ms: float
     calls: float = 1
     memory_mb: float | None = None
-    """What it allocates and keeps, which is mostly its output."""
+    """The memory that it allocates and keeps, which is mostly its output."""
     shapes: str | None = None
-    """Of its inputs."""
+    """The shapes of its inputs."""
     stack: tuple[str, ...] | None = None
     """From the innermost call outwards."""
 
 
 class Profile(NamedTuple):
     operators: list[Operator]
-    """For one run, the slowest first."""
+    """Means per run, the slowest operator first."""
     trace: str
-    """In Chrome's format."""
+    """A timeline in Chrome's trace format."""
 
     @classmethod
     def of_calls(cls, calls: Iterable[Operator], runs: int, trace: str) -> "Profile":
-        """From every call of every run."""
+        """Merge the calls of all runs into one mean for each operator."""
         totals: dict[object, Operator] = {}
         for call in calls:
             key = call.layer, call.kind, call.shapes, call.stack
@@ -47,24 +49,17 @@ class Profile(NamedTuple):
                 calls=so_far.calls + call.calls / runs,
                 memory_mb=memory,
             )
-        found = (replace(each, calls=round(each.calls, 3)) for each in totals.values())
-        return cls(sorted(found, key=lambda each: -each.ms), trace)
+        operators = [replace(total, calls=round(total.calls, 3)) for total in totals.values()]
+        return cls(sorted(operators, key=lambda operator: -operator.ms), trace)
 
     @classmethod
     def of_means(cls, in_order: list[Operator]) -> "Profile":
-        """For an engine that keeps no timeline: the trace lays one mean run out end to end."""
-        spans, at = [], 0.0
-        for each in in_order:
-            spans.append(
-                {
-                    "name": each.layer,
-                    "cat": each.kind,
-                    "ph": "X",
-                    "pid": 0,
-                    "tid": 0,
-                    "ts": at,
-                    "dur": 1000 * each.ms,
-                }
-            )
-            at += 1000 * each.ms
+        """For an engine that records no timeline. The trace shows the mean times one after another."""
+        spans = []
+        start_us = 0.0
+        for operator in in_order:
+            duration_us = 1000 * operator.ms
+            span = {"name": operator.layer, "cat": operator.kind, "ph": "X", "pid": 0, "tid": 0}
+            spans.append(span | {"ts": start_us, "dur": duration_us})
+            start_us += duration_us
         return cls.of_calls(in_order, 1, json.dumps({"traceEvents": spans}))
