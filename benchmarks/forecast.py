@@ -1,9 +1,9 @@
-"""Whether `pipe bench-train` foretells the rate of `pipe train`, and its phases add up to a step.
+"""Whether `pipe bench-train` predicts the throughput of `pipe train`, and its phases add up to a step.
 
     python benchmarks/forecast.py --arch resnet50 --data imagenet [--limit N]
 
-The two take turns, so both clocks read half the true rate, and only the ratios count. Run it with nothing
-else busy. It exits 1 if a target is missed.
+The two processes alternate, so both report half their true rate, and only the ratios count. Run it on an
+idle machine. It exits 1 if a target is missed.
 """
 
 import argparse
@@ -22,13 +22,14 @@ def main() -> int:
     flags += ["--epochs", str(EPOCHS), "--json"]
     with tempfile.TemporaryDirectory() as folder:
         commands = [*PIPE, "bench-train", *flags], [*PIPE, "train", *flags, "--out", folder]
-        foretold, trained = map(json.loads, outputs_in_turns(commands, seconds=0.25))
-    (row,), board = foretold["rows"], Scoreboard()
+        predicted, trained = map(json.loads, outputs_in_turns(commands, seconds=0.25))
+    (row,) = predicted["rows"]
+    board = Scoreboard()
     rates = [epoch["images_per_s"] for epoch in trained["history"]]
     board.ratio("the phases' sum over a step", [sum(row["phases_ms"].values())], [row["step_ms"]], 0.97, 1.03)
-    for what, some in (("train's", rates), ("train's after its first epoch", rates[1:])):
-        reached = statistics.harmonic_mean(some)
-        board.ratio(f"bench-train's rate over {what}", [row["images_per_s"]], [reached], 0.95, 1.05)
+    for what, epoch_rates in (("train's", rates), ("train's after its first epoch", rates[1:])):
+        measured = statistics.harmonic_mean(epoch_rates)
+        board.ratio(f"bench-train's rate over {what}", [row["images_per_s"]], [measured], 0.95, 1.05)
     return int(bool(board.missed))
 
 

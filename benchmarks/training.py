@@ -8,47 +8,63 @@ Run it with nothing else busy. It exits 1 if a target is missed.
 import argparse
 import statistics
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from training_contenders import Contender, pipe_batches, pipe_steps, plain_batches, plain_steps
 
 from pipeline.system import environment
 from pipeline.system.worker import Worker
 
-STEPS, EPOCH = 30, 390
-# The batches in a round, then for each contender its target and its work. The first is the peer.
-RACES: list[tuple[int, dict[str, tuple[float, Any]]]] = [
-    (
-        STEPS,
-        {
-            "plain loop": (0, [plain_steps]),
-            "pipe train": (1.7, [pipe_steps]),
-            "the same, fp32": (0, [pipe_steps, "fp32"]),
-        },
-    ),
-    (
-        EPOCH,
-        {
-            "DataLoader": (0, [plain_batches]),
-            "dali feed": (8, [pipe_batches, "dali"]),
-            "memory feed": (20, [pipe_batches, "memory"]),
-        },
-    ),
+STEPS_PER_ROUND = 30
+BATCHES_PER_EPOCH = 390
+
+
+class Variant(NamedTuple):
+    name: str
+    work: Callable[[str], Iterator[object]]
+    target: float | None = None
+    """The speed-up over the baseline that it must reach."""
+
+
+# In each list, the first is the baseline.
+LOOPS = [
+    Variant("plain loop", plain_steps),
+    Variant("pipe train", pipe_steps, target=1.7),
+    Variant("the same, fp32", partial(pipe_steps, precision="fp32")),
+]
+FEEDS = [
+    Variant("DataLoader", plain_batches),
+    Variant("dali feed", partial(pipe_batches, feed="dali"), target=8),
+    Variant("memory feed", partial(pipe_batches, feed="memory"), target=20),
 ]
 
 
-def race(data: str, batches: int, works: list[Any], rounds: int) -> list[list[float]]:
-    """Each contender's images per second in each round. They take turns, after one round of warming up."""
+def measure(variants: list[Variant], data: str, batches: int, rounds: int) -> list[list[float]]:
+    """Return each variant's images per second in each interleaved round, after a round of warm-up."""
     with ExitStack() as stack:
         workers = [
-            stack.enter_context(Worker(partial(Contender, work, data, *args))) for work, *args in works
+            stack.enter_context(Worker(partial(Contender, variant.work, data))) for variant in variants
         ]
-        rates = [
+        by_round = [
             [worker.call(Contender.images_per_s, batches) for worker in workers] for _ in range(rounds + 1)
         ]
-    return [list(own) for own in zip(*rates[1:], strict=True)]
+    return [list(rates) for rates in zip(*by_round[1:], strict=True)]
+
+
+def report(variant: Variant, rates: list[float], baseline_rates: list[float]) -> bool:
+    """Print the variant's line, and return whether it missed its target."""
+    ratios = [rate / baseline for rate, baseline in zip(rates, baseline_rates, strict=True)]
+    ratio = statistics.median(ratios)
+    line = f"{variant.name:15} {statistics.median(rates):9,.0f} images/s"
+    if rates is not baseline_rates:
+        line += f"  ratio {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    if variant.target:
+        line += f"  target {variant.target}"
+    print(line)
+    return variant.target is not None and ratio < variant.target
 
 
 def main() -> int:
@@ -60,14 +76,10 @@ def main() -> int:
     machine = f"{environment.cpu_name()} ({', '.join(environment.cpu_features())})"
     print(f"{machine}, {environment.usable_cpus()} CPUs, median of {arguments.rounds} rounds")
     missed = False
-    for batches, contenders in RACES:
-        rates = race(arguments.data, batches, [work for _, work in contenders.values()], arguments.rounds)
-        for (name, (target, _)), own in zip(contenders.items(), rates, strict=True):
-            ratios = [ours / theirs for ours, theirs in zip(own, rates[0], strict=True)]
-            missed |= statistics.median(ratios) < target
-            verdict = f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            columns = f"{name:15} {statistics.median(own):9,.0f} images/s", verdict * (own is not rates[0])
-            print(*columns, f"target {target}" * bool(target), sep="  ")
+    for variants, batches in ((LOOPS, STEPS_PER_ROUND), (FEEDS, BATCHES_PER_EPOCH)):
+        all_rates = measure(variants, arguments.data, batches, arguments.rounds)
+        for variant, rates in zip(variants, all_rates, strict=True):
+            missed |= report(variant, rates, baseline_rates=all_rates[0])
     return int(missed)
 
 
