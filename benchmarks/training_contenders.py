@@ -12,19 +12,17 @@ from torch.nn import functional
 
 from pipeline.data.sources import open_data
 from pipeline.feeds.dataloader import TorchLoader
-from pipeline.feeds.device_cache import DeviceCachedLoader
-from pipeline.feeds.registry import open_feed
-from pipeline.feeds.tensors import StreamingLoader
 from pipeline.images.augmentation import MIRROR, PAD_CROP
 from pipeline.models.zoo.cifar_resnet import PREPROCESS, CifarResNet
 from pipeline.system import environment
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.tasks.classification import ClassificationTask
 from pipeline.training import runtime, sampling
 from pipeline.training.history import TrainState
 from pipeline.training.loop import Labelled, Trainer
 from pipeline.training.settings import TrainSettings
-from stages.train import defaults
+from stages.train import defaults, feeding
 
 SETTINGS = TrainSettings(augment=(PAD_CROP, MIRROR), lr=0.05)
 CPU = torch.device("cpu")
@@ -41,11 +39,10 @@ class Contender:
 
 
 def plain_batches(data: str) -> Iterator[Any]:
-    images, size = open_data(data).split("train"), SETTINGS.batch_size
-    loader, targets = (
-        TorchLoader(images, PREPROCESS, size, CPU, 2, SETTINGS.augment),
-        torch.from_numpy(images.targets),
-    )
+    images = open_data(data).split("train")
+    size = SETTINGS.batch_size
+    loader = TorchLoader(images, PREPROCESS, size, CPU, 2, SETTINGS.augment)
+    targets = torch.from_numpy(images.targets)
     while True:
         order = torch.randperm(len(images))[: len(images) // size * size]
         yield from zip(loader.tensors(order.numpy()), targets[order].split(size), strict=True)
@@ -53,40 +50,47 @@ def plain_batches(data: str) -> Iterator[Any]:
 
 def plain_steps(data: str) -> Iterator[object]:
     model = CifarResNet(20, 10)
-    optimiser = torch.optim.SGD(model.parameters(), SETTINGS.lr, 0.9, weight_decay=5e-4, nesterov=True)
+    optimizer = torch.optim.SGD(model.parameters(), SETTINGS.lr, 0.9, weight_decay=5e-4, nesterov=True)
     for images, targets in plain_batches(data):
         loss = functional.cross_entropy(model(images), targets, label_smoothing=0.1)
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
-        optimiser.step()
+        optimizer.step()
         yield loss.item()
 
 
 def pipe_batches(data: str, feed: str) -> Iterator[object]:
     with runtime.prepared(environment.default_threads()):
-        training = _labelled(data, feed)
+        training = _open_training_feed(data, feed)
         for epoch in itertools.count(1):
-            share = sampling.epoch_share(training.targets, training.size, SETTINGS, DistInfo(), epoch)
-            yield from training.feed.tensors(*share)
+            order, params = sampling.epoch_share(training.targets, training.size, SETTINGS, DistInfo(), epoch)
+            yield from training.feed.tensors(order, params)
 
 
 def pipe_steps(data: str, precision: str | None = None) -> Iterator[object]:
     model = CifarResNet(20, 10)
-    usual = defaults.precision(model, SETTINGS.batch_size * 32 * 32, CPU)
-    settings = replace(SETTINGS, precision=precision or usual)
+    default_precision = defaults.precision(model, SETTINGS.batch_size * 32 * 32, CPU)
+    settings = replace(SETTINGS, precision=precision or default_precision)
     with runtime.prepared(environment.default_threads()):
-        trainer = Trainer(model, _labelled(data, "memory"), settings, ProcessGroup(DistInfo(), CPU))
+        task = ClassificationTask(settings.label_smoothing)
+        trainer = Trainer(
+            model, _open_training_feed(data, "memory"), settings, ProcessGroup(DistInfo(), CPU), task=task
+        )
         while True:
             yield from trainer.rest_of_epoch(Event())
-            trainer.position = TrainState()
+            trainer.state = TrainState()
 
 
-def _labelled(data: str, feed: str) -> Labelled:
-    images, size, workers = open_data(data).split("train"), SETTINGS.batch_size, environment.usable_cpus()
+def _open_training_feed(data: str, feed: str) -> Labelled:
+    images = open_data(data).split("train")
     assert images.targets is not None
-    if feed == "memory":
-        held = DeviceCachedLoader(images, PREPROCESS, size, CPU, workers, SETTINGS.augment)
-        return Labelled(held, images.targets, PREPROCESS.size)
-    return Labelled(
-        StreamingLoader(open_feed(feed, images, PREPROCESS, size), CPU), images.targets, PREPROCESS.size
+    tensor_feed = feeding.open_tensor_feed(
+        feed,
+        images,
+        PREPROCESS,
+        batch_size=SETTINGS.batch_size,
+        device=CPU,
+        workers=environment.usable_cpus(),
+        augment=SETTINGS.augment,
     )
+    return Labelled(tensor_feed, images.targets, PREPROCESS.size)

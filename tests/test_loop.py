@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 from pipeline.models import layout
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.tasks.classification import ClassificationTask
 from pipeline.training import sampling, schedule
 from pipeline.training.history import Epoch, TrainState
 from pipeline.training.loop import Labelled, Trainer
@@ -36,7 +37,8 @@ class Rows:
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()
-        self.main, self.auxiliary = nn.Linear(48, 6), nn.Linear(48, 6)
+        self.main = nn.Linear(48, 6)
+        self.auxiliary = nn.Linear(48, 6)
 
     def forward(self, images):
         return self.main(images.flatten(1)), self.auxiliary(images.flatten(1))
@@ -44,7 +46,9 @@ class TwoHeads(nn.Module):
 
 def one_epoch(model, settings):
     training = Labelled(Rows(settings.batch_size), TARGETS, (4, 4))
-    trainer = Trainer(copy.deepcopy(model), training, settings, ProcessGroup(DistInfo(), torch.device("cpu")))
+    group = ProcessGroup(DistInfo(), torch.device("cpu"))
+    task = ClassificationTask(settings.label_smoothing)
+    trainer = Trainer(copy.deepcopy(model), training, settings, group, task=task)
     list(trainer.rest_of_epoch(Event()))
     return trainer
 
@@ -56,7 +60,8 @@ def test_an_epoch_is_that_of_a_plain_loop(optimizer, accumulate):
     trainer = one_epoch(
         model, replace(FLAT, optimizer=optimizer, batch_size=12 // accumulate, accumulate=accumulate)
     )
-    weights, biases = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    weights = [model.main.weight, model.auxiliary.weight]
+    biases = [model.main.bias, model.auxiliary.bias]
     plain = {
         "sgd": torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=0.1, nesterov=True),
         "adam": torch.optim.Adam(model.parameters(), 0.01, weight_decay=0.1),
@@ -66,10 +71,10 @@ def test_an_epoch_is_that_of_a_plain_loop(optimizer, accumulate):
     }[optimizer]
     sums = np.zeros(3)
     for batch in sampling.epoch_share(TARGETS, (4, 4), FLAT, DistInfo(), 1)[0].reshape(4, 12):
-        outputs, targets = model(IMAGES[batch]), torch.from_numpy(TARGETS[batch])
-        main, auxiliary = (
-            nn.functional.cross_entropy(each, targets, label_smoothing=0.1) for each in outputs
-        )
+        outputs = model(IMAGES[batch])
+        targets = torch.from_numpy(TARGETS[batch])
+        main = nn.functional.cross_entropy(outputs[0], targets, label_smoothing=0.1)
+        auxiliary = nn.functional.cross_entropy(outputs[1], targets, label_smoothing=0.1)
         plain.zero_grad()
         (main + 0.3 * auxiliary).backward()
         plain.step()
@@ -79,14 +84,14 @@ def test_an_epoch_is_that_of_a_plain_loop(optimizer, accumulate):
             (outputs[0].argmin(1) != targets).sum(),
         )
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
-    tally = trainer.position.tally
-    assert (tally.steps, tally.images, tally.loss, tally.top1, tally.top5) == pytest.approx(
+    running = trainer.state.running
+    assert (running.steps, running.images, running.loss, running.top1, running.top5) == pytest.approx(
         (4, 48, *sums), rel=1e-5
     )
 
 
 @pytest.mark.parametrize(
-    ("chosen", "theirs"),
+    ("chosen", "torch_scheduler"),
     [
         ({"schedule": "step", "step_every": 3}, lambda sgd: lr_scheduler.StepLR(sgd, 3)),
         (
@@ -96,9 +101,9 @@ def test_an_epoch_is_that_of_a_plain_loop(optimizer, accumulate):
         ({"schedule": "cosine"}, lambda sgd: lr_scheduler.CosineAnnealingLR(sgd, 10)),
     ],
 )
-def test_schedules_are_pytorchs(chosen, theirs):
+def test_schedules_are_pytorchs(chosen, torch_scheduler):
     sgd = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.4)
-    scheduler = theirs(sgd)
+    scheduler = torch_scheduler(sgd)
     for epoch in range(10):
         assert schedule.rate(TrainSettings(epochs=10, lr=0.4, **chosen), epoch) == pytest.approx(
             sgd.param_groups[0]["lr"]
@@ -114,16 +119,16 @@ def test_warm_up_rises_to_the_peak(name, late):
 
 
 @given(st.integers(1, 4), st.integers(0, 2), st.booleans())
-def test_the_ranks_share_out_the_batches_of_one(ranks, first_step, balance):
-    settings, targets = (
-        TrainSettings(batch_size=12, augment=("pad-crop",), balance=balance),
-        np.arange(50) % 7,
-    )
+def test_the_ranks_share_out_the_batches_of_one(world_size, first_step, balance):
+    settings = TrainSettings(batch_size=12, augment=("pad-crop",), balance=balance)
+    targets = np.arange(50) % 7
     whole, draws = sampling.epoch_share(targets, (32, 32), settings, DistInfo(), 3)
-    for rank in range(ranks):
-        share, drawn = sampling.epoch_share(targets, (32, 32), settings, DistInfo(rank, ranks), 3, first_step)
-        assert share.tolist() == whole[12 * first_step + rank :: ranks].tolist()
-        assert drawn["pad-crop"].tolist() == draws["pad-crop"][12 * first_step + rank :: ranks].tolist()
+    for rank in range(world_size):
+        share, drawn = sampling.epoch_share(
+            targets, (32, 32), settings, DistInfo(rank, world_size), 3, first_step
+        )
+        assert share.tolist() == whole[12 * first_step + rank :: world_size].tolist()
+        assert drawn["pad-crop"].tolist() == draws["pad-crop"][12 * first_step + rank :: world_size].tolist()
     assert len(whole) == 48
     assert balance or len(set(whole)) == 48
 
@@ -142,7 +147,7 @@ def test_each_image_is_mirrored_in_every_other_epoch():
 def test_the_last_epochs_settle_with_mirrors_alone():
     settings = replace(FLAT, epochs=5, settle_epochs=2, augment=("pad-crop", "mirror", "cutout"))
     draws = [sampling.epoch_share(TARGETS, (32, 32), settings, DistInfo(), epoch)[1] for epoch in (3, 4)]
-    assert [[kind for kind in each if each[kind].any()] for each in draws] == [
+    assert [[kind for kind in params if params[kind].any()] for params in draws] == [
         ["pad-crop", "cutout", "mirror"],
         ["mirror"],
     ]
@@ -163,9 +168,9 @@ def test_the_best_epoch_is_by_balanced_top1_and_a_tie_is_no_gain():
     history = [
         Epoch(n, 0, 0, 0, None, 0, top1, None, mean, 0, 0, 0) for n, (top1, mean) in enumerate(scores, 1)
     ]
-    position = TrainState(4, history=history)
-    assert position.best.epoch == 4
-    assert [position.has_stalled(TrainSettings(patience=patience)) for patience in (0, 2, 3)] == [
+    state = TrainState(4, history=history)
+    assert state.best.epoch == 4
+    assert [state.should_stop_early(TrainSettings(patience=patience)) for patience in (0, 2, 3)] == [
         False,
         True,
         False,

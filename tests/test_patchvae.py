@@ -9,6 +9,7 @@ import torchvision
 from PIL import Image
 from torch import distributions
 
+from pipeline import events
 from pipeline.bundle import splits, workspace
 from pipeline.bundle.architecture import AUTOENCODER
 from pipeline.bundle.store import Bundle
@@ -21,7 +22,7 @@ from stages.build import build
 from stages.common.context import Context
 from stages.common.options import Destination
 from stages.export import export
-from stages.train import TrainOptions, progress, train
+from stages.train import TrainOptions, train
 from tests.helpers import choosing, colour_folders, outcome, pipe
 
 SMALL = {"width": 4, "decoder_width": 4, "parts": 4, "hidden_size": 2}
@@ -38,17 +39,18 @@ def test_the_trunk_is_resnet18_up_to_its_second_stage():
 @pytest.mark.parametrize("categorical", [False, True])
 def test_the_loss_is_the_error_and_both_divergences(categorical):
     model = PatchVae(Design(**SMALL, categorical=categorical)).eval()
-    code, features = model.encode(IMAGES), model.features(IMAGES)
+    code = model.encode(IMAGES)
+    features = model.features(IMAGES)
     logits = model.occurrence(features)
     if categorical:
-        found, prior = (
-            distributions.Categorical(logits=logits.movedim(1, -1)),
-            distributions.Categorical(torch.ones(4)),
-        )
+        posterior = distributions.Categorical(logits=logits.movedim(1, -1))
+        prior = distributions.Categorical(torch.ones(4))
     else:
-        found, prior = distributions.Bernoulli(logits=logits), distributions.Bernoulli(1 / 4)
-    where = distributions.kl_divergence(found, prior).flatten(1).sum(1)
-    maps, weight = model.appearance(features).view(3, 2, 4, 2, 4, 4), code.occurrence[:, None, :, None]
+        posterior = distributions.Bernoulli(logits=logits)
+        prior = distributions.Bernoulli(1 / 4)
+    where = distributions.kl_divergence(posterior, prior).flatten(1).sum(1)
+    maps = model.appearance(features).view(3, 2, 4, 2, 4, 4)
+    weight = code.occurrence[:, None, :, None]
     mean, log_variance = ((maps * weight).sum((4, 5)) / weight.sum((4, 5))).unbind(1)
     what = distributions.kl_divergence(
         distributions.Normal(mean, (log_variance / 2).exp()), distributions.Normal(0, 1)
@@ -84,7 +86,7 @@ def test_every_design_rebuilds_the_image_and_trains_every_weight(kind, scale):
     assert model.encode(IMAGES).occurrence.shape == (3, 4, 32 // scale, 32 // scale)
     assert len(model.decoders) == (4 if scale == 4 else 1)
     model(IMAGES).sum().backward()
-    assert all(each.grad is not None and each.grad.any() for each in model.parameters())
+    assert all(weight.grad is not None and weight.grad.any() for weight in model.parameters())
 
 
 @pytest.fixture
@@ -101,10 +103,14 @@ def pretraining(tmp_path, monkeypatch):
 
 def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_path):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | pretraining.chosen).items()]
-    made = pipe("pretrain", "--data", "loose", *flags, "--json", cwd=tmp_path).json
-    first, *_, last = made["history"]
-    assert (last["val_loss"] < first["val_loss"] / 2, last["val_top1"], made["labels"]) == (True, None, None)
-    parent = Bundle(Path(made["bundle"]))
+    document = pipe("pretrain", "--data", "loose", *flags, "--json", cwd=tmp_path).json
+    first, *_, last = document["history"]
+    assert (last["val_loss"] < first["val_loss"] / 2, last["val_top1"], document["labels"]) == (
+        True,
+        None,
+        None,
+    )
+    parent = Bundle(Path(document["bundle"]))
     originals, rebuilt = np.split(np.float32(Image.open(parent.path / "results/reconstructions.png")), 2)
     assert np.corrcoef(originals.ravel(), rebuilt.ravel())[0, 1] > 0.8
     assert Image.open(parent.path / "results/parts.png").size == (5 * 66, 6 * 66)
@@ -116,28 +122,25 @@ def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_pa
         TrainOptions("colours", "patchvae", str(parent.path), chosen={"epochs": 3, "freeze": 3}, device="cpu")
     )
     assert bundle.manifest.training["history"][-1]["val_top1"] == 1
-    trunks = (weights.restore(each).features.state_dict() for each in (parent, bundle))
+    trunks = (weights.restore(source).features.state_dict() for source in (parent, bundle))
     torch.testing.assert_close(*trunks, atol=0, rtol=0)
     assert splits.recorded(bundle, splits.INHERITED) == splits.recorded(parent, splits.TRAINING)
-    made = export(job := Context(bundle))
-    assert [each.details["check"]["agreement"] for each in made] == [1] * 4
+    context = Context(bundle)
+    assert [artifact.details["check"]["agreement"] for artifact in export(context)] == [1] * 4
     if tensorrt_library.installed():
-        assert build(job, ["int8"])[0].details["tensors"][1]["shape"] == [-1, 3]
+        assert build(context, ["int8"])[0].details["tensors"][1]["shape"] == [-1, 3]
 
 
-def test_it_resumes_to_the_very_same_weights(pretraining, monkeypatch):
+def test_it_resumes_to_the_very_same_weights(pretraining):
     options = choosing(pretraining, epochs=2)
-    whole, report = train(replace(options, destination=Destination(Path("whole")))), progress.report_step
+    whole = train(replace(options, destination=Destination(Path("whole"))))
 
-    def interrupt(trainer, *rest):
-        if (trainer.position.epochs_done, trainer.position.tally.steps) == (1, 2):
+    def interrupt(event):
+        if isinstance(event, events.Progress) and (event.activity, event.done) == ("Epoch 2 of 2", 2):
             signal.raise_signal(signal.SIGINT)
-        report(trainer, *rest)
 
-    with monkeypatch.context() as during:
-        during.setattr(progress, "report_step", interrupt)
-        with pytest.raises(Stopped):
-            train(options)
+    with events.listening(interrupt), pytest.raises(Stopped):
+        train(options)
     assert outcome(train(TrainOptions(arch=AUTOENCODER, resume=True)).path) == outcome(whole.path)
 
 

@@ -30,13 +30,13 @@ def two_ranks(tmp_path_factory):
     return pipe(*RUN, "--nproc", 2, "--json", cwd=tmp_path_factory.mktemp("ranks"))
 
 
-def test_one_rank_speaks_and_validation_counts_each_image_once(two_ranks):
-    assert two_ranks.stderr.count("Epoch 1 of 4: 19 of 19 ") == 1
+def test_one_rank_prints_and_validation_counts_each_image_once(two_ranks):
+    assert two_ranks.stderr.count("Epoch 1 of 4: 19 of 19, ") == 1
     bundle = Bundle(Path(two_ranks.json["bundle"]))
     assert list(bundle.path.parent.iterdir()) == [bundle.path]
     best = two_ranks.json["history"][bundle.manifest.training["best_epoch"] - 1]
-    job = Context(bundle, Inputs(DataOptions(split="val", feeds=("pillow",))))
-    (row,) = evaluate(job, RunOptions(("torch",), ("cpu",), ("fp32",))).result.rows
+    context = Context(bundle, Inputs(DataOptions(split="val", feeds=("pillow",))))
+    (row,) = evaluate(context, RunOptions(("torch",), ("cpu",), ("fp32",))).result.rows
     assert (row.images, row.top1, row.loss) == (
         181,
         best["val_top1"],
@@ -53,14 +53,14 @@ def test_two_ranks_reach_the_weights_of_one(colours):
 
 def torchrun(*arguments, cwd):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+        rendezvous = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
     done = subprocess.run(
         [
             sys.executable,
             "-m",
             "torch.distributed.run",
             "--nproc-per-node=2",
-            *meeting,
+            *rendezvous,
             "-m",
             "stages",
             *arguments,
@@ -94,7 +94,8 @@ def test_eval_under_torchrun_counts_as_one_process_does(digits, tmp_path):
         "--json",
     )
     results = len(list(digits.path.glob("results/*.json")))
-    shared, alone = torchrun(*arguments, cwd=tmp_path)["rows"], pipe(*arguments, cwd=tmp_path).json["rows"]
+    shared = torchrun(*arguments, cwd=tmp_path)["rows"]
+    alone = pipe(*arguments, cwd=tmp_path).json["rows"]
     assert [row["options"]["ranks"] for row in shared] == [2, 2]
     for key in ("id", "images", "top1", "top5", "balanced_top1", "loss", "top_labels"):
         assert [row[key] for row in shared] == [row[key] for row in alone]

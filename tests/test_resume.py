@@ -85,14 +85,16 @@ def test_dropout_and_adams_moments_resume_too(colours, device):
 
 
 def test_a_kill_between_any_two_writes_loses_nothing(colours, tmp_path, monkeypatch):
-    options, atomic_rename, copies = choosing(colours, epochs=2, batch_size=16), files.atomic_rename, []
+    options = choosing(colours, epochs=2, batch_size=16)
+    atomic_rename = files.atomic_rename
+    copies = []
 
-    def publish_and_copy(temporary, path):
+    def rename_and_copy(temporary, path):
         atomic_rename(temporary, path)
         copies.append(shutil.copytree(tmp_path / "out", tmp_path / f"killed-{len(copies)}"))
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "atomic_rename", publish_and_copy)
+        patch.setattr(files, "atomic_rename", rename_and_copy)
         patch.setattr(session, "_SECONDS_BETWEEN_SAVES", 0)
         expected = outcome(train(replace(options, destination=Destination(tmp_path / "out"))).path)
     assert len(copies) > 20
@@ -102,7 +104,8 @@ def test_a_kill_between_any_two_writes_loses_nothing(colours, tmp_path, monkeypa
 
 def test_a_damaged_last_checkpoint_gives_way_to_the_best(colours, notes):
     bundle = train(colours)
-    expected, content = outcome(bundle.path), bytearray((bundle.path / LAST).read_bytes())
+    expected = outcome(bundle.path)
+    content = bytearray((bundle.path / LAST).read_bytes())
     content[len(content) // 2 : len(content) // 2 + 4000] = bytes(4000)
     (bundle.path / LAST).write_bytes(content)
     assert outcome(train(RESUME).path) == expected
@@ -130,7 +133,7 @@ def test_a_run_can_be_lengthened_and_its_data_moved(colours, tmp_path):
     assert [epoch["epoch"] for epoch in longer.manifest.training["history"]] == [1, 2]
     assert longer.manifest.data == str(moved)
     photo(16, 16).save(moved / "red/new.png")
-    with pytest.raises(BadInput, match="not those that this run began with"):
+    with pytest.raises(BadInput, match="have changed since this run started"):
         train(RESUME)
 
 

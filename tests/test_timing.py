@@ -31,7 +31,7 @@ from stages.bench_train import Trials, steps
 from stages.common.context import Context
 from stages.common.options import Destination, Timing
 from stages.load import LoadOptions, load
-from stages.profile.stage import _inference, _training
+from stages.profile.stage import _profile_session, _profile_steps
 from tests.helpers import colour_folders, needs_gpu, needs_openvino, pipe
 
 DELAY = 0.1
@@ -54,7 +54,7 @@ def plant(monkeypatch, owner, name):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("owner", "name", "phase", "blamed"),
+    ("owner", "name", "phase", "bottleneck"),
     [
         (Batch, "whole", "data", "data"),
         (cifar_resnet.CifarResNet, "forward", "forward", "model"),
@@ -62,18 +62,19 @@ def plant(monkeypatch, owner, name):
         (torch.optim.SGD, "zero_grad", "update", "model"),
     ],
 )
-def test_a_planted_delay_shows_in_its_own_phase(colours, monkeypatch, device, owner, name, phase, blamed):
+def test_a_planted_delay_shows_in_its_own_phase(colours, monkeypatch, device, owner, name, phase, bottleneck):
     plant(monkeypatch, owner, name)
-    found = measured(colours, Trials(("pillow",), timing=Timing(1, 4, 2)), device)
-    (row,) = found.rows
-    assert (max(row.phases_ms, key=row.phases_ms.get), found.bottleneck) == (phase, blamed)
+    result = measured(colours, Trials(("pillow",), timing=Timing(1, 4, 2)), device)
+    (row,) = result.rows
+    assert (max(row.phases_ms, key=row.phases_ms.get), result.bottleneck) == (phase, bottleneck)
     assert 900 * DELAY <= row.phases_ms[phase] <= sum(row.phases_ms.values()) <= 1.01 * row.step_ms
-    assert row.images_per_s == pytest.approx(found.workload["batch_size"] * 1000 / row.step_ms)
-    assert found.sentence.startswith(f"The {blamed} holds training back")
+    assert row.images_per_s == pytest.approx(result.workload["batch_size"] * 1000 / row.step_ms)
+    assert result.sentence.startswith(f"The {bottleneck} is the bottleneck")
 
 
 def test_each_row_runs_in_its_own_layout_and_forward_only_learns_nothing(colours, monkeypatch):
-    seen, forward = set(), cifar_resnet.CifarResNet.forward
+    seen = set()
+    forward = cifar_resnet.CifarResNet.forward
 
     def watch(model, images):
         if model.training:
@@ -87,15 +88,15 @@ def test_each_row_runs_in_its_own_layout_and_forward_only_learns_nothing(colours
         return forward(model, images)
 
     monkeypatch.setattr(cifar_resnet.CifarResNet, "forward", watch)
-    found = measured(
+    result = measured(
         colours, Trials(("preloaded",), ("nhwc", "nchw"), forward_only=True, epochs=2, test_pass=True)
     )
     assert seen == {(False, False, False), (True, True, False)}
-    assert [(row.id, row.steps, row.phases_ms["backward"]) for row in found.rows] == [
+    assert [(row.id, row.steps, row.phases_ms["backward"]) for row in result.rows] == [
         ("preloaded-nhwc", 14, 0),
         ("preloaded-nchw", 14, 0),
     ]
-    assert (found.bottleneck, found.rows[1].speedup["against"], found.rows[0].test_images_per_s > 0) == (
+    assert (result.bottleneck, result.rows[1].speedup["against"], result.rows[0].test_images_per_s > 0) == (
         None,
         "preloaded-nhwc",
         True,
@@ -119,7 +120,7 @@ def test_bench_train_on_two_ranks_keeps_nothing_but_what_is_saved(tmp_path):
     assert (done.json["workload"]["ranks"], [row["steps"] for row in done.json["rows"]]) == (2, [4, 4])
     assert [path.name for path in tmp_path.iterdir()] == ["kept.json"]
     assert json.loads((tmp_path / "kept.json").read_text()) == done.json
-    assert "holds training back" in done.stderr
+    assert "is the bottleneck" in done.stderr
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -127,7 +128,7 @@ def test_bench_feed(tmp_path, device):
     for split, count in (("train", 9), ("test", 3)):
         colour_folders(tmp_path / "data" / split, count)
     feed = "dali" if environment.version("dali") else "pillow"
-    found = pipe(
+    result = pipe(
         "bench-feed",
         "--data",
         "data",
@@ -140,10 +141,12 @@ def test_bench_feed(tmp_path, device):
         "--json",
         cwd=tmp_path,
     ).json
-    places = ["dali-cpu", *["dali-gpu"] * (device == "cuda")] if feed == "dali" else [feed]
-    peer, *ours = found["rows"]
-    assert ([row["id"] for row in found["rows"]], found["workload"]["images"]) == (
-        ["dataloader", *places],
+    row_ids = [feed]
+    if feed == "dali":
+        row_ids = ["dali-cpu", "dali-gpu"] if device == "cuda" else ["dali-cpu"]
+    peer, *ours = result["rows"]
+    assert ([row["id"] for row in result["rows"]], result["workload"]["images"]) == (
+        ["dataloader", *row_ids],
         {"train": 27, "test": 9},
     )
     assert ours[0]["speedup"]["test"]["ratio"] == pytest.approx(
@@ -196,31 +199,37 @@ def test_a_planted_slow_layer_comes_first(planted, tmp_path, config):
     session = EngineSession(
         SessionSpec(planted.bundle.path, config, planted.artifacts.for_config(config).path, "pillow", images)
     )
-    found = _inference(session, profile.ProfileOptions(Detail(3, shapes=True), 1, tmp_path / "trace.json"))
-    slowest = found.operators[0]
+    result = _profile_session(
+        session, profile.ProfileOptions(Detail(3, shapes=True), 1, tmp_path / "trace.json")
+    )
+    slowest = result.operators[0]
     assert (slowest.layer, "conv" in slowest.kind.lower(), slowest.calls) == ("slow", True, 1)
     if config.engine != "openvino":
         assert slowest.memory_mb == pytest.approx(config.batch_size * 16 * 32 * 32 * 4 / 1e6, rel=0.05)
         assert "16x32x15x15" in slowest.shapes
     assert any(
         "conv" in json.dumps(event).lower()
-        for event in json.loads(Path(found.trace).read_text())["traceEvents"]
+        for event in json.loads(Path(result.trace).read_text())["traceEvents"]
     )
 
 
 def test_profile_from_the_command_line(digits, tmp_path):
     done = pipe("profile", "--precision", "int8", "--top", 3, "--cprofile", "--json", cwd=tmp_path)
-    assert "layer2.0.conv2" in [each["layer"] for each in done.json["operators"] if "Conv" in each["kind"]]
+    assert "layer2.0.conv2" in [
+        operator["layer"] for operator in done.json["operators"] if "Conv" in operator["kind"]
+    ]
     assert Path(done.json["trace"]) == tmp_path / "artifacts/profile.trace.json"
     assert any("run_with_iobinding" in name for *_, name in pstats.Stats(done.json["python_stats"]).stats)
     assert done.stderr.count("%") == 3
 
 
-def test_a_training_step_is_put_down_to_its_layers_both_ways(colours, tmp_path, monkeypatch):
+def test_a_training_step_is_attributed_to_its_layers_both_ways(colours, tmp_path, monkeypatch):
     plant(monkeypatch, nn.Linear, "forward")
     options = profile.ProfileOptions(Detail(2, stacks=True), 1, tmp_path / "trace.json")
-    found = _training(options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu")))
-    rows = {(each.layer, each.kind): each for each in found.operators}
+    result = _profile_steps(
+        options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu"))
+    )
+    rows = {(operator.layer, operator.kind): operator for operator in result.operators}
     assert next(iter(rows)) == ("linear", "Python")
     assert rows["layer3.0.conv1", "ConvolutionBackward0"].calls == rows["layer3.0.conv1", "conv2d"].calls == 1
     assert any("cifar_resnet.py" in line for line in rows["layer3.0.conv1", "conv2d"].stack)
@@ -228,14 +237,17 @@ def test_a_training_step_is_put_down_to_its_layers_both_ways(colours, tmp_path, 
 
 
 def test_nsight_gets_ranges_between_a_start_and_a_stop(colours, monkeypatch):
-    options, marks = profile.ProfileOptions(Detail(1), 1, nsight=True), []
+    options = profile.ProfileOptions(Detail(1), 1, nsight=True)
+    marks = []
     with pytest.raises(Unavailable, match="--nsight"):
         profile.profile_training(colours, options)
     monkeypatch.setattr(torch.cuda.nvtx, "range_push", marks.append)
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: None)
     for name in ("start", "stop"):
         monkeypatch.setattr(torch.cuda.profiler, name, lambda name=name: marks.append(name))
-    found = _training(options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu")))
+    result = _profile_steps(
+        options, colours, colours.open_data(), ProcessGroup(DistInfo(), torch.device("cpu"))
+    )
     watched = marks[marks.index("start") :]
     assert [mark for mark in watched if not mark.startswith("layer")] == [
         "start",
@@ -245,4 +257,4 @@ def test_nsight_gets_ranges_between_a_start_and_a_stop(colours, monkeypatch):
         "update",
         "stop",
     ]
-    assert ("layer layer1.0.conv1" in watched, found.trace) == (True, None)
+    assert ("layer layer1.0.conv1" in watched, result.trace) == (True, None)

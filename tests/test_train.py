@@ -1,9 +1,11 @@
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pipeline import events
@@ -14,12 +16,14 @@ from pipeline.data.sources import open_data
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.feeds import device_cache
 from pipeline.models.zoo import cifar_resnet
+from pipeline.tasks.base import BatchLoss
+from pipeline.tasks.classification import ClassificationTask
 from pipeline.training.loop import Trainer
 from stages.bench import evaluate
 from stages.common.context import Context
 from stages.common.inputs import Inputs
 from stages.common.options import DataOptions, Destination, RunOptions
-from stages.train import TrainOptions, train
+from stages.train import TrainOptions, progress, train, training_setup
 from tests.helpers import FEEDS, choosing, colour_folders, needs_gpu, pipe
 
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
@@ -67,8 +71,8 @@ def test_a_seed_gives_the_same_weights(colours):
 def test_the_bundle_holds_the_best_epoch(digits):
     history = digits.manifest.training["history"]
     best = max(history, key=lambda epoch: (round(epoch["val_balanced_top1"], 9), epoch["epoch"]))
-    job = Context(digits, Inputs(DataOptions(split="val")))
-    (row,) = evaluate(job, RunOptions(("ort",), ("cpu",), ("fp32",))).result.rows
+    context = Context(digits, Inputs(DataOptions(split="val")))
+    (row,) = evaluate(context, RunOptions(("ort",), ("cpu",), ("fp32",))).result.rows
     assert (row.top1, row.loss) == pytest.approx((best["val_top1"], best["val_loss"]), abs=2e-3)
 
 
@@ -82,9 +86,49 @@ def test_tensorboard_reads_the_history(digits):
 def test_a_pipe_gets_plain_lines_at_the_interval(tmp_path):
     log = pipe("train", "--epochs", 1, "--log-every", 5, cwd=tmp_path).stderr
     line = (
-        r"^Epoch 1 of 1: (\d+) of 16  loss \S+  top-1 \S+  top-5 \S+  \S+ images/s  data \S+ ms  step \S+ ms$"
+        r"^Epoch 1 of 1: (\d+) of 16, about \d+ s left  "
+        r"loss \S+  top-1 \S+  top-5 \S+  \S+ images/s  data \S+ ms  step \S+ ms$"
     )
     assert re.findall(line, log, re.MULTILINE) == ["5", "10", "15"]
+
+
+def test_the_time_left_is_that_of_the_whole_run(colours, notes, monkeypatch):
+    steps = []
+
+    def record_step(event):
+        if isinstance(event, events.Progress) and event.activity.startswith("Epoch"):
+            steps.append(event)
+
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: len(steps)))  # a second a step
+    with events.listening(record_step):
+        train(choosing(colours, epochs=3))
+    assert steps[0].seconds_left is None
+    steps_left = range(len(steps) - 2, -1, -1)
+    assert [step.seconds_left for step in steps[1:]] == pytest.approx(list(steps_left))
+    epoch_lines = [note for note in notes if note.startswith("Epoch")]
+    assert [line.endswith(" s left") for line in epoch_lines] == [True, True, False]
+
+
+def test_a_new_task_trains_with_no_change_to_the_loop(colours, monkeypatch):
+    class Distillation(ClassificationTask):
+        """Ignores the labels. Its teacher names the strongest channel of the crop that the student sees."""
+
+        images_to_visualize = 2
+
+        def loss(self, model, images, targets):
+            teacher_logits = 10 * images.mean((2, 3)).flip(1)  # the classes are blue, green and red
+            loss = torch.nn.functional.cross_entropy(model(images), teacher_logits.softmax(1))
+            return BatchLoss(loss, torch.tensor([7.0 * len(images), 0, 0]))
+
+        def visualize(self, model, images, preprocess):
+            return {"student": Image.new("RGB", (len(images), 1))}
+
+    monkeypatch.setattr(training_setup, "training_task_class", lambda arch: Distillation)
+    bundle = train(colours)
+    last_epoch = bundle.manifest.training["history"][-1]
+    assert (last_epoch["train_loss"], last_epoch["val_top1"]) == (7, 1)
+    with Image.open(bundle.path / "results/student.png") as picture:
+        assert picture.size == (2, 1)
 
 
 def test_it_stops_when_patience_runs_out(colours, notes):
@@ -111,7 +155,9 @@ def test_a_run_that_diverges_at_once_replaces_nothing(colours, digits, tmp_path)
 
 def test_a_later_divergence_keeps_the_last_good_checkpoint(colours, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_rate", lambda self, _: 1e20 if self.position.epochs_done == 2 else 0.05)
+        patch.setattr(
+            Trainer, "_learning_rate", lambda self, _: 1e20 if self.state.epochs_done == 2 else 0.05
+        )
         with pytest.raises(CheckFailed, match=r"epoch 3\. The last good .* --resume --lr"):
             train(colours)
     bundle = workspace.open_bundle(None)
@@ -149,14 +195,15 @@ def test_a_slurm_job_names_the_run_and_finds_it_again(colours, monkeypatch):
 def test_unreadable_images_are_named_together(colours, tmp_path):
     for name in ("red/a.png", "blue/b.png"):
         (tmp_path / "colours" / name).write_text("no image")
-    dataset, preprocess = open_data(colours.data).first_of(), cifar_resnet.PREPROCESS
+    dataset = open_data(colours.data).first_of()
+    preprocess = cifar_resnet.PREPROCESS
     with pytest.raises(BadInput, match=r"b\.png: .*a\.png"):
         device_cache.DeviceCachedLoader(dataset, preprocess, 8, torch.device("cpu"), 2)
 
 
 def test_a_warm_up_that_fills_the_run_gets_a_warning(colours, notes):
     train(choosing(colours, epochs=1, warmup_epochs=5))
-    assert any("fills the run" in note for note in notes)
+    assert any("takes the whole run" in note for note in notes)
 
 
 def test_a_set_too_big_for_memory_is_streamed(colours, monkeypatch):

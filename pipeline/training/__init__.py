@@ -1,1 +1,1 @@
-"""The training loop and its parts. `settings`, `history`, `schedule`, `sampling` and `seat` need no torch."""
+"""The training loop and its parts. `settings`, `history`, `schedule` and `sampling` do not import torch."""

@@ -1,4 +1,4 @@
-"""All that a run needs to go on from where it was. docs/formats.md gives the file's fields."""
+"""Checkpoints: everything needed to resume a run. docs/formats.md gives the file's fields."""
 
 import zipfile
 from dataclasses import asdict, dataclass, field
@@ -19,12 +19,24 @@ FORMAT = 1
 class Checkpoint:
     model: dict[str, torch.Tensor]
     optimizer: NamedState
-    position: TrainState
+    state: TrainState
     scaler: dict[str, Any] = field(default_factory=dict)
 
 
-def write(checkpoint: Checkpoint, run: str, path: Path) -> None:
-    content = vars(checkpoint) | {"position": asdict(checkpoint.position), "format": FORMAT, "run": run}
+def write(checkpoint: Checkpoint, run_id: str, path: Path) -> None:
+    state = checkpoint.state
+    content = {
+        "model": checkpoint.model,
+        "optimizer": checkpoint.optimizer,
+        "position": {
+            "epochs_done": state.epochs_done,
+            "tally": asdict(state.running),
+            "history": [asdict(epoch) for epoch in state.history],
+        },
+        "scaler": checkpoint.scaler,
+        "format": FORMAT,
+        "run": run_id,
+    }
     with path.open("wb") as file:
         try:
             torch.save(content, file)
@@ -32,8 +44,11 @@ def write(checkpoint: Checkpoint, run: str, path: Path) -> None:
             raise error.__context__ or error from None
 
 
-def read(path: Path, run: str) -> Checkpoint:
-    """It is held to its own checksums, since a kill can leave it newer than the bundle's record of it."""
+def read(path: Path, run_id: str) -> Checkpoint:
+    """Read a checkpoint of this run.
+
+    It is checked by the archive's own CRCs, because a kill can leave it newer than the bundle's hash of it.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
@@ -41,11 +56,11 @@ def read(path: Path, run: str) -> Checkpoint:
         content = torch.load(path, map_location="cpu", weights_only=True)
         if content["format"] > FORMAT:
             raise ValueError("it is from a newer pipe")
-        if content["run"] != run:
+        if content["run"] != run_id:
             raise ValueError("it is from another run")
         stored = content["position"]
         history = [Epoch(**known_fields(Epoch, epoch)) for epoch in stored["history"]]
-        position = TrainState(stored["epochs_done"], RunningMetrics(**stored["tally"]), history)
-        return Checkpoint(content["model"], content["optimizer"], position, content["scaler"])
+        state = TrainState(stored["epochs_done"], RunningMetrics(**stored["tally"]), history)
+        return Checkpoint(content["model"], content["optimizer"], state, content["scaler"])
     except Exception as error:  # a damaged archive can raise nearly anything
         raise BadInput(f"Cannot continue from {path} ({summarize(error)}).") from error

@@ -31,7 +31,7 @@ class RunningMetrics:
     top1: float = 0
     top5: float = 0
     data_seconds: float = 0
-    """Spent waiting for the feed."""
+    """The time spent waiting for the feed."""
     seconds: float = 0
 
     @property
@@ -48,28 +48,35 @@ class TrainState:
     """How far a run has come."""
 
     epochs_done: int = 0
-    tally: RunningMetrics = field(default_factory=RunningMetrics)
+    running: RunningMetrics = field(default_factory=RunningMetrics)
     history: list[Epoch] = field(default_factory=list)
 
     @property
+    def current_epoch(self) -> int:
+        """The number of the epoch in progress, counted from 1."""
+        return self.epochs_done + 1
+
+    @property
     def best(self) -> Epoch | None:
-        """A tie goes to the later epoch, as its rate has fallen further."""
-        return max(reversed(self.history), key=_merit, default=None)
+        """The best epoch so far. A tie goes to the later one, whose learning rate has decayed further."""
+        return max(reversed(self.history), key=_validation_score, default=None)
 
     @property
     def is_at_best(self) -> bool:
-        """Whether the model holds the best epoch's weights just now."""
-        return self.best is not None and self.best.epoch == self.epochs_done and not self.tally.steps
+        """Whether the model's current weights are those of the best epoch."""
+        return self.best is not None and self.best.epoch == self.epochs_done and not self.running.steps
 
-    def has_stalled(self, settings: TrainSettings) -> bool:
-        last_gain = max(self.history, key=_merit).epoch if self.history else self.epochs_done
-        return 0 < settings.patience <= self.epochs_done - last_gain
+    def should_stop_early(self, settings: TrainSettings) -> bool:
+        if not settings.patience or not self.history:
+            return False
+        last_improvement = max(self.history, key=_validation_score).epoch
+        return self.epochs_done - last_improvement >= settings.patience
 
     def is_finished(self, settings: TrainSettings) -> bool:
-        return self.epochs_done >= settings.epochs or self.has_stalled(settings)
+        return self.epochs_done >= settings.epochs or self.should_stop_early(settings)
 
 
-def _merit(epoch: Epoch) -> float:
+def _validation_score(epoch: Epoch) -> float:
     if epoch.val_balanced_top1 is None:  # there are no labels
         return -epoch.val_loss
     return round(epoch.val_balanced_top1, 12)  # equal means of recalls may differ in their last bit

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred() -> Iterator[threading.Event]:
-    """The event is set by either signal. A second Ctrl-C interrupts at once."""
+    """Yield an event that either signal sets. A second Ctrl-C interrupts at once."""
     requested = threading.Event()
 
     def request(number: int, _: object) -> None:
@@ -16,10 +16,12 @@ def deferred() -> Iterator[threading.Event]:
         if number == signal.SIGINT:  # launchers and schedulers may send SIGTERM more than once
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, request) for number in numbers}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, request)
     try:
         yield requested
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,19 +18,28 @@ from pipeline.data.dataset import Indices
 from pipeline.errors import CheckFailed
 from pipeline.feeds.tensors import TensorFeed
 from pipeline.models import blocks, layout, state_dicts
-from pipeline.models.zoo.patchvae import PatchVae
 from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.tasks.base import Forward, TrainingTask, ValidationMetrics, Validator
 from pipeline.training import optimizers, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, RunningMetrics, TrainState
-from pipeline.training.objectives import Classifying, Rebuilding, Validation
 from pipeline.training.settings import TrainSettings
 
 PHASES = DATA, FORWARD, BACKWARD, UPDATE = ("data", "forward", "backward", "update")
-_STEPS_BETWEEN_GPU_READINGS = 10  # each reading makes the host wait for the GPU
+_STEPS_BETWEEN_GPU_SYNCS = 10  # reading the metrics makes the host wait for the GPU
+
+# The layout of the tensor in which steps accumulate. One all-reduce then sums all of it over the ranks.
+_IMAGES = 0
+_TASK_SUMS = slice(1, 4)
+_STOP_REQUESTS = 4
+_SECONDS = 5
+
+Batches = Iterator[tuple[Tensor, Tensor]]
 
 
 class Labelled(NamedTuple):
+    """A feed, with its images' targets and the height and width at which it gives them."""
+
     feed: TensorFeed
     targets: Indices
     size: tuple[int, int]
@@ -42,168 +51,223 @@ class Diverged(CheckFailed):
 
 @dataclass(frozen=True)
 class StepOptions:
-    """How the steps are taken. Real training changes only `compiled`; the rest is for measuring it."""
+    """How a step runs. `pipe train` sets only `compiled`; the rest is for benchmarks and profiles."""
 
     compiled: bool = False
     channels_last: bool = True
     forward_only: bool = False
     phase: Callable[[str], AbstractContextManager[object]] = nullcontext
-    """Entered around each of a step's PHASES, by its name."""
+    """Called with the name of each of a step's PHASES, and entered around it."""
 
 
 class Trainer:
+    """Trains a model on one rank. An epoch is `rest_of_epoch`, then `validate`, then `finish_epoch`."""
+
     def __init__(
         self,
         model: nn.Module,
         training: Labelled,
         settings: TrainSettings,
-        team: ProcessGroup,
-        manner: StepOptions | None = None,
+        group: ProcessGroup,
+        *,
+        task: TrainingTask,
+        step_options: StepOptions | None = None,
     ) -> None:
-        self._training, self._settings, self._team, self._device = training, settings, team, team.device
-        self._manner = manner = manner or StepOptions()
-        if manner.channels_last:
+        self.model = model
+        self.task = task.to(group.device)
+        self.state = TrainState()
+        self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
+        self._training = training
+        self._settings = settings
+        self._group = group
+        self._device = group.device
+        self._step_options = step_options or StepOptions()
+
+        if self._step_options.channels_last:
             layout.to_channels_last(model, self._device)
         model.to(self._device)
-        self.objective = (
-            Rebuilding() if isinstance(model, PatchVae) else Classifying(settings.label_smoothing)
-        )
-        self.model = model
-        self.position = TrainState()
-        self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
-        _hasten_statistics(model, self.steps_per_epoch)
-        self._optimizer = optimizers.make(model, settings)
+        _raise_batch_norm_momentum(model, self.steps_per_epoch)
+
+        self._optimizer = optimizers.create(model, settings)
         dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
         self._autocast = torch.autocast(self._device.type, dtype, enabled=settings.precision != "fp32")
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.precision == "fp16")
-        self._shared = None if team.is_alone else self._share(model)
-        forward = model if self._shared is None else self._shared
-        self._forward: Any = torch.compile(forward, dynamic=False) if manner.compiled else forward
+        self._ddp = self._wrap_in_ddp(model) if group.is_distributed else None
+        self._forward: Forward = model if self._ddp is None else self._ddp
+        if self._step_options.compiled:
+            self._forward = torch.compile(self._forward, dynamic=False)
 
     def checkpoint(self) -> Checkpoint:
-        state = self.model.state_dict()
-        if not all(self._team.all_gather(all(tensor.isfinite().all() for tensor in state.values()))):
+        """Return the run as it stands. Raises Diverged if any rank's weights are not finite."""
+        weights = self.model.state_dict()
+        is_finite = all(tensor.isfinite().all() for tensor in weights.values())
+        if not all(self._group.all_gather(is_finite)):
             raise Diverged
-        moments = optimizers.state_of(self._optimizer, self.model)
-        return Checkpoint(state, moments, self.position, self._scaler.state_dict())
+        optimizer_state = optimizers.named_state(self._optimizer, self.model)
+        return Checkpoint(weights, optimizer_state, self.state, self._scaler.state_dict())
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state_dicts.load(self.model, checkpoint.model)
         optimizers.restore(self._optimizer, self.model, checkpoint.optimizer)
         if checkpoint.scaler:
             self._scaler.load_state_dict(checkpoint.scaler)
-        self.position = checkpoint.position
+        self.state = checkpoint.state
 
-    def rest_of_epoch(self, stop: Event, read_every: int | None = None) -> Iterator[bool]:
-        """Train, pausing between steps with the tally the same on every rank. A pause says if to stop."""
-        settings, tally, training = self._settings, self.position.tally, self._training
-        epoch, dist = self.position.epochs_done + 1, self._team.dist
-        order, draws = sampling.epoch_share(
-            training.targets, training.size, settings, dist, epoch, tally.steps
-        )
-        targets = torch.from_numpy(training.targets[order]).to(self._device)
-        batches = zip(
-            self._timed(training.feed.tensors(order, draws), tally),
-            targets.split(settings.batch_size // dist.world_size),
-            strict=False,
-        )
-        blocks.set_training(self.model, freeze_bn=settings.freeze_bn)
-        pace = _STEPS_BETWEEN_GPU_READINGS if self._device.type == "cuda" else 1
-        sums, since = torch.zeros(6, dtype=torch.float64, device=self._device), time.perf_counter()
-        for step in range(tally.steps + 1, self.steps_per_epoch + 1):
+    def rest_of_epoch(self, stop: Event, log_every: int | None = None) -> Iterator[bool]:
+        """Train to the end of the current epoch, and yield whether any rank's `stop` is set.
+
+        It yields after every step on a CPU. On a GPU it yields after every tenth, every `log_every`-th and
+        the last. At each yield `state` is up to date and the same on all ranks, so the run can be saved.
+        """
+        epoch = self.state.current_epoch
+        batches = self._remaining_batches()
+        blocks.set_training(self.model, freeze_bn=self._settings.freeze_bn)
+        sums = torch.zeros(_SECONDS + 1, dtype=torch.float64, device=self._device)
+        started = time.perf_counter()
+        for step in range(self.state.running.steps + 1, self.steps_per_epoch + 1):
             self._seed(epoch, step)
-            self._step(batches, self._rate(step), sums)
-            if step % pace and step % (read_every or pace) and step < self.steps_per_epoch:
-                continue
-            sums[0].item()  # waits for the device, so that the time counts its work
-            sums[4], sums[5] = stop.is_set(), (time.perf_counter() - since) / dist.world_size
-            images, loss, top1, top5, stops, seconds = self._team.all_reduce(sums)
-            if not math.isfinite(loss):
-                raise Diverged
-            tally.steps, tally.seconds = step, tally.seconds + seconds
-            tally.images, tally.loss = tally.images + images, tally.loss + loss
-            tally.top1, tally.top5 = tally.top1 + top1, tally.top5 + top5
-            yield bool(stops)
-            sums, since = sums.zero_(), time.perf_counter()
+            self._step(batches, self._learning_rate(step), sums)
+            if self._should_sync(step, log_every):
+                yield self._sync(step, sums, started, stop)
+                sums.zero_()
+                started = time.perf_counter()
         next(batches, None)  # lets the feed end its pass, and keep its pipeline for the next
 
-    def validate(self, validation: Labelled, stop: Event) -> Validation | None:
-        """`judging.feed` holds this rank's share of the images. None if any rank was asked to stop."""
-        self._team.broadcast_buffers(self.model)
+    def validate(self, validation: Labelled, stop: Event) -> ValidationMetrics | None:
+        """Return the metrics over all ranks, or None if any rank was asked to stop.
+
+        `validation` has the targets of the whole set, and a feed of only this rank's share.
+        """
+        self._group.broadcast_buffers(self.model)
         self.model.eval()
-        mine = np.arange(len(validation.targets))[self._team.dist.share]
-        scorer, done, is_finite = self.objective.tally(validation.targets), 0, True
-        for images in validation.feed.tensors(np.arange(len(mine))):
-            events.emit(events.Progress(f"Validating epoch {self.position.epochs_done + 1}", done, len(mine)))
+        indices = np.arange(len(validation.targets))[self._group.dist.share]
+        validator = self.task.validator(validation.targets)
+        done = 0
+        is_finite = True
+        for images in validation.feed.tensors(np.arange(len(indices))):
+            events.emit(events.Progress(f"Validating epoch {self.state.current_epoch}", done, len(indices)))
             with torch.no_grad():
-                logits = self.model(self._laid_out(images)).cpu().numpy()
-            is_finite = bool(np.isfinite(logits).all())
+                outputs = self.task.validation_outputs(self.model, self._in_layout(images)).cpu().numpy()
+            is_finite = bool(np.isfinite(outputs).all())
             if stop.is_set() or not is_finite:
                 break
-            scorer.add(mine[done : done + len(logits)], logits)
-            done += len(logits)
-        scorers, finite, whole = zip(
-            *self._team.all_gather((scorer, is_finite, done == len(mine))), strict=True
-        )
-        if not all(finite):
+            validator.add(indices[done : done + len(outputs)], outputs)
+            done += len(outputs)
+
+        by_rank = self._group.all_gather((validator, is_finite, done == len(indices)))
+        validators, finite_by_rank, complete_by_rank = zip(*by_rank, strict=True)
+        if not all(finite_by_rank):
             raise Diverged
-        return self.objective.conclude(list(scorers)) if all(whole) else None
+        if not all(complete_by_rank):
+            return None
+        merged: Validator = validators[0]
+        for other in validators[1:]:
+            merged.merge(other)
+        return merged.metrics()
 
-    def close_epoch(self, accuracy: Validation) -> None:
-        tally = self.position.tally
+    def finish_epoch(self, metrics: ValidationMetrics) -> None:
+        """Add the current epoch to the history, and move on to the next."""
+        running = self.state.running
         epoch = Epoch(
-            epoch=self.position.epochs_done + 1,
-            lr=self._rate(self.steps_per_epoch),
-            train_loss=tally.loss / tally.images,
-            train_top1=None if accuracy.top1 is None else tally.top1 / tally.images,
-            train_top5=None if accuracy.top5 is None else tally.top5 / tally.images,
-            val_loss=accuracy.loss,
-            val_top1=accuracy.top1,
-            val_top5=accuracy.top5,
-            val_balanced_top1=accuracy.balanced_top1,
-            images_per_s=tally.images / tally.seconds,
-            data_ms=tally.data_ms,
-            step_ms=tally.step_ms,
+            epoch=self.state.current_epoch,
+            lr=self._learning_rate(self.steps_per_epoch),
+            train_loss=running.loss / running.images,
+            train_top1=None if metrics.top1 is None else running.top1 / running.images,
+            train_top5=None if metrics.top5 is None else running.top5 / running.images,
+            val_loss=metrics.loss,
+            val_top1=metrics.top1,
+            val_top5=metrics.top5,
+            val_balanced_top1=metrics.balanced_top1,
+            images_per_s=running.images / running.seconds,
+            data_ms=running.data_ms,
+            step_ms=running.step_ms,
         )
-        self.position = TrainState(epoch.epoch, RunningMetrics(), [*self.position.history, epoch])
+        self.state = TrainState(epochs_done=epoch.epoch, history=[*self.state.history, epoch])
 
-    def _step(self, batches: Iterator[tuple[Tensor, Tensor]], rate: float, sums: Tensor) -> None:
-        parts, phase, learns = self._settings.accumulate, self._manner.phase, not self._manner.forward_only
-        for part in range(1, parts + 1):
+    def _remaining_batches(self) -> Batches:
+        """Return this rank's images and targets for the steps that the current epoch has left."""
+        training = self._training
+        dist = self._group.dist
+        order, augment_params = sampling.epoch_share(
+            training.targets,
+            training.size,
+            self._settings,
+            dist,
+            epoch=self.state.current_epoch,
+            first_step=self.state.running.steps,
+        )
+        images = _timing_waits(training.feed.tensors(order, augment_params), self.state.running)
+        targets = torch.from_numpy(training.targets[order]).to(self._device)
+        return zip(images, targets.split(self._settings.batch_size // dist.world_size), strict=False)
+
+    def _step(self, batches: Batches, lr: float, sums: Tensor) -> None:
+        """Accumulate the gradients of `--accumulate` batches, and update the weights once."""
+        accumulate = self._settings.accumulate
+        phase = self._step_options.phase
+        should_update = not self._step_options.forward_only
+        for batch_number in range(1, accumulate + 1):
             with phase(DATA):
                 images, targets = next(batches)
-                images = self._laid_out(images)
-            with self._shared.no_sync() if self._shared is not None and part < parts else nullcontext():
-                with phase(FORWARD), self._autocast, torch.set_grad_enabled(learns):
-                    loss, shown = self.objective.loss(self._forward(images), targets)
-                    sums[0] += len(targets)
-                    sums[1:4] += shown
-                if learns:
+                images = self._in_layout(images)
+            with self._gradient_sync(enabled=batch_number == accumulate):
+                with phase(FORWARD), self._autocast, torch.set_grad_enabled(should_update):
+                    loss, batch_sums = self.task.loss(self._forward, images, targets)
+                    sums[_IMAGES] += len(targets)
+                    sums[_TASK_SUMS] += batch_sums
+                if should_update:
                     with phase(BACKWARD):
-                        self._scaler.scale(loss / parts).backward()
-        if learns:
+                        self._scaler.scale(loss / accumulate).backward()
+        if should_update:
             with phase(UPDATE):
-                for group in self._optimizer.param_groups:
-                    group["lr"] = rate
+                for param_group in self._optimizer.param_groups:
+                    param_group["lr"] = lr
                 self._scaler.step(self._optimizer)
                 self._scaler.update()
                 self._optimizer.zero_grad()
 
-    def _laid_out(self, images: Tensor) -> Tensor:
-        return images if self._manner.channels_last else images.contiguous()
+    def _should_sync(self, step: int, log_every: int | None) -> bool:
+        if self._device.type != "cuda" or step == self.steps_per_epoch:
+            return True
+        is_logged = log_every is not None and step % log_every == 0
+        return is_logged or step % _STEPS_BETWEEN_GPU_SYNCS == 0
 
-    def _rate(self, step: int) -> float:
-        return schedule.rate(self._settings, self.position.epochs_done + (step - 0.5) / self.steps_per_epoch)
+    def _sync(self, step: int, sums: Tensor, started: float, stop: Event) -> bool:
+        """Add all ranks' sums to the running metrics. Returns whether any rank was asked to stop."""
+        sums[_IMAGES].item()  # waits for the device, so that the time includes its work
+        sums[_SECONDS] = (time.perf_counter() - started) / self._group.dist.world_size
+        sums[_STOP_REQUESTS] = stop.is_set()
+        images, loss, top1, top5, stop_requests, seconds = self._group.all_reduce(sums)
+        if not math.isfinite(loss):
+            raise Diverged
+        running = self.state.running
+        running.steps = step
+        running.seconds += seconds
+        running.images += images
+        running.loss += loss
+        running.top1 += top1
+        running.top5 += top5
+        return stop_requests > 0
+
+    def _gradient_sync(self, *, enabled: bool) -> AbstractContextManager[object]:
+        if enabled or self._ddp is None:
+            return nullcontext()
+        return self._ddp.no_sync()
+
+    def _in_layout(self, images: Tensor) -> Tensor:
+        return images if self._step_options.channels_last else images.contiguous()
+
+    def _learning_rate(self, step: int) -> float:
+        return schedule.rate(self._settings, self.state.epochs_done + (step - 0.5) / self.steps_per_epoch)
 
     def _seed(self, epoch: int, step: int) -> None:
-        """Dropout then depends on the step alone, and a checkpoint needs no generator's state."""
-        entropy = [self._settings.seed, epoch, step, self._team.dist.rank]
+        """Seed every step, so that dropout can be resumed without storing a generator's state."""
+        entropy = [self._settings.seed, epoch, step, self._group.dist.rank]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self._device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _share(self, model: nn.Module) -> DistributedDataParallel:
+    def _wrap_in_ddp(self, model: nn.Module) -> DistributedDataParallel:
         on_cuda = self._device.type == "cuda"
         return DistributedDataParallel(
             model,
@@ -213,17 +277,18 @@ class Trainer:
             find_unused_parameters=self._settings.deterministic or not on_cuda,
         )
 
-    @staticmethod
-    def _timed(batches: Iterator[Tensor], tally: RunningMetrics) -> Iterator[Tensor]:
-        asked = time.perf_counter()
-        for images in batches:
-            tally.data_seconds += time.perf_counter() - asked
-            yield images
-            asked = time.perf_counter()
+
+def _timing_waits(batches: Iterator[Tensor], running: RunningMetrics) -> Iterator[Tensor]:
+    """Yield the batches, and add the time spent waiting for them to `running`."""
+    requested_at = time.perf_counter()
+    for images in batches:
+        running.data_seconds += time.perf_counter() - requested_at
+        yield images
+        requested_at = time.perf_counter()
 
 
-def _hasten_statistics(model: nn.Module, steps_per_epoch: int) -> None:
-    """Some models average over thousands of steps, and on a small set would validate at chance."""
+def _raise_batch_norm_momentum(model: nn.Module, steps_per_epoch: int) -> None:
+    """Some models average their statistics over thousands of steps, and would validate at chance."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.momentum:
             module.momentum = max(module.momentum, min(0.1, 10 / steps_per_epoch))

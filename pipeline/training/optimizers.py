@@ -1,4 +1,4 @@
-"""The optimiser, with its state kept by parameter name so that it outlives any grouping."""
+"""Optimizers. Their state is stored by parameter name, so it does not depend on the parameter groups."""
 
 from typing import Any
 
@@ -11,36 +11,43 @@ from pipeline.training.settings import TrainSettings
 NamedState = dict[str, dict[str, Any]]
 
 
-def make(model: nn.Module, settings: TrainSettings) -> Optimizer:
+def create(model: nn.Module, settings: TrainSettings) -> Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    lr, decay, momentum = settings.lr, settings.weight_decay, settings.momentum
+    lr = settings.lr
+    decay = settings.weight_decay
+    momentum = settings.momentum
     if settings.optimizer == "sgd":
         nesterov = settings.nesterov and momentum > 0
         return SGD(trained, lr, momentum, weight_decay=decay, nesterov=nesterov, foreach=True)
     if settings.optimizer == "adam":
         return Adam(trained, lr, (momentum, 0.999), weight_decay=decay, fused=True)
-    groups = [
+    groups = [  # AdamW does not decay biases and norms
         {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": decay},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
     return AdamW(groups, lr, (momentum, 0.999), fused=True)
 
 
-def state_of(optimiser: Optimizer, model: nn.Module) -> NamedState:
-    return {name: optimiser.state[p] for name, p in model.named_parameters() if p in optimiser.state}
-
-
-def restore(optimiser: Optimizer, model: nn.Module, state: NamedState) -> None:
-    def beside(parameter: nn.Parameter, value: Any) -> Any:
-        # Fused kernels walk raw memory, so a moment must be laid out as its parameter is.
-        is_moment = torch.is_tensor(value) and value.shape == parameter.shape
-        return torch.empty_like(parameter).copy_(value) if is_moment else value
-
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-    by_position = {
-        position: {key: beside(parameter, value) for key, value in state[names[parameter]].items()}
-        for position, parameter in enumerate(parameters)
-        if names[parameter] in state
+def named_state(optimizer: Optimizer, model: nn.Module) -> NamedState:
+    return {
+        name: optimizer.state[parameter]
+        for name, parameter in model.named_parameters()
+        if parameter in optimizer.state
     }
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": by_position})
+
+
+def restore(optimizer: Optimizer, model: nn.Module, state: NamedState) -> None:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state_by_index = {}
+    for index, parameter in enumerate(parameters):
+        stored = state.get(names[parameter])
+        if stored is not None:
+            state_by_index[index] = {key: _match_layout(value, parameter) for key, value in stored.items()}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state_by_index})
+
+
+def _match_layout(value: Any, parameter: nn.Parameter) -> Any:
+    """Fused kernels walk raw memory, so a moment must have the memory format of its parameter."""
+    is_moment = torch.is_tensor(value) and value.shape == parameter.shape
+    return torch.empty_like(parameter).copy_(value) if is_moment else value

@@ -1,4 +1,4 @@
-"""Where the time of training steps goes."""
+"""Times the phases of training steps."""
 
 import time
 from collections.abc import Iterator
@@ -10,9 +10,10 @@ from pipeline.training.loop import PHASES
 
 
 class PhaseClock:
-    """On CUDA it reads the GPU's own events, so that the host need not wait after each phase.
+    """Sums the time of each phase.
 
-    There a phase lasts until the GPU has done its work, and `data` counts only while the GPU waits for it.
+    On CUDA it uses CUDA events, so that the host need not synchronize after each phase. A phase then lasts
+    until the GPU has done its work, and `data` counts only while the GPU waits for it.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -23,7 +24,8 @@ class PhaseClock:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         if self._on_gpu:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
             start.record()
             yield
             end.record()
@@ -34,9 +36,11 @@ class PhaseClock:
             self._seconds[name] += time.perf_counter() - started
 
     def read(self) -> dict[str, float]:
-        """The seconds of each phase since the last reading."""
+        """Return the seconds of each phase since the last call."""
         for name, start, end in self._queued:
             end.synchronize()
             self._seconds[name] += start.elapsed_time(end) / 1000
-        seconds, self._seconds, self._queued = self._seconds, dict.fromkeys(PHASES, 0.0), []
+        seconds = self._seconds
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._queued = []
         return seconds

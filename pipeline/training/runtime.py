@@ -1,4 +1,4 @@
-"""The process-wide switches that training sets, and puts back."""
+"""The process-wide settings that training changes, and restores afterwards."""
 
 import ctypes
 import os
@@ -10,13 +10,17 @@ import torch
 
 from pipeline.errors import BadInput, Unavailable, summarize
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# The parameters of mallopt, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 
 
 @contextmanager
 def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
-    """Also words the errors that these switches, and torch.compile, can bring about."""
-    before = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    """Set up the process for training. Failures of determinism and of torch.compile become PipeErrors."""
+    previous_threads = torch.get_num_threads()
+    previous_benchmark = torch.backends.cudnn.benchmark
     torch.set_num_threads(threads)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -26,6 +30,7 @@ def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
         with _keeping_freed_memory():
             yield
     except RuntimeError as error:
+        # torch has no exception type for this.
         if "does not have a deterministic implementation" in str(error):
             operator = str(error).split()[0]
             raise BadInput(f"torch has no deterministic {operator}. Leave out --deterministic.") from error
@@ -36,15 +41,15 @@ def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
             ) from error
         raise
     finally:
-        torch.set_num_threads(before[0])
-        torch.backends.cudnn.benchmark = before[1]
+        torch.set_num_threads(previous_threads)
+        torch.backends.cudnn.benchmark = previous_benchmark
         if deterministic:
             torch.use_deterministic_algorithms(False)
 
 
 @contextmanager
 def _keeping_freed_memory() -> Iterator[None]:
-    """glibc hands large blocks back to the kernel, so each step would fault its activations in afresh."""
+    """Stop glibc from returning large blocks to the kernel, which makes every step page-fault them again."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return
@@ -53,7 +58,7 @@ def _keeping_freed_memory() -> Iterator[None]:
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     try:
         yield
-    finally:  # to where glibc's own tuning ends up
+    finally:  # these are the values that glibc's dynamic tuning reaches
         libc.mallopt(_M_MMAP_MAX, 65536)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -1,4 +1,6 @@
-"""Which images each step takes, and how they are augmented. The seed and the epoch alone decide."""
+"""Which images each step takes, and how they are augmented. Both depend only on the seed and the epoch."""
+
+import math
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from pipeline.training.settings import TrainSettings
 
 
 def steps_per_epoch(images: int, settings: TrainSettings) -> int:
-    """Whole steps only: batch norm cannot learn from a last batch of one image."""
+    """Count only whole steps, as with `drop_last`: batch norm cannot train on a last batch of one image."""
     return images // settings.images_per_step
 
 
@@ -22,28 +24,31 @@ def epoch_share(
     epoch: int,
     first_step: int = 0,
 ) -> tuple[Indices, AugmentParams]:
-    """This rank's part of every batch from `first_step` on. Together the ranks see what one alone would."""
-    random = np.random.default_rng([settings.seed, epoch])
-    order = _balanced(targets, random) if settings.balance else random.permutation(len(targets))
-    draws = augmentation.draw(settings.augment, len(order), size, random)
-    if augmentation.MIRROR in draws:
-        # Each image is mirrored in every other epoch, which teaches faster than a coin does. See Jordan,
+    """Return this rank's image indices and augmentation parameters for the epoch, from `first_step` on.
+
+    Together the ranks see the same batches as a single process would.
+    """
+    rng = np.random.default_rng([settings.seed, epoch])
+    order = _balanced_order(targets, rng) if settings.balance else rng.permutation(len(targets))
+    params = augmentation.draw(settings.augment, len(order), size, rng)
+    if augmentation.MIRROR in params:
+        # Flipping each image in every other epoch trains faster than flipping at random. See Jordan,
         # "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (2024).
-        firsts = np.random.default_rng([settings.seed, 0]).integers(0, 2, len(targets), np.int32)
-        draws[augmentation.MIRROR] = (firsts[order] + epoch) % 2
+        first_flips = np.random.default_rng([settings.seed, 0]).integers(0, 2, len(targets), np.int32)
+        params[augmentation.MIRROR] = (first_flips[order] + epoch) % 2
     if epoch > settings.epochs - settings.settle_epochs:
-        draws |= {
-            kind: draws[kind] * 0 for kind in (augmentation.PAD_CROP, augmentation.CUTOUT) if kind in draws
-        }
-    steps = np.array([first_step, steps_per_epoch(len(targets), settings)])
-    places = np.arange(*steps * settings.images_per_step)[dist.share]
-    return order[places], augmentation.select(draws, places)
+        for kind in params.keys() & {augmentation.PAD_CROP, augmentation.CUTOUT}:
+            params[kind] = np.zeros_like(params[kind])
+    start = first_step * settings.images_per_step
+    end = steps_per_epoch(len(targets), settings) * settings.images_per_step
+    positions = np.arange(start, end)[dist.share]
+    return order[positions], augmentation.select(params, positions)
 
 
-def _balanced(targets: Indices, random: np.random.Generator) -> Indices:
-    """As many images as there are, with every class equally often. None repeats before all its class has."""
+def _balanced_order(targets: Indices, rng: np.random.Generator) -> Indices:
+    """Draw every class equally often. No image repeats until all the images of its class have been drawn."""
     counts = np.bincount(targets)
-    classes = np.split(np.argsort(targets, kind="stable"), np.cumsum(counts[counts > 0])[:-1])
-    each = -(-len(targets) // len(classes))
-    picked = np.concatenate([np.resize(random.permutation(members), each) for members in classes])
-    return random.permutation(picked)[: len(targets)]
+    indices_by_class = np.split(np.argsort(targets, kind="stable"), np.cumsum(counts[counts > 0])[:-1])
+    per_class = math.ceil(len(targets) / len(indices_by_class))
+    drawn = [np.resize(rng.permutation(indices), per_class) for indices in indices_by_class]
+    return rng.permutation(np.concatenate(drawn))[: len(targets)]

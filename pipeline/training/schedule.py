@@ -6,15 +6,21 @@ from pipeline.training.settings import TrainSettings
 
 
 def rate(settings: TrainSettings, epochs_done: float) -> float:
-    """The rate for the step whose middle lies this many epochs into the run."""
+    """Return the learning rate this many epochs into the run."""
     warmup = settings.warmup_epochs
     if settings.schedule == "step":
-        whole = int(epochs_done)
-        falls = (
-            whole // settings.step_every if settings.step_every else sum(e <= whole for e in settings.step_at)
-        )
-        return settings.lr * settings.step_factor**falls * (min(1, epochs_done / warmup) if warmup else 1)
+        warmup_factor = min(1, epochs_done / warmup) if warmup else 1
+        return settings.lr * settings.step_factor ** _decays(settings, int(epochs_done)) * warmup_factor
     if epochs_done < warmup:
         return settings.lr * epochs_done / warmup
-    left = (settings.epochs - epochs_done) / (settings.epochs - warmup)
-    return settings.lr * (math.sin(left * math.pi / 2) ** 2 if settings.schedule == "cosine" else left)
+    fraction_left = (settings.epochs - epochs_done) / (settings.epochs - warmup)
+    if settings.schedule == "cosine":
+        return settings.lr * math.sin(fraction_left * math.pi / 2) ** 2
+    return settings.lr * fraction_left
+
+
+def _decays(settings: TrainSettings, epochs_done: int) -> int:
+    """Return how many times the step schedule has lowered the learning rate."""
+    if settings.step_every:
+        return epochs_done // settings.step_every
+    return sum(milestone <= epochs_done for milestone in settings.step_at)

@@ -4,46 +4,43 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pipeline import events
 from pipeline.engines.base import RunConfig
-from pipeline.errors import BadInput, PipeError
+from pipeline.errors import BadInput
 from pipeline.system import environment
 from pipeline.system.devices import Device, only_visible
 from pipeline.system.distributed.dist_info import DistInfo, from_torchrun
+from pipeline.system.distributed.outcomes import Exchange, run_and_share
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """What evaluation needs of a ProcessGroup. Unlike one, it lets a single process run without torch."""
+
     dist: DistInfo = field(default_factory=DistInfo)
-    gather: Callable[[Any], list[Any]] = lambda mine: [mine]
+    all_gather: Exchange = lambda value: [value]
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank does the work, and gets all the results, or else the first error."""
-        mine: T | PipeError
-        try:
-            mine = work()
-        except PipeError as error:
-            mine = error
-        for outcome in (outcomes := self.gather(mine)):
-            if isinstance(outcome, PipeError):
-                raise outcome
-        return outcomes
+        """Run `work` on every rank. All of them get all the results, or the first error."""
+        return run_and_share(work, self.all_gather)
 
-    def require_same(self, what: str, mine: object, remedy: str) -> None:
-        everyones = self.gather(mine)
-        for rank in (rank for rank, theirs in enumerate(everyones) if theirs != everyones[0]):
-            raise BadInput(f"Rank {rank} has other {what} than rank 0. {remedy}")
+    def require_same(self, what: str, value: object, remedy: str) -> None:
+        """Raise BadInput unless every rank has the same value."""
+        values = self.all_gather(value)
+        differing = [rank for rank, other in enumerate(values) if other != values[0]]
+        if differing:
+            raise BadInput(f"Rank {differing[0]} and rank 0 have different {what}. {remedy}")
 
     def share_of(self, config: RunConfig) -> RunConfig:
-        """Ranks on one machine divide its cores."""
-        threads = max(environment.default_threads() // self.dist.local_world_size, config.streams)
-        return (
-            replace(config, threads=config.threads or threads) if self.dist.local_world_size > 1 else config
-        )
+        """Return the configuration with this rank's share of the machine's cores, unless it sets threads."""
+        if self.dist.local_world_size == 1 or config.threads:
+            return config
+        threads = environment.default_threads() // self.dist.local_world_size
+        return replace(config, threads=max(threads, config.streams))
 
 
 ALONE = Ranks()
@@ -51,7 +48,7 @@ ALONE = Ranks()
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
-    """Enter it before anything looks for a GPU: each rank then sees its own as the only one."""
+    """Join torchrun's ranks, if any. Call this before CUDA starts, so each rank sees only its own GPU."""
     dist = from_torchrun()
     if dist is None or dist.world_size == 1:
         yield ALONE

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -13,20 +14,15 @@ from pipeline import events
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
 from pipeline.engines.pytorch import TorchEngine, torch_device
-from pipeline.errors import (
-    PipeError,
-    Unavailable,
-    attempt,
-    most_severe,
-)
-from pipeline.feeds.registry import FEEDS, open_feed
+from pipeline.errors import PipeError, Unavailable, attempt, most_severe
+from pipeline.feeds.registry import FEEDS
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import IMAGENET, Preprocess
 from pipeline.measure import clock, rounds
 from pipeline.measure.clock import Duration
 from pipeline.measure.interleave import interleaved
 from pipeline.system import environment
-from pipeline.system.devices import CPU, Device
+from pipeline.system.devices import Device
 from pipeline.system.worker import Worker
 from stages.bench_feed.options import DATALOADER, FeedTrials
 from stages.common.options import DEFAULT_TIMEOUT, DataOptions, device_for
@@ -43,7 +39,7 @@ class FeedRow:
     id: str
     feed: str
     decode: str
-    """Where its operators run: cpu or gpu."""
+    """Where the feed decodes: cpu or gpu."""
     status: Literal["ok", "skipped", "failed"] = "ok"
     reason: str | None = None
     setup_s: float | None = None
@@ -60,25 +56,77 @@ class FeedSpeed:
 
 
 @dataclass(frozen=True)
-class _Workload:
+class _FeedWorkload:
     images: dict[str, Dataset]
+    """The images of each pass."""
     preprocess: Preprocess
-    kinds: tuple[str, ...]
+    augment: tuple[str, ...]
     batch_size: int
     device: Device
     workers: int
 
+    def describe(self) -> dict[str, Any]:
+        return {
+            "data": self.images[TRAIN].source,
+            "images": {name: len(images) for name, images in self.images.items()},
+            "size": self.preprocess.size,
+            "batch_size": self.batch_size,
+            "augment": self.augment,
+            "device": str(self.device),
+            "workers": self.workers,
+        }
+
 
 def bench_feed(data: DataOptions, trials: FeedTrials) -> FeedSpeed:
+    """Time each feed against PyTorch's DataLoader, which is the first row."""
     for feed in set(trials.feeds) - {DATALOADER}:
         FEEDS[feed].require()
-    TorchEngine.require(device := device_for("torch", trials.device))
-    work, errors = _workload(data, trials, device), list[PipeError]()
+    device = device_for("torch", trials.device)
+    TorchEngine.require(device)
+    workload = _prepare_workload(data, trials, device)
     rows = [
-        FeedRow(f"{feed}-{place}" if feed == "dali" else feed, feed, place)
+        FeedRow(f"{feed}-{decode}" if feed == "dali" else feed, feed, decode)
         for feed in dict.fromkeys((DATALOADER, *(trials.feeds or FEEDS)))
-        for place in _places(feed, device)
+        for decode in _decode_devices(feed, device)
     ]
+    errors = _time_rows(rows, workload, trials)
+    _summarize_rounds(rows)
+    return FeedSpeed(workload.describe(), rows, most_severe(errors))
+
+
+def _decode_devices(feed: str, device: Device) -> tuple[str, ...]:
+    if device.kind == "cuda" and feed == "dali":
+        return ("cpu", "gpu")
+    if device.kind == "cuda" and feed == "memory":
+        return ("gpu",)
+    return ("cpu",)
+
+
+def _prepare_workload(options: DataOptions, trials: FeedTrials, device: Device) -> _FeedWorkload:
+    from stages.train import defaults
+
+    data = open_data(options.data or FAKE, skip_bad=options.skip_bad)
+    training = data.first_of("train", "val").sample(options.limit)
+    test = data.first_of("test", "val").sample(options.limit)
+    preprocess = IMAGENET
+    if defaults.is_small(training):
+        preprocess = replace(IMAGENET, size=defaults.typical_size(training), crop_fraction=1.0)
+    augment = trials.augment
+    if augment is None:
+        augment = defaults.default_augmentation(training, mirror=data.mirror)
+    return _FeedWorkload(
+        images={TRAIN: training, TEST: test},
+        preprocess=trials.preprocess.apply(preprocess),
+        augment=augment,
+        batch_size=trials.batch_size,
+        device=device,
+        workers=environment.usable_cpus() if options.workers is None else options.workers,
+    )
+
+
+def _time_rows(rows: list[FeedRow], workload: _FeedWorkload, trials: FeedTrials) -> list[PipeError]:
+    """Fill in the rows' timings. Returns the errors of feeds that failed, or were named and cannot run."""
+    errors: list[PipeError] = []
 
     @contextmanager
     def recording_failure(row: FeedRow) -> Iterator[None]:
@@ -91,129 +139,98 @@ def bench_feed(data: DataOptions, trials: FeedTrials) -> FeedSpeed:
                 errors.append(outcome.error)
 
     with ExitStack() as stack:
-        workers: dict[str, Worker[_Passes]] = {}
+        workers: dict[str, Worker[_FeedTimer]] = {}
         for row in events.track(rows, "Starting the feeds", len(rows)):
             with recording_failure(row):
-                workers[row.id] = stack.enter_context(Worker(_Passes, timeout=DEFAULT_TIMEOUT))
-                row.setup_s = workers[row.id].call(_Passes.open, work, row.feed, row.decode)
-        rounds_of_passes = trials.rounds * len(PASSES)
-        for number, row in interleaved(
-            rows, rounds_of_passes, "Timing the feeds", lambda row: row.status == "ok"
-        ):
-            name = PASSES[number % len(PASSES)]
+                worker = stack.enter_context(Worker(partial(_FeedTimer, workload), timeout=DEFAULT_TIMEOUT))
+                workers[row.id] = worker
+                row.setup_s = worker.call(_FeedTimer.open, row.feed, row.decode)
+        passes = trials.rounds * len(PASSES)
+        for number, row in interleaved(rows, passes, "Timing the feeds", lambda row: row.status == "ok"):
+            pass_name = PASSES[number % len(PASSES)]
             with recording_failure(row):
-                row.rounds[name].append(workers[row.id].call(_Passes.images_per_s, name))
-    for row in (row for row in rows if row.status == "ok"):
+                row.rounds[pass_name].append(workers[row.id].call(_FeedTimer.images_per_s, pass_name))
+    return errors
+
+
+def _summarize_rounds(rows: list[FeedRow]) -> None:
+    baseline = rows[0]
+    for row in rows:
+        if row.status != "ok":
+            continue
         row.images_per_s = {name: statistics.harmonic_mean(rates) for name, rates in row.rounds.items()}
-        if rows[0].status == "ok" and row is not rows[0]:
+        if baseline.status == "ok" and row is not baseline:
             row.speedup = {
-                name: rounds.speedup(row.rounds[name], rows[0].rounds[name], DATALOADER) for name in PASSES
+                name: rounds.speedup(row.rounds[name], baseline.rounds[name], DATALOADER) for name in PASSES
             }
-    workload = {
-        "data": work.images[TRAIN].source,
-        "images": {name: len(images) for name, images in work.images.items()},
-        "size": work.preprocess.size,
-        "batch_size": work.batch_size,
-        "augment": work.kinds,
-        "device": str(device),
-        "workers": work.workers,
-    }
-    return FeedSpeed(workload, rows, most_severe(errors))
 
 
-def _places(feed: str, device: Device) -> tuple[str, ...]:
-    return (
-        {"dali": ("cpu", "gpu"), "memory": ("gpu",)}.get(feed, ("cpu",))
-        if device.kind == "cuda"
-        else ("cpu",)
-    )
+class _FeedTimer:
+    """Times one feed, in a child process. A pass ends with tensors on the device, as in training."""
 
+    def __init__(self, workload: _FeedWorkload) -> None:
+        self._workload = workload
+        self._device = torch_device(workload.device)
+        self._feeds: dict[str, TensorFeed] = {}
+        self._stack = ExitStack()  # stays open until the process ends
 
-def _workload(options: DataOptions, trials: FeedTrials, device: Device) -> _Workload:
-    from stages.train import defaults
-
-    data = open_data(options.data or FAKE, skip_bad=options.skip_bad)
-    training, test = (
-        data.first_of("train", "val").sample(options.limit),
-        data.first_of("test", "val").sample(options.limit),
-    )
-    usual = (
-        replace(IMAGENET, size=defaults.usual_size(training), crop_fraction=1.0)
-        if defaults.is_small(training)
-        else IMAGENET
-    )
-    kinds = (
-        defaults.default_augmentation(training, mirror=data.mirror)
-        if trials.augment is None
-        else trials.augment
-    )
-    workers = environment.usable_cpus() if options.workers is None else options.workers
-    return _Workload(
-        {TRAIN: training, TEST: test},
-        trials.preprocess.apply(usual),
-        kinds,
-        trials.batch_size,
-        device,
-        workers,
-    )
-
-
-class _Passes:
-    """One feed, in a process of its own. Each ends in tensors on the device, as training takes them."""
-
-    def open(self, work: _Workload, name: str, decode: str) -> float:
-        """Returns the seconds until each pass has given a first batch, which are on no other clock."""
-        import torch
-
+    def open(self, feed: str, decode: str) -> float:
+        """Open the feed for both passes, and return the seconds until each has given its first batch."""
         from pipeline.feeds import device_cache
         from pipeline.feeds.dataloader import TorchLoader
-        from pipeline.feeds.resize_cache import shrink
-        from pipeline.feeds.tensors import StreamingLoader
         from pipeline.training import runtime
+        from stages.train import feeding
 
-        device, self._work, self._stack = torch_device(work.device), work, ExitStack()
-        self._wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-        if name != DATALOADER:  # as in `pipe train`
+        workload = self._workload
+        preprocess = workload.preprocess
+        if feed != DATALOADER:  # as in `pipe train`
             self._stack.enter_context(runtime.prepared(environment.default_threads()))
-        needed = sum(
-            device_cache.bytes_to_hold(each, work.preprocess, work.kinds) for each in work.images.values()
-        )
-        if name == "memory" and needed > device_cache.room(device):
-            raise Unavailable(f"It would need {needed / 1e9:.1f} GB. Add --limit.")
-
-        def feed(images: Dataset, kinds: tuple[str, ...]) -> "TensorFeed":
-            given = images, work.preprocess, work.batch_size
-            if name == DATALOADER:
-                return TorchLoader(*given, device, work.workers, kinds)
-            if name == "memory":
-                return device_cache.DeviceCachedLoader(*given, device, max(work.workers, 1), kinds)
-            reduced, place = (
-                shrink(images, work.preprocess, max(work.workers, 1)),
-                work.device if decode == "gpu" else CPU,
+        if feed == feeding.MEMORY:
+            needed = feeding.memory_feed_bytes(
+                workload.images[TRAIN], workload.images[TEST], preprocess, workload.augment
             )
-            return StreamingLoader(open_feed(name, reduced, *given[1:], place, work.workers), device)
+            if needed > device_cache.room(self._device):
+                raise Unavailable(f"It would need {needed / 1e9:.1f} GB. Add --limit.")
 
         started = time.perf_counter()
-        self._feeds = {
-            each: feed(images, work.kinds * (each == TRAIN)) for each, images in work.images.items()
-        }
-        for each in PASSES:
-            self._run(each, work.batch_size)
+        for pass_name, images in workload.images.items():
+            augment = workload.augment if pass_name == TRAIN else ()
+            if feed == DATALOADER:
+                self._feeds[pass_name] = TorchLoader(
+                    images, preprocess, workload.batch_size, self._device, workload.workers, augment
+                )
+            else:
+                self._feeds[pass_name] = feeding.open_tensor_feed(
+                    feed,
+                    images,
+                    preprocess,
+                    batch_size=workload.batch_size,
+                    device=self._device,
+                    workers=workload.workers,
+                    augment=augment,
+                    decode_on_cpu=decode == "cpu",
+                )
+        for pass_name in PASSES:
+            self._run_pass(pass_name, limit=workload.batch_size)
         return time.perf_counter() - started
 
-    def images_per_s(self, name: str) -> float:
-        return clock.rate(
-            len(self._work.images[name]), clock.time_calls(lambda: self._run(name), Duration(1))
-        )
+    def images_per_s(self, pass_name: str) -> float:
+        seconds = clock.time_calls(lambda: self._run_pass(pass_name), Duration(1))
+        return clock.rate(len(self._workload.images[pass_name]), seconds)
 
-    def _run(self, name: str, count: int | None = None) -> None:
-        random, images = np.random.default_rng(0), len(self._work.images[name])
-        order = (random.permutation(images) if name == TRAIN else np.arange(images))[:count]
-        draws = (
-            augmentation.draw(self._work.kinds, len(order), self._work.preprocess.size, random)
-            if name == TRAIN
-            else None
-        )
-        for _ in self._feeds[name].tensors(order, draws):
+    def _run_pass(self, pass_name: str, limit: int | None = None) -> None:
+        import torch
+
+        workload = self._workload
+        count = len(workload.images[pass_name])
+        if pass_name == TRAIN:
+            rng = np.random.default_rng(0)
+            order = rng.permutation(count)[:limit]
+            augment_params = augmentation.draw(workload.augment, len(order), workload.preprocess.size, rng)
+        else:
+            order = np.arange(count)[:limit]
+            augment_params = None
+        for _ in self._feeds[pass_name].tensors(order, augment_params):
             events.heartbeat()
-        self._wait()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()

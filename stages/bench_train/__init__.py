@@ -1,7 +1,7 @@
-"""`pipe bench-train`: how fast a model trains, and whether the data or the model holds it back."""
+"""`pipe bench-train`: how fast a model trains, and whether the data or the model is the bottleneck."""
 
-from stages.bench_train.findings import TrainingSpeed
 from stages.bench_train.options import Trials
+from stages.bench_train.results import TrainingSpeed
 from stages.bench_train.stage import bench_train
 
 __all__ = ["TrainingSpeed", "Trials", "bench_train"]

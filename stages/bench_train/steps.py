@@ -1,4 +1,4 @@
-"""Takes training's own steps against the clock. The rows take turns, and every rank does the same."""
+"""Times the steps of the real training loop, in interleaved rounds. Every rank runs the same schedule."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,164 +15,181 @@ from pipeline.measure.interleave import interleaved
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import runtime
 from pipeline.training.history import TrainState
-from pipeline.training.loop import PHASES, StepOptions, Trainer
+from pipeline.training.loop import PHASES, StepOptions
 from pipeline.training.phases import PhaseClock
-from stages.bench_train.findings import TrainingRow, TrainingSpeed, conclude
 from stages.bench_train.options import NHWC, PRELOADED, Trials
-from stages.train import TrainOptions, plan
+from stages.bench_train.results import TrainingRow, TrainingSpeed, find_bottleneck
+from stages.train import TrainOptions, training_setup
+from stages.train.feeding import MEMORY
+from stages.train.training_setup import TrainingSetup
 
-_WARM_UP_STEPS = 3
+_WARMUP_STEPS = 3
 _ROUND_SECONDS = 0.5
-_BATCHES_AHEAD = 3  # that a feed prepares while other rows have their turns
+_PREFETCHED_BATCHES = 3
 
 
 class Stepper:
-    """A run that never ends, and that keeps nothing."""
+    """Takes training steps on demand. It repeats the first epoch for ever, and saves nothing."""
 
     def __init__(
         self,
         options: TrainOptions,
         data: DatasetSplits,
-        team: ProcessGroup,
+        group: ProcessGroup,
         feed: str | None,
-        manner: StepOptions,
+        step_options: StepOptions,
     ) -> None:
-        is_free = feed == PRELOADED or (feed is None and data.source == FAKE)
-        self.plan = plan.make(replace(options, feed="pillow" if is_free else feed), data, team)
-        self.feed, settings = PRELOADED if is_free else self.plan.feed, self.plan.settings
-        training, self.validation = self.plan.open_feeds(team)
-        if is_free:
-            training = training._replace(
-                feed=Preloaded(training.feed, settings.batch_size // team.dist.world_size)
-            )
-        self.trainer = Trainer(
-            self.plan.model, training, settings, team, replace(manner, compiled=bool(options.compile))
-        )
-        self._pauses = self._endlessly()
+        is_preloaded = feed == PRELOADED or (feed is None and data.source == FAKE)
+        options = replace(options, feed="pillow" if is_preloaded else feed)
+        self.setup = training_setup.prepare(options, data, group)
+        self.feed = PRELOADED if is_preloaded else self.setup.feed
+        training, self.validation = self.setup.open_feeds(group)
+        if is_preloaded:
+            batch_size = self.setup.settings.batch_size // group.dist.world_size
+            training = training._replace(feed=Preloaded(training.feed, batch_size))
+        self.trainer = self.setup.create_trainer(training, group, step_options)
+        self._step_counts = self._train_forever()
 
     def take(self, steps: int) -> int:
-        """At least so many, and how many it took: on a GPU the loop pauses only every few steps."""
+        """Take at least this many steps, and return how many. On a GPU the loop yields only every few."""
         taken = 0
         while taken < steps:
-            taken += next(self._pauses)
+            taken += next(self._step_counts)
         return taken
 
-    def begin_epoch(self) -> None:
-        if 0 < self.trainer.position.tally.steps < self.trainer.steps_per_epoch:
-            self._pauses = self._endlessly()
+    def restart_epoch(self) -> None:
+        if 0 < self.trainer.state.running.steps < self.trainer.steps_per_epoch:
+            self._step_counts = self._train_forever()
 
-    def _endlessly(self) -> Iterator[int]:
+    def _train_forever(self) -> Iterator[int]:
+        """Yield the number of steps taken since the last yield."""
         while True:
-            self.trainer.position, done = TrainState(), 0
+            self.trainer.state = TrainState()
+            running = self.trainer.state.running
+            counted = 0
             for _ in self.trainer.rest_of_epoch(Event()):
-                yield self.trainer.position.tally.steps - done
-                done = self.trainer.position.tally.steps
+                yield running.steps - counted
+                counted = running.steps
 
 
-class _Row:
+class _RowTimer:
+    """Times one feed with one memory layout."""
+
     def __init__(
         self,
         trials: Trials,
         options: TrainOptions,
         data: DatasetSplits,
-        team: ProcessGroup,
+        group: ProcessGroup,
+        *,
         feed: str | None,
         layout: str,
     ) -> None:
-        self._clock, self._layout = PhaseClock(team.device), layout
-        manner = StepOptions(
-            channels_last=layout == NHWC, forward_only=trials.forward_only, phase=self._clock.phase
+        self._layout = layout
+        self._phase_clock = PhaseClock(group.device)
+        step_options = StepOptions(
+            channels_last=layout == NHWC, forward_only=trials.forward_only, phase=self._phase_clock.phase
         )
-        self.stepper = Stepper(options, data, team, feed, manner)
-        self._steps: list[int] = []
-        self._seconds: list[float] = []
-        self._phases = dict.fromkeys(PHASES, 0.0)
-        self._test_rate: float | None = None
+        self.stepper = Stepper(options, data, group, feed, step_options)
+        self._steps_by_round: list[int] = []
+        self._seconds_by_round: list[float] = []
+        self._phase_seconds = dict.fromkeys(PHASES, 0.0)
+        self._test_images_per_s: float | None = None
 
     def warm_up(self, steps: int) -> float:
-        """Returns the seconds of a step, once the first has set everything up."""
+        """Return the seconds per step, leaving out the first step, which is slow."""
         self.stepper.take(min(steps, 1))
-        taken: list[int] = []
-        (seconds,) = clock.time_calls(lambda: taken.append(self.stepper.take(steps - 1)), Duration(1))
-        return seconds / taken[0] if taken[0] else _ROUND_SECONDS
+        taken, seconds = self._time_steps(steps - 1)
+        return seconds / taken if taken else _ROUND_SECONDS
 
-    def time(self, steps: int) -> None:
-        self._clock.read()
-        self._seconds += clock.time_calls(lambda: self._steps.append(self.stepper.take(steps)), Duration(1))
-        self._phases = {name: self._phases[name] + seconds for name, seconds in self._clock.read().items()}
+    def time_round(self, steps: int) -> None:
+        self._phase_clock.read()  # discards the phases of untimed steps
+        taken, seconds = self._time_steps(steps)
+        self._steps_by_round.append(taken)
+        self._seconds_by_round.append(seconds)
+        for phase, phase_seconds in self._phase_clock.read().items():
+            self._phase_seconds[phase] += phase_seconds
 
     def time_test_pass(self) -> None:
         validation = self.stepper.validation
-        passes = clock.time_calls(lambda: self.stepper.trainer.validate(validation, Event()), Duration(1))
-        self._test_rate = clock.rate(len(validation.targets), passes)
+        seconds = clock.time_calls(lambda: self.stepper.trainer.validate(validation, Event()), Duration(1))
+        self._test_images_per_s = clock.rate(len(validation.targets), seconds)
 
-    def findings(self) -> TrainingRow:
-        steps, seconds, size = (
-            sum(self._steps),
-            sum(self._seconds),
-            self.stepper.plan.settings.images_per_step,
-        )
+    def result(self) -> TrainingRow:
+        images_per_step = self.stepper.setup.settings.images_per_step
+        total_steps = sum(self._steps_by_round)
+        total_seconds = sum(self._seconds_by_round)
+        by_round = zip(self._steps_by_round, self._seconds_by_round, strict=True)
         return TrainingRow(
-            f"{self.stepper.feed}-{self._layout}",
-            self.stepper.feed,
-            self._layout,
-            steps,
-            size * steps / seconds,
-            1000 * seconds / steps,
-            {name: 1000 * total / steps for name, total in self._phases.items()},
-            {
-                "images_per_s": [
-                    size * count / took for count, took in zip(self._steps, self._seconds, strict=True)
-                ]
-            },
-            self._test_rate,
+            id=f"{self.stepper.feed}-{self._layout}",
+            feed=self.stepper.feed,
+            layout=self._layout,
+            steps=total_steps,
+            images_per_s=images_per_step * total_steps / total_seconds,
+            step_ms=1000 * total_seconds / total_steps,
+            phases_ms={phase: 1000 * seconds / total_steps for phase, seconds in self._phase_seconds.items()},
+            rounds={"images_per_s": [images_per_step * steps / seconds for steps, seconds in by_round]},
+            test_images_per_s=self._test_images_per_s,
         )
 
+    def _time_steps(self, steps: int) -> tuple[int, float]:
+        """Return the steps that were taken, and their seconds."""
+        taken: list[int] = []
+        (seconds,) = clock.time_calls(lambda: taken.append(self.stepper.take(steps)), Duration(1))
+        return taken[0], seconds
 
-def measure(trials: Trials, options: TrainOptions, data: DatasetSplits, team: ProcessGroup) -> TrainingSpeed:
+
+def measure(trials: Trials, options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> TrainingSpeed:
     feeds: tuple[str | None, ...] = trials.feeds or (None,)
-    rows = [_Row(trials, options, data, team, *each) for each in itertools.product(feeds, trials.layouts)]
-    first = rows[0].stepper.plan
-    with runtime.prepared(first.threads):
-        _take_turns(rows, trials, team)
-        for row in rows if trials.test_pass else ():
-            row.time_test_pass()
-    found = [row.findings() for row in rows]
-    for each in found[1:]:
-        each.speedup = rounds.speedup(
-            each.rounds["images_per_s"], found[0].rounds["images_per_s"], found[0].id
-        )
-    workload = describe(first, team) | {"forward_only": trials.forward_only}
-    return TrainingSpeed(workload, found, *conclude(found))
+    timers = [
+        _RowTimer(trials, options, data, group, feed=feed, layout=layout)
+        for feed, layout in itertools.product(feeds, trials.layouts)
+    ]
+    setup = timers[0].stepper.setup
+    with runtime.prepared(setup.threads):
+        _time_rounds(timers, trials, group)
+        if trials.test_pass:
+            for timer in timers:
+                timer.time_test_pass()
+
+    rows = [timer.result() for timer in timers]
+    baseline = rows[0]
+    for row in rows[1:]:
+        row.speedup = rounds.speedup(row.rounds["images_per_s"], baseline.rounds["images_per_s"], baseline.id)
+    workload = describe_workload(setup, group) | {"forward_only": trials.forward_only}
+    bottleneck, sentence = find_bottleneck(rows)
+    return TrainingSpeed(workload, rows, bottleneck, sentence)
 
 
-def describe(made: plan.Plan, team: ProcessGroup) -> dict[str, object]:
+def describe_workload(setup: TrainingSetup, group: ProcessGroup) -> dict[str, object]:
     return {
-        "architecture": made.manifest.architecture.name,
-        "data": made.manifest.data,
-        "size": made.manifest.preprocess.size,
-        "batch_size": made.settings.batch_size,
-        "augment": made.settings.augment,
-        "precision": made.settings.precision,
-        "device": team.device.type,
-        "ranks": team.dist.world_size,
-        "threads": made.threads,
+        "architecture": setup.manifest.architecture.name,
+        "data": setup.manifest.data,
+        "size": setup.manifest.preprocess.size,
+        "batch_size": setup.settings.batch_size,
+        "augment": setup.settings.augment,
+        "precision": setup.settings.precision,
+        "device": group.device.type,
+        "ranks": group.dist.world_size,
+        "threads": setup.threads,
     }
 
 
-def _take_turns(rows: list[_Row], trials: Trials, team: ProcessGroup) -> None:
-    timing, warm_up = trials.timing, _WARM_UP_STEPS if trials.timing.warmup is None else trials.timing.warmup
-    step_seconds = [
-        max(team.all_gather(row.warm_up(warm_up))) for row in events.track(rows, "Warming up", len(rows))
-    ]
-    contenders = list(zip(rows, step_seconds, strict=True))
-    for number, (row, seconds) in interleaved(
-        contenders, trials.epochs or timing.turns, "Timing training steps"
-    ):
+def _time_rounds(timers: list[_RowTimer], trials: Trials, group: ProcessGroup) -> None:
+    timing = trials.timing
+    warmup_steps = _WARMUP_STEPS if timing.warmup is None else timing.warmup
+    default_steps = {}
+    for timer in events.track(timers, "Warming up", len(timers)):
+        # All ranks must take the same number of steps, so they go by the slowest.
+        step_seconds = max(group.all_gather(timer.warm_up(warmup_steps)))
+        default_steps[timer] = max(round(_ROUND_SECONDS / step_seconds), 1)
+
+    for round_number, timer in interleaved(timers, trials.epochs or timing.turns, "Timing training steps"):
+        stepper = timer.stepper
         if trials.epochs:
-            row.stepper.begin_epoch()
-            row.time(row.stepper.trainer.steps_per_epoch)
+            stepper.restart_epoch()
+            timer.time_round(stepper.trainer.steps_per_epoch)
             continue
-        if len(rows) > 1 and row.stepper.feed not in (PRELOADED, "memory"):
-            row.stepper.take(_BATCHES_AHEAD)
-        row.time(timing.share_of_round(number) or max(round(_ROUND_SECONDS / seconds), 1))
+        if len(timers) > 1 and stepper.feed not in (PRELOADED, MEMORY):
+            stepper.take(_PREFETCHED_BATCHES)  # these were decoded for free while the other rows ran
+        timer.time_round(timing.share_of_round(round_number) or default_steps[timer])

@@ -23,17 +23,23 @@ from pipeline.runtime.session import EngineSession, SessionSpec, start_session
 from pipeline.system.devices import Device
 from stages.common.context import Context
 from stages.profile.options import ProfileOptions
-from stages.train import TrainOptions, launch
+from stages.train import TrainOptions
+from stages.train.launch import launch
 
 if TYPE_CHECKING:
     from pipeline.system.distributed.process_group import ProcessGroup
 
 
 Mark = Callable[[str], AbstractContextManager[object]]
+"""Opens a named range for a profiler."""
+Run = Callable[[int], int]
+"""Runs at least this many batches or steps, and returns how many it ran."""
 
 
 @dataclass(frozen=True)
-class Function:
+class PythonFunction:
+    """cProfile's figures for one function, per run."""
+
     name: str
     calls: float
     own_ms: float
@@ -44,55 +50,61 @@ class Function:
 class Profiled:
     workload: dict[str, Any]
     run_ms: float
-    """One run by the wall clock, before any profiler starts."""
+    """The wall-clock time of one run, with no profiler."""
     operators: list[Operator] = field(default_factory=list)
     trace: str | None = None
-    functions: list[Function] | None = None
+    functions: list[PythonFunction] | None = None
     python_stats: str | None = None
 
 
 def profile_inference(context: Context, config: RunConfig, options: ProfileOptions) -> Profiled:
-    if reason := unsupported_reason(config) or (
-        config.streams > 1 and "A profile follows one stream. Leave out --streams."
-    ):
+    reason = unsupported_reason(config)
+    if reason:
         raise BadInput(reason)
-    _require_cuda_for(options, config.device)
-    if ENGINES[config.engine].reads != "weights" and options.detail.stacks:
-        events.note(f"{config.engine} runs no Python, so it has no stacks.")
-    if config.engine in ("trt", "openvino"):
-        events.note(f"{config.engine} tells each layer's mean time, but no memory or shapes.")
-    if config.engine == "ort" and config.device.kind != "cpu" and not options.nsight:
-        events.warn(f"On {config.device}, ONNX Runtime times how long each node takes to launch, not to run.")
-    # A graph is one launch, in which no profiler can tell the layers apart.
+    if config.streams > 1:
+        raise BadInput("A profile follows one stream. Leave out --streams.")
+    _require_cuda_for_nsight(options, config.device)
+    _note_limits(config, options)
+    # A CUDA graph is one launch, in which no profiler can tell the layers apart.
     config = replace(config, profiled=not options.nsight, cuda_graphs=False)
     images = context.data.test_set_or_fake.sample(config.batch_size)
     feed = next(iter(context.data_options.feeds), default_feed())
     spec = SessionSpec(context.bundle.path, config, context.artifacts.for_config(config).path, feed, images)
     events.begin(f"Profiling {config}")
     with start_session(spec) as worker:
-        return worker.call(_inference, options)
+        return worker.call(_profile_session, options)
 
 
 def profile_training(training: TrainOptions, options: ProfileOptions) -> Profiled | None:
-    _require_cuda_for(options, training.device_of(0))
-    return launch.anywhere(partial(_training, options), training)
+    _require_cuda_for_nsight(options, training.device_of(0))
+    return launch(partial(_profile_steps, options), training, isolate=True)
 
 
-def _inference(session: EngineSession, options: ProfileOptions) -> Profiled:
+def _note_limits(config: RunConfig, options: ProfileOptions) -> None:
+    if ENGINES[config.engine].reads != "weights" and options.detail.stacks:
+        events.note(f"{config.engine} runs no Python, so it has no stacks.")
+    if config.engine in ("trt", "openvino"):
+        events.note(f"{config.engine} reports each layer's mean time, but no memory or shapes.")
+    if config.engine == "ort" and config.device.kind != "cpu" and not options.nsight:
+        events.warn(f"On {config.device}, ONNX Runtime times how long each node takes to launch, not to run.")
+
+
+def _profile_session(session: EngineSession, options: ProfileOptions) -> Profiled:
     config = session.spec.config
     runner = session.streams.first_runner
+    mark: Mark = _nvtx_range if options.nsight else nullcontext
 
-    def from_files(runs: int) -> int:
+    def run_with_feed(runs: int) -> int:
         session.label_and_discard(session.cycled_batches(runs * config.batch_size))
         return runs
 
-    def in_place(runs: int) -> int:
+    def run_engine(runs: int) -> int:
         for _ in range(runs):
-            with _mark_for(options)("batch"):
+            with mark("batch"):
                 runner.run()
         return runs
 
-    from_files(1)
+    run_with_feed(1)  # puts real images in the engine's input buffer
     workload = {
         "architecture": session.bundle.manifest.architecture.name,
         "size": session.bundle.preprocess.size,
@@ -101,84 +113,94 @@ def _inference(session: EngineSession, options: ProfileOptions) -> Profiled:
         "batch_size": config.batch_size,
         "device": str(config.device),
     }
-    return _profiled(workload, in_place, lambda: runner.profile(options.detail), from_files, options)
+    record = partial(runner.profile, options.detail)
+    return _profile(workload, options, run=run_engine, run_with_feed=run_with_feed, record=record)
 
 
-def _training(
-    options: ProfileOptions, training: TrainOptions, data: DatasetSplits, team: "ProcessGroup"
+def _profile_steps(
+    options: ProfileOptions, training: TrainOptions, data: DatasetSplits, group: "ProcessGroup"
 ) -> Profiled:
+    from torch.profiler import record_function
+
     from pipeline.profiling import of_torch
     from pipeline.training import runtime
     from pipeline.training.loop import StepOptions
     from stages.bench_train import steps
 
-    manner = StepOptions(phase=_mark_for(options) if options.nsight else of_torch.phase)
-    stepper = steps.Stepper(training, data, team, training.feed, manner)
+    step_options = StepOptions(phase=_nvtx_range if options.nsight else of_torch.phase)
+    stepper = steps.Stepper(training, data, group, training.feed, step_options)
     if not training.compile:
-        of_torch.with_named_layers(stepper.plan.model, *[_mark_for(options)] * options.nsight)
+        of_torch.with_named_layers(stepper.setup.model, _nvtx_range if options.nsight else record_function)
+
+    def record() -> Profile:
+        on_gpu = group.device.type == "cuda"
+        return of_torch.record(lambda: stepper.take(options.detail.runs), options.detail, on_gpu=on_gpu)
+
     events.begin("Profiling training steps")
-    with runtime.prepared(stepper.plan.threads):
-        record = partial(
-            of_torch.record,
-            lambda: stepper.take(options.detail.runs),
-            options.detail,
-            on_gpu=team.device.type == "cuda",
-        )
-        return _profiled(steps.describe(stepper.plan, team), stepper.take, record, stepper.take, options)
+    workload = steps.describe_workload(stepper.setup, group)
+    with runtime.prepared(stepper.setup.threads):
+        return _profile(workload, options, run=stepper.take, run_with_feed=stepper.take, record=record)
 
 
-def _profiled(
+def _profile(
     workload: dict[str, Any],
-    take: Callable[[int], int],
-    record: Callable[[], Profile],
-    take_all: Callable[[int], int],
     options: ProfileOptions,
+    *,
+    run: Run,
+    run_with_feed: Run,
+    record: Callable[[], Profile],
 ) -> Profiled:
-    """`take` makes runs and counts them, and `take_all` does so with the feed."""
-    take(options.warmup)
-    counts: list[int] = []
-    with _watched_from_outside() if options.nsight else nullcontext():
-        (seconds,) = clock.time_calls(lambda: counts.append(take(options.detail.runs)), Duration(1))
-    found = Profiled(workload, 1000 * seconds / counts[0])
+    """Warm up, time `run`, then `record` the operators, and for --cprofile profile `run_with_feed`."""
+    run(options.warmup)
+    runs: list[int] = []
+    with _nsight_capture_range() if options.nsight else nullcontext():
+        (seconds,) = clock.time_calls(lambda: runs.append(run(options.detail.runs)), Duration(1))
+    result = Profiled(workload, run_ms=1000 * seconds / runs[0])
     if not options.nsight:
         operators, trace = record()
         files.write_bytes(options.trace, trace.encode())
-        found = replace(found, operators=operators, trace=str(options.trace.absolute()))
+        result = replace(result, operators=operators, trace=str(options.trace.absolute()))
     if options.cprofile:
-        runs = (python := cProfile.Profile()).runcall(take_all, options.detail.runs)
-        table: dict[Any, Any] = pstats.Stats(python).stats  # type: ignore[attr-defined]
-        files.write_bytes(path := options.trace.with_suffix(".prof").absolute(), marshal.dumps(table))
-        functions = [
-            Function(
-                f"{'/'.join(Path(file).parts[-2:])}:{line} {name}" if line else name,
-                calls / runs,
-                1000 * own / runs,
-                1000 * total / runs,
-            )
-            for (file, line, name), (_, calls, own, total, _) in table.items()
-        ]
-        found = replace(
-            found, functions=sorted(functions, key=lambda each: -each.own_ms), python_stats=str(path)
+        stats_path = options.trace.with_suffix(".prof").absolute()
+        functions = _profile_python(run_with_feed, options.detail.runs, stats_path)
+        result = replace(result, functions=functions, python_stats=str(stats_path))
+    return result
+
+
+def _profile_python(run: Run, runs: int, stats_path: Path) -> list[PythonFunction]:
+    """Run under cProfile and save its statistics. Returns the functions, the slowest first."""
+    profiler = cProfile.Profile()
+    runs = profiler.runcall(run, runs)
+    stats: dict[Any, Any] = pstats.Stats(profiler).stats  # type: ignore[attr-defined]
+    files.write_bytes(stats_path, marshal.dumps(stats))
+    functions = []
+    for (file, line, name), (_, calls, own_seconds, total_seconds, _) in stats.items():
+        short_path = "/".join(Path(file).parts[-2:])
+        function = PythonFunction(
+            name=f"{short_path}:{line} {name}" if line else name,  # a built-in has no line
+            calls=calls / runs,
+            own_ms=1000 * own_seconds / runs,
+            total_ms=1000 * total_seconds / runs,
         )
-    return found
+        functions.append(function)
+    return sorted(functions, key=lambda function: -function.own_ms)
 
 
-def _require_cuda_for(options: ProfileOptions, device: Device) -> None:
+def _require_cuda_for_nsight(options: ProfileOptions, device: Device) -> None:
     if options.nsight and device.kind != "cuda":
         raise Unavailable(f"--nsight marks work on an NVIDIA GPU, and this runs on {device}. Leave it out.")
 
 
-def _mark_for(options: ProfileOptions) -> Mark:
-    if not options.nsight:
-        return nullcontext
+def _nvtx_range(name: str) -> AbstractContextManager[object]:
     from torch.cuda import nvtx
 
-    return lambda name: nvtx.range("{}", name)
+    nvtx_range: AbstractContextManager[object] = nvtx.range("{}", name)
+    return nvtx_range
 
 
-def _watched_from_outside() -> AbstractContextManager[object]:
-    """Nsight's --capture-range=cudaProfilerApi records just this."""
+def _nsight_capture_range() -> AbstractContextManager[object]:
+    """Return the range that Nsight records with --capture-range=cudaProfilerApi."""
     from torch.cuda import profiler
 
-    watched: AbstractContextManager[object] = profiler.profile()
-    return watched
+    capture_range: AbstractContextManager[object] = profiler.profile()
+    return capture_range

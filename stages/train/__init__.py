@@ -1,4 +1,18 @@
-"""`pipe train`: trains a model, and leaves a bundle with the weights of its best epoch."""
+"""`pipe train`: trains a model, and leaves a bundle with the weights of its best epoch.
+
+In reading order:
+
+    stage               the entry point
+    resume              finds the run that --resume means, and its stored options
+    launch              starts the ranks
+    session             what each rank runs: the epochs, with validation and checkpoints
+    training_setup      chooses the splits, the task, the model (model_init), the settings (defaults)
+                        and the feed (feeding)
+    checkpoint_writer   writes the run into its bundle
+    progress            what the run prints
+
+The step itself is in pipeline/training/loop.py, and the loss in pipeline/tasks/.
+"""
 
 from stages.train.options import TrainOptions
 from stages.train.stage import train

@@ -1,4 +1,4 @@
-"""Writes a run into its bundle, in an order that a kill at any moment cannot spoil."""
+"""Writes a run into its bundle, in an order that leaves it resumable after a kill at any moment."""
 
 import json
 import shutil
@@ -12,122 +12,159 @@ import torch
 
 from pipeline import events
 from pipeline.bundle import splits
-from pipeline.bundle.manifest import BEST, LAST, TENSORBOARD, Manifest, Provenance, now
-from pipeline.bundle.splits import TrainingSplits
+from pipeline.bundle.manifest import BEST, LAST, TENSORBOARD, Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
-from pipeline.models.zoo.patchvae import PatchVae
+from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
-from pipeline.training import checkpoints, visualize
+from pipeline.training import checkpoints
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import TrainState
-from pipeline.training.settings import TrainSettings
 from pipeline.training.tensorboard import TensorBoardLogger
-from stages.train.model_init import ModelInit
+from stages.train.options import TrainOptions
+from stages.train.training_setup import TrainingSetup
 
 CONFIG = "train.toml"
-_DRAWN = 12
 
 
 class CheckpointWriter:
-    """A new bundle is made at the first save, so that a false start replaces nothing. Rank 0 writes."""
+    """Every rank calls it, and only rank 0 writes.
+
+    A new bundle is not created until the first save, so a run that fails at once overwrites nothing.
+    """
 
     def __init__(
-        self,
-        path: Path,
-        manifest: Manifest,
-        images: TrainingSplits,
-        used: dict[str, Any],
-        asked: dict[str, Any],
-        team: ProcessGroup,
-        begun: ModelInit,
+        self, path: Path, setup: TrainingSetup, group: ProcessGroup, *, requested: TrainOptions
     ) -> None:
-        self.path, self._manifest, self._images = path, manifest, images
-        self._team, self._begun = team, begun
+        """`requested` has the options as the user gave them, by which a repeated command is recognized."""
+        self.path = path
         self.has_saved = False
-        self._settings = TrainSettings(**TrainSettings.among(used))
-        self._training: dict[str, Any] = (
-            {"run": uuid.uuid4().hex, **asked} | (manifest.training or {}) | {"settings": used}
-        )
-        self._opened: tuple[Bundle, TensorBoardLogger] | None = None
-        team.run_on_rank0(self._require_same_images)
+        self._setup = setup
+        self._group = group
+        self._bundle: Bundle | None = None
+        self._tensorboard: TensorBoardLogger | None = None
+
+        new_run = {
+            "run": uuid.uuid4().hex,
+            "given": requested.chosen | {"arch": requested.arch, "pretrained": requested.pretrained},
+            "request": requested.request,
+        }
+        resumed_run = setup.manifest.training or {}
+        self._record: dict[str, Any] = new_run | resumed_run | {"settings": _flags_used(setup, group.dist)}
+        group.run_on_rank0(self._require_same_images)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        self._team.run_on_rank0(lambda: self._write(checkpoint))
+        self._group.run_on_rank0(lambda: self._write(checkpoint))
         self.has_saved = True
 
-    def draw(self, model: PatchVae, device: torch.device) -> None:
-        if not self._opened:  # on the other ranks
+    def save_visualizations(self) -> None:
+        """Write the task's pictures of the current model, if it draws any. Call this after `save`."""
+        task = self._setup.task
+        count = task.images_to_visualize
+        bundle = self._bundle
+        if not count or bundle is None:  # only rank 0 has the bundle
             return
-        bundle, _ = self._opened
-        shown = open_feed("pillow", self._images.validation.sample(_DRAWN), bundle.preprocess, _DRAWN)
-        images = torch.from_numpy(np.asarray(next(shown.batches()).whole())).to(device)
-        for name, picture in visualize.draw(model, images, bundle.preprocess).items():
+        feed = open_feed("pillow", self._setup.splits.validation.sample(count), bundle.preprocess, count)
+        images = torch.from_numpy(np.asarray(next(feed.batches()).whole())).to(self._group.device)
+        with torch.no_grad():
+            pictures = task.visualize(self._setup.model.eval(), images, bundle.preprocess)
+        for name, picture in pictures.items():
             with bundle.writing(f"results/{name}.png", Provenance()) as (temporary, _):
                 picture.save(temporary)
 
     def close(self) -> None:
-        if self._opened:
-            self._opened[1].close()
+        if self._tensorboard is not None:
+            self._tensorboard.close()
 
     def _require_same_images(self) -> None:
-        for role, images in (
-            (splits.TRAINING, self._images.training),
-            (splits.VALIDATION, self._images.validation),
-        ):
-            fingerprint, record = images.fingerprint, self._manifest.files.get(role)
+        manifest = self._setup.manifest
+        training, validation, _ = self._setup.splits
+        for file, images in ((splits.TRAINING, training), (splits.VALIDATION, validation)):
+            fingerprint = images.fingerprint
+            record = manifest.files.get(file)
             if record and record.made_from.settings["fingerprint"] != fingerprint:
                 raise BadInput(
-                    f"The images in {self._manifest.data} are not those that this run began with. Name those "
-                    f"with --data, or start a new run with --pretrained {self.path}."
+                    f"The images in {manifest.data} have changed since this run started. Give the original "
+                    f"images with --data, or start a new run with --pretrained {self.path}."
                 )
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        """The last checkpoint comes first. All else follows from it, and is made again on resuming."""
-        bundle, board = self._opened = self._opened or self._open()
+        """Write the last checkpoint first: every other file is derived from it again on resuming."""
+        if self._bundle is None or self._tensorboard is None:
+            self._bundle = self._open_bundle()
+            self._tensorboard = TensorBoardLogger(self._bundle.path / TENSORBOARD)
+        bundle = self._bundle
         with bundle.writing(LAST, Provenance()) as (temporary, _):
-            checkpoints.write(checkpoint, self._training["run"], temporary)
-        if checkpoint.position.is_at_best:
+            checkpoints.write(checkpoint, self._record["run"], temporary)
+        if checkpoint.state.is_at_best:
             with bundle.writing(BEST, Provenance()) as (temporary, _):
                 shutil.copyfile(bundle.path / LAST, temporary)
-            weights.store(bundle, self._begun.serialize(checkpoint.model))
-        bundle.update(training=self._training | self._progress(checkpoint.position))
-        board.show(checkpoint.position.history)
+            weights.store(bundle, self._setup.init.serialize(checkpoint.model))
+        bundle.update(training=self._record_at(checkpoint.state))
+        self._tensorboard.log(checkpoint.state.history)
 
-    def _open(self) -> tuple[Bundle, TensorBoardLogger]:
-        if self._manifest.training:
+    def _open_bundle(self) -> Bundle:
+        """Create the bundle, or open a resumed one, and write the lists of images and train.toml."""
+        manifest = self._setup.manifest
+        if manifest.training:
             bundle = Bundle(self.path)
-            bundle.update(updated=now(), data=self._manifest.data)
+            bundle.update(updated=now(), data=manifest.data)
         else:
-            training = self._training | self._progress(TrainState())
-            bundle = Bundle.create(self.path, replace(self._manifest, training=training, updated=now()))
+            manifest = replace(manifest, training=self._record_at(TrainState()), updated=now())
+            bundle = Bundle.create(self.path, manifest)
         events.emit(events.Saving(str(bundle.path)))
-        splits.record(bundle, splits.TRAINING, self._images.training, carved=self._images.carved)
-        splits.record(bundle, splits.VALIDATION, self._images.validation, carved=self._images.carved)
-        if self._begun.seen:
-            splits.write(bundle, splits.INHERITED, sorted(self._begun.seen), Provenance())
-        with bundle.writing(CONFIG, Provenance()) as (temporary, _):
-            temporary.write_text(_as_toml(self._training["settings"], bundle.preprocess), "utf-8", "replace")
-        return bundle, TensorBoardLogger(bundle.path / TENSORBOARD)
 
-    def _progress(self, position: TrainState) -> dict[str, Any]:
-        return {
-            "finished": position.is_finished(self._settings),
-            "best_epoch": position.best and position.best.epoch,
-            "history": list(map(asdict, position.history)),
+        training, validation, is_held_out = self._setup.splits
+        splits.record(bundle, splits.TRAINING, training, carved=is_held_out)
+        splits.record(bundle, splits.VALIDATION, validation, carved=is_held_out)
+        inherited = self._setup.init.inherited_digests
+        if inherited:
+            splits.write(bundle, splits.INHERITED, sorted(inherited), Provenance())
+        with bundle.writing(CONFIG, Provenance()) as (temporary, _):
+            temporary.write_text(_as_toml(self._record["settings"], bundle.preprocess), "utf-8", "replace")
+        return bundle
+
+    def _record_at(self, state: TrainState) -> dict[str, Any]:
+        """Return the manifest's `training` field for a run in this state."""
+        return self._record | {
+            "finished": state.is_finished(self._setup.settings),
+            "best_epoch": state.best.epoch if state.best else None,
+            "history": [asdict(epoch) for epoch in state.history],
         }
 
 
-def _as_toml(used: dict[str, Any], preprocess: Preprocess) -> str:
-    """A file with which `pipe train --config` repeats the run."""
-    flags = used | asdict(preprocess) | {"augment": used["augment"] or "none"}
-    flags["model_arg"] = [f"{name}={value!r}" for name, value in used["model_arg"].items()]
-    if used["schedule"] != "step":
-        flags = {name: value for name, value in flags.items() if not name.startswith("step_")}
-    kept = {name: value for name, value in flags.items() if value not in (None, (), [])}
-    return "".join(
-        f"{name.replace('_', '-')} = {json.dumps(v, ensure_ascii=False)}\n" for name, v in kept.items()
-    )
+def _flags_used(setup: TrainingSetup, dist: DistInfo) -> dict[str, Any]:
+    """Return the value that the run uses for each flag, with the defaults filled in."""
+    options = setup.options
+    manifest = setup.manifest
+    is_arch_implied = bool(options.pretrained) or options.module is not None
+    return {
+        "data": manifest.data,
+        "arch": options.arch if is_arch_implied else manifest.architecture.name,
+        "pretrained": manifest.source if options.pretrained else None,
+        "model_arg": options.model_args,
+        "limit": options.limit,
+        "skip_bad": options.skip_bad or None,
+        "device": options.device,
+        "nproc": dist.world_size if dist.rendezvous_file else None,  # torchrun's ranks are not from --nproc
+        "compile": bool(options.compile),
+        **asdict(setup.settings),
+        "feed": setup.feed,
+        "threads": setup.threads,
+    }
+
+
+def _as_toml(flags_used: dict[str, Any], preprocess: Preprocess) -> str:
+    """Return a config file with which `pipe train --config` repeats the run."""
+    flags = flags_used | asdict(preprocess)
+    flags["augment"] = flags_used["augment"] or "none"
+    flags["model_arg"] = [f"{name}={value!r}" for name, value in flags_used["model_arg"].items()]
+    lines = []
+    for name, value in flags.items():
+        is_unused = name.startswith("step_") and flags["schedule"] != "step"
+        if not is_unused and value not in (None, (), []):
+            lines.append(f"{name.replace('_', '-')} = {json.dumps(value, ensure_ascii=False)}\n")
+    return "".join(lines)

@@ -1,6 +1,7 @@
-"""Which feed trains, and opening it for one rank."""
+"""Chooses and opens the feeds of training. `pipe bench-feed` opens its feeds here too."""
 
 import numpy as np
+import torch
 
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.splits import TrainingSplits
@@ -12,56 +13,106 @@ from pipeline.feeds.registry import default_feed, open_feed
 from pipeline.feeds.resize_cache import shrink
 from pipeline.feeds.tensors import StreamingLoader, TensorFeed
 from pipeline.images.augmentation import RESIZED_CROP
+from pipeline.images.preprocessing import Preprocess
 from pipeline.system import environment
-from pipeline.system.devices import Device
+from pipeline.system.devices import CPU, Device
+from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training.loop import Labelled
 from pipeline.training.settings import TrainSettings
 
 MEMORY = "memory"
+_SINGLE_PROCESS = DistInfo()
 
 
 def choose(
-    asked: str | None, images: TrainingSplits, manifest: Manifest, settings: TrainSettings, team: ProcessGroup
-) -> str:
-    needed = device_cache.bytes_to_hold(images.training, manifest.preprocess, settings.augment)
-    needed += device_cache.bytes_to_hold(images.validation, manifest.preprocess) // team.dist.world_size
-    fits = all(team.all_gather(needed <= device_cache.room(team.device, team.dist.local_world_size)))
-    if asked == MEMORY and not fits:
-        raise BadInput(f"The memory feed would need {needed / 1e9:.1f} GB. Use --feed {default_feed()}.")
-    # Crops from the files themselves are sharper than crops from a copy near the model's size.
-    wants_detail = RESIZED_CROP in settings.augment and isinstance(images.training.images, list)
-    return asked or (MEMORY if fits and not wants_detail else default_feed())
-
-
-def open_both(
-    name: str,
-    images: TrainingSplits,
+    requested: str | None,
+    splits: TrainingSplits,
     manifest: Manifest,
     settings: TrainSettings,
-    team: ProcessGroup,
+    group: ProcessGroup,
+) -> str:
+    """Return the name of the feed to train with."""
+    needed = memory_feed_bytes(
+        splits.training, splits.validation, manifest.preprocess, settings.augment, group.dist.world_size
+    )
+    available = device_cache.room(group.device, group.dist.local_world_size)
+    fits_every_rank = all(group.all_gather(needed <= available))
+    if requested == MEMORY and not fits_every_rank:
+        raise BadInput(f"The memory feed would need {needed / 1e9:.1f} GB. Use --feed {default_feed()}.")
+    if requested:
+        return requested
+    # Crops from the files themselves are sharper than crops from a cached copy near the model's size.
+    crops_from_files = RESIZED_CROP in settings.augment and isinstance(splits.training.images, list)
+    return MEMORY if fits_every_rank and not crops_from_files else default_feed()
+
+
+def memory_feed_bytes(
+    training: Dataset,
+    validation: Dataset,
+    preprocess: Preprocess,
+    augment: tuple[str, ...],
+    world_size: int = 1,
+) -> int:
+    """Return what each rank would hold: the whole training set, and its share of the validation set."""
+    training_bytes = device_cache.bytes_to_hold(training, preprocess, augment)
+    return training_bytes + device_cache.bytes_to_hold(validation, preprocess) // world_size
+
+
+def open_for_rank(
+    name: str,
+    splits: TrainingSplits,
+    manifest: Manifest,
+    settings: TrainSettings,
+    group: ProcessGroup,
+    *,
     workers: int | None,
 ) -> tuple[Labelled, Labelled]:
-    """The feeds for training and for judging. The second holds only this rank's share."""
-    dist, preprocess, labels = team.dist, manifest.preprocess, manifest.labels
-    batch_size = settings.batch_size // dist.world_size
-    threads = max(1, environment.usable_cpus() // dist.local_world_size if workers is None else workers)
+    """Return the training feed, and a feed of this rank's share of the validation set."""
+    dist = group.dist
+    if workers is None:
+        workers = environment.usable_cpus() // dist.local_world_size
 
-    def feed(dataset: Dataset, kinds: tuple[str, ...] = ()) -> TensorFeed:
-        if name == MEMORY:
-            return device_cache.DeviceCachedLoader(
-                dataset, preprocess, batch_size, team.device, threads, kinds
-            )
-        reduced = shrink(dataset, preprocess, threads, dist.local_rank / dist.local_world_size)
-        device = Device(team.device.type, team.device.index or 0)
-        return StreamingLoader(open_feed(name, reduced, preprocess, batch_size, device, threads), team.device)
+    def feed_of(dataset: Dataset, augment: tuple[str, ...]) -> TensorFeed:
+        return open_tensor_feed(
+            name,
+            dataset,
+            manifest.preprocess,
+            batch_size=settings.batch_size // dist.world_size,
+            device=group.device,
+            workers=workers,
+            augment=augment,
+            dist=dist,
+        )
 
-    def targets(dataset: Dataset) -> Indices:
-        return renumber(dataset, labels) if labels else np.zeros(len(dataset), np.int64)
+    def targets_of(dataset: Dataset) -> Indices:
+        if manifest.labels:
+            return renumber(dataset, manifest.labels)
+        return np.zeros(len(dataset), np.int64)
 
-    training, validation, _ = images
-    share = validation.take(np.arange(len(validation))[dist.share])
-    return (
-        Labelled(feed(training, settings.augment), targets(training), preprocess.size),
-        Labelled(feed(share), targets(validation), preprocess.size),
-    )
+    size = manifest.preprocess.size
+    validation_share = splits.validation.take(np.arange(len(splits.validation))[dist.share])
+    training = Labelled(feed_of(splits.training, settings.augment), targets_of(splits.training), size)
+    validation = Labelled(feed_of(validation_share, ()), targets_of(splits.validation), size)
+    return training, validation
+
+
+def open_tensor_feed(
+    name: str,
+    dataset: Dataset,
+    preprocess: Preprocess,
+    *,
+    batch_size: int,
+    device: torch.device,
+    workers: int,
+    augment: tuple[str, ...],
+    dist: DistInfo = _SINGLE_PROCESS,
+    decode_on_cpu: bool = False,
+) -> TensorFeed:
+    """Open a feed of tensors on `device`. On a GPU, DALI decodes there unless `decode_on_cpu` is set."""
+    workers = max(workers, 1)
+    if name == MEMORY:
+        return device_cache.DeviceCachedLoader(dataset, preprocess, batch_size, device, workers, augment)
+    resized = shrink(dataset, preprocess, workers, dist.local_rank / dist.local_world_size)
+    decode_device = CPU if decode_on_cpu else Device(device.type, device.index or 0)
+    return StreamingLoader(open_feed(name, resized, preprocess, batch_size, decode_device, workers), device)

@@ -11,7 +11,7 @@ from torch import nn
 
 from pipeline import events
 from pipeline.bundle import splits, workspace
-from pipeline.bundle.architecture import AUTOENCODER, PATCHVAE, Architecture
+from pipeline.bundle.architecture import PATCHVAE
 from pipeline.bundle.manifest import BEST, LAST, Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
@@ -19,8 +19,7 @@ from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.models import heads, state_dicts, weights
 from pipeline.models.checkpoints import checkpoint
-from pipeline.models.zoo import registry
-from pipeline.models.zoo.patchvae import TRUNK_ARGS
+from pipeline.models.zoo import patchvae, registry
 from pipeline.models.zoo.pretrained import Pretrained
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import checkpoints, imagenet_example
@@ -28,192 +27,225 @@ from pipeline.training.checkpoints import Checkpoint
 from stages.train import defaults, user_module
 from stages.train.options import TrainOptions
 
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".tar", ".ckpt", ".safetensors")
+
 
 @dataclass(frozen=True)
 class ModelInit:
     model: nn.Module
     manifest: Manifest
     new_head: list[str] = field(default_factory=list)
-    """The keys that a pretrained model could not supply."""
-    seen: set[str] = field(default_factory=set)
-    """The hashes of the images that a pretrained bundle was trained on."""
+    """The state-dict keys of a head that replaces the pretrained one."""
+    inherited_digests: set[str] = field(default_factory=set)
+    """The hashes of the images that a pretrained bundle was trained on. They must not become test images."""
     checkpoint: Checkpoint | None = None
+    """The checkpoint to resume."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those that a foreign checkpoint was trained with, or that suit a model which is no classifier."""
+    """The settings that a checkpoint of the PyTorch ImageNet example was trained with."""
     fine_tunes: bool = False
     serialize: Callable[[state_dicts.State], bytes] = weights.serialize
-    """From a state dict to the bundle's weights file."""
+    """Converts a state dict to the content of the bundle's weights file."""
 
 
-def choose(options: TrainOptions, images: Dataset, labels: Labels | None, team: ProcessGroup) -> ModelInit:
+def create(options: TrainOptions, images: Dataset, labels: Labels | None, group: ProcessGroup) -> ModelInit:
     if options.module is not None:
-        return _live(options.module, options, images, labels, team)
+        assert labels is not None
+        return _from_user_module(options.module, options, images, labels, group)
     if options.resumed_bundle:
-        manifest, resumed = team.run_on_rank0(partial(_last_of, options.resumed_bundle))
+        manifest, resumed = group.run_on_rank0(partial(_read_last_checkpoint, options.resumed_bundle))
         return ModelInit(registry.build(manifest.architecture), manifest, checkpoint=resumed)
     if labels is None:
-        return _autoencoder(options)
+        return _for_pretraining(options)
     if options.resume_from:
-        return _continued(options.resume_from, options, labels)
+        return _from_imagenet_example(options.resume_from, options, labels)
     if options.pretrained is not None:
-        return _fine_tuned(options.pretrained, options, labels)
+        return _from_pretrained(options.pretrained, options, labels)
+    return _from_scratch(options, images, labels)
+
+
+def _from_scratch(options: TrainOptions, images: Dataset, labels: Labels) -> ModelInit:
     assert options.arch is not None
-    architecture, usual = registry.describe(options.arch, len(labels.names))
-    preprocess = options.preprocess.apply(defaults.from_scratch(usual, architecture, images))
+    architecture, preprocess = registry.describe(options.arch, len(labels.names))
+    preprocess = options.preprocess.apply(defaults.preprocess_from_scratch(preprocess, architecture, images))
     architecture = registry.configure(architecture, preprocess.size, options.model_args)
     return ModelInit(registry.build(architecture), Manifest(architecture, labels, preprocess))
 
 
-def _live(
-    module: nn.Module, options: TrainOptions, images: Dataset, labels: Labels | None, team: ProcessGroup
+def _from_user_module(
+    module: nn.Module, options: TrainOptions, images: Dataset, labels: Labels, group: ProcessGroup
 ) -> ModelInit:
-    assert labels is not None
+    resumed = None
     if options.resumed_bundle:
-        manifest, resumed = team.run_on_rank0(partial(_last_of, options.resumed_bundle))
-        if found := state_dicts.mismatched_keys(resumed.model, module.state_dict()):
+        manifest, resumed = group.run_on_rank0(partial(_read_last_checkpoint, options.resumed_bundle))
+        mismatch = state_dicts.mismatched_keys(resumed.model, module.state_dict())
+        if mismatch:
             raise BadInput(
-                f"{options.resumed_bundle} trained another model. Keys {found}. Pass the same one."
+                f"{options.resumed_bundle} trained another model. Keys {mismatch}. Pass the same one."
             )
     else:
-        size = options.preprocess.size or (defaults.usual_size(images) if defaults.is_small(images) else None)
-        manifest, resumed = (
-            user_module.manifest_of(module, labels, replace(options.preprocess, size=size)),
-            None,
-        )
+        changes = options.preprocess
+        if not changes.size and defaults.is_small(images):
+            changes = replace(changes, size=defaults.typical_size(images))
+        manifest = user_module.create_manifest(module, labels, changes)
     model = copy.deepcopy(module).to("cpu")
-    return ModelInit(
-        model, manifest, checkpoint=resumed, serialize=partial(user_module.serialize, module, manifest)
-    )
+    serialize = partial(user_module.serialize, module, manifest)
+    return ModelInit(model, manifest, checkpoint=resumed, serialize=serialize)
 
 
-def _autoencoder(options: TrainOptions) -> ModelInit:
-    for flag, value in {
+def _for_pretraining(options: TrainOptions) -> ModelInit:
+    """Return a random model for a task that has no labels."""
+    unsupported = {
         "--pretrained": options.pretrained,
         "--freeze": options.chosen.get("freeze"),
-        "A checkpoint from elsewhere": options.resume_from,
-    }.items():
-        if value:
-            raise BadInput(f"{flag} does not apply to pretraining. Leave it out.")
-    architecture, usual = registry.describe(AUTOENCODER, 0)
+        "A checkpoint from another program": options.resume_from,
+    }
+    offending = [name for name, value in unsupported.items() if value]
+    if offending:
+        raise BadInput(f"{offending[0]} does not apply to pretraining. Leave it out.")
+    assert options.arch is not None
+    architecture, preprocess = registry.describe(options.arch, 0)
     architecture = replace(architecture, args=options.model_args)
-    preprocess = options.preprocess.apply(usual)
-    return ModelInit(
-        registry.build(architecture), Manifest(architecture, None, preprocess), settings=defaults.PRETRAINING
-    )
+    manifest = Manifest(architecture, None, options.preprocess.apply(preprocess))
+    return ModelInit(registry.build(architecture), manifest)
 
 
-def _on_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> ModelInit:
-    """Its two layers are new, and most of its weights, so it trains as from scratch."""
-    if options.arch not in (None, PATCHVAE) or options.model_args:
-        raise BadInput(f"{parent.path} decides the trunk. Use --arch {PATCHVAE}, with no --model-arg.")
-    args = {name: value for name, value in parent.manifest.architecture.args.items() if name in TRUNK_ARGS}
-    architecture = Architecture(PATCHVAE, len(labels.names), args)
-    model = registry.build(architecture)
-    model.get_submodule("features").load_state_dict(
-        weights.restore(parent).get_submodule("features").state_dict()
-    )
-    manifest = Manifest(
-        architecture, labels, options.preprocess.apply(parent.preprocess), str(parent.path.resolve())
-    )
-    return ModelInit(model, manifest, seen=splits.recorded(parent, splits.TRAINING))
-
-
-def _last_of(path: Path) -> tuple[Manifest, Checkpoint]:
+def _read_last_checkpoint(path: Path) -> tuple[Manifest, Checkpoint]:
+    """Read the bundle's last checkpoint or, if that is damaged, its best."""
     manifest = Bundle(path).manifest
     assert manifest.training is not None
+    run_id = manifest.training["run"]
     try:
-        return manifest, checkpoints.read(path / LAST, manifest.training["run"])
+        return manifest, checkpoints.read(path / LAST, run_id)
     except BadInput as error:
         if not (path / BEST).is_file():
             raise BadInput(f"{error} Restore it, or start the run again.") from error
         events.warn(f"{error} Going back to the best checkpoint.")
-        return manifest, checkpoints.read(path / BEST, manifest.training["run"])
+        return manifest, checkpoints.read(path / BEST, run_id)
 
 
-def _continued(path: Path, options: TrainOptions, labels: Labels) -> ModelInit:
-    origin, settings, resumed = imagenet_example.read(
+def _from_imagenet_example(path: Path, options: TrainOptions, labels: Labels) -> ModelInit:
+    saved, settings, resumed = imagenet_example.read(
         path, options.arch, options.model_args, len(labels.names)
     )
     if options.chosen.get("optimizer", "sgd") != "sgd":
         raise BadInput(f"{path} holds the state of SGD. For another --optimizer, use --pretrained {path}.")
-    if resumed.position.epochs_done >= (settings | options.chosen)["epochs"]:
-        raise BadInput(f"{path} has done {resumed.position.epochs_done} epochs already. Raise --epochs.")
+    epochs_done = resumed.state.epochs_done
+    if epochs_done >= (settings | options.chosen)["epochs"]:
+        raise BadInput(f"{path} has done {epochs_done} epochs already. Raise --epochs.")
     if "step_at" in options.chosen:
         settings["step_every"] = None
-    preprocess = options.preprocess.apply(origin.preprocess)
-    manifest = Manifest(origin.architecture, labels, preprocess, str(path.resolve()))
-    return ModelInit(origin.model, manifest, checkpoint=resumed, settings=settings)
+    preprocess = options.preprocess.apply(saved.preprocess)
+    manifest = Manifest(saved.architecture, labels, preprocess, str(path.resolve()))
+    return ModelInit(saved.model, manifest, checkpoint=resumed, settings=settings)
 
 
-def _fine_tuned(source: str, options: TrainOptions, labels: Labels) -> ModelInit:
+def _from_pretrained(source: str, options: TrainOptions, labels: Labels) -> ModelInit:
+    """Start from what --pretrained names: a bundle or a checkpoint in one, a file, or a hub model."""
     events.begin(f"Loading {source}", minor=True)
-    if source and (holder := workspace.holder_of(workspace.locate(Path(source)))):
-        if (out := options.destination.out) and out.resolve() == holder.resolve():
-            raise BadInput(f"An interrupted run would lose the weights in {out}. Choose another --out.")
-        if Bundle(holder).manifest.architecture.is_autoencoder:
-            return _on_trunk(Bundle(holder), options, labels)
-    origin, name = _open(source, options)
-    parent = workspace.holder_of(Path(name)) if Path(name).is_absolute() else None
-    preprocess = options.preprocess.apply(origin.preprocess)
-    architecture = registry.configure(origin.architecture, preprocess.size, options.model_args)
-    if architecture != origin.architecture and not Path(name).is_absolute():
-        origin = registry.pretrained(name, architecture.args)  # which resamples position embeddings
-    architecture = replace(architecture, classes=len(labels.names))
-    model, state = registry.build(architecture), origin.model.state_dict()
-    same_classes = origin.labels is not None and (
-        origin.labels.names == labels.names or (labels.synsets and origin.labels.synsets == labels.synsets)
-    )
-    head = [] if same_classes else heads.head_of(model, architecture)
-    fresh = model.state_dict()
-    state |= {key: fresh[key] for key in head}
-    if found := state_dicts.mismatched_keys(state, fresh):
-        raise BadInput(f"The weights of {source} no longer fit. Keys {found}. Check --model-arg and --size.")
-    state_dicts.load(model, state)
-    seen = splits.recorded(Bundle(parent), splits.TRAINING, splits.INHERITED) if parent else set()
-    return ModelInit(model, Manifest(architecture, labels, preprocess, name), head, seen, fine_tunes=True)
-
-
-def _open(source: str, options: TrainOptions) -> tuple[Pretrained, str]:
-    """The model, and its hub name or absolute path."""
     path = workspace.locate(Path(source))
-    if source and (holder := workspace.holder_of(path)):
-        origin, name = _from_bundle(path, Bundle(holder)), str(path.resolve())
-    elif path.is_file():
-        origin = checkpoint.load_checkpoint(path, options.arch, options.model_args)
-        if unknown := [f"--{name}" for name in ("mean", "std") if name not in options.preprocess.given()]:
-            events.note(
-                "A checkpoint does not say how its images were prepared. Assuming the architecture's usual "
-                f"{' and '.join(unknown)}."
-            )
-        return origin._replace(preprocess=defaults.whole_frame(origin.preprocess)), str(path.resolve())
-    elif source.partition("/")[0] not in registry.HUBS and (
-        len(path.parts) != 1 or path.suffix in (".pt", ".pth", ".th", ".tar", ".ckpt", ".safetensors")
-    ):
+    bundle_path = workspace.holder_of(path) if source else None
+    if bundle_path:
+        out = options.destination.out
+        if out and out.resolve() == bundle_path.resolve():
+            raise BadInput(f"An interrupted run would lose the weights in {out}. Choose another --out.")
+        parent = Bundle(bundle_path)
+        if parent.manifest.architecture.is_autoencoder:
+            return _from_pretrained_trunk(parent, options, labels)
+        pretrained = _load_from_bundle(parent, path)
+        _require_matching_arch(source, pretrained, options)
+        init = _for_fine_tuning(pretrained, str(path.resolve()), options, labels)
+        return replace(init, inherited_digests=splits.recorded(parent, splits.TRAINING, splits.INHERITED))
+    if path.is_file():
+        return _for_fine_tuning(_load_from_file(path, options), str(path.resolve()), options, labels)
+    pretrained = _load_from_hub(source, path, options)
+    return _for_fine_tuning(pretrained, pretrained.architecture.name, options, labels)
+
+
+def _from_pretrained_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> ModelInit:
+    """Put a classifier on a trunk from `pipe pretrain`. Most weights are new, so this is not fine-tuning."""
+    if options.arch not in (None, PATCHVAE) or options.model_args:
+        raise BadInput(f"{parent.path} decides the trunk. Use --arch {PATCHVAE}, with no --model-arg.")
+    architecture = patchvae.classifier_architecture(parent.manifest.architecture, len(labels.names))
+    model = registry.build(architecture)
+    patchvae.copy_trunk(weights.restore(parent), model)
+    preprocess = options.preprocess.apply(parent.preprocess)
+    manifest = Manifest(architecture, labels, preprocess, str(parent.path.resolve()))
+    return ModelInit(model, manifest, inherited_digests=splits.recorded(parent, splits.TRAINING))
+
+
+def _for_fine_tuning(pretrained: Pretrained, source: str, options: TrainOptions, labels: Labels) -> ModelInit:
+    """Copy the pretrained weights to a model for these labels. `source` is a hub name or an absolute path."""
+    preprocess = options.preprocess.apply(pretrained.preprocess)
+    architecture = registry.configure(pretrained.architecture, preprocess.size, options.model_args)
+    if architecture != pretrained.architecture and not Path(source).is_absolute():
+        pretrained = registry.pretrained(source, architecture.args)  # the hub resamples position embeddings
+    architecture = replace(architecture, classes=len(labels.names))
+    model = registry.build(architecture)
+
+    new_head = [] if _has_same_classes(pretrained, labels) else heads.head_of(model, architecture)
+    random_weights = model.state_dict()
+    initial_weights = pretrained.model.state_dict()
+    initial_weights |= {key: random_weights[key] for key in new_head}
+    mismatch = state_dicts.mismatched_keys(initial_weights, random_weights)
+    if mismatch:
+        raise BadInput(
+            f"The weights of {options.pretrained} no longer fit. Keys {mismatch}. "
+            "Check --model-arg and --size."
+        )
+    state_dicts.load(model, initial_weights)
+    manifest = Manifest(architecture, labels, preprocess, source)
+    return ModelInit(model, manifest, new_head=new_head, fine_tunes=True)
+
+
+def _has_same_classes(pretrained: Pretrained, labels: Labels) -> bool:
+    if pretrained.labels is None:
+        return False
+    if labels.synsets and pretrained.labels.synsets == labels.synsets:
+        return True
+    return pretrained.labels.names == labels.names
+
+
+def _load_from_bundle(bundle: Bundle, path: Path) -> Pretrained:
+    """`path` is the bundle's folder, or a checkpoint in it."""
+    architecture = bundle.manifest.architecture
+    registry.outline(architecture)  # refuses a model that cannot be trained
+    if path.is_dir():
+        model = weights.restore(bundle)
+    else:
+        model = checkpoint.load_checkpoint(path, architecture.name, architecture.args).model
+    return Pretrained(model, architecture, bundle.manifest.preprocess, bundle.manifest.labels)
+
+
+def _load_from_file(path: Path, options: TrainOptions) -> Pretrained:
+    pretrained = checkpoint.load_checkpoint(path, options.arch, options.model_args)
+    assumed = [f"--{name}" for name in ("mean", "std") if name not in options.preprocess.given()]
+    if assumed:
+        events.note(
+            "A checkpoint does not record its preprocessing. Assuming the architecture's usual "
+            f"{' and '.join(assumed)}."
+        )
+    return pretrained._replace(preprocess=defaults.without_center_crop(pretrained.preprocess))
+
+
+def _load_from_hub(source: str, path: Path, options: TrainOptions) -> Pretrained:
+    names_hub = source.partition("/")[0] in registry.HUBS
+    looks_like_path = len(path.parts) != 1 or path.suffix in _CHECKPOINT_SUFFIXES
+    if looks_like_path and not names_hub:
         cause = "is not a bundle" if path.is_dir() else "does not exist"
         raise BadInput(
             f"'{source}' {cause}. --pretrained takes timm/NAME, torchvision/NAME, a bundle or a file."
         )
-    else:
-        origin = registry.pretrained(source)
-        origin, name = (
-            origin._replace(preprocess=defaults.whole_frame(origin.preprocess)),
-            origin.architecture.name,
-        )
-    implied = origin.architecture.name
-    if options.arch and _bare(options.arch) != _bare(implied):
+    pretrained = registry.pretrained(source)
+    _require_matching_arch(source, pretrained, options)
+    return pretrained._replace(preprocess=defaults.without_center_crop(pretrained.preprocess))
+
+
+def _require_matching_arch(source: str, pretrained: Pretrained, options: TrainOptions) -> None:
+    implied = pretrained.architecture.name
+    if options.arch and _base_name(options.arch) != _base_name(implied):
         raise BadInput(f"--pretrained {source} is a {implied}, not a {options.arch}. Leave out --arch.")
-    return origin, name
 
 
-def _from_bundle(path: Path, bundle: Bundle) -> Pretrained:
-    manifest = bundle.manifest
-    registry.outline(manifest.architecture)  # which refuses a model that cannot be trained
-    if path.is_dir():
-        model = weights.restore(bundle)
-    else:
-        model = checkpoint.load_checkpoint(path, manifest.architecture.name, manifest.architecture.args).model
-    return Pretrained(model, manifest.architecture, manifest.preprocess, manifest.labels)
-
-
-def _bare(name: str) -> str:
+def _base_name(name: str) -> str:
+    """Return "resnet18" for "timm/resnet18.a1_in1k"."""
     return name.rpartition("/")[2].partition(".")[0]

@@ -1,126 +1,194 @@
-"""What a run says of itself."""
+"""What a run prints: its settings, its progress with the time left, and why it ended."""
 
+import time
 from pathlib import Path
 
 from pipeline import events, formatting
-from pipeline.bundle.manifest import Manifest
-from pipeline.bundle.splits import TrainingSplits
+from pipeline.data.labels import Labels
 from pipeline.system.distributed.process_group import ProcessGroup
-from pipeline.training.checkpoints import Checkpoint
-from pipeline.training.history import TrainState
+from pipeline.training.history import Epoch, TrainState
 from pipeline.training.loop import Trainer
 from pipeline.training.settings import ALL, TrainSettings
+from stages.train.training_setup import TrainingSetup
 
-_SHOWN_LABELS = 12
+_MAX_LABELS_SHOWN = 12
 
 
-def introduce(
-    path: Path,
-    manifest: Manifest,
-    settings: TrainSettings,
-    images: TrainingSplits,
-    feed: str,
-    team: ProcessGroup,
-    resumed: Checkpoint | None,
-) -> None:
-    if resumed and resumed.position.is_finished(settings):
-        more = "--patience 0" if resumed.position.epochs_done < settings.epochs else "a higher --epochs"
-        events.note(f"The run in {path} has finished. To go on, add {more}.")
+def report_start(path: Path, setup: TrainingSetup, group: ProcessGroup) -> None:
+    settings = setup.settings
+    manifest = setup.manifest
+    resumed = setup.init.checkpoint
+    if resumed and resumed.state.is_finished(settings):
+        flag = "--patience 0" if resumed.state.epochs_done < settings.epochs else "a higher --epochs"
+        events.note(f"The run in {path} has finished. To train further, add {flag}.")
         return
-    labels, model = manifest.labels, manifest.architecture.name
-    if resumed:
-        what = f"Resuming {model} {place(resumed.position)},"
-    else:
-        what = f"Fine-tuning {manifest.source}" if manifest.source else f"Training {model} from scratch"
-    where = team.device.type + (f" with {team.dist.world_size} ranks" if not team.is_alone else "")
-    classes = f"of {len(labels.names):,} classes" if labels else "with no labels"
-    events.note(
-        f"{what} on {where}, into {path}: {len(images.training):,} images {classes}, and "
-        f"{len(images.validation):,} more to pick the best epoch."
-    )
-    if labels:
-        short = [name.partition(",")[0] if labels.synsets else name for name in labels.names[:_SHOWN_LABELS]]
-        events.note(f"Classes: {', '.join(short)}{', ...' if len(labels.names) > _SHOWN_LABELS else '.'}")
-    events.note(f"Images are prepared with {' '.join(manifest.preprocess.flags().values())}.")
-    settling = f" (settling for the last {settings.settle_epochs})" if settings.settle_epochs else ""
-    accumulated = f" x {settings.accumulate}" if settings.accumulate > 1 else ""
-    events.note(
-        f"{'Up to ' if settings.patience else ''}{settings.epochs} epochs of {settings.optimizer} in "
-        f"{settings.precision}, batch {settings.batch_size}{accumulated}, {settings.schedule} schedule up to "
-        f"{settings.lr:g}. Augmentation: {', '.join(settings.augment) or 'none'}{settling}. Feed: {feed}."
-    )
-    if settings.warmup_epochs >= settings.epochs:
-        events.warn(f"The warm-up of {settings.warmup_epochs:g} epochs fills the run. Lower --warmup-epochs.")
-    elif (
-        settings.schedule == "step"
-        and min(settings.step_at or [settings.step_every or 0]) >= settings.epochs > 1
-    ):
-        events.warn("The run ends before the rate first falls. See --step-at and --step-every.")
+    events.note(_describe_run(path, setup, group))
+    if manifest.labels:
+        events.note(_describe_classes(manifest.labels))
+    events.note(f"Preprocessing: {' '.join(manifest.preprocess.flags().values())}.")
+    events.note(_describe_settings(settings, setup.feed))
+    _warn_of_schedule(settings)
     if settings.balance:
-        events.note("Every class is drawn equally often. --no-balance keeps their proportions instead.")
-    if settings.freeze_bn and settings.freeze != ALL:
-        events.note("Batch norms keep their statistics. --no-freeze-bn lets them follow the data instead.")
-    if settings.freeze:
-        frozen = "All but the head is" if settings.freeze == ALL else f"Blocks 1 to {settings.freeze} are"
-        say = events.note if manifest.source else events.warn
-        say(f"{frozen} frozen{'' if manifest.source else ', with random weights. Add --pretrained'}.")
+        events.note("Every class is sampled equally often. --no-balance keeps their proportions instead.")
+    _report_freezing(settings, is_pretrained=bool(manifest.source))
 
 
-def place(position: TrainState) -> str:
-    if position.tally.steps:
-        return f"after step {position.tally.steps:,} of epoch {position.epochs_done + 1}"
-    return f"after epoch {position.epochs_done}"
+class EpochReporter:
+    """Reports steps and epochs, with the time left in the whole run."""
+
+    def __init__(self, trainer: Trainer, settings: TrainSettings, log_every: int | None) -> None:
+        self._trainer = trainer
+        self._settings = settings
+        self._log_every = log_every
+        self._first_report: tuple[float, float] | None = None
+        """Its time, and the epochs done by then. Timing starts there, as a first step can be very slow."""
+
+    def report_step(self) -> None:
+        """Report the means over the epoch so far."""
+        state = self._trainer.state
+        running = state.running
+        figures = [f"loss {running.loss / running.images:.3f}"]
+        if self._trainer.task.reports_top1:
+            figures.append(f"top-1 {running.top1 / running.images:.1%}")
+        if self._trainer.task.reports_top5:
+            figures.append(f"top-5 {running.top5 / running.images:.1%}")
+        figures.append(f"{running.images / running.seconds:,.0f} images/s")
+        figures.append(f"data {running.data_ms:,.1f} ms  step {running.step_ms:,.1f} ms")
+        event = events.Progress(
+            f"Epoch {state.current_epoch} of {self._settings.epochs}",
+            done=running.steps,
+            total=self._trainer.steps_per_epoch,
+            figures="  ".join(figures),
+            logged=running.steps % self._log_every == 0 if self._log_every else None,
+            seconds_left=self._seconds_left(),
+        )
+        events.emit(event)
+
+    def report_epoch(self) -> None:
+        state = self._trainer.state
+        epoch = state.history[-1]
+        width = len(str(self._settings.epochs))
+        columns = [
+            f"Epoch {epoch.epoch:>{width}}",
+            f"loss {epoch.train_loss:.3f}",
+            f"val loss {epoch.val_loss:.3f}",
+        ]
+        if epoch.val_top1 is not None:
+            columns.append(f"top-1 {epoch.val_top1:6.2%}")
+        if epoch.val_top5 is not None:
+            columns.append(f"top-5 {epoch.val_top5:6.2%}")
+        if any(map(_balanced_top1_differs, state.history)):
+            columns.append(f"balanced {epoch.val_balanced_top1:6.2%}")
+        columns.append(f"{epoch.images_per_s:,.0f} images/s")
+        columns.append(f"(data {epoch.data_ms / epoch.step_ms:.0%})")
+        seconds_left = self._seconds_left()
+        if seconds_left is not None and not state.is_finished(self._settings):
+            qualifier = "up to " if self._settings.patience else ""  # early stopping may end it sooner
+            columns.append(f"{qualifier}{formatting.duration(seconds_left)} left")
+        events.note("  ".join(columns))
+
+    def _seconds_left(self) -> float | None:
+        """Extrapolate from the wall clock, which includes validation and saving once an epoch has ended."""
+        state = self._trainer.state
+        now = time.monotonic()
+        epochs_done = state.epochs_done + state.running.steps / self._trainer.steps_per_epoch
+        if self._first_report is None:
+            self._first_report = (now, epochs_done)
+        started_at, epochs_at_start = self._first_report
+        if epochs_done == epochs_at_start:
+            return None
+        seconds_per_epoch = (now - started_at) / (epochs_done - epochs_at_start)
+        return seconds_per_epoch * (self._settings.epochs - epochs_done)
 
 
-def report_step(trainer: Trainer, settings: TrainSettings, log_every: int | None) -> None:
-    """Means over the epoch so far."""
-    tally = trainer.position.tally
-    classes = trainer.objective.classes
-    top1 = f"top-1 {tally.top1 / tally.images:.1%}  " if classes else ""
-    top5 = f"top-5 {tally.top5 / tally.images:.1%}  " if classes > 5 else ""
-    figures = (
-        f"loss {tally.loss / tally.images:.3f}  {top1}{top5}"
-        f"{tally.images / tally.seconds:,.0f} images/s  "
-        f"data {tally.data_ms:,.1f} ms  step {tally.step_ms:,.1f} ms"
-    )
-    activity = f"Epoch {trainer.position.epochs_done + 1} of {settings.epochs}"
-    logged = tally.steps % log_every == 0 if log_every else None
-    events.emit(
-        events.Progress(activity, tally.steps, trainer.steps_per_epoch, figures=figures, logged=logged)
-    )
-
-
-def report_epoch(position: TrainState, settings: TrainSettings) -> None:
-    epoch = position.history[-1]
-    is_even = all(
-        abs((each.val_balanced_top1 or 0) - (each.val_top1 or 0)) < 1e-9 for each in position.history
-    )
-    columns = (
-        f"Epoch {epoch.epoch:>{len(str(settings.epochs))}}",
-        f"loss {epoch.train_loss:.3f}",
-        f"val loss {epoch.val_loss:.3f}",
-        "" if epoch.val_top1 is None else f"top-1 {epoch.val_top1:6.2%}",
-        "" if epoch.val_top5 is None else f"top-5 {epoch.val_top5:6.2%}",
-        "" if is_even else f"balanced {epoch.val_balanced_top1:6.2%}",
-        f"{epoch.images_per_s:,.0f} images/s",
-        f"(data {epoch.data_ms / epoch.step_ms:.0%})",
-    )
-    events.note("  ".join(filter(None, columns)))
-
-
-def conclude(position: TrainState, settings: TrainSettings) -> None:
-    if position.epochs_done < settings.epochs:
+def report_early_stop(state: TrainState, settings: TrainSettings) -> None:
+    if state.epochs_done < settings.epochs:
         events.note(
-            f"Stopped early after epoch {position.epochs_done}: the last {settings.patience} gained nothing. "
-            "--patience 0 runs every epoch."
+            f"Stopped early after epoch {state.epochs_done}: validation did not improve in the last "
+            f"{settings.patience}. --patience 0 runs every epoch."
         )
 
 
-def divergence(position: TrainState, settings: TrainSettings, saved_in: Path | None) -> str:
-    lower = f"--lr {settings.lr / 10:g}" + (" --precision fp32" if settings.precision == "fp16" else "")
+def describe_position(state: TrainState) -> str:
+    if state.running.steps:
+        return f"after step {state.running.steps:,} of epoch {state.current_epoch}"
+    return f"after epoch {state.epochs_done}"
+
+
+def describe_divergence(state: TrainState, settings: TrainSettings, saved_in: Path | None) -> str:
+    safer_flags = f"--lr {settings.lr / 10:g}"
+    if settings.precision == "fp16":
+        safer_flags += " --precision fp32"
     if saved_in:
-        command = f"pipe train {formatting.command(saved_in)} --resume {lower}"
+        command = f"pipe train {formatting.command(saved_in)} --resume {safer_flags}"
         advice = f"The last good checkpoint is kept: try `{command}`."
     else:
-        advice = f"Nothing was saved. Try {lower} or lower, and check --mean and --std."
-    return f"The loss stopped being finite in epoch {position.epochs_done + 1}. {advice}"
+        advice = f"Nothing was saved. Try {safer_flags} or lower, and check --mean and --std."
+    return f"Training diverged: the loss became NaN or infinite in epoch {state.current_epoch}. {advice}"
+
+
+def _describe_run(path: Path, setup: TrainingSetup, group: ProcessGroup) -> str:
+    manifest = setup.manifest
+    if setup.init.checkpoint:
+        action = f"Resuming {manifest.architecture.name} {describe_position(setup.init.checkpoint.state)},"
+    elif manifest.source:
+        action = f"Fine-tuning {manifest.source}"
+    else:
+        action = f"Training {manifest.architecture.name} from scratch"
+    device = group.device.type
+    if group.is_distributed:
+        device += f" with {group.dist.world_size} ranks"
+    classes = f"of {len(manifest.labels.names):,} classes" if manifest.labels else "with no labels"
+    return (
+        f"{action} on {device}, into {path}: {len(setup.splits.training):,} training images {classes}, and "
+        f"{len(setup.splits.validation):,} validation images."
+    )
+
+
+def _describe_classes(labels: Labels) -> str:
+    names = list(labels.names[:_MAX_LABELS_SHOWN])
+    if labels.synsets:  # ImageNet's names are lists of synonyms
+        names = [name.partition(",")[0] for name in names]
+    ending = ", ..." if len(labels.names) > _MAX_LABELS_SHOWN else "."
+    return f"Classes: {', '.join(names)}{ending}"
+
+
+def _describe_settings(settings: TrainSettings, feed: str) -> str:
+    epochs = f"Up to {settings.epochs}" if settings.patience else str(settings.epochs)
+    batch = str(settings.batch_size)
+    if settings.accumulate > 1:
+        batch += f" x {settings.accumulate}"
+    augment = ", ".join(settings.augment) or "none"
+    if settings.settle_epochs:
+        augment += f" (no pad-crop or cutout in the last {settings.settle_epochs} of the epochs)"
+    return (
+        f"{epochs} epochs of {settings.optimizer} in {settings.precision}, batch {batch}, "
+        f"{settings.schedule} schedule with a peak learning rate of {settings.lr:g}. "
+        f"Augmentation: {augment}. Feed: {feed}."
+    )
+
+
+def _warn_of_schedule(settings: TrainSettings) -> None:
+    first_decay = min(settings.step_at or [settings.step_every or 0])
+    if settings.warmup_epochs >= settings.epochs:
+        events.warn(
+            f"The warm-up of {settings.warmup_epochs:g} epochs takes the whole run. Lower --warmup-epochs."
+        )
+    elif settings.schedule == "step" and 1 < settings.epochs <= first_decay:
+        events.warn("The run ends before the learning rate first decays. See --step-at and --step-every.")
+
+
+def _report_freezing(settings: TrainSettings, *, is_pretrained: bool) -> None:
+    if settings.freeze_bn and settings.freeze != ALL:
+        events.note("Batch-norm statistics are frozen. --no-freeze-bn updates them from the data instead.")
+    if not settings.freeze:
+        return
+    layers = "All layers but the head" if settings.freeze == ALL else f"Blocks 1 to {settings.freeze}"
+    if is_pretrained:
+        events.note(f"{layers} are frozen.")
+    else:
+        events.warn(f"{layers} are frozen, with random weights. Add --pretrained.")
+
+
+def _balanced_top1_differs(epoch: Epoch) -> bool:
+    return abs((epoch.val_balanced_top1 or 0) - (epoch.val_top1 or 0)) >= 1e-9

@@ -1,7 +1,6 @@
-"""`--resume`: which run is meant, and its options, held against those given now."""
+"""`--resume`: finds the run to continue, and merges its stored options with the new ones."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -23,145 +22,205 @@ _MAY_CHANGE = ("epochs", "patience", "lr", "precision", "deterministic")
 
 
 def resolve(options: TrainOptions) -> TrainOptions:
-    """The options of the run to continue, which `resume_from` then names; or else those of a new run."""
+    """Return the options of the run to continue, with `resume_from` set, or else those of a new run."""
     if not options.resume:
-        earlier = _same_request(options)
-        return _options_of(earlier, replace(options, resume=True)) if earlier else options
-    path = _meant(options)
+        interrupted = _run_of_same_command(options)
+        if interrupted is None:
+            return options
+        return _resumed_options(interrupted, replace(options, resume=True))
+
+    path = _path_to_resume(options)
     if path and path.is_file():
-        if not options.destination.overwrite and (begun := _continuation_of(path, options)):
-            return _options_of(begun, replace(options, resume_from=None))
-        if options.data is None:
-            raise BadInput(f"{path} does not say what it was trained on. Add --data.")
-        return options
+        return _resolve_foreign_checkpoint(path, options)
     if path and workspace.is_bundle(path):
-        return _options_of(Bundle(path), options)
+        return _resumed_options(Bundle(path), options)
     where = f"in {path}" if path else f"under {workspace.ARTIFACTS}/"
-    if options.resume_from or not (
-        options.data or options.arch not in (None, AUTOENCODER) or options.pretrained or options.chosen
-    ):
+    if options.resume_from or not _describes_new_run(options):
         raise BadInput(f"There is no run to resume {where}. Name its bundle, or start one without --resume.")
     events.warn(f"There is no run to resume {where}, so a new one starts.")
     return replace(options, resume=False)
 
 
-def _same_request(options: TrainOptions) -> Bundle | None:
-    """The run that this very command left in --out when it was killed."""
-    out, overwrite = options.destination.out, options.destination.overwrite
-    with suppress(BadInput):
-        training = Bundle(out).manifest.training if out and not overwrite else None
-        if out and training and training["request"] == options.request:
-            return Bundle(out) if options.keeps_finished or not training["finished"] else None
-    return None
+def _describes_new_run(options: TrainOptions) -> bool:
+    names_arch = options.arch not in (None, AUTOENCODER)  # `pipe pretrain` always sets that one
+    return bool(options.data or names_arch or options.pretrained or options.chosen)
 
 
-def _meant(options: TrainOptions) -> Path | None:
-    if named := options.resume_from:
-        holder = workspace.holder_of(workspace.locate(named))
-        if holder and named.is_file() and named.name != Path(LAST).name:
-            raise BadInput(f"A run goes on from its last checkpoint. Use --pretrained {named} instead.")
-        return holder or named
-    if out := options.destination.out:
+def _run_of_same_command(options: TrainOptions) -> Bundle | None:
+    """Return the run that this same command left in --out when it was killed."""
+    out = options.destination.out
+    if not out or options.destination.overwrite:
+        return None
+    try:
+        bundle = Bundle(out)
+    except BadInput:
+        return None
+    training = bundle.manifest.training
+    if not training or training["request"] != options.request:
+        return None
+    return bundle if options.keeps_finished or not training["finished"] else None
+
+
+def _path_to_resume(options: TrainOptions) -> Path | None:
+    """Return the bundle or checkpoint that was named, or else --out, or else the newest matching run."""
+    named = options.resume_from
+    if named:
+        bundle_path = workspace.holder_of(workspace.locate(named))
+        if bundle_path and named.is_file() and named.name != Path(LAST).name:
+            raise BadInput(f"A run resumes only from its last checkpoint. Use --pretrained {named} instead.")
+        return bundle_path or named
+    out = options.destination.out
+    if out:
         return None if out.is_file() else out
-    sources = options.data, str(Path(options.data or "").resolve())
-
-    def suits(bundle: Bundle) -> bool:
-        is_named = options.arch or options.pretrained
-        is_same_kind = not is_named or bundle.manifest.architecture.is_autoencoder == (
-            options.arch == AUTOENCODER
-        )
-        return is_same_kind and (options.data is None or bundle.manifest.data in sources)
-
-    newest = _newest_run(suits)
+    newest = _newest_run(lambda bundle: _matches(bundle, options))
     return newest.path if newest else None
 
 
-def _continuation_of(foreign: Path, options: TrainOptions) -> Bundle | None:
-    """The run that the same command began, so that repeating it does not start over."""
-
-    def suits(bundle: Bundle) -> bool:
-        training = bundle.manifest.training
-        continues = training is not None and not training["settings"]["pretrained"]
-        return continues and bundle.manifest.source == str(foreign.resolve())
-
-    if out := options.destination.out:
-        return Bundle(out) if workspace.is_bundle(out) and suits(Bundle(out)) else None
-    return _newest_run(suits)
+def _matches(bundle: Bundle, options: TrainOptions) -> bool:
+    """Whether the run is on the same data, and is pretraining or not as the options are."""
+    names_model = options.arch or options.pretrained
+    if names_model and bundle.manifest.architecture.is_autoencoder != (options.arch == AUTOENCODER):
+        return False
+    return options.data is None or bundle.manifest.data in (options.data, str(Path(options.data).resolve()))
 
 
-def _newest_run(suits: Callable[[Bundle], bool]) -> Bundle | None:
-    """Within a SLURM job, only the job's own runs count."""
+def _resolve_foreign_checkpoint(path: Path, options: TrainOptions) -> TrainOptions:
+    """Resume a checkpoint of the ImageNet example. A repeated command continues the bundle it made."""
+    continuation = None if options.destination.overwrite else _continuation_of(path, options)
+    if continuation:
+        return _resumed_options(continuation, replace(options, resume_from=None))
+    if options.data is None:
+        raise BadInput(f"{path} does not say what it was trained on. Add --data.")
+    return options
+
+
+def _continuation_of(checkpoint: Path, options: TrainOptions) -> Bundle | None:
+    def continues_it(bundle: Bundle) -> bool:
+        return _continues_foreign_checkpoint(bundle) and bundle.manifest.source == str(checkpoint.resolve())
+
+    out = options.destination.out
+    if not out:
+        return _newest_run(continues_it)
+    if workspace.is_bundle(out) and continues_it(Bundle(out)):
+        return Bundle(out)
+    return None
+
+
+def _continues_foreign_checkpoint(bundle: Bundle) -> bool:
+    training = bundle.manifest.training
+    return training is not None and bool(bundle.manifest.source) and not training["settings"]["pretrained"]
+
+
+def _newest_run(is_wanted: Callable[[Bundle], bool]) -> Bundle | None:
+    """Return the newest wanted run. Within a SLURM job, only the job's own runs count."""
     job = slurm_name()
 
     def is_candidate(bundle: Bundle) -> bool:
-        is_ours = job is None or f"{bundle.path.name}-".startswith(f"{job}-")
-        return is_ours and bundle.manifest.training is not None and suits(bundle)
+        name = bundle.path.name
+        is_of_this_job = job is None or name == job or name.startswith(f"{job}-")
+        return is_of_this_job and bundle.manifest.training is not None and is_wanted(bundle)
 
     return workspace.newest_bundle(is_candidate, with_weights=False)
 
 
-def _options_of(bundle: Bundle, given: TrainOptions) -> TrainOptions:
-    training, path, out = bundle.manifest.training, bundle.path, given.destination.out
-    has_checkpoint = any((path / name).is_file() for name in (LAST, BEST))
-    began_elsewhere = training and bundle.manifest.source and not training["settings"]["pretrained"]
-    if not training or (not has_checkpoint and (WEIGHTS in bundle.manifest.files or began_elsewhere)):
-        raise BadInput(f"{path} has no checkpoint to resume. To train on from it, use --pretrained {path}.")
+def _resumed_options(bundle: Bundle, options: TrainOptions) -> TrainOptions:
+    """Return the run's stored options, with the changes in `options` that a resumed run allows."""
+    path = bundle.path
+    training = bundle.manifest.training
+    has_checkpoint = (path / LAST).is_file() or (path / BEST).is_file()
+    # A run that was killed during its first save has neither a checkpoint nor weights, and starts again.
+    can_restart = WEIGHTS not in bundle.manifest.files and not _continues_foreign_checkpoint(bundle)
+    if not training or not (has_checkpoint or can_restart):
+        raise BadInput(f"{path} has no checkpoint to resume. To fine-tune it, use --pretrained {path}.")
+    out = options.destination.out
     if out and out.resolve() != path.resolve():
-        raise BadInput(f"A run goes on in its own bundle, {path}. Leave out --out, or copy the bundle first.")
-    used = training["settings"]
-    settings, first_given = TrainSettings.among(used), TrainSettings.among(training["given"])
-    changed = {name: value for name, value in given.chosen.items() if value != settings[name]}
-    for name in [name for name, value in changed.items() if value == first_given.get(name)]:
-        # The first command, repeated, must not undo what a later one changed.
-        if not (given.resume_from and name in _MAY_CHANGE):
-            events.note(f"Keeping {flag_of(name)} {_spell(settings[name])}, which the run has since taken.")
-            del changed[name]
-    _refuse_changes(bundle, given, {name: settings[name] for name in changed.keys() - _MAY_CHANGE})
-    for name, value in changed.items():
+        raise BadInput(f"A run resumes in its own bundle, {path}. Leave out --out, or copy the bundle first.")
+
+    stored = training["settings"]
+    settings = TrainSettings.among(stored)
+    changes = _changed_settings(options, settings, TrainSettings.among(training["given"]))
+    forbidden = {name: settings[name] for name in changes if name not in _MAY_CHANGE}
+    _reject_changes(bundle, forbidden | _changed_inputs(bundle, options))
+    for name, value in changes.items():
         events.note(f"{flag_of(name)} changes from {settings[name]} to {value} for the rest of the run.")
-    same_ranks = given.nproc in (None, used["nproc"])
-    threads = used["threads"] if same_ranks and used["threads"] <= environment.usable_cpus() else None
+
+    has_same_ranks = options.nproc in (None, stored["nproc"])
+    keeps_threads = has_same_ranks and stored["threads"] <= environment.usable_cpus()
+    stored_threads = stored["threads"] if keeps_threads else None
     return replace(
-        given,
-        **{name: used[name] for name in ("arch", "pretrained", "limit")},
-        data=given.data or bundle.manifest.data,
-        model_args=used["model_arg"],
-        chosen=settings | changed,
-        skip_bad=given.skip_bad or bool(used.get("skip_bad")),
-        feed=given.feed or used["feed"],
-        device=given.device or used["device"],
-        threads=given.threads or threads,
-        compile=used["compile"] if given.compile is None else given.compile,
-        nproc=given.nproc or used["nproc"],
-        # With no checkpoint, it was killed in its very first save, and starts again.
+        options,
+        arch=stored["arch"],
+        pretrained=stored["pretrained"],
+        limit=stored["limit"],
+        data=options.data or bundle.manifest.data,
+        model_args=stored["model_arg"],
+        chosen=settings | changes,
+        skip_bad=options.skip_bad or bool(stored.get("skip_bad")),
+        feed=options.feed or stored["feed"],
+        device=options.device or stored["device"],
+        threads=options.threads or stored_threads,
+        compile=stored["compile"] if options.compile is None else options.compile,
+        nproc=options.nproc or stored["nproc"],
         resume_from=path if has_checkpoint else None,
         preprocess=PreprocessChanges(**asdict(bundle.preprocess)),
         destination=Destination(path, overwrite=True),
     )
 
 
-def _refuse_changes(bundle: Bundle, given: TrainOptions, changed: dict[str, Any]) -> None:
-    """`changed` has the stored value of each setting that now differs."""
+def _changed_settings(
+    options: TrainOptions, current: dict[str, Any], of_first_command: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the settings in `options` that differ from the run's current ones."""
+    changes = {}
+    for name, value in options.chosen.items():
+        if value == current[name]:
+            continue
+        # Repeating the first command, as a requeued job does, must not undo what a later one changed.
+        is_deliberate = options.resume_from is not None and name in _MAY_CHANGE
+        if value == of_first_command.get(name) and not is_deliberate:
+            events.note(f"Keeping {flag_of(name)} {_format(current[name])}, the run's current value.")
+        else:
+            changes[name] = value
+    return changes
+
+
+def _changed_inputs(bundle: Bundle, options: TrainOptions) -> dict[str, Any]:
+    """Return the stored value of each flag for the model, --limit or the preprocessing that now differs."""
     manifest = bundle.manifest
     assert manifest.training is not None
-    used, name = manifest.training["settings"], manifest.architecture.name
-    first = manifest.training["given"]
-    pretrained = given.pretrained and {given.pretrained, str(Path(given.pretrained).resolve())}
-    differs = {
-        "arch": given.arch and given.arch not in (name, name.partition("/")[2], first["arch"]),
-        "pretrained": pretrained and pretrained.isdisjoint((used["pretrained"], first["pretrained"])),
-        "model_arg": given.model_args and given.model_args != used["model_arg"],
-        "limit": given.limit not in (None, used["limit"]),
-    }
-    changed |= {key: used[key] for key in differs if differs[key]}
-    stored = asdict(manifest.preprocess)
-    changed |= {key: stored[key] for key, value in given.preprocess.given().items() if value != stored[key]}
-    for key, value in sorted(changed.items()):
+    stored = manifest.training["settings"]
+    of_first_command = manifest.training["given"]
+    changed = {}
+
+    name = manifest.architecture.name
+    if options.arch and options.arch not in (name, name.partition("/")[2], of_first_command["arch"]):
+        changed["arch"] = stored["arch"]
+    if options.pretrained:
+        spellings = {options.pretrained, str(Path(options.pretrained).resolve())}
+        if spellings.isdisjoint((stored["pretrained"], of_first_command["pretrained"])):
+            changed["pretrained"] = stored["pretrained"]
+    if options.model_args and options.model_args != stored["model_arg"]:
+        changed["model_arg"] = stored["model_arg"]
+    if options.limit not in (None, stored["limit"]):
+        changed["limit"] = stored["limit"]
+    stored_preprocess = asdict(manifest.preprocess)
+    for key, value in options.preprocess.given().items():
+        if value != stored_preprocess[key]:
+            changed[key] = stored_preprocess[key]
+    return changed
+
+
+def _reject_changes(bundle: Bundle, stored_values: dict[str, Any]) -> None:
+    if stored_values:
+        name = min(stored_values)
         raise BadInput(
-            f"{flag_of(key)} cannot change in a resumed run, and {bundle.path} has {_spell(value)}. Leave it "
-            f"out, or start a new run with --pretrained {bundle.path}."
+            f"{flag_of(name)} cannot change in a resumed run, and {bundle.path} has "
+            f"{_format(stored_values[name])}. Leave it out, or start a new run with "
+            f"--pretrained {bundle.path}."
         )
 
 
-def _spell(value: Any) -> str:
-    return (",".join(map(str, value)) if isinstance(value, tuple) else str(value)) if value else "none"
+def _format(value: Any) -> str:
+    if not value:
+        return "none"
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -1,135 +1,113 @@
-"""One rank's part in a run, from the data to the last epoch."""
+"""What each rank runs in `pipe train`, from the data to the last epoch."""
 
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from pipeline import events, formatting
 from pipeline.bundle import workspace
-from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.splits import TrainingSplits
 from pipeline.data.dataset import DatasetSplits
 from pipeline.errors import CheckFailed, Stopped
-from pipeline.models.zoo.patchvae import PatchVae
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import interrupts, linear_probe, runtime
-from pipeline.training.loop import Diverged, Labelled, StepOptions, Trainer
-from pipeline.training.settings import TrainSettings
-from stages.train import plan, progress
+from pipeline.training.loop import Diverged, Labelled, Trainer
+from stages.train import progress, training_setup
 from stages.train.checkpoint_writer import CheckpointWriter
 from stages.train.options import TrainOptions, slurm_name
+from stages.train.training_setup import TrainingSetup
 
-_SECONDS_BETWEEN_SAVES = 600  # within an epoch: the most that a kill can cost
+_SECONDS_BETWEEN_SAVES = 600  # within an epoch, so this is the most work that a kill can lose
 
 
-def run(options: TrainOptions, data: DatasetSplits, team: ProcessGroup) -> Path:
-    given = options.chosen | {"arch": options.arch, "pretrained": options.pretrained}
-    asked = {"given": given, "request": options.request}
-    made = plan.make(options, data, team)
-    options, begun, manifest, images, settings = (
-        made.options,
-        made.begun,
-        made.manifest,
-        made.images,
-        made.settings,
-    )
-    used = _used(options, manifest, team) | asdict(settings) | {"feed": made.feed, "threads": made.threads}
-
+def run(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> Path:
+    """Train, and return the bundle's path. Raises Stopped after a signal, and CheckFailed on divergence."""
+    setup = training_setup.prepare(options, data, group)
+    settings = setup.settings
     with ExitStack() as stack:
-        path = team.run_on_rank0(lambda: _claim(options, manifest, stack))
-        keeper = stack.enter_context(
-            closing(CheckpointWriter(path, manifest, images, used, asked, team, begun))
-        )
-        team.run_on_rank0(lambda: _warn_of_overlap(images))
-        progress.introduce(path, manifest, settings, images, made.feed, team, begun.checkpoint)
-        stack.enter_context(runtime.prepared(made.threads, deterministic=settings.deterministic))
-        training, validation = made.open_feeds(team)
-        team.all_gather(None)  # ranks may finish decoding far apart, and NCCL waits only ten minutes
-        trainer = Trainer(made.model, training, settings, team, StepOptions(compiled=bool(options.compile)))
-        if begun.new_head:
-            linear_probe.fit_head(made.model, begun.new_head, training, settings, team)
-        if begun.checkpoint:
-            trainer.restore(begun.checkpoint)
+        path = group.run_on_rank0(lambda: _claim_bundle_folder(setup, stack))
+        writer = stack.enter_context(closing(CheckpointWriter(path, setup, group, requested=options)))
+        group.run_on_rank0(lambda: _warn_of_leakage(setup.splits))
+        progress.report_start(path, setup, group)
+
+        stack.enter_context(runtime.prepared(setup.threads, deterministic=settings.deterministic))
+        training, validation = setup.open_feeds(group)
+        group.barrier()  # the ranks may finish decoding far apart
+        trainer = setup.create_trainer(training, group)
+        if setup.init.new_head:
+            linear_probe.fit_head(setup.model, setup.init.new_head, training, settings, group)
+        if setup.init.checkpoint:
+            trainer.restore(setup.init.checkpoint)
         if options.resumed_bundle:
-            keeper.save(trainer.checkpoint())
+            writer.save(trainer.checkpoint())  # repairs whatever a kill left half written
+
         try:
-            is_whole = _train(trainer, validation, settings, team, keeper, options.log_every)
+            was_interrupted = _train_epochs(trainer, validation, setup, writer, group)
         except Diverged:
-            saved_in = path if keeper.has_saved else None
-            raise CheckFailed(progress.divergence(trainer.position, settings, saved_in)) from None
-        if not is_whole:
+            saved_in = path if writer.has_saved else None
+            raise CheckFailed(progress.describe_divergence(trainer.state, settings, saved_in)) from None
+        if was_interrupted:
             raise Stopped(
-                f"Stopped and saved {progress.place(trainer.position)}. Continue with "
+                f"Stopped and saved {progress.describe_position(trainer.state)}. Continue with "
                 f"`pipe train {formatting.command(path)} --resume`."
             )
-    progress.conclude(trainer.position, settings)
+    progress.report_early_stop(trainer.state, settings)
     return path
 
 
-def _train(
+def _train_epochs(
     trainer: Trainer,
     validation: Labelled,
-    settings: TrainSettings,
-    team: ProcessGroup,
-    keeper: CheckpointWriter,
-    log_every: int | None,
+    setup: TrainingSetup,
+    writer: CheckpointWriter,
+    group: ProcessGroup,
 ) -> bool:
-    """Train to the end, or until a signal. Either way the run is saved."""
+    """Train to the end or until a signal, and save either way. Returns whether a signal came."""
+    log_every = setup.options.log_every
+    reporter = progress.EpochReporter(trainer, setup.settings, log_every)
     with interrupts.deferred() as stop:
-        while not trainer.position.is_finished(settings):
-            tally = trainer.position.tally
-            saved_at = tally.seconds
+        while not trainer.state.is_finished(setup.settings):
+            running = trainer.state.running
+            saved_at = running.seconds
             for must_stop in trainer.rest_of_epoch(stop, log_every):
-                progress.report_step(trainer, settings, log_every)
-                if must_stop or tally.seconds - saved_at > _SECONDS_BETWEEN_SAVES:
-                    keeper.save(trainer.checkpoint())
-                    saved_at = tally.seconds
+                reporter.report_step()
+                if must_stop or running.seconds - saved_at > _SECONDS_BETWEEN_SAVES:
+                    writer.save(trainer.checkpoint())
+                    saved_at = running.seconds
                 if must_stop:
-                    return False
-            accuracy = trainer.validate(validation, stop)
-            if accuracy is not None:
-                trainer.close_epoch(accuracy)
-            keeper.save(trainer.checkpoint())
-            if accuracy is None:
-                return False
-            if isinstance(trainer.model, PatchVae) and trainer.position.is_at_best:
-                keeper.draw(trainer.model, team.device)
-            progress.report_epoch(trainer.position, settings)
-        return not any(team.all_gather(stop.is_set()))
+                    return True
+
+            metrics = trainer.validate(validation, stop)
+            if metrics is None:  # interrupted, so a resumed run validates this epoch again
+                writer.save(trainer.checkpoint())
+                return True
+            trainer.finish_epoch(metrics)
+            writer.save(trainer.checkpoint())
+            if trainer.state.is_at_best:
+                writer.save_visualizations()
+            reporter.report_epoch()
+        return any(group.all_gather(stop.is_set()))
 
 
-def _warn_of_overlap(images: TrainingSplits) -> None:
-    trained_on = set(images.training.digests)
-    if shared := sum(digest in trained_on for digest in images.validation.digests):
+def _warn_of_leakage(splits: TrainingSplits) -> None:
+    training_digests = set(splits.training.digests)
+    leaked = sum(digest in training_digests for digest in splits.validation.digests)
+    if leaked:
         events.warn(
-            f"{shared:,} of the {len(images.validation):,} validation images are also training images, "
-            "which flatters the scores."
+            f"Data leakage: {leaked:,} of the {len(splits.validation):,} validation images are also in the "
+            "training set, so accuracy is overestimated."
         )
 
 
-def _used(options: TrainOptions, manifest: Manifest, team: ProcessGroup) -> dict[str, Any]:
-    return {
-        "data": manifest.data,
-        "arch": options.arch
-        if options.pretrained or options.module is not None
-        else manifest.architecture.name,
-        "pretrained": options.pretrained and manifest.source,
-        "model_arg": options.model_args,
-        "limit": options.limit,
-        "skip_bad": options.skip_bad or None,
-        "device": options.device,
-        "nproc": team.dist.world_size if team.dist.rendezvous_file else None,
-        "compile": bool(options.compile),
-    }
-
-
-def _claim(options: TrainOptions, manifest: Manifest, stack: ExitStack) -> Path:
-    name = slurm_name() or f"{Path(str(manifest.data)).name}-{manifest.architecture.name.rpartition('/')[2]}"
+def _claim_bundle_folder(setup: TrainingSetup, stack: ExitStack) -> Path:
+    """Choose the bundle's folder, and lock it against other runs until `stack` closes."""
+    data_name = Path(str(setup.manifest.data)).name
+    model_name = setup.manifest.architecture.name.rpartition("/")[2]
+    name = slurm_name() or f"{data_name}-{model_name}"
+    destination = setup.options.destination
     while True:
-        path = workspace.place_for(name, options.destination.out, options.destination.overwrite)
+        path = workspace.place_for(name, destination.out, destination.overwrite)
         try:
             stack.enter_context(workspace.claimed(path))
-        except workspace.Busy:  # another run took it in this very instant
+        except workspace.Busy:  # another run took it in the meantime
             continue
         return path

@@ -1,4 +1,4 @@
-"""Training a module that the caller holds. The bundle keeps it captured, and so needs none of its code."""
+"""Training the user's own nn.Module. The bundle stores its captured graph, and so needs none of its code."""
 
 import copy
 
@@ -15,16 +15,18 @@ from pipeline.models import state_dicts, weights
 from pipeline.models.capture import custom_model, probing
 
 
-def manifest_of(module: nn.Module, labels: Labels, changes: PreprocessChanges) -> Manifest:
+def create_manifest(module: nn.Module, labels: Labels, changes: PreprocessChanges) -> Manifest:
+    """Check that the module can be trained on these labels, and describe it."""
     model = copy.deepcopy(module)
     program, preprocess, classes = custom_model.from_module(model, changes)
     if classes != len(labels.names):
         raise BadInput(
-            f"The model has {classes:,} outputs, and the data {len(labels.names):,} classes. Fit its head to "
-            "them."
+            f"The model has {classes:,} outputs, and the data {len(labels.names):,} classes. Give its "
+            "head one output for each class."
         )
     images = torch.from_numpy(probing.images_for(preprocess))
-    try:  # capturing makes up for much that the loss cannot
+    # Capturing adapts models that take or return something else, but training calls the module as it is.
+    try:
         with torch.no_grad():
             gives_logits = np.allclose(model(images), program.module()(images), rtol=1e-3, atol=1e-4)
     except (RuntimeError, TypeError, ValueError):
@@ -37,7 +39,9 @@ def manifest_of(module: nn.Module, labels: Labels, changes: PreprocessChanges) -
 
 
 def serialize(module: nn.Module, manifest: Manifest, state: state_dicts.State) -> bytes:
-    state_dicts.load(model := copy.deepcopy(module), state)
-    with torch.random.fork_rng():  # or a resumed run would draw other numbers
+    """Capture the module with these weights, and return the content of the bundle's weights file."""
+    model = copy.deepcopy(module)
+    state_dicts.load(model, state)
+    with torch.random.fork_rng():  # or a resumed run would draw other random numbers
         program, _, _ = custom_model.from_module(model, PreprocessChanges(**vars(manifest.preprocess)))
     return weights.serialize(program.state, program)

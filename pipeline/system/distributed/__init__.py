@@ -1,1 +1,1 @@
-"""Runs on several processes. `dist_info` imports no torch, and `process_group` does."""
+"""Runs on several processes. Only `process_group` imports torch."""

@@ -1,4 +1,4 @@
-"""Where one process sits among those that train together."""
+"""A process's rank and the world size."""
 
 import os
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ class DistInfo:
     world_size: int = 1
     local_rank: int = 0
     local_world_size: int = 1
-    """How many share this machine."""
+    """The number of ranks on this machine."""
     rendezvous_file: str | None = None
-    """Where the ranks find each other. With none, torchrun's variables say where."""
+    """Where the ranks find each other. With None, they use torchrun's environment variables."""
 
     @property
     def is_rank0(self) -> bool:
@@ -22,24 +22,27 @@ class DistInfo:
 
     @property
     def share(self) -> slice:
-        """This rank's part of anything that the ranks divide."""
+        """The slice that selects this rank's part of a sequence."""
         return slice(self.rank, None, self.world_size)
 
 
 def from_torchrun() -> DistInfo | None:
+    """Read torchrun's environment variables. Returns None if torchrun did not start this process."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return None
-    names = {"RANK": "", "WORLD_SIZE": "", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    values = [os.environ.get(name, usual) for name, usual in names.items()]
-    if not all(map(str.isdecimal, values)) or int(values[0]) >= int(values[1]):
-        raise BadInput(f"{', '.join(names)} are not as torchrun sets them. Unset them, or use torchrun.")
-    rank, world_size, local_rank, local_world_size = map(int, values)
-    return DistInfo(rank, world_size, local_rank, local_world_size)
+    defaults = {"RANK": "", "WORLD_SIZE": "", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    values = [os.environ.get(name, default) for name, default in defaults.items()]
+    if all(value.isdecimal() for value in values):
+        rank, world_size, local_rank, local_world_size = map(int, values)
+        if rank < world_size:
+            return DistInfo(rank, world_size, local_rank, local_world_size)
+    raise BadInput(f"{', '.join(defaults)} are not as torchrun sets them. Unset them, or use torchrun.")
 
 
 def is_rank_0() -> bool:
-    """Or alone. Faulty variables are left for `from_torchrun` to report."""
+    """Whether this is rank 0 or the only process. Invalid variables are left for the command to report."""
     try:
-        return (from_torchrun() or DistInfo()).is_rank0
+        dist = from_torchrun()
     except BadInput:
         return True
+    return dist is None or dist.is_rank0

@@ -1,4 +1,4 @@
-"""The ranks that train together. A team of one needs no process group, and takes the same calls."""
+"""Collective operations between ranks. With a world size of 1 they work without torch.distributed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,56 +11,62 @@ from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from pipeline.errors import PipeError, summarize
 from pipeline.system.distributed.dist_info import DistInfo
+from pipeline.system.distributed.outcomes import run_and_share
 
 T = TypeVar("T")
 
-# The others wait while rank 0 hashes the data, which for ImageNet takes long.
-_LONGEST_WAIT = timedelta(hours=6)
+# The other ranks wait while rank 0 hashes the data, which takes long for ImageNet.
+_OBJECT_TIMEOUT = timedelta(hours=6)
 
 
 class ProcessGroup:
-    def __init__(self, dist: DistInfo, device: torch.device, messages: Any = None) -> None:
-        self.dist, self.device = dist, device
-        self._messages = messages
+    def __init__(self, dist: DistInfo, device: torch.device, object_group: Any = None) -> None:
+        """Python objects travel through `object_group`, a gloo group, and tensors through the default one."""
+        self.dist = dist
+        self.device = device
+        self._object_group = object_group
 
     @property
-    def is_alone(self) -> bool:
-        return self.dist.world_size == 1
+    def is_distributed(self) -> bool:
+        return self.dist.world_size > 1
 
-    def all_gather(self, mine: T) -> list[T]:
-        if self.is_alone:
-            return [mine]
-        everyones: list[Any] = [None] * self.dist.world_size
-        distributed.all_gather_object(everyones, mine, self._messages)
-        return everyones
+    def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
+        if not self.is_distributed:
+            return [value]
+        values: list[Any] = [None] * self.dist.world_size
+        distributed.all_gather_object(values, value, self._object_group)
+        return values
+
+    def barrier(self) -> None:
+        """Wait for every rank. This waits for hours, where NCCL gives up after ten minutes."""
+        self.all_gather(None)
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. Every rank gets its result, or its error."""
-        if self.is_alone:
+        """Run `work` on rank 0 only. Every rank gets its result, or its error."""
+        if not self.is_distributed:
             return work()
-        outcome: list[Any] = [None]
-        if self.dist.is_rank0:
-            try:
-                outcome = [work()]
-            except PipeError as error:
-                outcome = [error]
-        distributed.broadcast_object_list(outcome, 0, self._messages)
-        if isinstance(outcome[0], PipeError):
-            raise outcome[0]
-        return cast(T, outcome[0])
+        (result,) = run_and_share(lambda: work() if self.dist.is_rank0 else None, self._broadcast)
+        return cast(T, result)
 
-    def all_reduce(self, mine: Tensor) -> list[float]:
-        if not self.is_alone:
-            distributed.all_reduce(mine)
-        return mine.tolist()
+    def all_reduce(self, tensor: Tensor) -> list[float]:
+        """Sum the tensor over the ranks, in place, and return its values."""
+        if self.is_distributed:
+            distributed.all_reduce(tensor)
+        return tensor.tolist()
 
     def broadcast_buffers(self, model: nn.Module) -> None:
         """Give every rank the batch-norm statistics of rank 0, whose model is the one that is saved."""
-        if not self.is_alone:
+        if self.is_distributed:
             for buffer in model.buffers():
-                dense = buffer.contiguous()
-                distributed.broadcast(dense, 0)
-                buffer.copy_(dense)
+                contiguous = buffer.contiguous()
+                distributed.broadcast(contiguous, 0)
+                buffer.copy_(contiguous)
+
+    def _broadcast(self, value: object) -> list[Any]:
+        values = [value]
+        distributed.broadcast_object_list(values, 0, self._object_group)
+        return values
 
 
 @contextmanager
@@ -72,12 +78,12 @@ def init_distributed(dist: DistInfo, device: torch.device) -> Iterator[ProcessGr
     try:
         store = FileStore(dist.rendezvous_file, dist.world_size) if dist.rendezvous_file else None
         distributed.init_process_group(backend, store=store, rank=dist.rank, world_size=dist.world_size)
-        messages = distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+        object_group = distributed.new_group(backend="gloo", timeout=_OBJECT_TIMEOUT)
     except (RuntimeError, ValueError) as error:
         raise PipeError(
             f"The ranks could not reach each other ({summarize(error)}). Check torchrun's --rdzv-endpoint, "
             "and name the network with GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
         ) from error
-    yield ProcessGroup(dist, device, messages)
-    # Not after a failure: the others would then fail too, and their errors would bury the cause.
+    yield ProcessGroup(dist, device, object_group)
+    # Not after a failure: the others would then fail too, and their errors would hide the cause.
     distributed.destroy_process_group()

@@ -1,0 +1,136 @@
+"""Everything that is decided before the first step. `train`, `bench-train` and `profile` share it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.splits import TrainingSplits, for_training
+from pipeline.data import screening
+from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
+from pipeline.data.labels import Labels
+from pipeline.errors import BadInput
+from pipeline.images.reading import find_images, is_image_name
+from pipeline.models import blocks, heads
+from pipeline.models.zoo import registry
+from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.tasks.base import TrainingTask
+from pipeline.tasks.registry import training_task_class
+from pipeline.training.loop import Labelled, StepOptions, Trainer
+from pipeline.training.settings import ALL, TrainSettings
+from stages.train import defaults, feeding, model_init
+from stages.train.model_init import ModelInit
+from stages.train.options import TrainOptions
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    options: TrainOptions
+    """The user's options, with the default model filled in if they name none."""
+    init: ModelInit
+    task: TrainingTask
+    manifest: Manifest
+    splits: TrainingSplits
+    settings: TrainSettings
+    feed: str
+    threads: int
+
+    @property
+    def model(self) -> nn.Module:
+        return self.init.model
+
+    def open_feeds(self, group: ProcessGroup) -> tuple[Labelled, Labelled]:
+        """Return the training feed and the validation feed."""
+        return feeding.open_for_rank(
+            self.feed, self.splits, self.manifest, self.settings, group, workers=self.options.workers
+        )
+
+    def create_trainer(
+        self, training: Labelled, group: ProcessGroup, step_options: StepOptions | None = None
+    ) -> Trainer:
+        step_options = replace(step_options or StepOptions(), compiled=bool(self.options.compile))
+        return Trainer(self.model, training, self.settings, group, task=self.task, step_options=step_options)
+
+
+def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> TrainingSetup:
+    task_class = training_task_class(options.arch)
+    splits, labels = _split_data(data, options, needs_labels=task_class.needs_labels)
+
+    if not options.resume_from:
+        options = defaults.with_default_model(options, splits.training)
+    torch.manual_seed(options.chosen.get("seed", 0))
+    init = model_init.create(options, splits.training, labels, group)
+    manifest = replace(init.manifest, data=data.source)
+    registry.require_fit(init.model, manifest.architecture, manifest.preprocess)
+
+    facts = defaults.RunFacts(
+        model=init.model,
+        architecture=manifest.architecture,
+        size=manifest.preprocess.size,
+        images=splits.training,
+        mirror=data.mirror,
+        fine_tunes=init.fine_tunes,
+    )
+    overrides = {**task_class.default_settings, **init.settings, **options.chosen}
+    settings = defaults.settings(options, facts, group, overrides)
+    if settings.freeze:
+        frozen_blocks = None if settings.freeze == ALL else int(settings.freeze)
+        blocks.freeze(init.model, heads.new_layers(init.model, manifest.architecture), frozen_blocks)
+
+    return TrainingSetup(
+        options=options,
+        init=init,
+        task=task_class.for_training(manifest, label_smoothing=settings.label_smoothing),
+        manifest=manifest,
+        splits=splits,
+        settings=settings,
+        feed=feeding.choose(options.feed, splits, manifest, settings, group),
+        threads=options.threads or defaults.threads(facts, settings.batch_size, group.dist.local_world_size),
+    )
+
+
+def _split_data(
+    data: DatasetSplits, options: TrainOptions, *, needs_labels: bool
+) -> tuple[TrainingSplits, Labels | None]:
+    """Return the training and validation sets, cut to --limit, and the labels if the task has any."""
+    if needs_labels:
+        splits = for_training(data)
+        labels = data.labels(_training_classes(splits))
+    else:
+        # Class folders are split as usual, so that a later classifier's test images are held out here too.
+        splits = for_training(_with_loose_images(data, skip_bad=options.skip_bad), needs_labels=False)
+        labels = None
+    training = splits.training.sample(options.limit)
+    validation = splits.validation.sample(options.limit)
+    return TrainingSplits(training, validation, splits.carved), labels
+
+
+def _training_classes(splits: TrainingSplits) -> tuple[str, ...]:
+    """Return the classes that have training images. There must be two, and no others in validation."""
+    training = splits.training
+    validation = splits.validation
+    assert training.targets is not None
+    assert validation.targets is not None
+    untrained = np.setdiff1d(validation.targets, training.targets)
+    if len(untrained):
+        raise BadInput(
+            f"The class '{validation.classes[untrained[0]]}' has no images to train on in {training.source}. "
+            "Add some, or remove the class."
+        )
+    present = np.unique(training.targets)
+    if len(present) < 2:
+        raise BadInput(f"{training.describe()} has one class. Put its images in a folder for each class.")
+    return tuple(training.classes[index] for index in present)
+
+
+def _with_loose_images(data: DatasetSplits, *, skip_bad: bool) -> DatasetSplits:
+    """If a folder has images outside any class folder, return all its images as one unlabelled set."""
+    root = Path(data.source)
+    is_unsplit_folder = list(data.readers) == [ALL_SPLIT] and root.is_dir()
+    if not is_unsplit_folder or not any(is_image_name(path.name) for path in root.iterdir()):
+        return data
+    images = Dataset(data.source, ALL_SPLIT, find_images(root))
+    return DatasetSplits(data.source, {ALL_SPLIT: lambda: screening.readable(images) if skip_bad else images})
