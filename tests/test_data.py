@@ -11,7 +11,7 @@ from pipeline.errors import BadInput
 from tests.helpers import colour_folders, photo
 
 
-def test_digits_are_split_once_and_for_all():
+def test_digits_have_a_fixed_split():
     digits = open_data("digits")
     splits = [digits.split(name) for name in ("train", "val", "test")]
     assert list(map(len, splits)) == [1261, 181, 355]
@@ -50,7 +50,7 @@ def test_a_sample_is_seeded_and_holds_the_classes_in_proportion():
     assert whole.sample(50).images == whole.sample(50).images != whole.sample(50, seed=1).images
 
 
-def test_the_fingerprint_follows_content_and_not_place(tmp_path):
+def test_the_fingerprint_follows_content_and_not_location(tmp_path):
     def fingerprint(name):
         return open_data(str(tmp_path / name)).first_of().fingerprint
 

@@ -50,8 +50,8 @@ from tests.strategies import ENCODINGS, NAMES
 )
 def test_label_files(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
-    found = read_labels(tmp_path / name, classes=2)
-    assert found == Labels(("cat", "tench, Tinca"), ("n01440764", "n01443537") if "n014" in text else None)
+    labels = read_labels(tmp_path / name, classes=2)
+    assert labels == Labels(("cat", "tench, Tinca"), ("n01440764", "n01443537") if "n014" in text else None)
 
 
 @pytest.mark.parametrize(
@@ -75,11 +75,13 @@ def test_no_label_is_taken_for_a_title_or_a_number(tmp_path, names):
     assert read_labels(tmp_path / "a.txt", classes=2).names == names
 
 
-def test_a_number_that_only_a_space_divides_from_its_name_is_never_judged_in_silence(tmp_path, notes):
-    for count, first, said in ((12, "kind a", "as class numbers"), (2, "1 kind a", "as part of the names")):
-        (tmp_path / "a.txt").write_text("".join(f"{at + 1} kind {chr(97 + at)}\n" for at in range(count)))
+def test_a_note_says_how_a_number_before_a_space_was_read(tmp_path, notes):
+    for count, first, note in ((12, "kind a", "as class numbers"), (2, "1 kind a", "as part of the names")):
+        (tmp_path / "a.txt").write_text(
+            "".join(f"{index + 1} kind {chr(97 + index)}\n" for index in range(count))
+        )
         assert read_labels(tmp_path / "a.txt", count).names[0] == first
-        assert said in notes[-1]
+        assert note in notes[-1]
 
 
 @given(
@@ -96,9 +98,8 @@ def test_any_labels_read_back_as_they_were_written(names, form, newline, encodin
         rows = list(enumerate(names))[::-1] if form == "numbered" else [[name] for name in names]
         csv.writer(text, lineterminator=newline, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "a.json" if form in ("list", "map") else "a.csv")).write_bytes(
-            text.getvalue().encode(encoding)
-        )
+        path = Path(folder, "a.json" if form in ("list", "map") else "a.csv")
+        path.write_bytes(text.getvalue().encode(encoding))
         assert read_labels(path, len(names)).names == tuple(names)
 
 

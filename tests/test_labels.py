@@ -27,7 +27,7 @@ def test_labels_that_are_numbers_are_names():
 @pytest.mark.parametrize(
     ("name", "message"), [("crane", "numbers 1, 3"), ("Cafe owls", "Did you mean Café owl")]
 )
-def test_a_doubtful_class_is_refused(name, message):
+def test_an_ambiguous_or_unknown_class_is_refused(name, message):
     with pytest.raises(BadInput, match=message):
         BIRDS.indices_of([name])
 

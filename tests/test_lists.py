@@ -63,11 +63,12 @@ def test_a_list_names_each_files_class(tmp_path, name, text):
 def test_any_table_reads_back_as_it_was_written(names, delimiter, newline, encoding, has_heading, is_spaced):
     rows = [(f"{number}.jpg", name) for number, name in enumerate(names)]
     text = io.StringIO()
-    table = csv.writer(text, delimiter=delimiter, lineterminator=newline * (1 + is_spaced))
-    table.writerows([("file", "label")] * has_heading + rows)
+    table = csv.writer(text, delimiter=delimiter, lineterminator=newline * 2 if is_spaced else newline)
+    table.writerows([("file", "label"), *rows] if has_heading else rows)
     with tempfile.TemporaryDirectory() as folder:
         touch(Path(folder), *dict(rows))
-        (path := Path(folder, "list.csv")).write_bytes(text.getvalue().encode(encoding))
+        path = Path(folder, "list.csv")
+        path.write_bytes(text.getvalue().encode(encoding))
         assert pairs(open_data(str(path)).first_of()) == rows
 
 
@@ -125,7 +126,7 @@ def test_two_columns_that_could_be_the_images_are_refused(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("there", "absent", "present", "namesake"),
+    ("on_disk", "absent", "present", "same_name"),
     [
         ("cat/2.jpg", "cat/1.jpg", "cat/2.jpg", "dog/1.jpg"),
         ("cat/2.jpg", "cat/1.jpg", "cat/2.jpg", "backup/cat/1.jpg"),
@@ -137,14 +138,16 @@ def test_two_columns_that_could_be_the_images_are_refused(tmp_path, text):
         ("val/cat/2.jpg", "cat/1.jpg", "cat/2.jpg", "train/cat/1.jpg"),
     ],
 )
-def test_no_namesake_stands_in_for_a_missing_image(tmp_path, there, absent, present, namesake):
-    touch(tmp_path, there, namesake)
+def test_a_missing_image_is_not_replaced_by_another_of_its_name(
+    tmp_path, on_disk, absent, present, same_name
+):
+    touch(tmp_path, on_disk, same_name)
     (tmp_path / "val.csv").write_text(f"{present},cat\n{absent},cat")
-    found, missing = open_data(str(tmp_path / "val.csv")).first_of().images
-    assert (found, Path(missing).exists()) == (str(tmp_path / there), False)
+    existing, missing = open_data(str(tmp_path / "val.csv")).first_of().images
+    assert (existing, Path(missing).exists()) == (str(tmp_path / on_disk), False)
 
 
-def test_a_val_list_may_be_set_aside_from_the_training_folder(tmp_path):
+def test_a_val_list_may_be_held_out_from_the_training_folder(tmp_path):
     touch(tmp_path, *(f"{split}/{name}.jpg" for split in ("train", "test") for name in "abcd"))
     (tmp_path / "train.csv").write_text("a,cat\nb,dog")
     (tmp_path / "val.csv").write_text("c,cat\nd,dog")
@@ -196,7 +199,9 @@ def test_a_lists_name_gives_its_split_however_it_is_written(tmp_path, name):
 @pytest.mark.parametrize(("heading", "gone"), [("id,label\n", 1), ("Pets\nid,kind\n", 30), ("", 2)])
 def test_first_rows_whose_images_are_missing_are_no_titles(tmp_path, heading, gone):
     touch(tmp_path, "a.jpg", "b.jpg")
-    images = listed(tmp_path, heading + "".join(f"x{at},cat\n" for at in range(gone)) + "a,cat\nb,dog")
+    images = listed(
+        tmp_path, heading + "".join(f"x{number},cat\n" for number in range(gone)) + "a,cat\nb,dog"
+    )
     assert images.targets.tolist() == [0] * (gone + 1) + [1]
     with pytest.raises(BadInput, match=r"Cannot read .*x0"):
         assert images.digests
@@ -216,10 +221,10 @@ def shards(root, first, second):
 @pytest.mark.parametrize(
     "names", [("images_01", "images_02"), ("part1", "part2"), ("train/shard-0", "train/shard-1")]
 )
-def test_a_list_labels_folders_that_are_named_as_parts(tmp_path, notes, names):
+def test_a_list_labels_folders_that_are_named_as_shards(tmp_path, notes, names):
     text = shards(tmp_path, *names)
     assert len(open_data(str(tmp_path)).first_of().classes) == 2
-    assert "only parts of one set" in notes[0]
+    assert "only shards of one data set" in notes[0]
     assert pairs(listed(tmp_path, text)) == [("a.jpg", "cat"), ("b.jpg", "dog"), ("c.jpg", "cat")]
 
 
@@ -240,17 +245,23 @@ def test_a_list_and_folders_that_disagree_are_refused(tmp_path, under, name):
         'Pets\n"A quote\nof two lines"',
     ],
 )
-def test_class_folders_stand_beside_a_file_that_does_not_dispute_them(tmp_path, notes, text):
+def test_class_folders_are_used_beside_a_file_that_does_not_contradict_them(tmp_path, notes, text):
     touch(tmp_path, "cat/0.jpg", "cat/1.jpg", "dog/2.jpg")
     assert pairs(listed(tmp_path, text, "l.txt")) == [("0.jpg", "cat"), ("1.jpg", "cat"), ("2.jpg", "dog")]
     assert not notes
 
 
-def test_many_folders_with_the_same_names_are_searched_in_proportion(tmp_path, monkeypatch):
+def test_many_folders_with_the_same_names_are_searched_in_linear_time(tmp_path, monkeypatch):
     names = [f"{folder}/scans/{number}" for folder in range(200) for number in range(3)]
     touch(tmp_path, *(f"images/{name}.jpg" for name in names))
-    calls, normalize = [], unicodedata.normalize
-    monkeypatch.setattr(unicodedata, "normalize", lambda *given: calls.append(0) or normalize(*given))
+    calls = []
+    normalize = unicodedata.normalize
+
+    def counting_normalize(form, text):
+        calls.append(text)
+        return normalize(form, text)
+
+    monkeypatch.setattr(unicodedata, "normalize", counting_normalize)
     images = listed(tmp_path, "".join(f"{name},cat\n" for name in names))
     assert images.images == [f"{tmp_path}/images/{name}.jpg" for name in names]
     assert len(calls) < 20 * len(names)
@@ -274,13 +285,13 @@ def test_saved_predictions_are_not_taken_for_labels(tmp_path):
         ("gone.jpg,cat", "Cannot read .*gone.jpg"),
         (
             "file,label,class_id\nb.jpg,cat,0\nx/a.jpg,dog,1\n" + "b.jpg,cat,0\n" * 200 + "y/a.jpg,cat,2",
-            "pair off",
+            "do not match one to one",
         ),
         ("file,species,breed\nb.jpg,cat,manx\nx/a.jpg,cat,rex", "which column .* has the class"),
         ("", "does not start with images"),
     ],
 )
-def test_a_doubtful_list_is_refused(tmp_path, text, message):
+def test_an_ambiguous_list_is_refused(tmp_path, text, message):
     touch(tmp_path, "x/a.jpg", "y/a.jpg", "b.jpg")
     (tmp_path / "l.csv").write_text(text)
     with pytest.raises(BadInput, match=message):

@@ -13,6 +13,7 @@ import pytest
 from scipy.io import savemat
 
 from pipeline import events
+from pipeline.data import downloads
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
 from tests.helpers import photo
@@ -39,11 +40,11 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def atomic_rename(server, tmp_path, monkeypatch):
-    """Serve a small stand-in for a set, made in tmp_path/made, under checksums that fit it."""
+def publish(server, tmp_path, monkeypatch):
+    """Serve a small fake of a data set from tmp_path/made, with checksums to match."""
 
     def serve(name):
-        downloads = []
+        served = []
         for download in downloads.SETS[name]:
             path = tmp_path / "served" / download.name
             if download.unpacks_to:
@@ -51,8 +52,8 @@ def atomic_rename(server, tmp_path, monkeypatch):
                 shutil.move(shutil.make_archive("packed", kind, tmp_path / "made", download.unpacks_to), path)
             else:
                 shutil.copy(tmp_path / "made" / download.name, path)
-            downloads.append(download._replace(md5=hashlib.md5(path.read_bytes()).hexdigest()))
-        monkeypatch.setitem(downloads.SETS, name, downloads)
+            served.append(download._replace(md5=hashlib.md5(path.read_bytes()).hexdigest()))
+        monkeypatch.setitem(downloads.SETS, name, served)
         return path
 
     return serve
@@ -68,27 +69,27 @@ def cifar(folder, meta="batches.meta", batches=("data_batch_1", "test_batch"), p
 
 
 @pytest.fixture
-def archive(atomic_rename, tmp_path):
+def archive(publish, tmp_path):
     cifar(tmp_path / "made/cifar-10-batches-py")
-    return atomic_rename("cifar10")
+    return publish("cifar10")
 
 
 def test_a_set_is_downloaded_once_with_progress(server, archive):
-    heard = []
-    with events.listening(heard.append):
+    received = []
+    with events.listening(received.append):
         first = open_data("cifar10").split("train")
-    assert events.Progress("Megabytes of cifar-10-python.tar.gz", 1, 1) in heard
+    assert events.Progress("Megabytes of cifar-10-python.tar.gz", 1, 1) in received
     assert (first.source, first.fingerprint) == ("cifar10", open_data("cifar10").split("train").fingerprint)
     assert server.asked == ["/cifar-10-python.tar.gz"]
 
 
 def test_a_damaged_download_is_not_kept(archive, tmp_path):
-    whole = archive.read_bytes()
-    archive.write_bytes(whole[:-100])
+    intact = archive.read_bytes()
+    archive.write_bytes(intact[:-100])
     with pytest.raises(BadInput, match="checksum"):
         open_data("cifar10")
     assert not [path for path in (tmp_path / "cache/cifar10").iterdir() if path.name != ".lock"]
-    archive.write_bytes(whole)
+    archive.write_bytes(intact)
     assert len(open_data("cifar10").split("test")) == 4
 
 
@@ -107,8 +108,8 @@ def test_offline_it_says_which_file_to_put_where(server, archive, tmp_path):
 
 
 def test_an_archive_reads_as_its_folder_does(archive, tmp_path):
-    places = archive, archive.parent, tmp_path / "made"
-    assert len({open_data(str(place)).split("train").fingerprint for place in places}) == 1
+    sources = archive, archive.parent, tmp_path / "made"
+    assert len({open_data(str(source)).split("train").fingerprint for source in sources}) == 1
     archive.write_bytes(archive.read_bytes()[:5000])
     with pytest.raises(BadInput, match="cut short"):
         open_data(str(archive))
@@ -117,32 +118,32 @@ def test_an_archive_reads_as_its_folder_does(archive, tmp_path):
         open_data(str(archive))
 
 
-def test_cifar100(atomic_rename, tmp_path):
+def test_cifar100(publish, tmp_path):
     cifar(tmp_path / "made/cifar-100-python", "meta", ("train", "test"), "fine_")
-    atomic_rename("cifar100")
+    publish("cifar100")
     assert open_data("cifar100").split("train").targets.tolist() == [0, 1, 1, 0]
 
 
-def test_tiny_imagenet_takes_its_names_from_words_txt(atomic_rename, tmp_path):
+def test_tiny_imagenet_takes_its_names_from_words_txt(publish, tmp_path):
     root = tmp_path / "made/tiny-imagenet-200"
     for path in ("train/n00000001/images/a.JPEG", "train/n00000002/images/b.JPEG", "val/images/val_0.JPEG"):
         (root / path).parent.mkdir(parents=True)
         photo(8, 8).save(root / path)
     (root / "val/val_annotations.txt").write_text("val_0.JPEG\tn00000002\t0\t0\t7\t7\n")
     (root / "words.txt").write_text("n00000000\tentity\nn00000001\tcat, true cat\nn00000002\tdog\n")
-    atomic_rename("tiny-imagenet")
+    publish("tiny-imagenet")
     data = open_data("tiny-imagenet")
     assert data.labels(data.split("val").classes).names == ("cat, true cat", "dog")
     assert data.split("val").targets.tolist() == [1]
 
 
-def test_flowers_count_from_one(atomic_rename, tmp_path):
+def test_flowers_count_from_one(publish, tmp_path):
     (tmp_path / "made/jpg").mkdir(parents=True)
     for number in range(1, 5):
         photo(8, 8).save(tmp_path / f"made/jpg/image_{number:05}.jpg")
     savemat(tmp_path / "made/imagelabels.mat", {"labels": [[77, 1, 102, 1]]})
     savemat(tmp_path / "made/setid.mat", {"trnid": [[3, 1]], "valid": [[2]], "tstid": [[4]]})
-    atomic_rename("flowers102")
+    publish("flowers102")
     train = open_data("flowers102").split("train")
     assert [train.classes[target] for target in train.targets] == ["passion flower", "blackberry lily"]
     (tmp_path / "made/jpg/image_00004.jpg").unlink()

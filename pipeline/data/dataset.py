@@ -1,4 +1,4 @@
-"""What every reader gives: data with splits, each a Dataset."""
+"""The types that every reader returns: a Dataset for each split, gathered in a DatasetSplits."""
 
 import functools
 import hashlib
@@ -10,11 +10,12 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from pipeline.data.labels import Labels, imagenet_names, is_synset
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Pixels
-from pipeline.images.reading import unreadable
+from pipeline.images.reading import read_image, unreadable
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]
@@ -22,7 +23,7 @@ Indices = NDArray[np.int64]
 ALL_SPLIT = "all"
 """The name of the one split of a folder that has no train, val or test folder."""
 _DIGEST_BYTES = 8
-_FILES_AT_ONCE = 256  # each that waits for a thread takes 2 kB
+_FILES_AT_ONCE = 256  # each queued job takes 2 kB
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,57 +31,72 @@ class Dataset:
     source: str
     split: str
     images: list[str] | Pixels
-    """File paths, or RGB pictures in NHWC order."""
+    """File paths, or RGB pixels in NHWC order. `paths` tells which."""
     targets: Indices | None = None
-    """Each image's position in `classes`, if it has labels."""
+    """Each image's index in `classes`, or None if there are no labels."""
     classes: tuple[str, ...] = ()
     empty_classes: tuple[str, ...] = ()
-    """Folders beside those of the classes, which have no image."""
+    """The class folders that hold no image."""
     skipped: int = 0
     """How many unreadable files were left out."""
 
     def __len__(self) -> int:
         return len(self.images)
 
+    @property
+    def paths(self) -> list[str] | None:
+        """The images' files, or None if the images are pixels in memory."""
+        return self.images if isinstance(self.images, list) else None
+
+    def read(self, index: int, min_side: int | None = None) -> Image.Image:
+        """Return one image as upright RGB. With `min_side`, a large JPEG is decoded at a reduced size."""
+        image = self.images[index]
+        return read_image(image, min_side) if isinstance(image, str) else Image.fromarray(image)
+
     def classes_for(self, outputs: int) -> tuple[str, ...]:
-        """Its classes in ImageFolder's order, with the empty folders if a model of this size had them."""
+        """Return the classes in ImageFolder's order, with the empty ones if that makes `outputs` of them."""
         with_empty = tuple(sorted((*self.classes, *self.empty_classes)))
         return with_empty if self.empty_classes and len(with_empty) == outputs else self.classes
 
     def take(self, indices: Indices) -> "Dataset":
-        images = [self.images[i] for i in indices] if isinstance(self.images, list) else self.images[indices]
-        taken = replace(self, images=images, targets=None if self.targets is None else self.targets[indices])
-        if "digests" in vars(self):  # spare the files a second reading
-            vars(taken)["digests"] = [self.digests[index] for index in indices]
-        return taken
+        paths = self.paths
+        images = np.asarray(self.images)[indices] if paths is None else [paths[index] for index in indices]
+        targets = None if self.targets is None else self.targets[indices]
+        subset = replace(self, images=images, targets=targets)
+        if "digests" in vars(self):  # pass on the cached hashes, so that the files are not read again
+            vars(subset)["digests"] = [self.digests[index] for index in indices]
+        return subset
 
     def stratified_order(self, seed: int = 0) -> Indices:
-        """A seeded shuffle of which every leading part holds the classes in proportion."""
-        random = np.random.default_rng(seed)
-        shuffled = random.permutation(len(self))
+        """Return a seeded shuffle in which every prefix holds the classes in proportion."""
+        rng = np.random.default_rng(seed)
+        shuffled = rng.permutation(len(self))
         if self.targets is None:
             return shuffled
         targets = self.targets[shuffled]
         counts = np.bincount(targets)
-        place = (ranks_within_class(targets) + random.random(len(counts))[targets]) / counts[targets]
-        return shuffled[np.argsort(place, kind="stable")]
+        class_offsets = rng.random(len(counts))
+        quantiles = (ranks_within_class(targets) + class_offsets[targets]) / counts[targets]
+        return shuffled[np.argsort(quantiles, kind="stable")]
 
     def sample(self, count: int | None, seed: int = 0) -> "Dataset":
+        """Return a seeded, stratified subset of at most `count` images, in their original order."""
         if count is None or count >= len(self):
             return self
         return self.take(np.sort(self.stratified_order(seed)[:count]))
 
     def without(self, digests: Collection[str]) -> "Dataset":
+        """Return the subset whose content hashes are not among `digests`."""
         if not digests:
             return self
         return self.take(np.flatnonzero([digest not in digests for digest in self.digests]))
 
     @functools.cached_property
     def digests(self) -> list[str]:
-        """A hash of each image's content, by which it is known after a move or a copy."""
-        if not isinstance(self.images, list):
-            return [_digest(picture.tobytes()) for picture in self.images]
-        return list(for_each_file(content_digest, self.images))
+        """A hash of each image's content, which identifies it after a move or a copy."""
+        if self.paths is None:
+            return [_digest(pixels.tobytes()) for pixels in np.asarray(self.images)]
+        return list(map_files(content_digest, self.paths))
 
     @property
     def fingerprint(self) -> str:
@@ -97,26 +113,26 @@ class DatasetSplits:
     source: str
     """A name or an absolute path that opens this data again."""
     readers: Mapping[str, Callable[[], Dataset]]
-    """For each split, how to list it. Listing waits until a split is wanted, since it can be long."""
+    """The function that lists each split. It is called on first use, since listing can be slow."""
     mirror: bool = True
-    """Whether a mirrored image still shows the same class."""
+    """Whether a horizontally flipped image still shows the same class."""
     synset_names: Callable[[], Mapping[str, str]] = dict
-    """Reads the set's own names for classes that go by WordNet id."""
-    judged_on_test: bool = False
-    """Whether published figures train on all of `train`, so that none of it may be held out."""
-    _read: dict[str, Dataset] = field(default_factory=dict, repr=False)
+    """Reads the data set's own names for classes that are WordNet ids."""
+    validates_on_test: bool = False
+    """Whether published results train on all of `train`, so that none of it may be held out."""
+    _cache: dict[str, Dataset] = field(default_factory=dict, repr=False)
 
     def split(self, name: str) -> Dataset:
         if name not in self.readers:
             raise BadInput(f"{self.source} has no split '{name}'. It has: {', '.join(self.readers)}.")
-        if name not in self._read:
-            self._read[name] = self.readers[name]()
-        if not len(self._read[name]):
-            raise BadInput(f"There are no images in {self._read[name].describe()}. Add some, or remove it.")
-        return self._read[name]
+        if name not in self._cache:
+            self._cache[name] = self.readers[name]()
+        if not len(self._cache[name]):
+            raise BadInput(f"There are no images in {self._cache[name].describe()}. Add some, or remove it.")
+        return self._cache[name]
 
     def labels(self, classes: tuple[str, ...]) -> Labels:
-        """These classes as a model's labels. WordNet ids get their names, where all are known."""
+        """Return these classes as a model's labels. WordNet ids get their names, if all are known."""
         if not all(map(is_synset, classes)):
             return Labels(classes)
         names = self.synset_names() or imagenet_names()
@@ -124,27 +140,29 @@ class DatasetSplits:
             return Labels(classes)
         return Labels(tuple(names[synset] for synset in classes), classes)
 
-    def changed(self, change: Callable[[Dataset], Dataset]) -> "DatasetSplits":
-        """With this done to each split, when that is first wanted."""
+    def map(self, transform: Callable[[Dataset], Dataset]) -> "DatasetSplits":
+        """Return a copy that applies `transform` to each split on first use."""
 
         def read(name: str) -> Dataset:
-            return change(self.split(name))
+            return transform(self.split(name))
 
-        return replace(self, readers={name: functools.partial(read, name) for name in self.readers}, _read={})
+        readers = {name: functools.partial(read, name) for name in self.readers}
+        return replace(self, readers=readers, _cache={})
 
     def first_of(self, *names: str) -> Dataset:
-        """The first of these splits that exists, or else whichever there is."""
+        """Return the first of these splits that exists, or else the data's first split."""
         return self.split(next(name for name in (*names, *self.readers) if name in self.readers))
 
 
-def for_each_file(work: Callable[[str], T], paths: list[str]) -> Iterator[T]:
+def map_files(function: Callable[[str], T], paths: list[str]) -> Iterator[T]:
+    """Apply `function` to each path in a thread pool, and yield the results in order."""
     with ThreadPoolExecutor() as pool:
-        for at in range(0, len(paths), _FILES_AT_ONCE):
-            yield from pool.map(work, paths[at : at + _FILES_AT_ONCE])
+        for start in range(0, len(paths), _FILES_AT_ONCE):
+            yield from pool.map(function, paths[start : start + _FILES_AT_ONCE])
 
 
 def ranks_within_class(targets: Indices) -> Indices:
-    """For each image, how many earlier ones have its class."""
+    """Return, for each image, how many earlier images have the same class."""
     by_class = np.argsort(targets, kind="stable")
     ranks = np.empty_like(by_class)
     ranks[by_class] = np.arange(len(targets)) - np.searchsorted(targets[by_class], targets[by_class])

@@ -1,6 +1,7 @@
 """Published data sets by name. Each is downloaded, checked and unpacked once, into the cache."""
 
 import hashlib
+import math
 import os
 import shutil
 import tarfile
@@ -21,7 +22,7 @@ _CHUNK_BYTES = 10**6
 class Download(NamedTuple):
     url: str
     md5: str
-    """As published. It guards against damage and mix-ups."""
+    """The published checksum. It guards against damage and mix-ups, not against tampering."""
     unpacks_to: str | None = None
 
     @property
@@ -29,7 +30,8 @@ class Download(NamedTuple):
         return self.url.rpartition("/")[2]
 
 
-_TORONTO, _OXFORD = "https://www.cs.toronto.edu/~kriz", "https://www.robots.ox.ac.uk/~vgg/data/flowers/102"
+_TORONTO = "https://www.cs.toronto.edu/~kriz"
+_OXFORD = "https://www.robots.ox.ac.uk/~vgg/data/flowers/102"
 SETS = {
     "cifar10": [
         Download(
@@ -57,15 +59,15 @@ SETS = {
 
 
 def provide(name: str) -> Path:
-    """The folder that holds the set."""
+    """Return the cache folder that holds the data set, after downloading whatever is missing."""
     folder = files.cache_folder(name)
-    if _lacking(name):
+    if _missing(name):
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):  # several ranks may want it at once
-            for download in _lacking(name):
+        with FileLock(folder / ".lock"):  # several ranks may ask for it at once
+            for download in _missing(name):
                 path = folder / download.name
                 if path.is_file():
-                    _require_official(path, download)
+                    _verify_checksum(path, download)
                 else:
                     _fetch(name, download, path)
                 if download.unpacks_to:
@@ -74,12 +76,13 @@ def provide(name: str) -> Path:
 
 
 def is_cached(name: str) -> bool:
-    return not _lacking(name)
+    return not _missing(name)
 
 
-def _lacking(name: str) -> list[Download]:
+def _missing(name: str) -> list[Download]:
+    folder = files.cache_folder(name)
     return [
-        each for each in SETS[name] if not files.cache_folder(name, each.unpacks_to or each.name).exists()
+        download for download in SETS[name] if not (folder / (download.unpacks_to or download.name)).exists()
     ]
 
 
@@ -93,10 +96,11 @@ def _md5(path: Path) -> str:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
-def _require_official(path: Path, download: Download) -> None:
-    if (found := _md5(path)) != download.md5:
+def _verify_checksum(path: Path, download: Download) -> None:
+    md5 = _md5(path)
+    if md5 != download.md5:
         raise BadInput(
-            f"{path} has the checksum {found}, and the published file {download.md5}. Delete it to have it "
+            f"{path} has the checksum {md5}, but the published one is {download.md5}. Delete it to have it "
             f"downloaded again, or unpack it in {path.parent} to use it as it is."
         )
 
@@ -105,32 +109,36 @@ def _fetch(name: str, download: Download, path: Path) -> None:
     import http.client
     import urllib.request
 
-    def fail(cause: str) -> BadInput:
-        wanted = " and ".join(each.url for each in _lacking(name) if not (path.parent / each.name).exists())
-        return BadInput(
-            f"Could not download {_url(download)} ({cause}). Try again, or fetch {wanted} elsewhere, and "
-            f"put {'them' if ' and ' in wanted else 'it'} in {path.parent}."
-        )
-
-    events.note(f"Downloading {_url(download)} to {path.parent}.")
+    url = _url(download)
+    events.note(f"Downloading {url} to {path.parent}.")
     with files.temporary_beside(path) as temporary:
         with temporary.open("wb") as file:
             try:
-                with urllib.request.urlopen(_url(download), timeout=_TIMEOUT_SECONDS) as response:
+                with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
                     chunks = iter(lambda: response.read(_CHUNK_BYTES), b"")
-                    megabytes = -(-(response.length or 0) // _CHUNK_BYTES) or None
+                    megabytes = math.ceil(response.length / _CHUNK_BYTES) if response.length else None
                     file.writelines(events.track(chunks, f"Megabytes of {download.name}", megabytes))
             except (OSError, ValueError, http.client.HTTPException) as error:
                 if is_disk_full(error):
                     raise
-                raise fail(summarize(error)) from error
+                raise _download_error(name, url, summarize(error)) from error
         if _md5(temporary) != download.md5:
-            raise fail("its checksum is not the published one")
+            raise _download_error(name, url, "its checksum is not the published one")
         files.atomic_rename(temporary, path)
 
 
+def _download_error(name: str, url: str, cause: str) -> BadInput:
+    folder = files.cache_folder(name)
+    urls = [download.url for download in _missing(name) if not (folder / download.name).exists()]
+    pronoun = "them" if len(urls) > 1 else "it"
+    return BadInput(
+        f"Could not download {url} ({cause}). Try again, or fetch {' and '.join(urls)} elsewhere, and "
+        f"put {pronoun} in {folder}."
+    )
+
+
 def _unpack(archive: Path, content: str) -> None:
-    """The folder appears in one step, so that one that exists is whole."""
+    """Unpack the folder `content` beside the archive, atomically: if it exists, it is complete."""
     events.begin(f"Unpacking {archive.name}")
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=archive.parent) as temporary:
         if archive.suffix == ".zip":

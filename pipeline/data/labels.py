@@ -23,35 +23,41 @@ class Labels:
     def from_json(cls, names: Any, synsets: Any) -> "Labels | None":
         if names is None:
             return None
-        is_sound = isinstance(names, list) and all(
-            isinstance(each, str) for each in (*names, *(synsets or ()))
+        is_valid = (
+            isinstance(names, list)
+            and all(isinstance(name, str) for name in (*names, *(synsets or ())))
+            and len(synsets or names) == len(names)
         )
-        if not is_sound or len(synsets or names) != len(names):
+        if not is_valid:
             raise ValueError("its labels are not a list of names")
         return cls(tuple(names), tuple(synsets) if synsets else None)
 
     def indices_of(self, classes: Sequence[str]) -> list[int]:
-        """The model's index for each class, found by name, synset or class number, never by position."""
-        spellings = [
-            _positions((name, index) for index, name in enumerate(self.names)),
-            _positions((fold(name), index) for index, name in enumerate(self.names)),
-            _positions((fold(synset), index) for index, synset in enumerate(self.synsets or ())),
-            _positions(
-                (fold(synonym), index) for index, name in enumerate(self.names) for synonym in name.split(",")
-            ),
-        ]
+        """Return the model's index for each class, matched by name, synset or class number."""
+        by_exact_name = _group_indices((name, index) for index, name in enumerate(self.names))
+        by_folded_name = _group_indices((fold(name), index) for index, name in enumerate(self.names))
+        by_synset = _group_indices((fold(synset), index) for index, synset in enumerate(self.synsets or ()))
+        by_synonym = _group_indices(
+            (fold(synonym), index) for index, name in enumerate(self.names) for synonym in name.split(",")
+        )
         # Where the labels are numbers themselves, a folder "7" cannot also mean the eighth class.
         by_number = all(map(is_number, classes)) and not any(map(is_number, self.names))
 
         def index_of(name: str) -> int:
-            for spelling, key in zip(spellings, (name, *[fold(name)] * 3), strict=True):
-                if len(found := spelling.get(key, ())) > 1:
-                    raise BadInput(
-                        f"The class '{name}' fits several of the model's labels (numbers "
-                        f"{', '.join(map(str, sorted(found)))}). Name the folders by synset or class number."
-                    )
-                if found:
-                    return min(found)
+            folded = fold(name)
+            indices = (
+                by_exact_name.get(name)
+                or by_folded_name.get(folded)
+                or by_synset.get(folded)
+                or by_synonym.get(folded, set())
+            )
+            if len(indices) > 1:
+                raise BadInput(
+                    f"The class '{name}' matches several of the model's labels (numbers "
+                    f"{', '.join(map(str, sorted(indices)))}). Name the folders by synset or class number."
+                )
+            if indices:
+                return min(indices)
             if by_number and int(name) < len(self.names):
                 return int(name)
             raise BadInput(
@@ -68,12 +74,12 @@ def is_synset(name: str) -> bool:
 
 
 def imagenet_names() -> dict[str, str]:
-    """The name of each of ImageNet's synsets, from the table that timm ships."""
+    """Return the name of each of ImageNet's synsets, from the table that timm ships."""
     from timm.data import ImageNetInfo
 
-    return dict(ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)) | dict(
-        ImageNetInfo("imagenet-1k").label_descriptions(as_dict=True)
-    )
+    names_22k = ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)
+    names_1k = ImageNetInfo("imagenet-1k").label_descriptions(as_dict=True)
+    return dict(names_22k) | dict(names_1k)
 
 
 def is_number(name: str) -> bool:
@@ -81,13 +87,13 @@ def is_number(name: str) -> bool:
 
 
 def fold(name: str) -> str:
-    """The same for any spelling of one name: in any letter case or Unicode form, and 007 as 7."""
+    """Normalise a name for comparison: letter case, Unicode form, underscores, spaces and leading zeros."""
     plain = " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
     return str(int(plain)) if is_number(plain) else plain
 
 
-def _positions(pairs: Iterable[tuple[str, int]]) -> dict[str, set[int]]:
-    positions = defaultdict(set)
+def _group_indices(pairs: Iterable[tuple[str, int]]) -> dict[str, set[int]]:
+    indices = defaultdict(set)
     for key, index in pairs:
-        positions[key].add(index)
-    return positions
+        indices[key].add(index)
+    return indices

@@ -1,34 +1,36 @@
-"""`--skip-bad`: leaves out the files that cannot be read, before any row or role sees them."""
+"""`--skip-bad`: leaves out the files that cannot be read, before anything else uses the data."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from pipeline import events
-from pipeline.data.dataset import Dataset, for_each_file
+from pipeline.data.dataset import Dataset, map_files
 from pipeline.errors import BadInput
 from pipeline.images.reading import read_image
 
-_NAMED = 5
+_MAX_NAMED = 5
 
 
-def readable(images: Dataset) -> Dataset:
-    if not isinstance(images.images, list):
-        return images
-    checked = for_each_file(_is_readable, images.images)
-    is_good = np.fromiter(events.track(checked, f"Checking {images.describe()}", len(images)), np.bool_)
-    if bad := [images.images[index] for index in np.flatnonzero(~is_good)]:
-        more = f" and {len(bad) - _NAMED:,} more" * (len(bad) > _NAMED)
-        events.warn(
-            f"Left out {len(bad):,} of {len(images):,} files, which cannot be read: "
-            f"{', '.join(bad[:_NAMED])}{more}."
-        )
-    return replace(images.take(np.flatnonzero(is_good)), skipped=len(bad))
+def readable(dataset: Dataset) -> Dataset:
+    """Return the images that can be decoded, and warn of the others."""
+    paths = dataset.paths
+    if paths is None:
+        return dataset
+    results = events.track(map_files(_is_readable, paths), f"Checking {dataset.describe()}", len(paths))
+    is_readable = np.fromiter(results, np.bool_)
+    bad_paths = [paths[index] for index in np.flatnonzero(~is_readable)]
+    if bad_paths:
+        named = ", ".join(bad_paths[:_MAX_NAMED])
+        if len(bad_paths) > _MAX_NAMED:
+            named += f" and {len(bad_paths) - _MAX_NAMED:,} more"
+        events.warn(f"Left out {len(bad_paths):,} of {len(paths):,} files, which cannot be read: {named}.")
+    return replace(dataset.take(np.flatnonzero(is_readable)), skipped=len(bad_paths))
 
 
 def _is_readable(path: str) -> bool:
     try:
-        read_image(path, enough=1)  # a JPEG is still read to its end
+        read_image(path, enough=1)  # at the smallest scale, a JPEG is still read to its end
     except BadInput:
         return False
     return True

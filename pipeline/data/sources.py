@@ -10,15 +10,16 @@ from pipeline.data.dataset import DatasetSplits
 from pipeline.data.readers import cifar, digits, fake, flowers, folders, lists, tiny_imagenet
 from pipeline.errors import BadInput, near_matches
 
-DIGITS, FAKE = digits.NAME, fake.NAME
+DIGITS = digits.NAME
+FAKE = fake.NAME
 _BUILT_IN = {DIGITS: digits.read, FAKE: fake.read}
 NAMES = (*_BUILT_IN, *downloads.SETS)
-_LAYOUTS = (cifar.read, tiny_imagenet.read, flowers.read, lists.read, folders.read)
 
 
 def open_data(source: str, *, skip_bad: bool = False) -> DatasetSplits:
-    """Open a set by name, or a path by its layout."""
-    return _open(source).changed(screening.readable) if skip_bad else _open(source)
+    """Open a data set by its name, or a path by its layout."""
+    data = _open(source)
+    return data.map(screening.readable) if skip_bad else data
 
 
 def _open(source: str) -> DatasetSplits:
@@ -29,12 +30,8 @@ def _open(source: str) -> DatasetSplits:
         return _BUILT_IN[source]()
     if source in downloads.SETS:
         if not path.is_dir():
-            # A bundle then names the set, which any machine can open, and not this machine's cache.
-            found = _read_folder(downloads.provide(source)).changed(
-                lambda images: replace(images, source=source)
-            )
-            return replace(found, source=source)
-        events.note(f"Taking '{source}' as the folder of that name, and not as the published set.")
+            return _open_published(source)
+        events.note(f"Taking '{source}' as the folder of that name, and not as the published data set.")
     if path.is_file() and source.lower().endswith(cifar.ARCHIVE_SUFFIXES):
         return cifar.read_archive(path.resolve())
     if path.is_file() and source.lower().endswith(lists.SUFFIXES):
@@ -48,8 +45,18 @@ def _open(source: str) -> DatasetSplits:
     return _read_folder(path.resolve())
 
 
+def _open_published(name: str) -> DatasetSplits:
+    # The source is the name, which any machine can open, and not the path in this machine's cache.
+    data = _read_folder(downloads.provide(name))
+    return replace(data.map(lambda dataset: replace(dataset, source=name)), source=name)
+
+
 def _read_folder(root: Path) -> DatasetSplits:
-    for read in _LAYOUTS:
-        if data := read(folders.unwrapped(root) if read in (lists.read, folders.read) else root):
-            return data
-    raise BadInput(f"There are no images in {root}. Put them in one folder for each class.")
+    """Try each layout in turn. A reader returns None for a layout that is not its own."""
+    data = cifar.read(root) or tiny_imagenet.read(root) or flowers.read(root)
+    if data is None:
+        unwrapped = folders.unwrapped(root)
+        data = lists.read(unwrapped) or folders.read(unwrapped)
+    if data is None:
+        raise BadInput(f"There are no images in {root}. Put them in one folder for each class.")
+    return data

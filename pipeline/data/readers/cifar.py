@@ -17,7 +17,7 @@ from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.errors import BadInput, summarize
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
-_LARGEST_MEMBER = 500 * 10**6
+_MAX_MEMBER_BYTES = 500 * 10**6
 _UNPACKED_NAMES = ("", "cifar-10-batches-py", "cifar-100-python")
 
 
@@ -26,7 +26,7 @@ class _Variant(NamedTuple):
     names_key: str
     labels_key: str
     splits: dict[str, str]
-    """The pattern of each split's files."""
+    """The file name pattern of each split."""
 
 
 _VARIANTS = (
@@ -36,69 +36,79 @@ _VARIANTS = (
 _PATTERNS = [pattern for variant in _VARIANTS for pattern in (variant.meta, *variant.splits.values())]
 
 _Files = Mapping[str, Callable[[], bytes]]
-"""How to read each file, by name."""
+"""The function that reads each file, by file name."""
 
 
 def read(root: Path) -> DatasetSplits | None:
-    for folder in (root / name for name in _UNPACKED_NAMES):
-        found = [path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()]
-        if data := _recognise(folder, {path.name: path.read_bytes for path in found}):
+    for name in _UNPACKED_NAMES:
+        folder = root / name
+        paths = [path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()]
+        data = _recognize(folder, {path.name: path.read_bytes for path in paths})
+        if data:
             return data
-    packed = [path for path in root.glob("cifar-*") if path.name.endswith(ARCHIVE_SUFFIXES)]
-    return read_archive(packed[0]) if len(packed) == 1 else None
+    archives = [path for path in root.glob("cifar-*") if path.name.endswith(ARCHIVE_SUFFIXES)]
+    return read_archive(archives[0]) if len(archives) == 1 else None
 
 
 def read_archive(path: Path) -> DatasetSplits:
-    """Straight into memory: nothing is written."""
-    found = {}
+    """Read an archive straight into memory, without unpacking it to disk."""
+    contents = {}
     try:
         with tarfile.open(path) as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
-                wanted = member.isfile() and any(fnmatch(name, pattern) for pattern in _PATTERNS)
-                if wanted and member.size > _LARGEST_MEMBER:
+                if not member.isfile() or not any(fnmatch(name, pattern) for pattern in _PATTERNS):
+                    continue
+                if member.size > _MAX_MEMBER_BYTES:
                     raise BadInput(
                         f"{member.name} in {path} is far larger than any CIFAR file. Download it again."
                     )
-                if wanted and (file := archive.extractfile(member)):
-                    found[name] = partial(bytes, file.read())
+                file = archive.extractfile(member)
+                if file:
+                    contents[name] = partial(bytes, file.read())
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise BadInput(f"{path} is damaged or cut short. Download it again.") from error
-    if data := _recognise(path, found):
-        return data
-    raise BadInput(f"{path} is not the Python version of CIFAR. Unpack it, and name the folder.")
+    data = _recognize(path, contents)
+    if data is None:
+        raise BadInput(f"{path} is not the Python version of CIFAR. Unpack it, and name the folder.")
+    return data
 
 
-def _recognise(place: Path, found: _Files) -> DatasetSplits | None:
+def _recognize(source: Path, contents: _Files) -> DatasetSplits | None:
     for variant in _VARIANTS:
-        batches = {split: sorted(n for n in found if fnmatch(n, p)) for split, p in variant.splits.items()}
+        batches = {
+            split: {name: contents[name] for name in sorted(contents) if fnmatch(name, pattern)}
+            for split, pattern in variant.splits.items()
+        }
         if not any(batches.values()):
             continue
-        if variant.meta not in found:
-            raise BadInput(f"{place} has CIFAR batches but no '{variant.meta}'. Use the whole archive.")
-        (classes,) = _unpickle(place / variant.meta, found[variant.meta](), variant.names_key)
+        if variant.meta not in contents:
+            raise BadInput(f"{source} has CIFAR batches but no '{variant.meta}'. Use the whole archive.")
+        (classes,) = _unpickle(source / variant.meta, contents[variant.meta](), variant.names_key)
         readers = {
-            split: partial(_read_split, place, split, {n: found[n] for n in names}, variant, tuple(classes))
-            for split, names in batches.items()
-            if names
+            split: partial(_read_split, source, split, split_batches, variant, tuple(classes))
+            for split, split_batches in batches.items()
+            if split_batches
         }
-        return DatasetSplits(str(place), readers, judged_on_test=True)
+        return DatasetSplits(str(source), readers, validates_on_test=True)
     return None
 
 
 def _read_split(
-    place: Path, split: str, batches: _Files, variant: _Variant, classes: tuple[str, ...]
+    source: Path, split: str, batches: _Files, variant: _Variant, classes: tuple[str, ...]
 ) -> Dataset:
-    pictures, targets = [], []
-    for name, content in batches.items():
-        rows, labels = map(np.asarray, _unpickle(place / name, content(), "data", variant.labels_key))
-        fits = rows.dtype == np.uint8 and rows.shape == (labels.size, 3 * 32 * 32)
-        if not fits or not np.isin(labels, range(len(classes))).all():
-            raise BadInput(f"{place / name} does not hold 32 x 32 images with a label each. Get it again.")
-        pictures.append(rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+    pixels = []
+    targets = []
+    for name, read_bytes in batches.items():
+        path = source / name
+        rows, labels = map(np.asarray, _unpickle(path, read_bytes(), "data", variant.labels_key))
+        has_cifar_shape = rows.dtype == np.uint8 and rows.shape == (labels.size, 3 * 32 * 32)
+        if not has_cifar_shape or not np.isin(labels, range(len(classes))).all():
+            raise BadInput(f"{path} does not hold 32 x 32 images with a label each. Download it again.")
+        pixels.append(rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
         targets.append(labels.astype(np.int64).ravel())
-    images = np.ascontiguousarray(np.concatenate(pictures))
-    return Dataset(str(place), split, images, np.concatenate(targets), classes)
+    images = np.ascontiguousarray(np.concatenate(pixels))
+    return Dataset(str(source), split, images, np.concatenate(targets), classes)
 
 
 class _ArraysOnly(pickle.Unpickler):
@@ -121,12 +131,15 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def _unpickle(path: Path, raw: bytes, *keys: str) -> list[Any]:
+    """Return the values of these keys in a pickled dict, with Python 2's byte strings decoded."""
+
     def text(value: Any) -> Any:
         return value.decode() if isinstance(value, bytes) else value
 
     try:
         loaded = _ArraysOnly(io.BytesIO(raw), encoding="latin1").load()
         content = {text(key): value for key, value in loaded.items()}
-        return [list(map(text, v)) if isinstance(v := content[key], list) else v for key in keys]
+        values = [content[key] for key in keys]
+        return [list(map(text, value)) if isinstance(value, list) else value for value in values]
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise BadInput(f"{path} is not a CIFAR file ({summarize(error)}). Get it again.") from error
+        raise BadInput(f"{path} is not a CIFAR file ({summarize(error)}). Download it again.") from error

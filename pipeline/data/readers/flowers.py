@@ -8,7 +8,8 @@ import numpy as np
 from pipeline.data.dataset import Dataset, DatasetSplits, Indices
 from pipeline.errors import BadInput, summarize
 
-_LABELS, _SPLITS = "imagelabels.mat", "setid.mat"
+_LABELS = "imagelabels.mat"
+_SPLITS = "setid.mat"
 _SPLIT_KEYS = {"train": "trnid", "val": "valid", "test": "tstid"}
 
 
@@ -17,19 +18,20 @@ def read(root: Path) -> DatasetSplits | None:
     if not (present[_LABELS] or present[_SPLITS]):
         return None
     if not all(present.values()):
-        missing = " or ".join(name for name, is_there in present.items() if not is_there)
+        missing = " or ".join(name for name, exists in present.items() if not exists)
         raise BadInput(f"{root} looks like Flowers-102, but has no {missing}. Add it, or use flowers102.")
     return DatasetSplits(str(root), {split: partial(_read_split, root, split) for split in _SPLIT_KEYS})
 
 
 def _read_split(root: Path, split: str) -> Dataset:
-    from torchvision.datasets import Flowers102  # the set itself only numbers its classes
+    from torchvision.datasets import Flowers102  # the data set itself only numbers its classes
 
     classes = tuple(Flowers102.classes)
-    labels = _numbers(root / _LABELS, "labels", len(classes))
-    numbers = np.sort(_numbers(root / _SPLITS, _SPLIT_KEYS[split], len(labels)))
+    labels = _read_numbers(root / _LABELS, "labels", len(classes))
+    numbers = np.sort(_read_numbers(root / _SPLITS, _SPLIT_KEYS[split], len(labels)))
     paths = [root / "jpg" / f"image_{number:05}.jpg" for number in numbers]
-    if missing := [path for path in paths if not path.is_file()]:
+    missing = [path for path in paths if not path.is_file()]
+    if missing:
         raise BadInput(
             f"{root / 'jpg'} lacks {len(missing):,} of the {split} images, such as {missing[0].name}. "
             "Unpack 102flowers.tgz again."
@@ -37,8 +39,8 @@ def _read_split(root: Path, split: str) -> Dataset:
     return Dataset(str(root), split, list(map(str, paths)), labels[numbers - 1] - 1, classes)
 
 
-def _numbers(path: Path, key: str, highest: int) -> Indices:
-    """One variable of the file. MATLAB counts from 1."""
+def _read_numbers(path: Path, key: str, highest: int) -> Indices:
+    """Read one variable of a MATLAB file, whose values must run from 1 to `highest`."""
     from scipy.io import loadmat
 
     try:

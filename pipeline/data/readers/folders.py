@@ -20,85 +20,100 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_HEAPS = ("image", "img", "train_", "val_", "test_")  # how folders begin that hold images of every class
+_MIXED_FOLDER_PREFIXES = ("image", "img", "train_", "val_", "test_")  # these hold images of every class
 _SHARD = re.compile(r"(images?|imgs?|part|shard|chunk|batch|fold)[ _-]?\d+", re.IGNORECASE)
 
 
 def read(root: Path) -> DatasetSplits | None:
     splits = _split_folders(root) or {ALL_SPLIT: root}
     class_folders = {split: subfolders(folder) for split, folder in splits.items()}
-    if not any(class_folders.values()) and not any(map(_loose_images, splits.values())):
-        return None
-    if any(class_folders.values()):  # a test folder with no labels, as in contests, cannot be scored
+    if any(class_folders.values()):  # drop a test folder with no labels, as contests have
         splits = {split: folder for split, folder in splits.items() if class_folders[split]}
-    classes: dict[str, str] = {}
-    names = {split: _class_names(found, classes) for split, found in class_folders.items()}
-    ordered = tuple(sorted({name for each in names.values() for name in each}))
-    return DatasetSplits(
-        str(root),
-        {split: partial(read_split, root, split, splits[split], ordered, names[split]) for split in splits},
-    )
+    elif not any(map(_count_loose_images, splits.values())):
+        return None
+    spellings: dict[str, str] = {}
+    by_class = {split: _by_class_name(folders, spellings) for split, folders in class_folders.items()}
+    classes = tuple(sorted({name for names in by_class.values() for name in names}))
+    readers = {
+        split: partial(read_split, root, split, folder, classes, by_class[split])
+        for split, folder in splits.items()
+    }
+    return DatasetSplits(str(root), readers)
 
 
 def unwrapped(root: Path) -> Path:
-    """Past the folder that an archive wraps around its splits."""
+    """Step into the single folder that an archive wraps around its splits, if there is one."""
     inner = subfolders(root)
-    is_wrapper = len(inner) == 1 and inner[0].name.lower() not in SPLIT_NAMES and not _loose_images(root)
+    is_wrapper = len(inner) == 1 and not _is_split(inner[0]) and not _count_loose_images(root)
     return inner[0] if is_wrapper and named_splits(inner[0]) else root
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Those that hold an image at some depth. No other is a split or a class."""
-    return [each for each in _folders_in(folder) if has_images(each)]
+    """Return the subfolders that hold an image at some depth. Only those can be splits or classes."""
+    return [subfolder for subfolder in _all_subfolders(folder) if has_images(subfolder)]
 
 
 def named_splits(root: Path) -> dict[str, Path]:
-    return {
-        SPLIT_NAMES[each.name.lower()]: each for each in _folders_in(root) if each.name.lower() in SPLIT_NAMES
-    }
+    return {SPLIT_NAMES[folder.name.lower()]: folder for folder in _all_subfolders(root) if _is_split(folder)}
 
 
 def has_classes(folder: Path) -> bool:
-    names = (each.name.lower() for each in subfolders(folder))
-    return (
-        sum(not (name in SPLIT_NAMES or name.startswith(_HEAPS) or _SHARD.fullmatch(name)) for name in names)
-        > 1
-    )
+    """Whether at least two of its subfolders have names that could be classes."""
+    return sum(_could_be_class(subfolder.name.lower()) for subfolder in subfolders(folder)) > 1
 
 
 def read_split(
-    root: Path, split: str, folder: Path, classes: tuple[str, ...], places: Mapping[str, Path]
+    root: Path, split: str, folder: Path, classes: tuple[str, ...], class_folders: Mapping[str, Path]
 ) -> Dataset:
-    """`places` has the folder of each class that this split has."""
+    """List one split. `class_folders` may lack some of the `classes`."""
     if not classes:
         return Dataset(str(root), split, find_images(folder))
-    if loose := _loose_images(folder):
-        events.warn(f"Left out {loose:,} image(s) that lie in {folder} and in no class folder.")
+    loose_count = _count_loose_images(folder)
+    if loose_count:
+        events.warn(f"Left out {loose_count:,} image(s) that lie in {folder} and in no class folder.")
     if len(classes) > 1 and all(map(_SHARD.fullmatch, classes)):
         events.warn(
-            f"Taking the folders in {folder}, such as {classes[0]}, as the classes. If they are only parts "
-            "of one set, name a list of its files and labels as --data."
+            f"Taking the folders in {folder}, such as {classes[0]}, as the classes. If they are only shards "
+            "of one data set, name a list of its files and labels as --data."
         )
-    found = [find_images(places[name]) if name in places else [] for name in classes]
-    targets = np.repeat(np.arange(len(classes)), [len(paths) for paths in found])
+    paths_by_class = [find_images(class_folders[name]) if name in class_folders else [] for name in classes]
+    paths = [path for class_paths in paths_by_class for path in class_paths]
+    targets = np.repeat(np.arange(len(classes)), list(map(len, paths_by_class)))
     known = set(map(fold, classes))
-    empty = tuple(each.name for each in _folders_in(folder) if fold(each.name) not in known)
-    return Dataset(str(root), split, [path for paths in found for path in paths], targets, classes, empty)
+    empty_classes = tuple(path.name for path in _all_subfolders(folder) if fold(path.name) not in known)
+    return Dataset(str(root), split, paths, targets, classes, empty_classes)
 
 
-def _class_names(found: list[Path], spellings: dict[str, str]) -> dict[str, Path]:
-    """Each folder under the spelling that an earlier split had, unless spelling is all that parts two."""
-    folded = Counter(fold(each.name) for each in found)
-    return {
-        each.name if folded[fold(each.name)] > 1 else spellings.setdefault(fold(each.name), each.name): each
-        for each in found
-    }
+def _is_split(folder: Path) -> bool:
+    return folder.name.lower() in SPLIT_NAMES
 
 
-def _folders_in(folder: Path) -> list[Path]:
+def _could_be_class(name: str) -> bool:
+    return not (name in SPLIT_NAMES or name.startswith(_MIXED_FOLDER_PREFIXES) or _SHARD.fullmatch(name))
+
+
+def _by_class_name(folders: list[Path], spellings: dict[str, str]) -> dict[str, Path]:
+    """Key one split's folders by class name, spelt as in the first split that had it.
+
+    `spellings` is shared between the splits, and is added to.
+    """
+    counts = Counter(fold(folder.name) for folder in folders)
+    by_name = {}
+    for folder in folders:
+        folded = fold(folder.name)
+        # Two folders of one split that differ only in spelling stay two classes.
+        name = folder.name if counts[folded] > 1 else spellings.setdefault(folded, folder.name)
+        by_name[name] = folder
+    return by_name
+
+
+def _all_subfolders(folder: Path) -> list[Path]:
+    """Return the visible subfolders, without links that lead back up."""
     real = folder.resolve()
-    found = (Path(each.path) for each in os.scandir(folder) if not is_hidden(each.name) and _is_folder(each))
-    return sorted(each for each in found if not real.is_relative_to(each.resolve()))  # a link back up is none
+    paths = [
+        Path(entry.path) for entry in os.scandir(folder) if not is_hidden(entry.name) and _is_folder(entry)
+    ]
+    return sorted(path for path in paths if not real.is_relative_to(path.resolve()))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -109,8 +124,9 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
+    """Return the folder of each split. Empty if the subfolders of `root` are classes."""
     folders = subfolders(root)
-    named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+    named = [folder for folder in folders if _is_split(folder)]
     splits = {SPLIT_NAMES[folder.name.lower()]: folder for folder in named}
     # Beside "bus" and "car", a "train" folder that holds images directly is a class.
     if len(splits) == 1 and len(folders) > 1 and not subfolders(named[0]):
@@ -130,11 +146,12 @@ def _split_folders(root: Path) -> dict[str, Path]:
 
 
 def _look_like_splits(folders: list[Path]) -> bool:
+    """Whether there are at most three folders, which all have the same subfolders."""
     if len(folders) > len(set(SPLIT_NAMES.values())):
         return False
     first, *rest = ([inner.name for inner in subfolders(folder)] for folder in folders)
     return len(first) > 1 and all(names == first for names in rest)
 
 
-def _loose_images(folder: Path) -> int:
-    return sum(is_image_name(each.name) and not _is_folder(each) for each in os.scandir(folder))
+def _count_loose_images(folder: Path) -> int:
+    return sum(is_image_name(entry.name) and not _is_folder(entry) for entry in os.scandir(folder))

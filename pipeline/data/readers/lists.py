@@ -5,7 +5,6 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -18,245 +17,336 @@ from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.labels import fold, is_number
 from pipeline.data.readers import folders
 from pipeline.data.tabular import columns, tables
-from pipeline.data.tabular.finder import Finder
+from pipeline.data.tabular.columns import ListSample, NotAList
+from pipeline.data.tabular.finder import ImageFinder
+from pipeline.data.tabular.headings import IMAGE_LIST
 from pipeline.errors import BadInput
 from pipeline.images.reading import SUFFIXES as IMAGE_SUFFIXES
 from pipeline.images.reading import is_hidden
 
 SUFFIXES = (".csv", ".tsv", ".txt")
-_MOST_MB = 2000
-_GLIMPSE_BYTES = 1 << 16
-_MOST_LISTS = 20  # more are captions or boxes, a file for each image
-_MOST_CLASSES_AN_IMAGE = 0.9  # more are captions, or the table is one of classes
-_ANSWERS = re.compile(r"submission|predictions?(?![a-z])", re.IGNORECASE)
+_MAX_MB = 2000
+_SAMPLE_BYTES = 1 << 16
+_MAX_LISTS = 20  # more than this are captions or boxes, with a file for each image
+_MAX_CLASSES_PER_IMAGE = 0.9  # more than this are captions, or the table describes classes
+_PREDICTIONS_NAME = re.compile(r"submission|predictions?(?![a-z])", re.IGNORECASE)
 _FILE_AND_REST = re.compile(rf'"?(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))"?\s+(.+)', re.IGNORECASE)
 
 _Readers = dict[str, Callable[[], Dataset]]
 
 
-class _Listing(NamedTuple):
+class _ImageList(NamedTuple):
     path: Path
-    pairs: dict[str, list[tuple[str, str]]]
-    """For each split, its files with their classes."""
-    numbers: dict[str, int]
-    """By each class's folded name, where the list has both."""
-    may_be_in: str | None = None
-    """Another split's folder, from whose images this list was set aside."""
+    entries: dict[str, list[tuple[str, str]]]
+    """For each split, the listed file names with their labels."""
+    class_numbers: dict[str, int]
+    """By folded class name, if the list has both names and numbers."""
+    fallback_split: str | None = None
+    """Another split whose folder is searched too, since this list was held out from its images."""
+
+    def file_names(self) -> set[str]:
+        return {name for entries in self.entries.values() for name, _ in entries}
 
 
 def read(root: Path) -> DatasetSplits | None:
-    """A folder with lists in it. A split that has class folders keeps those, unless a list disagrees."""
+    """Read a folder that holds lists. A split that has class folders uses those, unless a list disagrees."""
     paths = sorted(
-        Path(each.path)
-        for each in os.scandir(root)
-        if each.name.lower().endswith(SUFFIXES) and not is_hidden(each.name)
+        Path(entry.path)
+        for entry in os.scandir(root)
+        if entry.name.lower().endswith(SUFFIXES) and not is_hidden(entry.name)
     )
-    if not paths or len(paths) > _MOST_LISTS:
+    if not paths or len(paths) > _MAX_LISTS:
         return None
-    paths = [path for path in paths if path.is_file() and not _ANSWERS.search(path.stem)]
-    finder, places = Finder(root), {ALL_SPLIT: root} | folders.named_splits(root)
-    in_folders = {split for split, folder in places.items() if folders.has_classes(folder)}
+    paths = [path for path in paths if path.is_file() and not _PREDICTIONS_NAME.search(path.stem)]
+    finder = ImageFinder(root)
+    split_folders = {ALL_SPLIT: root} | folders.named_splits(root)
+    with_class_folders = {split for split, folder in split_folders.items() if folders.has_classes(folder)}
+
     readers: _Readers = {}
-    if in_folders and (whole := folders.read(root)):
-        for split, reader in whole.readers.items():
-            rivals = [path for path in paths if split == ALL_SPLIT or _split_of(path) in (split, ALL_SPLIT)]
-            readers[split] = partial(_undisputed, reader, places[split], rivals, finder)
-        paths = [
-            path
-            for path in paths
-            if ALL_SPLIT not in in_folders and _split_of(path) not in (ALL_SPLIT, *in_folders)
-        ]
-    if chosen := _list_for_each_split(paths, finder):
-        events.note(f"Taking the labels from {' and '.join(map(str, chosen.values()))}.")
-    listings = {split: _listing(path, finder, split) for split, path in chosen.items()}
-    if {"train", "val"} <= listings.keys() and _names(listings["train"]).isdisjoint(_names(listings["val"])):
-        listings["val"] = listings["val"]._replace(may_be_in="train")
-    for listing in listings.values():
-        readers |= {
-            name: each for name, each in _readers(root, listing, finder).items() if name not in in_folders
-        }
+    from_folders = folders.read(root) if with_class_folders else None
+    if from_folders:
+        for split, reader in from_folders.readers.items():
+            lists = [path for path in paths if split == ALL_SPLIT or _split_of(path) in (split, ALL_SPLIT)]
+            readers[split] = partial(_read_checked_folders, reader, split_folders[split], lists, finder)
+        if ALL_SPLIT in with_class_folders:
+            paths = []
+        else:
+            paths = [path for path in paths if _split_of(path) not in (ALL_SPLIT, *with_class_folders)]
+
+    for image_list in _parse_lists(paths, finder):
+        for split, reader in _readers(root, image_list, finder).items():
+            if split not in with_class_folders:
+                readers[split] = reader
     return DatasetSplits(str(root), readers) if readers else None
 
 
 def read_file(path: Path) -> DatasetSplits:
-    if _ANSWERS.search(path.stem):
-        events.warn(f"By its name, {path} has guesses or placeholders. They are taken as the true labels.")
-    finder = Finder(path.parent)
-    return DatasetSplits(str(path), _readers(path, _listing(path, finder, ALL_SPLIT), finder))
+    """Read the one list that the user named."""
+    if _PREDICTIONS_NAME.search(path.stem):
+        events.warn(
+            f"The name of {path} suggests predictions or placeholders. They are taken as the true labels."
+        )
+    finder = ImageFinder(path.parent)
+    image_list = _parse_list(path, finder, ALL_SPLIT)
+    return DatasetSplits(str(path), _readers(path, image_list, finder))
 
 
 def _split_of(path: Path) -> str:
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path.stem)
-    words = [re.sub(r"(labels?|list|set|data)$", "", word.lower()) for word in words]
-    return next((folders.SPLIT_NAMES[word] for word in words if word in folders.SPLIT_NAMES), ALL_SPLIT)
+    """Return the split that a list's file name gives, as in train.csv or valLabels.txt."""
+    for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path.stem):
+        stem = re.sub(r"(labels?|list|set|data)$", "", word.lower())
+        if stem in folders.SPLIT_NAMES:
+            return folders.SPLIT_NAMES[stem]
+    return ALL_SPLIT
 
 
-def _list_for_each_split(paths: list[Path], finder: Finder) -> dict[str, Path]:
+def _parse_lists(paths: list[Path], finder: ImageFinder) -> list[_ImageList]:
+    """Parse those of the files that label images."""
+    chosen = _choose_list_per_split(paths, finder)
+    if chosen:
+        events.note(f"Taking the labels from {' and '.join(map(str, chosen.values()))}.")
+    lists = {split: _parse_list(path, finder, split) for split, path in chosen.items()}
+    if {"train", "val"} <= lists.keys() and lists["train"].file_names().isdisjoint(lists["val"].file_names()):
+        lists["val"] = lists["val"]._replace(fallback_split="train")
+    return list(lists.values())
+
+
+def _choose_list_per_split(paths: list[Path], finder: ImageFinder) -> dict[str, Path]:
+    samples = list(filter(None, (_read_sample(path, finder) for path in paths)))
     by_split = defaultdict(list)
-    found = [table for path in paths if (table := _glimpse(path, finder))]
-    for table in found:
-        with suppress(columns.NotAList):
-            if not _lacks_the_label(table, found):
-                columns.columns_of(table)
-                by_split[_split_of(table.path)].append(table.path)
+    for sample in samples:
+        if not _lacks_training_label(sample, samples) and _label_column(sample) is not None:
+            by_split[_split_of(sample.path)].append(sample.path)
     if len(by_split) > 1:
         by_split.pop(ALL_SPLIT, None)
-    for several in (each for each in by_split.values() if len(each) > 1):
-        raise BadInput(f"{' and '.join(map(str, several))} both list images. Name one as --data.")
+    for candidates in by_split.values():
+        if len(candidates) > 1:
+            raise BadInput(f"{' and '.join(map(str, candidates))} both list images. Name one as --data.")
     return {split: path for split, (path,) in by_split.items()}
 
 
-def _lacks_the_label(table: columns.Table, found: list[columns.Table]) -> bool:
-    """A contest's test list has the training list's columns, all but that one."""
-    if _split_of(table.path) not in ("val", "test") or not table.heading or columns.has_label_heading(table):
+def _label_column(sample: ListSample) -> int | None:
+    try:
+        return columns.columns_of(sample).label
+    except NotAList:
+        return None
+
+
+def _lacks_training_label(sample: ListSample, samples: list[ListSample]) -> bool:
+    """Whether this is a contest's test list, which has the training list's columns except the label."""
+    if _split_of(sample.path) not in ("val", "test") or not sample.heading or sample.has_label_heading:
         return False
-    for other in (each for each in found if each.heading):
+    for other in samples:
         split = _split_of(other.path)
-        if split == "train" or (split == ALL_SPLIT and columns.has_label_heading(other)):
-            with suppress(columns.NotAList):
-                if (word := other.heading[columns.columns_of(other).label]) not in table.heading:
-                    events.note(f"Passing over {table.path}, which lacks the '{word}' of {other.path.name}.")
-                    return True
+        is_training_list = split == "train" or (split == ALL_SPLIT and other.has_label_heading)
+        if not (is_training_list and other.heading):
+            continue
+        column = _label_column(other)
+        if column is not None and other.heading[column] not in sample.heading:
+            events.note(
+                f"Ignoring {sample.path}, which lacks the '{other.heading[column]}' column of "
+                f"{other.path.name}."
+            )
+            return True
     return False
 
 
-def _glimpse(path: Path, finder: Finder) -> columns.Table | None:
+def _read_sample(path: Path, finder: ImageFinder) -> ListSample | None:
+    """Parse the start of a file. Returns None if it does not list images."""
     with path.open("rb") as file:
-        start = file.read(_GLIMPSE_BYTES)
+        start = file.read(_SAMPLE_BYTES)
     text = start.decode(files.encoding_of(start), errors="ignore")
-    text = text.rpartition("\n")[0] or text if len(start) == _GLIMPSE_BYTES else text
-    # A README may leave a quote open. In a list, the reading proper says so.
+    if len(start) == _SAMPLE_BYTES:  # the last line may be cut off
+        text = text.rpartition("\n")[0] or text
+    # A README may leave a quote open. If this is a list, the full parse reports the quote.
     text = "\n".join(line.replace('"', "") if line.count('"') % 2 else line for line in text.splitlines())
-    with suppress(columns.NotAList):
-        rows = [cells for _, cells in islice(_rows(path, text), columns.SAMPLE_ROWS)]
-        return columns.table_in(path, rows, finder.namesake)
-    return None
+    rows = [cells for _, cells in islice(_rows(path, text), columns.SAMPLE_ROWS)]
+    try:
+        return columns.parse_sample(path, rows, finder.find_anywhere)
+    except NotAList:
+        return None
 
 
-def _rows(path: Path, text: str) -> Iterator[tables.Row]:
+def _rows(path: Path, text: str) -> Iterator[tables.NumberedRow]:
     for number, cells in tables.rows(path, text, "\t;,|"):
-        if len(cells) == 1:
-            found = _FILE_AND_REST.fullmatch(cells[0])
-            cells = list(found.groups()) if found else cells[0].split(maxsplit=1)
+        if len(cells) == 1:  # separated by spaces, which a file name may contain too
+            match = _FILE_AND_REST.fullmatch(cells[0])
+            cells = list(match.groups()) if match else cells[0].split(maxsplit=1)
         yield number, cells
 
 
-def _listing(path: Path, finder: Finder, split: str) -> _Listing:
-    rows = _rows(path, files.read_text(path, _MOST_MB))
-    first = list(islice(rows, columns.SAMPLE_ROWS))
-    table = columns.table_in(path, [cells for _, cells in first], finder.namesake)
-    at, listing = columns.columns_of(table), _Listing(path, defaultdict(list), {})
-    if table.heading and not columns.is_known_heading(table.heading):
-        events.note(f"Taking '{', '.join(first[table.titles - 1][1])}' in {path} as a heading.")
-    numbered, last = set(), max(each or 0 for each in at)
-    for line, cells in chain(first[table.titles :], rows):
-        if len(cells) <= last or not (cells[at.file] and cells[at.label]):
+def _parse_list(path: Path, finder: ImageFinder, default_split: str) -> _ImageList:
+    rows = _rows(path, files.read_text(path, _MAX_MB))
+    first_rows = list(islice(rows, columns.SAMPLE_ROWS))
+    sample = columns.parse_sample(path, [cells for _, cells in first_rows], finder.find_anywhere)
+    column = columns.columns_of(sample)
+    if sample.heading:
+        _, heading = first_rows[sample.title_rows - 1]
+        if not IMAGE_LIST.count_known(heading):
+            events.note(f"Taking '{', '.join(heading)}' in {path} as a heading.")
+
+    entries = defaultdict(list)
+    labels_and_numbers = set()
+    last_column = max(index for index in column if index is not None)
+    for line, cells in chain(first_rows[sample.title_rows :], rows):
+        if len(cells) <= last_column or not (cells[column.file] and cells[column.label]):
             raise BadInput(
                 f"Line {line} of {path} does not have a file and its class. Fill it in, or remove it."
             )
-        own = split if at.split is None else folders.SPLIT_NAMES.get(cells[at.split].lower())
-        if own is None:
-            raise BadInput(
-                f"Line {line} of {path} has the split '{cells[at.split or 0]}'. Use train, val or test."
-            )
-        label = sys.intern(tables.whole_number(cells[at.label]))
-        listing.pairs[own].append((cells[at.file], label))
-        if at.number is not None:
-            numbered.add((label, cells[at.number]))
-    return listing._replace(numbers=_class_numbers(path, numbered))
+        split = default_split if column.split is None else _parse_split(path, line, cells[column.split])
+        label = sys.intern(tables.whole_number(cells[column.label]))
+        entries[split].append((cells[column.file], label))
+        if column.number is not None:
+            labels_and_numbers.add((label, cells[column.number]))
+    return _ImageList(path, entries, _class_numbers(path, labels_and_numbers))
 
 
-def _class_numbers(path: Path, numbered: set[tuple[str, str]]) -> dict[str, int]:
+def _parse_split(path: Path, line: int, cell: str) -> str:
+    split = folders.SPLIT_NAMES.get(cell.lower())
+    if split is None:
+        raise BadInput(f"Line {line} of {path} has the split '{cell}'. Use train, val or test.")
+    return split
+
+
+def _class_numbers(path: Path, labels_and_numbers: set[tuple[str, str]]) -> dict[str, int]:
+    """Return each folded class name's number. Raises BadInput unless they map one to one."""
     numbers: dict[str, int] = {}
     names: dict[int, str] = {}
-    for label, cell in sorted(numbered):
-        name, number = fold(label), int(whole) if is_number(whole := tables.whole_number(cell)) else -1
-        if number < 0 or (numbers.setdefault(name, number), names.setdefault(number, name)) != (number, name):
-            raise BadInput(
-                f"The class names and numbers of {path} do not pair off, as at '{label}' and '{cell}'. "
-                "Correct that, or keep one of the two columns."
-            )
+    for label, cell in sorted(labels_and_numbers):
+        name = fold(label)
+        digits = tables.whole_number(cell)
+        if is_number(digits):
+            number = int(digits)
+            if numbers.setdefault(name, number) == number and names.setdefault(number, name) == name:
+                continue
+        raise BadInput(
+            f"The class names and numbers of {path} do not match one to one, as at '{label}' and '{cell}'. "
+            "Correct that, or keep only one of the two columns."
+        )
     return numbers
 
 
-def _names(listing: _Listing) -> set[str]:
-    return {name for pairs in listing.pairs.values() for name, _ in pairs}
+def _readers(source: Path, image_list: _ImageList, finder: ImageFinder) -> _Readers:
+    return {split: partial(_read_split, source, image_list, finder, split) for split in image_list.entries}
 
 
-def _readers(source: Path, listing: _Listing, finder: Finder) -> _Readers:
-    return {name: partial(_dataset, source, listing, finder, name) for name in listing.pairs}
+def _read_split(source: Path, image_list: _ImageList, finder: ImageFinder, split: str) -> Dataset:
+    labels = dict.fromkeys(label for _, label in image_list.entries[split])
+    first_spellings: dict[str, str] = {}
+    class_of_label = {label: first_spellings.setdefault(fold(label), label) for label in labels}
+    class_of_image = _locate_images(image_list, finder, split, class_of_label)
+
+    # A list's numeric labels are class numbers, whereas ImageFolder sorts numeric folders as text.
+    is_numeric = all(map(is_number, first_spellings.values()))
+    classes = sorted(first_spellings.values(), key=int if is_numeric else str)
+    classes.sort(key=lambda name: image_list.class_numbers.get(fold(name), 0))
+    index_of = {name: index for index, name in enumerate(classes)}
+    targets = np.fromiter(map(index_of.__getitem__, class_of_image.values()), np.int64, len(class_of_image))
+    return Dataset(str(source), split, list(class_of_image), targets, tuple(classes))
 
 
-def _dataset(source: Path, listing: _Listing, finder: Finder, split: str) -> Dataset:
-    path, pairs = listing.path, listing.pairs[split]
-    spellings: dict[str, str] = {}
-    name_of = {
-        label: spellings.setdefault(fold(label), label)
-        for label in dict.fromkeys(label for _, label in pairs)
-    }
-    labels: dict[str, str] = {}
-    hint, has_any = _split_of(path) if split == ALL_SPLIT else split, False
-    for name, label in pairs:
-        found = finder.find(name, hint) or (
-            finder.find(name, listing.may_be_in) if listing.may_be_in else None
-        )
-        image, has_any = found or finder.missing(name), has_any or found is not None
-        if labels.setdefault(image, name_of[label]) != name_of[label]:
-            raise BadInput(f"{path} gives {name} two classes, '{labels[image]}' and '{label}'. Keep one.")
-    if not has_any and (namesake := finder.namesake(pairs[0][0])):
+def _locate_images(
+    image_list: _ImageList, finder: ImageFinder, split: str, class_of_label: dict[str, str]
+) -> dict[str, str]:
+    """Return the class of each image of the split, by its path."""
+    path = image_list.path
+    entries = image_list.entries[split]
+    searched_split = _split_of(path) if split == ALL_SPLIT else split
+    class_of_image: dict[str, str] = {}
+    any_exists = False
+    for name, label in entries:
+        image = finder.find(name, searched_split)
+        if image is None and image_list.fallback_split:
+            image = finder.find(name, image_list.fallback_split)
+        if image is None:
+            image = finder.path_of_missing(name)
+        else:
+            any_exists = True
+        earlier_class = class_of_image.setdefault(image, class_of_label[label])
+        if earlier_class != class_of_label[label]:
+            raise BadInput(f"{path} gives {name} two classes, '{earlier_class}' and '{label}'. Keep one.")
+
+    first_name, _ = entries[0]
+    elsewhere = None if any_exists else finder.find_anywhere(first_name)
+    if elsewhere:
         raise BadInput(
-            f"No image of {path} is where that list or its split has it, though '{pairs[0][0]}' may be "
-            f"{namesake}. If so, list each with its path from {path.parent}."
+            f"No image of {path} is at its listed path or in its split's folder, though '{first_name}' may "
+            f"be {elsewhere}. If so, list each image with its path from {path.parent}."
         )
-    # Unlike folders, which ImageFolder sorts as text, a list's numbers are class numbers.
-    classes = sorted(spellings.values(), key=int if all(map(is_number, spellings.values())) else str)
-    classes.sort(key=lambda name: listing.numbers.get(fold(name), 0))
-    places = {name: place for place, name in enumerate(classes)}
-    targets = np.fromiter(map(places.__getitem__, labels.values()), np.int64, len(labels))
-    return Dataset(str(source), split, list(labels), targets, tuple(classes))
+    return class_of_image
 
 
-def _undisputed(reader: Callable[[], Dataset], folder: Path, rivals: list[Path], finder: Finder) -> Dataset:
-    """Folders may be shards, such as 00/ and 01/, and only a list beside them shows it."""
-    images = reader()
-    for path in rivals if images.classes else ():
+def _read_checked_folders(
+    reader: Callable[[], Dataset], folder: Path, list_paths: list[Path], finder: ImageFinder
+) -> Dataset:
+    """Read class folders, and refuse them if a list beside them groups the images differently.
+
+    The folders may be shards, such as 00/ and 01/, and only such a list shows it.
+    """
+    dataset = reader()
+    if not dataset.classes:
+        return dataset
+    for path in list_paths:
         try:
-            listing = _listing(path, finder, images.split) if _glimpse(path, finder) else None
-        except columns.NotAList:
+            if _read_sample(path, finder) is None:
+                continue
+            image_list = _parse_list(path, finder, dataset.split)
+        except NotAList:
             continue
         except BadInput as error:
             events.warn(f"Taking the folders in {folder} as the classes, and not {path.name}. {error}")
             continue
-        if listing and (dispute := _dispute(listing, folder, images.split, finder)):
+        conflict = _find_conflict(image_list, folder, dataset.split, finder)
+        if conflict:
             raise BadInput(
-                f"{path} and the folders in {folder} give different classes: {dispute}. For the list's, "
-                "name it as --data. For the folders', move the list elsewhere."
+                f"{path} and the folders in {folder} give different classes: {conflict}. To use the list, "
+                "name it as --data. To use the folders, move the list elsewhere."
             )
-    return images
+    return dataset
 
 
-def _dispute(listing: _Listing, folder: Path, split: str, finder: Finder) -> str | None:
-    pairs = [pair for name, each in listing.pairs.items() if split in (name, ALL_SPLIT) for pair in each]
-    labels = {label: fold(label) for label in {label for _, label in pairs}}
-    if len(labels) > _MOST_CLASSES_AN_IMAGE * len(pairs) or set(labels.values()) <= set(folders.SPLIT_NAMES):
+def _find_conflict(image_list: _ImageList, folder: Path, split: str, finder: ImageFinder) -> str | None:
+    """Describe the first disagreement between a list and the class folders, if there is one."""
+    entries = [
+        entry
+        for listed_split, split_entries in image_list.entries.items()
+        if split in (listed_split, ALL_SPLIT)
+        for entry in split_entries
+    ]
+    folded = {label: fold(label) for label in {label for _, label in entries}}
+    has_captions = len(folded) > _MAX_CLASSES_PER_IMAGE * len(entries)
+    only_assigns_splits = set(folded.values()) <= set(folders.SPLIT_NAMES)
+    if has_captions or only_assigns_splits:
         return None
-    label_in: dict[str, str] = {}
-    folder_of: dict[str, str] = {}
-    prefix = f"{folder}{os.sep}"
-    for name, label in pairs:
-        try:
-            image = finder.find(name, split) or ""
-        except BadInput:  # a name that several classes have says nothing
-            continue
-        inner, is_inside, _ = image.removeprefix(prefix).partition(os.sep)
-        if not (image.startswith(prefix) and is_inside):
-            continue
-        if labels[other := label_in.setdefault(inner, label)] != labels[label]:
-            return f"{inner} holds both '{other}' and '{label}'"
-        if (other := folder_of.setdefault(labels[label], inner)) != inner:
-            return f"'{label}' is in both {other} and {inner}"
-    names = {fold(inner) for inner in label_in if not is_number(inner)}
-    for inner, label in label_in.items():
-        if labels[label] in names and labels[label] != fold(inner):
-            return f"{inner} holds '{label}'"
+
+    label_of_folder: dict[str, str] = {}
+    folder_of_label: dict[str, str] = {}
+    for class_folder, label in _class_folders_of(entries, folder, split, finder):
+        earlier_label = label_of_folder.setdefault(class_folder, label)
+        if folded[earlier_label] != folded[label]:
+            return f"{class_folder} holds both '{earlier_label}' and '{label}'"
+        earlier_folder = folder_of_label.setdefault(folded[label], class_folder)
+        if earlier_folder != class_folder:
+            return f"'{label}' is in both {earlier_folder} and {class_folder}"
+
+    folder_names = {fold(name) for name in label_of_folder if not is_number(name)}
+    for class_folder, label in label_of_folder.items():
+        if folded[label] in folder_names and folded[label] != fold(class_folder):
+            return f"{class_folder} holds '{label}'"
     return None
+
+
+def _class_folders_of(
+    entries: list[tuple[str, str]], folder: Path, split: str, finder: ImageFinder
+) -> Iterator[tuple[str, str]]:
+    """Yield the class folder and the listed label of each image that lies in a subfolder of `folder`."""
+    prefix = f"{folder}{os.sep}"
+    for name, label in entries:
+        try:
+            image = finder.find(name, split)
+        except BadInput:  # a file name that several classes have shows nothing
+            continue
+        if image and image.startswith(prefix):
+            class_folder, separator, _ = image.removeprefix(prefix).partition(os.sep)
+            if separator:
+                yield class_folder, label

@@ -14,35 +14,40 @@ from pipeline.errors import BadInput
 def read(root: Path) -> DatasetSplits | None:
     if (root / "tiny-imagenet-200").is_dir():  # as the archive unpacks
         root /= "tiny-imagenet-200"
-    listing = root / "val" / "val_annotations.txt"
-    if not (listing.is_file() and (root / "val" / "images").is_dir() and (root / "train").is_dir()):
+    annotations = root / "val" / "val_annotations.txt"
+    if not (annotations.is_file() and (root / "val" / "images").is_dir() and (root / "train").is_dir()):
         return None
-    places = {folder.name: folder for folder in folders.subfolders(root / "train")}
-    classes = tuple(places)
+    class_folders = {folder.name: folder for folder in folders.subfolders(root / "train")}
+    classes = tuple(class_folders)
     readers = {
-        "train": partial(folders.read_split, root, "train", root / "train", classes, places),
-        "val": partial(_read_listed, root, listing, classes),
+        "train": partial(folders.read_split, root, "train", root / "train", classes, class_folders),
+        "val": partial(_read_validation, root, annotations, classes),
     }
     return DatasetSplits(str(root), readers, synset_names=partial(_read_words, root / "words.txt"))
 
 
 def _read_words(path: Path) -> dict[str, str]:
     lines = _lines(path) if path.is_file() else []
-    return {pair[0]: pair[1].strip() for line in lines if len(pair := line.split(maxsplit=1)) == 2}
+    rows = (line.split(maxsplit=1) for line in lines)
+    return {row[0]: row[1].strip() for row in rows if len(row) == 2}
 
 
 def _lines(path: Path) -> list[str]:
     return files.read_text(path, most_mb=100).splitlines()
 
 
-def _read_listed(root: Path, listing: Path, classes: tuple[str, ...]) -> Dataset:
+def _read_validation(root: Path, annotations: Path, classes: tuple[str, ...]) -> Dataset:
     index_of = {name: index for index, name in enumerate(classes)}
-    paths, targets = [], []
-    for number, line in enumerate(_lines(listing), start=1):
-        if not (fields := line.split()):
+    paths = []
+    targets = []
+    for number, line in enumerate(_lines(annotations), start=1):
+        fields = line.split()
+        if not fields:
             continue
         if len(fields) < 2 or fields[1] not in index_of:
-            raise BadInput(f"Line {number} of {listing} must give a file, then a class that train/ has.")
-        paths.append(str(listing.parent / "images" / fields[0]))
+            raise BadInput(
+                f"Line {number} of {annotations} must have a file name, and then a class that is in train/."
+            )
+        paths.append(str(annotations.parent / "images" / fields[0]))
         targets.append(index_of[fields[1]])
     return Dataset(str(root), "val", paths, np.array(targets, np.int64), classes)

@@ -1,4 +1,4 @@
-"""Where the images that a list names are."""
+"""Finds the image files that a list names."""
 
 import functools
 import os
@@ -13,103 +13,130 @@ from pipeline.errors import BadInput
 from pipeline.images.reading import is_image_name, walk_images
 
 _Folder = tuple[str, ...]
-"""The parts of its path from the root, in their plain spelling."""
+"""The normalised parts of a folder's path, relative to the root."""
+_NameIndex = dict[str, list[str]]
+"""Image paths by normalised file name, both with and without the suffix, since contests list bare ids."""
+
+_ROOT: _Folder = ()
 _SPLIT_FOLDER = re.compile(
     rf"((seg|images?|imgs?)[ _-]?)?(?P<split>{'|'.join(folders.SPLIT_NAMES)})"
     r"[ _-]?(images?|imgs?|set|data|jpe?g|png)?[ _-]?\d*"
 )
 
 
-class Finder:
-    """A listed folder is matched first, and then the name in it, so that no namesake stands in for a file."""
+class ImageFinder:
+    """Matches a listed path's folder first and its file name second.
+
+    So a missing image is never replaced by a file of the same name in another folder.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._matched: dict[tuple[str, str], dict[str, list[str]]] = {}
-        self._indexes: dict[tuple[_Folder, ...], dict[str, list[str]]] = {}
+        self._index_by_listed_folder: dict[tuple[str, str], _NameIndex] = {}
+        self._index_by_folders: dict[tuple[_Folder, ...], _NameIndex] = {}
 
     def find(self, name: str, split: str) -> str | None:
+        """Return the path of a listed image, or None if it is missing."""
         name = name.replace("\\", "/")
-        direct = os.path.normpath(f"{self._root}/{name}" if not name.startswith("/") else name)
-        if is_image_name(direct.rpartition(os.sep)[2]) and "\0" not in name and os.path.isfile(direct):  # noqa: PTH113 (for a million files)
+        direct = os.path.normpath(name if name.startswith("/") else f"{self._root}/{name}")
+        could_be_image = is_image_name(direct.rpartition(os.sep)[2]) and "\0" not in name
+        if could_be_image and os.path.isfile(direct):  # noqa: PTH113 (pathlib is slow for a million files)
             return direct
-        folder, _, last = _plain(name).rpartition("/")
-        if (folder, split) not in self._matched:
-            self._matched[folder, split] = self._index(self._folders_for(folder, split))
-        found = self._matched[folder, split].get(last, [])
-        if len(found) > 1:
-            raise BadInput(f"The listed '{name}' could be {found[0]} or {found[1]}. List it with its folder.")
-        return next(iter(found), None)
+        folder, _, file_name = _normalize(name).rpartition("/")
+        if (folder, split) not in self._index_by_listed_folder:
+            self._index_by_listed_folder[folder, split] = self._index(self._folders_to_search(folder, split))
+        paths = self._index_by_listed_folder[folder, split].get(file_name, [])
+        if len(paths) > 1:
+            raise BadInput(f"The listed '{name}' could be {paths[0]} or {paths[1]}. List it with its folder.")
+        return paths[0] if paths else None
 
-    def missing(self, name: str) -> str:
-        """A path for it all the same, so that it is named or skipped as any unreadable file is."""
+    def find_anywhere(self, name: str) -> str | None:
+        """Return an image with this file name, in any folder."""
+        paths = self._index_of_all.get(_normalize(name).rpartition("/")[2])
+        return paths[0] if paths else None
+
+    def path_of_missing(self, name: str) -> str:
+        """Return a path for a missing image, so that it is reported or skipped like any unreadable file."""
         return str(self._root / name.replace("\\", "/").replace("\0", ""))
 
-    def namesake(self, name: str) -> str | None:
-        """An image of that name, in whatever folder."""
-        return next(iter(self._all_names.get(_plain(name).rpartition("/")[2], [])), None)
-
-    def _folders_for(self, folder: str, split: str) -> tuple[_Folder, ...]:
-        listed = tuple(part for part in folder.split("/") if part not in ("", ".", ".."))
+    def _folders_to_search(self, listed_folder: str, split: str) -> tuple[_Folder, ...]:
+        listed = tuple(part for part in listed_folder.split("/") if part not in ("", ".", ".."))
         if listed and listed in self._images:
             return (listed,)
-        if deeper := self._by_ending.get(listed):
-            if split == ALL_SPLIT:
-                return tuple(deeper)
-            above = {each: _split_above(each[: len(each) - len(listed)]) for each in deeper}
-            own = tuple(each for each in deeper if above[each] == split)
-            return own or tuple(each for each in deeper if not above[each])
-        # The list was made higher up, or on another machine.
-        for ending in (listed[at:] for at in range(1, len(listed)) if listed[at:] in self._images):
-            return (ending,)
-        if listed[-1:] == (_plain(self._root.name),) and () in self._images:
-            return ((),)
-        is_foreign = () in self._images or re.match("/|[a-z]:", folder) is not None
-        return (
-            tuple(self._images)
-            if is_foreign and len(self._images) == 1 and not _split_above(*self._images)
-            else ()
-        )
+        deeper = self._folders_by_ending.get(listed)
+        if deeper:
+            return _within_split(deeper, len(listed), split)
 
-    def _index(self, among: tuple[_Folder, ...]) -> dict[str, list[str]]:
-        """By name with and without the suffix, since contests list bare ids."""
-        if among not in self._indexes:
-            found: dict[str, list[str]] = {}
-            for path in (path for folder in among for path in self._images[folder]):
-                name = _plain(path.rpartition(os.sep)[2])
-                found.setdefault(name, []).append(path)
-                found.setdefault(name.rpartition(".")[0], []).append(path)
-            self._indexes[among] = found
-        return self._indexes[among]
+        # The list was made in a parent folder, or on another machine.
+        for start in range(1, len(listed)):
+            if listed[start:] in self._images:
+                return (listed[start:],)
+        root_has_images = _ROOT in self._images
+        if root_has_images and listed[-1:] == (_normalize(self._root.name),):
+            return (_ROOT,)
+        is_absolute = re.match("/|[a-z]:", listed_folder) is not None
+        if len(self._images) == 1 and (root_has_images or is_absolute):
+            (only_folder,) = self._images
+            if not _split_of(only_folder):
+                return (only_folder,)
+        return ()
+
+    def _index(self, searched: tuple[_Folder, ...]) -> _NameIndex:
+        if searched not in self._index_by_folders:
+            index: _NameIndex = {}
+            for folder in searched:
+                for path in self._images[folder]:
+                    name = _normalize(path.rpartition(os.sep)[2])
+                    index.setdefault(name, []).append(path)
+                    index.setdefault(name.rpartition(".")[0], []).append(path)
+            self._index_by_folders[searched] = index
+        return self._index_by_folders[searched]
 
     @functools.cached_property
-    def _all_names(self) -> dict[str, list[str]]:
+    def _index_of_all(self) -> _NameIndex:
         return self._index(tuple(self._images))
 
     @functools.cached_property
     def _images(self) -> dict[_Folder, list[str]]:
+        """The image paths in each folder that has any."""
         by_parent = defaultdict(list)
         for path in walk_images(self._root):
             by_parent[path.rpartition(os.sep)[0]].append(path)
-        found: dict[_Folder, list[str]] = {}
+        images: dict[_Folder, list[str]] = {}
         for parent, paths in by_parent.items():
-            found.setdefault(tuple(map(_plain, Path(parent).relative_to(self._root).parts)), []).extend(paths)
-        return found
+            folder = tuple(map(_normalize, Path(parent).relative_to(self._root).parts))
+            images.setdefault(folder, []).extend(paths)
+        return images
 
     @functools.cached_property
-    def _by_ending(self) -> dict[_Folder, list[_Folder]]:
-        found = defaultdict(list)
+    def _folders_by_ending(self) -> dict[_Folder, list[_Folder]]:
+        by_ending = defaultdict(list)
         for folder in self._images:
-            for at in range(len(folder) + 1):
-                found[folder[at:]].append(folder)
-        return found
+            for start in range(len(folder) + 1):
+                by_ending[folder[start:]].append(folder)
+        return by_ending
 
 
-def _split_above(folder: _Folder) -> str | None:
-    """The outermost, since a class may be called "train"."""
-    found = next(filter(None, map(_SPLIT_FOLDER.fullmatch, folder)), None)
-    return folders.SPLIT_NAMES[found["split"]] if found else None
+def _within_split(candidates: list[_Folder], listed_depth: int, split: str) -> tuple[_Folder, ...]:
+    """Keep the folders under this split's folder, or else those under no split's.
+
+    The last `listed_depth` parts of each were named by the list, so they do not count.
+    """
+    if split == ALL_SPLIT:
+        return tuple(candidates)
+    splits = {folder: _split_of(folder[: len(folder) - listed_depth]) for folder in candidates}
+    in_split = tuple(folder for folder in candidates if splits[folder] == split)
+    return in_split or tuple(folder for folder in candidates if splits[folder] is None)
 
 
-def _plain(path: str) -> str:
+def _split_of(folder: _Folder) -> str | None:
+    """Return the outermost split that the path names, since a class may be called "train" too."""
+    for part in folder:
+        match = _SPLIT_FOLDER.fullmatch(part)
+        if match:
+            return folders.SPLIT_NAMES[match["split"]]
+    return None
+
+
+def _normalize(path: str) -> str:
     return unicodedata.normalize("NFC", path).casefold().replace("\\", "/")
