@@ -9,7 +9,7 @@ from PIL import Image
 from pipeline.data.dataset import Dataset
 from pipeline.errors import BadInput
 from pipeline.feeds import dali, decoder_fallback
-from pipeline.feeds.buffers import Buffers
+from pipeline.feeds.buffers import BufferPool
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import find_images
@@ -114,14 +114,14 @@ def test_unusual_files_give_the_picture_that_a_viewer_shows(feed, tmp_path):
     upright.save(tmp_path / "4.webp", lossless=True)
     grey = np.asarray(upright)[..., 0]
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "5.png")
-    *colour, deep = read_all(feed, files(find_images(tmp_path)), replace(GREY_LEVELS, crop_fraction=1))
-    assert np.abs(np.array(colour) - np.asarray(upright).transpose(2, 0, 1)).mean((1, 2, 3)).max() < 1
+    *color, deep = read_all(feed, files(find_images(tmp_path)), replace(GREY_LEVELS, crop_fraction=1))
+    assert np.abs(np.array(color) - np.asarray(upright).transpose(2, 0, 1)).mean((1, 2, 3)).max() < 1
     assert (deep == grey).all()
 
 
 @pytest.mark.parametrize("feed", FEEDS)
 @pytest.mark.parametrize("fault", ["empty", "text", "cut off", "broken body", "missing"])
-def test_an_unreadable_file_is_named_and_costs_no_other(feed, fault, photos, tmp_path):
+def test_an_unreadable_file_is_named_and_spoils_no_other_image(feed, fault, photos, tmp_path):
     bad = tmp_path / "bad.png"
     photo(64, 64).save(bad, "JPEG" if fault == "cut off" else "PNG")
     whole = bad.read_bytes()
@@ -144,9 +144,9 @@ def test_an_unreadable_file_is_named_and_costs_no_other(feed, fault, photos, tmp
 
 
 @needs_dali
-def test_it_is_said_when_pillow_has_to_stand_in_for_dali(photos, monkeypatch, notes):
-    def spoil(*given, distrust):
-        return decoder_fallback.bytes_for_dali(*given, distrust=True) if distrust else b"not an image"
+def test_a_warning_says_when_dali_falls_back_to_pillow(photos, monkeypatch, notes):
+    def spoil(*args, use_pillow):
+        return decoder_fallback.bytes_for_dali(*args, use_pillow=True) if use_pillow else b"not an image"
 
     monkeypatch.setattr(dali, "bytes_for_dali", spoil)
     feed = open_feed("dali", photos, GREY_LEVELS, 4)
@@ -158,7 +158,7 @@ def test_it_is_said_when_pillow_has_to_stand_in_for_dali(photos, monkeypatch, no
 
 @pytest.mark.parametrize("feed", FEEDS)
 @pytest.mark.parametrize("fitted", [False, True])
-def test_bytes_are_the_same_pictures_before_normalising(feed, photos, fitted):
+def test_bytes_are_the_same_pixels_before_normalizing(feed, photos, fitted):
     preprocess = replace(GREY_LEVELS, mean=(10, 100, 200), channel_order="bgr", crop_fraction=1)
     dataset = (
         Dataset("test", "all", np.stack([photo(48, 48, seed) for seed in range(6)])) if fitted else photos
@@ -179,8 +179,8 @@ def test_the_simd_feed_takes_any_shape(width, height, resize, fraction):
     assert (images == np.reshape((9, 99, 199), (3, 1, 1))).all()
 
 
-def test_a_buffer_is_used_again_only_once_it_is_let_go():
-    buffers = Buffers((4, 2), "uint8")
+def test_a_buffer_is_reused_only_once_it_is_released():
+    buffers = BufferPool((4, 2), "uint8")
     view = buffers.take(3)[1:]
     address = view.ctypes.data - 2
     other = buffers.take(4)

@@ -72,7 +72,7 @@ def test_a_mean_that_is_not_given_keeps_its_meaning():
         ({"resize": "stretch"}, "crop, squash, pad"),
     ],
 )
-def test_refuses_senseless_values(change, message):
+def test_refuses_invalid_values(change, message):
     with pytest.raises(BadInput, match=message):
         PreprocessChanges(**change).apply(BASE)
 

@@ -1,5 +1,6 @@
-"""What every feed gives: batches of images, each image exactly once, in the order asked."""
+"""The interface of a feed (a data loader): it yields each image once, in batches, in a given order."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ class CudaImages:
     address: int
     shape: tuple[int, ...]
     owner: Any
-    """DALI's tensor, which speaks DLPack. Hold it until the GPU has read it: DALI then reuses the memory."""
+    """DALI's tensor, which supports DLPack. Hold it until the GPU has read it, or DALI reuses its memory."""
 
     def to_host(self) -> Floats | Pixels:
         return np.array(self.owner.as_cpu())
@@ -39,35 +40,45 @@ class Batch:
     images: Images
     indices: Indices
     unreadable: dict[int, UnreadableImage] = field(default_factory=dict)
-    """By index in the data set, why a blank picture stands in for an image."""
+    """The error of each image that was left blank, by its index in the data set."""
 
     def checked(self) -> Self:
-        """Itself, provided that every image could be read."""
+        """Return this batch. Raises UnreadableImage if any of its images could not be read."""
         if self.unreadable:
             raise next(iter(self.unreadable.values()))
         return self
 
     def whole(self) -> Images:
+        """Return the images, provided that all of them could be read."""
         return self.checked().images
 
 
-class Group(NamedTuple):
-    """What one batch is to hold."""
+class BatchRequest(NamedTuple):
+    """The images of one batch, and their augmentation."""
 
     indices: Indices
-    draws: AugmentParams
+    augment: AugmentParams
 
 
 def is_fitted(dataset: Dataset, preprocess: Preprocess) -> bool:
-    """Whether the pictures are in memory at the model's size already, as CIFAR's are."""
-    same_size = not isinstance(dataset.images, list) and dataset.images.shape[1:3] == preprocess.size
-    return same_size and preprocess.crop_fraction == 1
+    """Whether the images are already in memory at the model's size, as CIFAR's are."""
+    if dataset.paths is not None:
+        return False
+    return np.shape(dataset.images)[1:3] == preprocess.size and preprocess.crop_fraction == 1
 
 
-def in_threads(work: Callable[[int], T], indices: Sequence[int], workers: int, activity: str) -> list[T]:
+def oversampled_side(preprocess: Preprocess) -> int:
+    """Return the shorter side to which a training photo may be reduced: twice what the model needs."""
+    return 2 * math.ceil(max(preprocess.size) / preprocess.crop_fraction)
+
+
+def map_in_threads(
+    function: Callable[[int], T], indices: Sequence[int], workers: int, activity: str
+) -> list[T]:
+    """Apply `function` to each index in a thread pool, and report the progress."""
     pool = ThreadPoolExecutor(workers)
     try:
-        return list(events.track(pool.map(work, indices), activity, len(indices)))
+        return list(events.track(pool.map(function, indices), activity, len(indices)))
     finally:  # so that an interrupt does not wait for the rest
         pool.shutdown(cancel_futures=True)
 
@@ -84,29 +95,29 @@ class Feed(ABC):
         self.channels_last = False
         """Whether a batch on the host may be a view of NHWC memory. Set it before the first pass."""
         self.input_type = FLOAT32
-        """Set it before the first pass."""
+        """The type of the batches. Set it before the first pass."""
         self.decoder_failures = 0
-        """How often its own decoder gave up, so that Pillow had to take a few batches."""
+        """How often the feed's own decoder failed, so that Pillow had to decode a few batches."""
 
     @staticmethod  # noqa: B027 (most feeds need nothing)
     def require() -> None:
         """Raise Unavailable if its library is not installed."""
 
     def __len__(self) -> int:
-        return -(-len(self.dataset) // self.batch_size)
+        return math.ceil(len(self.dataset) / self.batch_size)
 
     @property
     def decodes_on(self) -> str:
         return "cpu"
 
-    def batches(self, order: Indices | None = None, draws: AugmentParams | None = None) -> Iterator[Batch]:
-        """One pass over `order`, or over every image. The last batch may be short; none is padded.
+    def batches(self, order: Indices | None = None, augment: AugmentParams | None = None) -> Iterator[Batch]:
+        """Make one pass over `order`, or over every image. The last batch may be short, and is not padded.
 
-        `draws` augments the images, and has a row for each place in the order.
+        `augment` has a row for each position in `order`.
         """
         order = np.arange(len(self.dataset)) if order is None else order
-        parts = (slice(at, at + self.batch_size) for at in range(0, len(order), self.batch_size))
-        return self._batches([Group(order[part], select(draws or {}, part)) for part in parts])
+        parts = (slice(start, start + self.batch_size) for start in range(0, len(order), self.batch_size))
+        return self._batches([BatchRequest(order[part], select(augment or {}, part)) for part in parts])
 
     @abstractmethod
-    def _batches(self, groups: list[Group]) -> Iterator[Batch]: ...
+    def _batches(self, requests: list[BatchRequest]) -> Iterator[Batch]: ...

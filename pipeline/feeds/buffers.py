@@ -1,4 +1,4 @@
-"""Batch-sized arrays that are used again, since the kernel must clear the pages of every fresh one."""
+"""A pool of batch-sized arrays. Reuse saves the kernel from zeroing the pages of every new one."""
 
 import weakref
 from typing import Any
@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Buffers:
-    """An array's memory comes back only when nothing refers to it, so a batch may be held for any time."""
+class BufferPool:
+    """An array returns to the pool only when nothing refers to it, so a batch may be held for any time."""
 
     def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
-        self._shape, self._dtype = shape, dtype
+        self._shape = shape
+        self._dtype = dtype
         self._free: list[NDArray[Any]] = []
 
     def take(self, count: int) -> NDArray[Any]:

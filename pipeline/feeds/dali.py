@@ -10,9 +10,9 @@ from PIL import Image
 from pipeline import events
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import Unavailable, is_out_of_memory, summarize
-from pipeline.feeds.base import Batch, CudaImages, Feed, Group, Images, is_fitted
+from pipeline.feeds.base import Batch, BatchRequest, CudaImages, Feed, Images, is_fitted
 from pipeline.feeds.dali_graph import decoded, normalized
-from pipeline.feeds.decoder_fallback import bytes_for_dali, uncompressed
+from pipeline.feeds.decoder_fallback import bytes_for_dali, encode_bmp
 from pipeline.images.augmentation import AugmentParams
 from pipeline.images.preprocessing import FLOAT32, Pixels, Preprocess
 from pipeline.images.reading import UnreadableImage
@@ -23,7 +23,7 @@ _BATCHES_AHEAD = 2
 
 
 class DaliFeed(Feed):
-    """Hands DALI each batch itself, since DALI's readers wrap or pad the last one."""
+    """Pushes each batch into DALI as an external source, since DALI's readers wrap or pad the last one."""
 
     def __init__(
         self, dataset: Dataset, preprocess: Preprocess, batch_size: int, device: Device, workers: int
@@ -48,49 +48,51 @@ class DaliFeed(Feed):
     def _is_hwc(self) -> bool:
         return self.channels_last and not self._on_gpu
 
-    def _batches(self, groups: list[Group]) -> Iterator[Batch]:
-        if not groups:
+    def _batches(self, requests: list[BatchRequest]) -> Iterator[Batch]:
+        if not requests:
             return
-        draws = groups[0].draws
-        # A pass that is abandoned takes its pipeline with it, along with the batches still inside.
-        pipeline = self._idle_pipelines.pop(tuple(draws), None) or self._build(draws)
-        inside: deque[dict[int, UnreadableImage]] = deque()
-        done, distrust_until = 0, 0
-        while done < len(groups):
+        augment = requests[0].augment
+        kinds = tuple(augment)
+        # The pipeline is put back only after a complete pass, since an abandoned one leaves batches in it.
+        pipeline = self._idle_pipelines.pop(kinds, None) or self._build(augment)
+        in_flight: deque[dict[int, UnreadableImage]] = deque()  # each scheduled batch's unreadable images
+        done = 0
+        use_pillow_until = 0
+        while done < len(requests):
             try:
-                for ahead in range(done + len(inside), min(done + _BATCHES_AHEAD + 1, len(groups))):
-                    samples, unreadable = self._samples(
-                        groups[ahead].indices, distrust=ahead < distrust_until
-                    )
+                for number in range(done + len(in_flight), min(done + _BATCHES_AHEAD + 1, len(requests))):
+                    request = requests[number]
+                    samples, unreadable = self._samples(request.indices, use_pillow=number < use_pillow_until)
                     pipeline.feed_input("source", samples)
-                    for kind, rows in groups[ahead].draws.items():
+                    for kind, rows in request.augment.items():
                         pipeline.feed_input(kind, rows)
                     pipeline.schedule_run()
-                    inside.append(unreadable)
+                    in_flight.append(unreadable)
                 (output,) = pipeline.outputs()
             except RuntimeError as error:
-                if done < distrust_until or is_out_of_memory(error):
+                if done < use_pillow_until or is_out_of_memory(error):
                     raise
-                # One file with a sound header and a broken body ruins the pipeline. Pillow can name it.
+                # One file with a valid header and a corrupt body breaks the pipeline. Pillow can name it.
                 self.decoder_failures += 1
                 events.warn(f"DALI failed on a batch, so Pillow decodes it instead ({summarize(error)}).")
-                pipeline, distrust_until = self._build(draws), done + _BATCHES_AHEAD + 1
-                inside.clear()
+                pipeline = self._build(augment)
+                use_pillow_until = done + _BATCHES_AHEAD + 1
+                in_flight.clear()
                 continue
-            yield Batch(self._images(output.as_tensor()), groups[done].indices, inside.popleft())
+            yield Batch(self._images(output.as_tensor()), requests[done].indices, in_flight.popleft())
             done += 1
-        self._idle_pipelines[tuple(draws)] = pipeline
+        self._idle_pipelines[kinds] = pipeline
 
-    def _build(self, draws: AugmentParams) -> Any:
-        pipeline = self.define(draws, self.device.index if self._on_gpu else None)
+    def _build(self, augment: AugmentParams) -> Any:
+        pipeline = self.define(augment, self.device.index if self._on_gpu else None)
         pipeline.build()
         return pipeline
 
-    def define(self, draws: AugmentParams, gpu: int | None) -> Any:
-        """The graph. With no `gpu`, one for a GPU can be serialised, but not built."""
+    def define(self, augment: AugmentParams, gpu: int | None) -> Any:
+        """Return the unbuilt pipeline. With no `gpu`, a graph for a GPU can be serialised, but not built."""
         from nvidia.dali import Pipeline, fn, types
 
-        encoded = isinstance(self.dataset.images, list)
+        encoded = self.dataset.paths is not None
         pipeline = Pipeline(
             batch_size=self.batch_size,
             num_threads=self.workers,
@@ -101,27 +103,33 @@ class DaliFeed(Feed):
         with pipeline:
             layout = {"ndim": 1} if encoded else {"ndim": 3, "layout": "HWC"}
             source = fn.external_source(name="source", dtype=types.UINT8, **layout)
-            drawn = {kind: fn.external_source(name=kind, ndim=rows.ndim - 1) for kind, rows in draws.items()}
+            params = {
+                kind: fn.external_source(name=kind, ndim=rows.ndim - 1) for kind, rows in augment.items()
+            }
             fitted = is_fitted(self.dataset, self.preprocess)
             images = decoded(
-                source, self.preprocess, drawn, encoded=encoded, fitted=fitted, on_gpu=self._on_gpu
+                source, self.preprocess, params, encoded=encoded, fitted=fitted, on_gpu=self._on_gpu
             )
             if self.input_type == FLOAT32:
-                images = normalized(images, self.preprocess, drawn, "HWC" if self._is_hwc else "CHW")
+                images = normalized(images, self.preprocess, params, "HWC" if self._is_hwc else "CHW")
             pipeline.set_outputs(images)
         return pipeline
 
     def _samples(
-        self, indices: Indices, *, distrust: bool
+        self, indices: Indices, *, use_pillow: bool
     ) -> tuple[Pixels | list[Pixels], dict[int, UnreadableImage]]:
-        if not isinstance(self.dataset.images, list):
-            return self.dataset.images[indices], {}
-        samples, unreadable = [], {}
+        """Return DALI's input for a batch, and the errors of the images that were left blank."""
+        paths = self.dataset.paths
+        if paths is None:
+            return np.asarray(self.dataset.images)[indices], {}
+        samples = []
+        unreadable = {}
         for index in indices:
             try:
-                content = bytes_for_dali(self.dataset.images[index], self.preprocess, distrust=distrust)
+                content = bytes_for_dali(paths[index], self.preprocess, use_pillow=use_pillow)
             except UnreadableImage as error:
-                content, unreadable[int(index)] = uncompressed(Image.new("RGB", (8, 8))), error
+                content = encode_bmp(Image.new("RGB", (8, 8)))
+                unreadable[int(index)] = error
             samples.append(np.frombuffer(content, np.uint8))
         return samples, unreadable
 

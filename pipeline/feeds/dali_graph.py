@@ -1,4 +1,4 @@
-"""One DALI graph for the CPU and the GPU. The device is its only difference."""
+"""The DALI graph, which is the same for the CPU and the GPU but for the device of its operators."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,10 +19,16 @@ _FILTERS = {
 def serialized(
     source: str, preprocess: Preprocess, batch_size: int, input_type: str, *, on_gpu: bool
 ) -> bytes:
-    """For a server: from encoded files, in the input of this name, to the model's input. It needs no GPU."""
+    """Serialise a graph for a server, from image files in the input `source` to the model's input.
+
+    This needs no GPU.
+    """
     from nvidia.dali import Pipeline, fn, types
 
-    with _without_origins(), (pipeline := Pipeline(batch_size=batch_size, num_threads=1, device_id=None)):
+    with (
+        _without_source_paths(),
+        (pipeline := Pipeline(batch_size=batch_size, num_threads=1, device_id=None)),
+    ):
         files = fn.external_source(name=source, dtype=types.UINT8, ndim=1)
         images = decoded(files, preprocess, {}, encoded=True, fitted=False, on_gpu=on_gpu)
         pipeline.set_outputs(normalized(images, preprocess, {}, "CHW") if input_type == FLOAT32 else images)
@@ -30,8 +36,8 @@ def serialized(
 
 
 @contextmanager
-def _without_origins() -> Iterator[None]:
-    """DALI would store this machine's paths with each operator. Its only switch is private."""
+def _without_source_paths() -> Iterator[None]:
+    """Stop DALI from storing this machine's source paths in the graph. The only switch is private."""
     from nvidia.dali._utils import dali_trace
 
     was_on = dali_trace.is_tracing_enabled()
@@ -45,59 +51,60 @@ def _without_origins() -> Iterator[None]:
 def decoded(
     source: Any,
     preprocess: Preprocess,
-    drawn: dict[str, Any],
+    params: dict[str, Any],
     *,
     encoded: bool,
     fitted: bool,
     on_gpu: bool,
 ) -> Any:
-    """From encoded files or HWC pictures, which may be `fitted` to its size already, to RGB bytes.
+    """Decode, resize, crop and augment, giving RGB bytes at the model's size.
 
-    `drawn` has a node for each kind of augmentation.
+    `source` has `encoded` files or HWC pixels, which may be `fitted` to that size already. `params` has a
+    node for each kind of augmentation.
     """
     from nvidia.dali import fn, types
 
     if encoded:
         shape = fn.peek_image_shape(source)  # like the decoder, it follows the EXIF orientation
         # Without fancy upsampling, nvJPEG's chroma differs from libjpeg's, and so from Pillow's.
-        pictures = fn.decoders.image(source, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True)
+        images = fn.decoders.image(source, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True)
     else:
         shape = source.shape()
-        pictures = source.gpu() if on_gpu else source
-    if RESIZED_CROP in drawn:
-        pictures = _resized_crop(pictures, shape, drawn[RESIZED_CROP], preprocess)
+        images = source.gpu() if on_gpu else source
+    if RESIZED_CROP in params:
+        images = _resized_crop(images, shape, params[RESIZED_CROP], preprocess)
     elif not fitted:
-        pictures = _fit(pictures, shape[0], shape[1], preprocess)
-    if PAD_CROP in drawn:
-        pictures = _padded_window(pictures, drawn[PAD_CROP], preprocess)
-    if CUTOUT in drawn:
-        hole = fn.cast(drawn[CUTOUT], dtype=types.FLOAT)
-        colour = list(map(float, preprocess.pad_colour))
-        pictures = fn.erase(pictures, anchor=hole[:2], shape=hole[2:], axis_names="HW", fill_value=colour)
-    return pictures
+        images = _resize_and_crop(images, shape[0], shape[1], preprocess)
+    if PAD_CROP in params:
+        images = _crop_with_padding(images, params[PAD_CROP], preprocess)
+    if CUTOUT in params:
+        hole = fn.cast(params[CUTOUT], dtype=types.FLOAT)
+        color = list(map(float, preprocess.pad_colour))
+        images = fn.erase(images, anchor=hole[:2], shape=hole[2:], axis_names="HW", fill_value=color)
+    return images
 
 
-def normalized(pictures: Any, preprocess: Preprocess, drawn: dict[str, Any], layout: str) -> Any:
+def normalized(images: Any, preprocess: Preprocess, params: dict[str, Any], layout: str) -> Any:
     from nvidia.dali import fn, types
 
     if preprocess.channel_order == "bgr":
-        pictures = fn.color_space_conversion(pictures, image_type=types.RGB, output_type=types.BGR)
+        images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
     mean, std = preprocess.in_grey_levels()
     return fn.crop_mirror_normalize(
-        pictures,
+        images,
         mean=mean.tolist(),
         std=std.tolist(),
-        mirror=drawn.get(MIRROR, 0),
+        mirror=params.get(MIRROR, 0),
         dtype=types.FLOAT,
         output_layout=layout,
     )
 
 
-def _padded_window(pictures: Any, start: Any, preprocess: Preprocess) -> Any:
+def _crop_with_padding(images: Any, start: Any, preprocess: Preprocess) -> Any:
     from nvidia.dali import fn
 
     return fn.slice(
-        pictures,
+        images,
         start=start,
         shape=list(preprocess.size),
         axis_names="HW",
@@ -106,37 +113,38 @@ def _padded_window(pictures: Any, start: Any, preprocess: Preprocess) -> Any:
     )
 
 
-def _resized_crop(pictures: Any, shape: Any, drawn: Any, preprocess: Preprocess) -> Any:
+def _resized_crop(images: Any, shape: Any, params: Any, preprocess: Preprocess) -> Any:
     from nvidia.dali import fn, math, types
 
     sides = fn.cast(shape, dtype=types.FLOAT)
-    top, left, tall, wide = augmentation.window(sides[0], sides[1], drawn, smaller=math.min)
+    top, left, height, width = augmentation.crop_box(sides[0], sides[1], params, minimum=math.min)
     return fn.resize(
-        pictures,
+        images,
         size=[float(side) for side in preprocess.size],
         roi_start=fn.stack(top, left),
-        roi_end=fn.stack(top + tall, left + wide),
+        roi_end=fn.stack(top + height, left + width),
         interp_type=getattr(types, _FILTERS[preprocess.interpolation]),
     )
 
 
-def _fit(pictures: Any, height: Any, width: Any, preprocess: Preprocess) -> Any:
+def _resize_and_crop(images: Any, height: Any, width: Any, preprocess: Preprocess) -> Any:
     from nvidia.dali import fn, math, types
 
     def pair(rows: Any, columns: Any) -> Any:
         return fn.cast(fn.stack(rows, columns), dtype=types.FLOAT)
 
-    rows, columns = preprocess.axes(height, width, larger=math.max)
-    resized, start = pair(rows.resized, columns.resized), pair(rows.start, columns.start)
+    rows, columns = preprocess.axes(height, width, maximum=math.max)
+    resized = pair(rows.resized, columns.resized)
+    start = pair(rows.start, columns.start)
     interpolation = getattr(types, _FILTERS[preprocess.interpolation])
     if preprocess.may_pad:
-        whole = fn.resize(pictures, size=resized, interp_type=interpolation)
-        return _padded_window(whole, fn.cast(start, dtype=types.INT32), preprocess)
-    # One resize of the window, placed in source pixels. DALI's own resize and centre crop round
-    # otherwise than torchvision does, which shifts the picture and changes one label in twenty.
+        uncropped = fn.resize(images, size=resized, interp_type=interpolation)
+        return _crop_with_padding(uncropped, fn.cast(start, dtype=types.INT32), preprocess)
+    # Resize only the part that the crop keeps. DALI's own resize and centre crop round differently from
+    # torchvision's, which shifts the image and changes one label in twenty.
     size = [float(side) for side in preprocess.size]
-    step = pair(height, width) / resized
+    scale = pair(height, width) / resized
     end = start + types.Constant(size, dtype=types.FLOAT, device="cpu")
     return fn.resize(
-        pictures, size=size, roi_start=start * step, roi_end=end * step, interp_type=interpolation
+        images, size=size, roi_start=start * scale, roi_end=end * scale, interp_type=interpolation
     )

@@ -1,10 +1,9 @@
-"""PyTorch's DataLoader with torchvision's transforms, as most scripts have it: the peer of pipe's feeds."""
+"""PyTorch's DataLoader with torchvision's transforms, as most scripts use it: a baseline for pipe's feeds."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils import data
 from torchvision import transforms
@@ -14,24 +13,25 @@ from pipeline.feeds.base import is_fitted
 from pipeline.images import augmentation
 from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, AugmentParams
 from pipeline.images.preprocessing import Preprocess
-from pipeline.images.reading import UnreadableImage, read_image
+from pipeline.images.reading import UnreadableImage
 
 
 class TorchLoader:
-    """It draws its own augmentation, of the same kinds. Its workers last from one pass to the next."""
+    """Draws its own augmentation, of the same kinds. Its workers persist from one pass to the next."""
 
     def __init__(
         self,
-        images: Dataset,
+        dataset: Dataset,
         preprocess: Preprocess,
         batch_size: int,
         device: torch.device,
         workers: int,
         kinds: tuple[str, ...] = (),
     ) -> None:
-        self._device, self._order = device, list[int]()
+        self._device = device
+        self._order: list[int] = []
         self._loader = data.DataLoader(
-            _Pictures(images, _transform(images, preprocess, kinds)),
+            _TransformedDataset(dataset, _transform(dataset, preprocess, kinds)),
             batch_size,
             sampler=self._order,
             num_workers=workers,
@@ -40,7 +40,7 @@ class TorchLoader:
             persistent_workers=workers > 0,
         )
 
-    def tensors(self, order: Indices, draws: AugmentParams | None = None) -> Iterator[Tensor]:
+    def tensors(self, order: Indices, augment: AugmentParams | None = None) -> Iterator[Tensor]:
         self._order[:] = order.tolist()
         for batch in self._loader:
             if isinstance(batch, UnreadableImage):
@@ -56,33 +56,37 @@ def _collate(samples: list[Tensor | UnreadableImage]) -> Any:
     return data.default_collate(samples)
 
 
-class _Pictures(data.Dataset[Tensor | UnreadableImage]):
-    def __init__(self, images: Dataset, transform: Any) -> None:
-        self._images, self._transform = images.images, transform
+class _TransformedDataset(data.Dataset[Tensor | UnreadableImage]):
+    def __init__(self, dataset: Dataset, transform: Any) -> None:
+        self._dataset = dataset
+        self._transform = transform
 
     def __getitem__(self, index: int) -> Tensor | UnreadableImage:
-        image = self._images[index]
         try:
-            picture = read_image(image) if isinstance(image, str) else Image.fromarray(image)
+            image = self._dataset.read(index)
         except UnreadableImage as error:
             return error
-        tensor: Tensor = self._transform(picture)
+        tensor: Tensor = self._transform(image)
         return tensor
 
 
-def _transform(images: Dataset, preprocess: Preprocess, kinds: tuple[str, ...]) -> Any:
-    size, interpolation = preprocess.size, transforms.InterpolationMode(preprocess.interpolation)
-    frame = [int(side / preprocess.crop_fraction) for side in size]
+def _transform(dataset: Dataset, preprocess: Preprocess, kinds: tuple[str, ...]) -> Any:
+    size = preprocess.size
+    interpolation = transforms.InterpolationMode(preprocess.interpolation)
     steps = []
     if RESIZED_CROP in kinds:
         steps.append(transforms.RandomResizedCrop(size, interpolation=interpolation))
-    elif not is_fitted(images, preprocess):
-        steps += [
-            transforms.Resize(min(frame) if preprocess.resize == "crop" else frame, interpolation),
-            transforms.CenterCrop(size),
-        ]
-    steps += [transforms.RandomCrop(size, augmentation.padding(size)[::-1])] * (PAD_CROP in kinds)
-    steps += [transforms.RandomHorizontalFlip()] * (MIRROR in kinds)
-    mean, std = (values / 255 for values in preprocess.in_grey_levels())
-    steps += [transforms.ToTensor(), transforms.Normalize(mean.tolist(), std.tolist())]
-    return transforms.Compose(steps + [transforms.RandomErasing(1, (0.25, 0.25), (1, 1))] * (CUTOUT in kinds))
+    elif not is_fitted(dataset, preprocess):
+        resize_to = min(preprocess.frame_size) if preprocess.resize == "crop" else preprocess.frame_size
+        steps.append(transforms.Resize(resize_to, interpolation))
+        steps.append(transforms.CenterCrop(size))
+    if PAD_CROP in kinds:
+        steps.append(transforms.RandomCrop(size, padding=augmentation.padding(size)[::-1]))
+    if MIRROR in kinds:
+        steps.append(transforms.RandomHorizontalFlip())
+    mean, std = preprocess.in_grey_levels()
+    steps.append(transforms.ToTensor())
+    steps.append(transforms.Normalize((mean / 255).tolist(), (std / 255).tolist()))
+    if CUTOUT in kinds:
+        steps.append(transforms.RandomErasing(p=1, scale=(0.25, 0.25), ratio=(1, 1)))
+    return transforms.Compose(steps)

@@ -1,74 +1,80 @@
-"""Which files DALI may decode itself. The rest go through Pillow, so that both feeds see one picture.
+"""Decides which files DALI may decode. The rest go through Pillow, so that both feeds see the same pixels.
 
-DALI refuses some formats, reads others wrongly with no error, and fills in a cut-off JPEG in silence.
+DALI refuses some formats, reads others wrongly with no error, and silently fills in a truncated JPEG.
 Headers are read by hand because this runs for every file, on the thread that feeds the GPU.
 """
 
 import io
 import os
+import struct
 from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
 
-from pipeline.feeds.pillow import filter_of
+from pipeline.feeds.pillow import resampling_filter
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import read_image
 
 _PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
+_FRAME_HEADER = struct.Struct(">BHHB")
 _START_OF_SCAN = 0xDA
+_PNG_EXTRAS = (b"tRNS", b"acTL", b"eXIf", b"Raw profile", b"tiff:Orientation")
 # DALI holds three whole batches at their full size, so Pillow reduces larger photos one at a time.
-_MOST_PIXELS, _MOST_BYTES = 26 * 10**6, 10**8
+_MAX_PIXELS = 26 * 10**6
+_MAX_BYTES = 10**8
 
 
-def bytes_for_dali(path: str, preprocess: Preprocess, *, distrust: bool = False) -> bytes:
-    """The file as it is if it is plain, or else Pillow's reading of it. Raises BadInput if unreadable."""
+def bytes_for_dali(path: str, preprocess: Preprocess, *, use_pillow: bool = False) -> bytes:
+    """Return a plain JPEG or PNG as it is, and any other file decoded by Pillow. Raises UnreadableImage."""
     content = b""
-    with suppress(OSError), Path(path).open("rb") as file:  # read_image words the error
-        content = b"" if distrust or os.fstat(file.fileno()).st_size > _MOST_BYTES else file.read()
+    with suppress(OSError), Path(path).open("rb") as file:  # read_image reports the error
+        if not use_pillow and os.fstat(file.fileno()).st_size <= _MAX_BYTES:
+            content = file.read()
     if _is_plain_jpeg(content) or _is_plain_png(content):
         return content
-    picture = read_image(path)
-    if picture.width * picture.height > _MOST_PIXELS:
-        rows, columns = preprocess.axes(picture.height, picture.width)
-        if rows.resized * columns.resized < _MOST_PIXELS:
-            picture = picture.resize((columns.resized, rows.resized), filter_of(preprocess))
-    return uncompressed(picture)
+    image = read_image(path)
+    if image.width * image.height > _MAX_PIXELS:
+        rows, columns = preprocess.axes(image.height, image.width)
+        if rows.resized * columns.resized < _MAX_PIXELS:
+            image = image.resize((columns.resized, rows.resized), resampling_filter(preprocess))
+    return encode_bmp(image)
 
 
-def uncompressed(picture: Image.Image) -> bytes:
+def encode_bmp(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
-    picture.save(buffer, "BMP")
+    image.save(buffer, "BMP")
     return buffer.getvalue()
 
 
 def _is_plain_jpeg(content: bytes) -> bool:
-    """Whole, 8 bits deep, and grey or colour but not CMYK."""
+    """Whether it is a complete 8-bit JPEG, grey or colour but not CMYK, that is not too large."""
     if not (content.startswith(b"\xff\xd8") and content.endswith(b"\xff\xd9")):
         return False
-    at = 2
-    while at + 10 < len(content) and content[at] == 0xFF and content[at + 1] != _START_OF_SCAN:
-        if content[at + 1] in _PLAIN_FRAMES:
-            pixels = int.from_bytes(content[at + 5 : at + 7]) * int.from_bytes(content[at + 7 : at + 9])
-            is_turned_by_xmp = content.find(b"tiff:Orientation", 0, at) >= 0  # which only Pillow reads
+    offset = 2
+    while offset + 10 < len(content) and content[offset] == 0xFF:
+        marker = content[offset + 1]
+        if marker == _START_OF_SCAN:
+            break
+        if marker in _PLAIN_FRAMES:
+            bit_depth, height, width, channels = _FRAME_HEADER.unpack_from(content, offset + 4)
+            is_rotated_by_xmp = content.find(b"tiff:Orientation", 0, offset) >= 0  # only Pillow reads that
             return (
-                content[at + 4] == 8
-                and content[at + 9] in (1, 3)
-                and 0 < pixels <= _MOST_PIXELS
-                and not is_turned_by_xmp
+                bit_depth == 8
+                and channels in (1, 3)
+                and 0 < height * width <= _MAX_PIXELS
+                and not is_rotated_by_xmp
             )
-        at += 2 + int.from_bytes(content[at + 2 : at + 4])
+        offset += 2 + int.from_bytes(content[offset + 2 : offset + 4])
     return False
 
 
 def _is_plain_png(content: bytes) -> bool:
-    """Whole, 8-bit grey or RGB, with no transparency, animation or orientation."""
+    """Whether it is a complete 8-bit grey or RGB PNG, with no transparency, animation or orientation."""
     return (
         content.startswith(b"\x89PNG\r\n\x1a\n")
         and content[-8:-4] == b"IEND"
-        and content[24:26] in (b"\x08\x00", b"\x08\x02")
-        and int.from_bytes(content[16:20]) * int.from_bytes(content[20:24]) <= _MOST_PIXELS
-        and not any(
-            word in content for word in (b"tRNS", b"acTL", b"eXIf", b"Raw profile", b"tiff:Orientation")
-        )
+        and content[24:26] in (b"\x08\x00", b"\x08\x02")  # bit depth and colour type
+        and int.from_bytes(content[16:20]) * int.from_bytes(content[20:24]) <= _MAX_PIXELS
+        and not any(extra in content for extra in _PNG_EXTRAS)
     )

@@ -32,7 +32,7 @@ def open_feed(
     workers: int | None = None,
     input_type: str = FLOAT32,
 ) -> Feed:
-    """A feed for an engine on `device`. With no `workers`, it has one for each CPU."""
+    """Open a feed for an engine on `device`. With no `workers`, it has one for each CPU."""
     require_choice("feed", name, FEEDS)
     workers = environment.usable_cpus() if workers is None else max(workers, 1)
     FEEDS[name].require()

@@ -1,4 +1,4 @@
-"""How a picture becomes a model's input. Every feed takes its geometry and arithmetic from here."""
+"""How an image becomes a model's input. Every feed takes its geometry and arithmetic from here."""
 
 import math
 from collections.abc import Callable
@@ -14,15 +14,17 @@ RESIZE_MODES = ("crop", "squash", "pad")
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 CHANNEL_ORDERS = ("rgb", "bgr")
 MAX_SIDE = 8192
-FLOAT32, UINT8 = INPUT_TYPES = ("float32", "uint8")
+FLOAT32 = "float32"
+UINT8 = "uint8"
+INPUT_TYPES = (FLOAT32, UINT8)
 """A model takes normalised NCHW floats, or RGB bytes in NHWC order that it normalises itself."""
 
 Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 
-class Axis(NamedTuple):
-    """One axis of the picture: its length once resized, and where the model's window starts in that.
+class CropAxis(NamedTuple):
+    """One axis of an image: its length after the resize, and where the centre crop starts.
 
     A negative start means padding. The fields are integers, or integer nodes of a DALI graph.
     """
@@ -72,7 +74,7 @@ class Preprocess:
 
     @staticmethod
     def fraction_for(side: int, frame: int) -> float:
-        """The crop fraction that gives this very frame, which is found by dividing and rounding down."""
+        """Return the crop fraction for which `frame_size` rounds down to exactly `frame`."""
         fraction = side / frame
         return fraction if math.floor(side / fraction) == frame else math.nextafter(fraction, 0)
 
@@ -89,26 +91,33 @@ class Preprocess:
     def batch_shape(self, count: int, input_type: str) -> tuple[int, ...]:
         return (count, *self.size, 3) if input_type == UINT8 else (count, *self.shape)
 
-    def axes(self, height: Any, width: Any, larger: Callable[[Any, Any], Any] = max) -> tuple[Axis, Axis]:
-        """Where the model's window lies in a picture of this size, rounded as torchvision rounds.
+    def axes(
+        self, height: Any, width: Any, maximum: Callable[[Any, Any], Any] = max
+    ) -> tuple[CropAxis, CropAxis]:
+        """Return the resize and crop for the rows and the columns of an image, rounded as torchvision does.
 
-        Branch-free integer arithmetic, so that a DALI graph can run the very same lines.
+        It is integer arithmetic with no branch on the sides, so that a DALI graph can run it too.
         """
-        frame_h, frame_w = self.frame_size
-        same_aspect_h, same_aspect_w = height * frame_w // width, width * frame_h // height
-        resized_h, resized_w = height * 0 + frame_h, width * 0 + frame_w  # nodes, if the sides are
+        frame_height, frame_width = self.frame_size
+        height_at_frame_width = height * frame_width // width
+        width_at_frame_height = width * frame_height // height
         if self.resize == "crop":
-            resized_h, resized_w = larger(same_aspect_h, frame_h), larger(same_aspect_w, frame_w)
-        elif self.resize == "pad":
-            resized_h = larger(-larger(-same_aspect_h, -frame_h), 1)
-            resized_w = larger(-larger(-same_aspect_w, -frame_w), 1)
+            resized_height = maximum(height_at_frame_width, frame_height)
+            resized_width = maximum(width_at_frame_height, frame_width)
+        elif self.resize == "pad":  # -maximum(-a, -b) is the minimum
+            resized_height = maximum(-maximum(-height_at_frame_width, -frame_height), 1)
+            resized_width = maximum(-maximum(-width_at_frame_height, -frame_width), 1)
+        else:  # the product with 0 makes a graph node of the constant, if the side is one
+            resized_height = height * 0 + frame_height
+            resized_width = width * 0 + frame_width
 
-        def centred(resized: Any, window: int) -> Axis:
-            excess, lack = larger(resized - window, 0), larger(window - resized, 0)
+        def center_crop(resized: Any, crop: int) -> CropAxis:
+            excess = maximum(resized - crop, 0)
+            padding = maximum(crop - resized, 0)
             half = excess // 2
-            return Axis(resized, half + (excess & half & 1) - lack // 2)  # a half rounds to even
+            return CropAxis(resized, half + (excess & half & 1) - padding // 2)  # a half rounds to even
 
-        return centred(resized_h, self.size[0]), centred(resized_w, self.size[1])
+        return center_crop(resized_height, self.size[0]), center_crop(resized_width, self.size[1])
 
     @property
     def may_pad(self) -> bool:
@@ -117,36 +126,39 @@ class Preprocess:
     @property
     def pad_colour(self) -> tuple[int, ...]:
         """The mean colour as RGB, which the model sees as zero."""
-        colour = tuple(max(0, round(mean * 255 / self.pixel_range)) for mean in self.mean)
-        return colour[::-1] if self.channel_order == "bgr" else colour
+        color = tuple(max(0, round(mean * 255 / self.pixel_range)) for mean in self.mean)
+        return color[::-1] if self.channel_order == "bgr" else color
 
     def in_grey_levels(self) -> tuple[Floats, Floats]:
-        """Mean and std for pixels of 0..255."""
+        """Return the mean and std for pixels of 0..255."""
         scale = 255 / self.pixel_range
         return np.array(self.mean, np.float32) * scale, np.array(self.std, np.float32) * scale
 
-    def normalize(self, pictures: Pixels, out: Floats | None = None) -> Floats:
-        """RGB pictures (NHWC) to the model's input (NCHW)."""
-        ordered = pictures[..., ::-1] if self.channel_order == "bgr" else pictures
+    def normalize(self, pixels: Pixels, out: Floats | None = None) -> Floats:
+        """Convert RGB bytes (NHWC) to the model's input (NCHW)."""
+        ordered = pixels[..., ::-1] if self.channel_order == "bgr" else pixels
         mean, std = self.in_grey_levels()
-        images = np.empty((len(pictures), 3, *pictures.shape[1:3]), np.float32) if out is None else out
+        images = np.empty((len(pixels), 3, *pixels.shape[1:3]), np.float32) if out is None else out
         images[:] = ordered.transpose(0, 3, 1, 2)
         images -= mean[:, None, None]
         images /= std[:, None, None]
         return images
 
     def flags(self) -> dict[str, str]:
-        """Each field as the flag that sets it."""
+        """Return each field as the flag and value that set it."""
+        return {name: f"{flag_of(name)} {_format_value(name, value)}" for name, value in asdict(self).items()}
 
-        def spell(name: str, value: Any) -> str:
-            if name == "size":
-                return "x".join(map(str, dict.fromkeys(value)))
-            if name == "crop_fraction" and float(f"{value:g}") != value:  # rounded, it may give another frame
-                return repr(value)
-            numbers = value if isinstance(value, tuple) else (value,)
-            return value if isinstance(value, str) else ",".join(f"{number:g}" for number in numbers)
 
-        return {name: f"{flag_of(name)} {spell(name, value)}" for name, value in asdict(self).items()}
+def _format_value(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if name == "size":
+        height, width = value
+        return str(height) if height == width else f"{height}x{width}"
+    if name == "crop_fraction" and float(f"{value:g}") != value:  # if rounded, it may give another frame size
+        return repr(value)
+    numbers = value if isinstance(value, tuple) else (value,)
+    return ",".join(f"{number:g}" for number in numbers)
 
 
 IMAGENET = Preprocess((224, 224), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop_fraction=0.875)
@@ -169,12 +181,15 @@ class PreprocessChanges:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def apply(self, base: Preprocess) -> Preprocess:
-        """`base` with these changes. A mean or std that stays keeps its meaning under the new ones."""
+        """Return `base` with these changes. An unchanged mean or std follows a new range or channel order."""
         scale = (self.pixel_range or base.pixel_range) / base.pixel_range
-        step = -1 if self.channel_order not in (None, base.channel_order) else 1
-        carried: dict[str, Any] = {
-            name: tuple(value * scale for value in getattr(base, name))[::step] for name in ("mean", "std")
-        }
+        swaps_channels = self.channel_order not in (None, base.channel_order)
+
+        def convert(values: tuple[float, ...]) -> tuple[float, ...]:
+            scaled = tuple(value * scale for value in values)
+            return scaled[::-1] if swaps_channels else scaled
+
+        implied: dict[str, Any] = {"mean": convert(base.mean), "std": convert(base.std)}
         if self.resize in ("squash", "pad") and self.resize != base.resize:
-            carried["crop_fraction"] = 1.0  # these are asked for to keep the whole frame
-        return replace(base, **carried | self.given())
+            implied["crop_fraction"] = 1.0  # whoever asks for these wants the whole image
+        return replace(base, **implied | self.given())

@@ -1,4 +1,4 @@
-"""Finding image files, and reading one as the upright RGB picture that a viewer shows."""
+"""Finds image files, and reads one as the upright RGB image that a viewer shows."""
 
 import io
 import os
@@ -16,12 +16,10 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
     *(".tif", ".tiff", ".avif", ".ppm", ".pgm"),
 )
-
-
-# Some of the others run a program, as EPS does.
+# Some of Pillow's other formats run a program, as EPS does.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
 MAX_PIXELS = 300_000_000
-_FAULTS = (
+_DECODE_ERRORS = (
     *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError),
     *(struct.error, Image.DecompressionBombError),
 )
@@ -43,7 +41,7 @@ class UnreadableImage(BadInput):
 
 
 def allow_large_images() -> None:
-    """The limit is the whole process's, so a program that only imports pipe keeps its own."""
+    """Raise Pillow's size limit. It is global, so importing pipe does not do this."""
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses twice this
 
 
@@ -65,16 +63,15 @@ def has_images(folder: Path) -> bool:
 
 
 def walk_images(folder: Path) -> Iterator[str]:
-    """The image files at any depth under `folder`, in a fixed order. Links are followed, each once."""
-    # A link back up would bring in the other classes' images.
-    visited = set(map(str, Path(os.path.realpath(folder.parent), folder.name).parents)) - {
-        os.path.realpath(folder)
-    }
+    """Yield the image files at any depth under `folder`, in a fixed order. Each link is followed once."""
+    # The folders above count as visited, since a link back up would bring in the other classes' images.
+    ancestors = Path(os.path.realpath(folder.parent), folder.name).parents
+    visited = set(map(str, ancestors)) - {os.path.realpath(folder)}
 
-    def refuse(error: OSError) -> None:
+    def reraise(error: OSError) -> None:
         raise error
 
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=refuse):
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=reraise):
         real = os.path.realpath(parent)
         if real in visited:
             folders.clear()
@@ -85,7 +82,7 @@ def walk_images(folder: Path) -> Iterator[str]:
 
 
 def read_image(path: str, enough: int | None = None) -> Image.Image:
-    """With `enough`, a large JPEG is decoded several times faster, with no side under that many pixels."""
+    """Read upright RGB. With `enough`, a JPEG is decoded faster, at a scale with no side under that."""
     with _opened(path, path) as image:
         if enough:
             image.draft(None, (enough, enough))
@@ -98,13 +95,13 @@ def decode_image(content: bytes, name: str) -> Image.Image:
 
 
 def as_viewed(image: Image.Image, name: str) -> Image.Image:
-    """A copy, so that the caller's own is not turned."""
-    with _blamed_on(name, image):
+    """Return an upright RGB copy, and leave the caller's image as it is."""
+    with _reporting_unreadable(name, image):
         return _to_rgb(ImageOps.exif_transpose(image))
 
 
 def stored_size(path: str) -> tuple[int, int]:
-    """Width and height from the header alone, before any EXIF rotation."""
+    """Return the width and height from the header alone, before any EXIF rotation."""
     with _opened(path, path) as image:
         return image.size
 
@@ -117,35 +114,35 @@ def _upright(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _opened(source: str | io.BytesIO, name: str) -> Iterator[Image.Image]:
-    with _blamed_on(name, source), Image.open(source, formats=_FORMATS) as image:
+    with _reporting_unreadable(name, source), Image.open(source, formats=_FORMATS) as image:
         yield image
 
 
 @contextmanager
-def _blamed_on(name: str, source: object) -> Iterator[None]:
+def _reporting_unreadable(name: str, source: object) -> Iterator[None]:
+    """Turn the many errors that Pillow raises for a bad file into UnreadableImage."""
     try:
         yield
-    except _FAULTS as error:
-        if isinstance(error, UnidentifiedImageError):
-            size = len(source.getvalue()) if isinstance(source, io.BytesIO) else Path(name).stat().st_size
-            raise UnreadableImage(
-                name, "it is not an image of a known kind" if size else "it is empty"
-            ) from error
+    except UnidentifiedImageError as error:
+        size = len(source.getvalue()) if isinstance(source, io.BytesIO) else Path(name).stat().st_size
+        cause = "it is not an image of a known kind" if size else "it is empty"
+        raise UnreadableImage(name, cause) from error
+    except _DECODE_ERRORS as error:
         raise unreadable(name, error) from error
 
 
 def unreadable(path: str, error: Exception) -> UnreadableImage:
     if isinstance(error, Image.DecompressionBombError):
-        return UnreadableImage(path, f"it has over {2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6} megapixels")
+        megapixels = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+        return UnreadableImage(path, f"it has over {megapixels} megapixels")
     return UnreadableImage(path, getattr(error, "strerror", None) or str(error).rstrip("."))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":  # whose usual range is 0..1
+    if image.mode == "F":  # floats, which usually run from 0 to 1
         values = np.nan_to_num(np.asarray(image))
-        image = Image.fromarray(
-            (values * (255 if values.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8)
-        )
+        scale = 255 if values.max() <= 1 else 1
+        image = Image.fromarray((values * scale).clip(0, 255).round().astype(np.uint8))
     elif image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     return image if image.mode == "RGB" else image.convert("RGB")
