@@ -17,55 +17,55 @@ MANIFEST = Manifest(
     Labels(("chat", "œuf"), ("n1", "n2")),
     Preprocess((8, 9), (0.1, 0.2, 0.3), (1, 1, 1)),
 )
-RECIPE = Provenance({}, {"sizes": (1, 2)}, {"torch": "2"})
+PROVENANCE = Provenance({}, {"sizes": (1, 2)}, {"torch": "2"})
 
 
 def write(bundle, name, text="content"):
-    with bundle.writing(name, RECIPE) as (temporary, _):
+    with bundle.writing(name, PROVENANCE) as (temporary, _):
         temporary.write_text(text)
 
 
 @pytest.fixture
 def bundle(tmp_path):
-    made = Bundle.create(tmp_path / "bundle", MANIFEST)
-    write(made, "onnx/a")
-    return made
+    created = Bundle.create(tmp_path / "bundle", MANIFEST)
+    write(created, "onnx/a")
+    return created
 
 
 def test_a_moved_bundle_opens_whole(bundle, tmp_path):
     moved = Bundle(shutil.move(bundle.path, tmp_path / "moved"))
     assert replace(moved.manifest, files={}) == MANIFEST
-    assert moved.is_current("onnx/a", RECIPE.settings)
+    assert moved.is_current("onnx/a", PROVENANCE.settings)
 
 
 def test_a_file_is_stale_once_its_settings_or_any_file_behind_it_changes(bundle):
     for name, source in (("onnx/b", "onnx/a"), ("onnx/c", "onnx/b")):
-        with bundle.writing(name, replace(RECIPE, inputs=bundle.hashes(source))) as (temporary, _):
+        with bundle.writing(name, replace(PROVENANCE, inputs=bundle.hashes(source))) as (temporary, _):
             temporary.write_text(name)
-    assert bundle.is_current("onnx/c", RECIPE.settings)
+    assert bundle.is_current("onnx/c", PROVENANCE.settings)
     assert not bundle.is_current("onnx/c", {"sizes": (1, 3)})
     write(bundle, "onnx/a", "other content")
-    assert not bundle.is_current("onnx/c", RECIPE.settings)
+    assert not bundle.is_current("onnx/c", PROVENANCE.settings)
 
 
 def test_a_file_does_not_count_just_because_it_exists(bundle):
     (bundle.path / "onnx/a").write_text("CONTENT")
     (bundle.path / "onnx/b").write_text("content")
-    assert not bundle.is_current("onnx/a", RECIPE.settings)
-    assert not bundle.is_current("onnx/b", RECIPE.settings)
+    assert not bundle.is_current("onnx/a", PROVENANCE.settings)
+    assert not bundle.is_current("onnx/b", PROVENANCE.settings)
     with pytest.raises(BadInput, match="missing or damaged"):
         bundle.verified("onnx/a")
 
 
-def test_a_failed_write_leaves_the_old_file_and_no_draft(bundle):
+def test_a_failed_write_leaves_the_old_file_and_no_temporary(bundle):
     def fail_halfway():
-        with bundle.writing("onnx/a", RECIPE) as (temporary, _):
+        with bundle.writing("onnx/a", PROVENANCE) as (temporary, _):
             temporary.write_text("half")
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         fail_halfway()
-    assert Bundle(bundle.path).is_current("onnx/a", RECIPE.settings)
+    assert Bundle(bundle.path).is_current("onnx/a", PROVENANCE.settings)
     assert [path.name for path in (bundle.path / "onnx").iterdir()] == ["a"]
 
 
@@ -94,7 +94,7 @@ def test_an_unreadable_manifest(bundle, text, message):
 def test_a_manifest_may_not_name_a_file_outside_its_bundle(bundle):
     path = bundle.path / "bundle.json"
     path.write_text(path.read_text().replace("onnx/a", "../a"))
-    with pytest.raises(BadInput, match="no place"):
+    with pytest.raises(BadInput, match="not a valid path in a bundle"):
         Bundle(bundle.path)
 
 
@@ -120,7 +120,7 @@ def test_overwriting_spares_the_users_own_files(bundle):
 def test_the_newest_bundle_with_weights_is_the_default(tmp_path, monkeypatch, notes):
     monkeypatch.chdir(tmp_path)
     for name in ("z-old", "a-new", "unfinished"):
-        made = Bundle.create(workspace.ARTIFACTS / name, replace(MANIFEST, updated=now()))
-        write(made, "other" if name == "unfinished" else WEIGHTS)
+        created = Bundle.create(workspace.ARTIFACTS / name, replace(MANIFEST, updated=now()))
+        write(created, "other" if name == "unfinished" else WEIGHTS)
     assert workspace.open_bundle(None).path.name == "a-new"
     assert "a-new" in notes[0]

@@ -28,16 +28,17 @@ from tests.test_lists import touch
 GREY_LEVELS = Preprocess((32, 32), (0, 0, 0), (1, 1, 1), crop_fraction=0.875, pixel_range=255)
 
 
-def pictures(feed, paths):
+def read_pixels(feed, paths):
     opened = open_feed(feed, Dataset("files", "all", list(map(str, paths))), GREY_LEVELS, 16)
-    found = np.concatenate([batch.whole().copy() for batch in opened.batches()])
+    images = np.concatenate([batch.whole().copy() for batch in opened.batches()])
     assert not opened.decoder_failures
-    return found
+    return images
 
 
 def bundle_of(tmp_path, classes, names=None):
     return Bundle.create(
-        tmp_path / "b", Manifest(Architecture("cifar_resnet8", classes), names and Labels(names), GREY_LEVELS)
+        tmp_path / "b",
+        Manifest(Architecture("cifar_resnet8", classes), Labels(names) if names else None, GREY_LEVELS),
     )
 
 
@@ -45,7 +46,7 @@ def bundle_of(tmp_path, classes, names=None):
 def test_every_kind_of_real_file_is_the_same_picture(feed, real_data):
     paths = find_images(real_data / "images")
     assert len(paths) > 150
-    differences = np.abs(pictures(feed, paths) - pictures("pillow", paths)).mean((1, 2, 3))
+    differences = np.abs(read_pixels(feed, paths) - read_pixels("pillow", paths)).mean((1, 2, 3))
     assert [path for path, off in zip(paths, differences, strict=True) if off > 1] == []
 
 
@@ -59,7 +60,7 @@ def test_odd_sizes_and_names(feed, tmp_path):
     photo(60, 40).save(tmp_path / "turned by xmp.jpg", xmp=turned)
     paths = find_images(tmp_path)
     assert len(paths) == 5
-    assert np.abs(pictures(feed, paths) - pictures("pillow", paths)).mean((1, 2, 3)).max() < 1
+    assert np.abs(read_pixels(feed, paths) - read_pixels("pillow", paths)).mean((1, 2, 3)).max() < 1
 
 
 def test_a_float_tiff_is_not_black(tmp_path):
@@ -71,17 +72,19 @@ def test_a_float_tiff_is_not_black(tmp_path):
 def test_too_many_pixels_are_refused_from_the_header(feed, tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # to put it back afterwards
     allow_large_images()
-    photo(8, 8).save(path := tmp_path / "huge.png")
+    path = tmp_path / "huge.png"
+    photo(8, 8).save(path)
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + path.read_bytes()[24:29]
     path.write_bytes(
         path.read_bytes()[:12] + header + struct.pack(">I", zlib.crc32(header)) + path.read_bytes()[33:]
     )
     with pytest.raises(BadInput, match=r"huge\.png: it has over 300 megapixels"):
-        pictures(feed, [path])
+        read_pixels(feed, [path])
 
 
-def spoil(data):
-    photo(64, 64).save(cut := data / "red/cut.jpg")
+def add_bad_files(data):
+    cut = data / "red/cut.jpg"
+    photo(64, 64).save(cut)
     cut.write_bytes(cut.read_bytes()[:-400])
     (data / "red/empty.png").touch()
     (data / "blue/gone.jpg").symlink_to("nowhere")
@@ -91,7 +94,7 @@ def test_bad_files_are_named_or_left_out_of_every_row_and_counted(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     data = colour_folders(tmp_path / "data", 4, classes=dict(list(COLOURS.items())[::2]))
     load(classifier("m.onnx", layout="NHWC"), LoadOptions(labels=str(colour_folders(tmp_path / "all", 1))))
-    spoil(data)
+    add_bad_files(data)
     arguments = (
         "eval",
         "--data",
@@ -109,10 +112,8 @@ def test_bad_files_are_named_or_left_out_of_every_row_and_counted(tmp_path, monk
         in pipe(*arguments, cwd=tmp_path, status=2).stderr
     )
     done = pipe(*arguments, "--skip-bad", cwd=tmp_path)
-    assert (done.json["data"]["unreadable"], [(row["images"], row["top1"]) for row in done.json["rows"]]) == (
-        3,
-        [(8, 1)] * 2,
-    )
+    assert done.json["data"]["unreadable"] == 3
+    assert [(row["images"], row["top1"]) for row in done.json["rows"]] == [(8, 1)] * 2
     assert all(
         name in done.stderr for name in ("cut.jpg", "empty.png", "gone.jpg", "3 unreadable left out", "n/a")
     )
@@ -121,23 +122,25 @@ def test_bad_files_are_named_or_left_out_of_every_row_and_counted(tmp_path, monk
 def test_training_skips_bad_files_and_warns_of_images_in_both_splits(colours, tmp_path, notes):
     for split in ("train", "Validation"):
         colour_folders(tmp_path / "both" / split, 8)
-    spoil(tmp_path / "both/train")
+    add_bad_files(tmp_path / "both/train")
     bundle = train(choosing(replace(colours, data="both", skip_bad=True), epochs=1))
     assert len(splits.recorded(bundle, splits.TRAINING)) == 24
     assert [note for note in notes if "Left out 3 of 27" in note]
     assert [note for note in notes if "24 of the 24 validation images are among the training ones" in note]
 
 
-def test_calibration_images_that_are_scored_too_get_a_warning(tmp_path, notes):
-    scored = open_data(str(colour_folders(tmp_path / "val", 4))).first_of()
+def test_calibration_images_that_are_test_images_too_get_a_warning(tmp_path, notes):
+    test_set = open_data(str(colour_folders(tmp_path / "val", 4))).first_of()
     calibration = colour_folders(tmp_path / "calibration", 4, seed=1)
     (calibration / "red/copy.png").write_bytes((tmp_path / "val/red/0.png").read_bytes())
-    found = splits.for_int8(bundle_of(tmp_path, 3), open_data(str(calibration)), scored)
+    int8_splits = splits.for_int8(bundle_of(tmp_path, 3), open_data(str(calibration)), test_set)
     assert "1 image(s) of" in notes[0]
-    assert set(scored.digests).isdisjoint([*found.calibration.digests, *found.validation.digests])
+    assert set(test_set.digests).isdisjoint(
+        [*int8_splits.calibration.digests, *int8_splits.validation.digests]
+    )
 
 
-def test_litter_links_nesting_and_spellings(tmp_path):
+def test_hidden_files_links_nesting_and_spellings(tmp_path):
     root = tmp_path / "unzipped/pets"
     touch(root, "train/Café/1.jpg", "train/dog/2019/may/2.JPG", "valid/cafe\u0301/3.jpg", "elsewhere/.keep")
     touch(

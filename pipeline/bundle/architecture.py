@@ -1,16 +1,20 @@
+"""The name and arguments from which a bundle's model is constructed."""
+
 from dataclasses import dataclass, field
 from typing import Any
 
-CAPTURED, ONNX = "captured/", "onnx/"
-PATCHVAE, AUTOENCODER = "patchvae", "patchvae-autoencoder"
+CAPTURED = "captured/"
+ONNX = "onnx/"
+PATCHVAE = "patchvae"
+AUTOENCODER = "patchvae-autoencoder"
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """Enough to make the model again, without its weights."""
+    """What is needed to construct the model, apart from its weights."""
 
     name: str
-    """One that `--arch` takes, or `captured/NAME` or `onnx/NAME`."""
+    """A name that `--arch` takes, or `captured/NAME` or `onnx/NAME`."""
     classes: int
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments of the constructor."""

@@ -16,12 +16,14 @@ from pipeline.images.preprocessing import Preprocess
 
 FORMAT = 1
 MANIFEST = "bundle.json"
-WEIGHTS, FOREIGN_ONNX = "weights.safetensors", "model.onnx"
-LAST, BEST = "checkpoints/last.pt", "checkpoints/best.pt"
+WEIGHTS = "weights.safetensors"
+FOREIGN_ONNX = "model.onnx"
+LAST = "checkpoints/last.pt"
+BEST = "checkpoints/best.pt"
 TENSORBOARD = "tensorboard"
 SUPERSEDES = "supersedes"
 _FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|tuning|results)/)?\w[\w.-]*")
-_TRAINING = {"run", "given", "request", "settings", "finished", "best_epoch", "history"}
+_TRAINING_KEYS = {"run", "given", "request", "settings", "finished", "best_epoch", "history"}
 
 T = TypeVar("T")
 
@@ -56,8 +58,8 @@ class Record:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Record":
-        made_from = _typed(Provenance(**files.known_fields(Provenance, document["made_from"])))
-        return _typed(cls(document["sha256"], document["bytes"], made_from, document["details"]))
+        made_from = _from_fields(Provenance, document["made_from"])
+        return _check_types(cls(document["sha256"], document["bytes"], made_from, document["details"]))
 
 
 @dataclass(frozen=True)
@@ -84,37 +86,46 @@ class Manifest:
         return "ort" if self.architecture.is_onnx else "torch"
 
     def to_json(self) -> dict[str, Any]:
-        names, synsets = (self.labels.names, self.labels.synsets) if self.labels else (None, None)
+        names = self.labels.names if self.labels else None
+        synsets = self.labels.synsets if self.labels else None
         return {"format": FORMAT, **asdict(self), "labels": names, "synsets": synsets}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Manifest":
-        if strays := [name for name in document["files"] if not _FILE_NAME.fullmatch(name)]:
-            raise ValueError(f"it names {strays[0]}, which is no place for a bundle's file")
+        bad_names = [name for name in document["files"] if not _FILE_NAME.fullmatch(name)]
+        if bad_names:
+            raise ValueError(f"it names {bad_names[0]}, which is not a valid path in a bundle")
         manifest = cls(
-            architecture=_typed(Architecture(**files.known_fields(Architecture, document["architecture"]))),
+            architecture=_from_fields(Architecture, document["architecture"]),
             labels=Labels.from_json(document["labels"], document["synsets"]),
             preprocess=Preprocess.from_json(document["preprocess"]),
             files={name: Record.from_json(record) for name, record in document["files"].items()},
             **{name: document[name] for name in ("source", "data", "training", "updated")},
         )
         classes = manifest.architecture.classes
-        fewest = 0 if manifest.architecture.is_autoencoder else 2
-        if not fewest <= classes <= MAX_CLASSES or (
-            manifest.labels and len(manifest.labels.names) != classes
-        ):
+        min_classes = 0 if manifest.architecture.is_autoencoder else 2
+        labels_fit = manifest.labels is None or len(manifest.labels.names) == classes
+        if not (min_classes <= classes <= MAX_CLASSES and labels_fit):
             raise ValueError(f"it has {classes} classes")
-        if manifest.training is not None and (lacking := _TRAINING - manifest.training.keys()):
-            raise KeyError(f"training.{min(lacking)}")
-        return _typed(manifest)
+        if manifest.training is not None:
+            missing_keys = _TRAINING_KEYS - manifest.training.keys()
+            if missing_keys:
+                raise KeyError(f"training.{min(missing_keys)}")
+        return _check_types(manifest)
 
 
-def _typed(record: T) -> T:
-    """Itself, if each field is of its declared type, as far as that shows from outside."""
-    for each in fields(record):  # type: ignore[arg-type]
-        options = get_args(each.type) if isinstance(each.type, UnionType) else (each.type,)
-        if not isinstance(getattr(record, each.name), tuple(get_origin(kind) or kind for kind in options)):
-            raise TypeError(f"its {each.name} is of the wrong type")
+def _from_fields(record_type: type[T], document: dict[str, Any]) -> T:
+    """Construct a dataclass from the keys that it knows, and check their types."""
+    return _check_types(record_type(**files.known_fields(record_type, document)))
+
+
+def _check_types(record: T) -> T:
+    """Return the dataclass, or raise TypeError if a field is of the wrong type. Items are not checked."""
+    for declared in fields(record):  # type: ignore[arg-type]
+        annotations = get_args(declared.type) if isinstance(declared.type, UnionType) else (declared.type,)
+        allowed = tuple(get_origin(annotation) or annotation for annotation in annotations)
+        if not isinstance(getattr(record, declared.name), allowed):
+            raise TypeError(f"its {declared.name} is of the wrong type")
     return record
 
 

@@ -26,10 +26,22 @@ _LOCKS = ".locks"
 
 
 def _inside(folder: Path, name: str) -> Path:
-    """A place to write or delete. In a bundle from elsewhere, a folder may be a link that leads out of it."""
-    if not (path := folder / name).parent.resolve().is_relative_to(folder.resolve()):
+    """Return a path to write or delete, after checking that no link leads it out of the bundle."""
+    path = folder / name
+    if not path.parent.resolve().is_relative_to(folder.resolve()):
         raise BadInput(f"{path.parent} is a link that leads out of the bundle. Put the folder itself there.")
     return path
+
+
+def _paths_of_old_bundle(folder: Path) -> list[Path]:
+    """Return the files of the bundle in this folder, with its TensorBoard logs. Empty if there is none."""
+    try:
+        names = list(read_manifest(folder).files)
+    except BadInput:
+        return []
+    if names:
+        names += [f"{TENSORBOARD}/{log.name}" for log in folder.glob(f"{TENSORBOARD}/events.out.tfevents.*")]
+    return [_inside(folder, name) for name in names]
 
 
 class Bundle:
@@ -44,17 +56,9 @@ class Bundle:
         """Start a bundle in `path`. Of what is there already, only another bundle's files are removed."""
         path.mkdir(parents=True, exist_ok=True)
         with FileLock(path / ".lock"):
-            try:
-                old_files = list(read_manifest(path).files)
-            except BadInput:
-                old_files = []
-            curves = path.glob(f"{TENSORBOARD}/events.out.tfevents.*") if old_files else ()
-            doomed = [
-                _inside(path, name)
-                for name in (*old_files, *(f"{TENSORBOARD}/{each.name}" for each in curves))
-            ]
+            old_paths = _paths_of_old_bundle(path)
             files.write_json(path / MANIFEST, manifest.to_json())
-            for old in doomed:
+            for old in old_paths:
                 with suppress(PermissionError):  # on Windows, while TensorBoard reads it
                     old.unlink(missing_ok=True)
             return cls(path)
@@ -67,14 +71,16 @@ class Bundle:
         return self.manifest.labels.names[index] if self.manifest.labels else str(index)
 
     def hashes(self, *names: str) -> dict[str, str]:
-        """The recorded hashes of these files, as another's inputs."""
-        for name in names:
-            if name not in self.manifest.files:
-                raise self._lost(name)
+        """Return the recorded hashes of these files, for the provenance of a file made from them."""
+        missing = [name for name in names if name not in self.manifest.files]
+        if missing:
+            raise self._missing_error(missing[0])
         return {name: self.manifest.files[name].sha256 for name in names}
 
     def is_intact(self, name: str) -> bool:
-        record, path = self.manifest.files.get(name), self.path / name
+        """Whether the file exists and has its recorded hash."""
+        record = self.manifest.files.get(name)
+        path = self.path / name
         return record is not None and path.is_file() and files.sha256(path) == record.sha256
 
     def has_current_inputs(self, name: str) -> bool:
@@ -97,65 +103,59 @@ class Bundle:
         if not self.has_current_inputs(name):
             return False
         stored = self.manifest.files[name].made_from.settings
-        return _as_stored(stored) == _as_stored(settings) and self.is_intact(name)
+        return _canonical_json(stored) == _canonical_json(settings) and self.is_intact(name)
 
     def verified(self, name: str) -> Path:
-        """The path of a file that cannot be remade from the others, once its hash is checked."""
+        """Return the path of a file that cannot be remade from the others, once its hash is checked."""
         if not self.is_intact(name):
-            raise self._lost(name)
+            raise self._missing_error(name)
         return self.path / name
 
     @contextmanager
     def making(self, name: str) -> Iterator[None]:
-        """Wait for any other command that is making this file, and then see the bundle as it left it."""
-        with self._sole_writer(name):
-            self.manifest = self._unreplaced(read_manifest(self.path))
+        """Lock this file against other commands, and reload the manifest in case one has just made it."""
+        with self._lock_file(name):
+            latest = read_manifest(self.path)
+            self._require_same_model(latest)
+            self.manifest = latest
             yield
 
     @contextmanager
     def writing(self, name: str, made_from: Provenance) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """Give a draft path and its record's details to fill. The file counts if the block ends well."""
+        """Yield a temporary path and a dict of details to fill. Both are stored unless the block raises."""
         details: dict[str, Any] = {}
         path = _inside(self.path, name)
-        with (
-            nullcontext() if is_result(name) else self._sole_writer(name),
-            files.temporary_beside(path) as temporary,
-        ):
+        lock = nullcontext() if is_result(name) else self._lock_file(name)
+        with lock, files.temporary_beside(path) as temporary:
             files.remove_temporaries_of(path)
             yield temporary, details
             record = Record(files.sha256(temporary), temporary.stat().st_size, made_from, details)
-            with self._locked() as latest:
+            with self._locked_manifest() as latest:
                 if made_from.inputs or is_result(name):
-                    self._unreplaced(latest)
+                    self._require_same_model(latest)
                 files.atomic_rename(temporary, path)
                 self._save(replace(latest, files=latest.files | {name: record}))
 
     def update(self, **fields: Any) -> None:
-        with self._locked() as latest:
+        with self._locked_manifest() as latest:
             self._save(replace(latest, **fields))
 
-    def _sole_writer(self, name: str) -> AbstractContextManager[object]:
-        lock = FileLock(
-            _inside(self.path, f"{_LOCKS}/{Path(name).name}"), is_singleton=True
-        )  # so that it nests
+    def _lock_file(self, name: str) -> AbstractContextManager[object]:
+        lock_path = _inside(self.path, f"{_LOCKS}/{Path(name).name}")
+        lock = FileLock(lock_path, is_singleton=True)  # so that `writing` can nest in `making`
         try:
             return lock.acquire(blocking=False)
         except Timeout:
             events.begin(f"Waiting for another command to make {name}")
             return lock.acquire()
 
-    def _unreplaced(self, latest: Manifest) -> Manifest:
-        def model(manifest: Manifest) -> object:
-            record = manifest.files.get(manifest.model_file)
-            return record and record.sha256, manifest.architecture, manifest.preprocess, manifest.labels
-
-        if model(latest) != model(self.manifest):
+    def _require_same_model(self, latest: Manifest) -> None:
+        if _model_identity(latest) != _model_identity(self.manifest):
             raise BadInput(f"Another command changed the model in {self.path} meanwhile. Run this one again.")
-        return latest
 
     @contextmanager
-    def _locked(self) -> Iterator[Manifest]:
-        """The manifest as it is on disk, since another command may have added to it."""
+    def _locked_manifest(self) -> Iterator[Manifest]:
+        """Lock the manifest and yield it as it is on disk, since another command may have added to it."""
         with FileLock(self.path / ".lock"):
             yield read_manifest(self.path)
 
@@ -164,11 +164,17 @@ class Bundle:
         files.write_json(self.path / MANIFEST, manifest.to_json())
         self.manifest = manifest
 
-    def _lost(self, name: str) -> BadInput:
+    def _missing_error(self, name: str) -> BadInput:
         return BadInput(
             f"{self.path / name} is missing or damaged. Restore it, or load or train the model again."
         )
 
 
-def _as_stored(settings: dict[str, Any]) -> str:
+def _model_identity(manifest: Manifest) -> tuple[object, ...]:
+    record = manifest.files.get(manifest.model_file)
+    sha256 = record.sha256 if record else None
+    return sha256, manifest.architecture, manifest.preprocess, manifest.labels
+
+
+def _canonical_json(settings: dict[str, Any]) -> str:
     return json.dumps(settings, sort_keys=True)

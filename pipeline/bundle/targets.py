@@ -1,4 +1,4 @@
-"""A data set's classes as the model numbers them."""
+"""Maps a data set's classes to a model's output indices."""
 
 import numpy as np
 
@@ -8,32 +8,46 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.labels import Labels, is_number
 from pipeline.errors import BadInput
 
+_MAX_CLASSES_SHOWN = 12
+
 
 def targets_for(bundle: Bundle, images: Dataset) -> Indices | None:
-    """Each image's class as the model numbers them, or None if the images have no labels."""
+    """Return the model's output index for each image's class, or None if the images have no labels."""
     if images.targets is None:
         return None
-    labels, outputs = bundle.manifest.labels, bundle.manifest.architecture.classes
-    if labels is None and len(classes := images.classes_for(outputs)) == outputs:
-        mapping = ", ".join(f"{index} = {name}" for index, name in enumerate(classes[:12]))
-        events.note(
-            f"The model has no labels, so it takes the data's in order: {mapping}{', ...' * (outputs > 12)}."
-        )
-        if all(map(is_number, classes)) and list(classes) != sorted(classes, key=int):
-            events.warn(
-                "The folders are numbers, and are taken in ImageFolder's order, in which 10 comes before 2. "
-                "If they are class numbers, load the model with --labels and a file of 0, 1, 2 and so on."
-            )
-        return renumber(images, Labels(classes))
-    if labels is None and not all(map(is_number, images.classes)):
-        raise BadInput(
-            f"The model has {outputs:,} outputs and no labels, and {images.describe()} has "
-            f"{len(images.classes):,} classes. Load the model again with --labels FILE."
-        )
-    return renumber(images, labels or Labels(tuple(map(str, range(outputs)))))
+    labels = bundle.manifest.labels or _infer_labels(images, bundle.manifest.architecture.classes)
+    return renumber(images, labels)
 
 
 def renumber(images: Dataset, labels: Labels) -> Indices:
+    """Return the index in `labels` of each image's class. Only the classes that occur must be in `labels`."""
     assert images.targets is not None
     present, positions = np.unique(images.targets, return_inverse=True)
-    return np.array(labels.indices_of([images.classes[index] for index in present]), np.int64)[positions]
+    indices = labels.indices_of([images.classes[index] for index in present])
+    return np.array(indices, np.int64)[positions]
+
+
+def _infer_labels(images: Dataset, outputs: int) -> Labels:
+    """Label a model that has none: by position if the counts match, or else by class number."""
+    classes = images.classes_for(outputs)
+    if len(classes) == outputs:
+        _report_order(classes)
+        return Labels(classes)
+    if all(map(is_number, images.classes)):
+        return Labels(tuple(map(str, range(outputs))))
+    raise BadInput(
+        f"The model has {outputs:,} outputs and no labels, and {images.describe()} has "
+        f"{len(images.classes):,} classes. Load the model again with --labels FILE."
+    )
+
+
+def _report_order(classes: tuple[str, ...]) -> None:
+    mapping = ", ".join(f"{index} = {name}" for index, name in enumerate(classes[:_MAX_CLASSES_SHOWN]))
+    if len(classes) > _MAX_CLASSES_SHOWN:
+        mapping += ", ..."
+    events.note(f"The model has no labels, so it takes the data's classes in order: {mapping}.")
+    if all(map(is_number, classes)) and list(classes) != sorted(classes, key=int):
+        events.warn(
+            "The folders are numbers, and are taken in ImageFolder's order, in which 10 comes before 2. "
+            "If they are class numbers, load the model with --labels and a file of 0, 1, 2 and so on."
+        )

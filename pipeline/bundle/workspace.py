@@ -18,7 +18,7 @@ from pipeline.errors import BadInput
 from pipeline.images.reading import is_hidden
 
 ARTIFACTS = Path("artifacts")
-_CLAIM = ".training.lock"
+_TRAINING_LOCK = ".training.lock"
 
 
 class Busy(BadInput):
@@ -30,48 +30,53 @@ def is_bundle(path: Path) -> bool:
 
 
 def bundles() -> list[Bundle]:
-    """The newest first."""
-    found = []
+    """Return the bundles under `artifacts/`, the newest first."""
+    opened = []
     for manifest in ARTIFACTS.glob(f"*/{MANIFEST}"):
         try:
-            found.append(Bundle(manifest.parent))
+            opened.append(Bundle(manifest.parent))
         except BadInput as error:
-            events.warn(f"Passed over a bundle: {error}")
-    return sorted(found, key=lambda bundle: bundle.manifest.updated, reverse=True)
+            events.warn(f"Skipped a bundle: {error}")
+    return sorted(opened, key=lambda bundle: bundle.manifest.updated, reverse=True)
 
 
 def newest_bundle(
     suits: Callable[[Bundle], bool] = lambda _: True, *, with_weights: bool = True
 ) -> Bundle | None:
-    def is_usable(manifest: Manifest) -> bool:
-        return manifest.model_file in manifest.files and not manifest.architecture.is_autoencoder
+    """Return the newest bundle that `suits`. With `with_weights`, it must hold a finished classifier."""
+    for bundle in bundles():
+        if (not with_weights or _has_classifier(bundle.manifest)) and suits(bundle):
+            events.note(f"Using the newest bundle, {ARTIFACTS / bundle.path.name}.")
+            return bundle
+    return None
 
-    usable = (
-        bundle for bundle in bundles() if (is_usable(bundle.manifest) or not with_weights) and suits(bundle)
-    )
-    newest = next(usable, None)
-    if newest:
-        events.note(f"Using the newest bundle, {ARTIFACTS / newest.path.name}.")
-    return newest
+
+def _has_classifier(manifest: Manifest) -> bool:
+    return manifest.model_file in manifest.files and not manifest.architecture.is_autoencoder
 
 
 def locate(path: Path) -> Path:
-    """A bundle under `artifacts/` may be named without that folder."""
+    """Resolve a bundle's path. One under `artifacts/` may be named without that folder."""
     return ARTIFACTS / path if not path.exists() and is_bundle(ARTIFACTS / path) else path
 
 
 def holder_of(path: Path) -> Path | None:
-    """The bundle at `path`, or the one whose weights or checkpoint it is."""
-    names = [name for name in (WEIGHTS, LAST, BEST) if path.is_file() and path.absolute().match(name)]
-    folders = path, *(path.absolute().parents[name.count("/")] for name in names)
-    return next(filter(is_bundle, folders), None)
+    """Return the folder of the bundle at `path`, or of the one whose weights or checkpoint `path` is."""
+    if is_bundle(path):
+        return path
+    for name in (WEIGHTS, LAST, BEST):
+        if path.is_file() and path.absolute().match(name):
+            folder = path.absolute().parents[name.count("/")]
+            return folder if is_bundle(folder) else None
+    return None
 
 
 def open_bundle(path: Path | None) -> Bundle:
-    """The bundle that is named, or else the newest."""
+    """Open the bundle that is named, or else the newest."""
     if path is not None:
         return writable(Bundle(locate(path)))
-    if bundle := newest_bundle():
+    bundle = newest_bundle()
+    if bundle:
         return writable(bundle)
     raise BadInput(
         f"There is no bundle under {ARTIFACTS}/. Name one, or make one with `pipe train` or "
@@ -80,47 +85,48 @@ def open_bundle(path: Path | None) -> Bundle:
 
 
 def writable(bundle: Bundle) -> Bundle:
-    """The bundle; or for one that is read-only, a stand-in in the cache that links to its files."""
+    """Return the bundle, or if it is read-only, a copy in the cache that links to its files."""
     if files.takes_files(bundle.path):
         return bundle
     stamp = hashlib.sha256(os.fsencode(bundle.path) + (bundle.path / MANIFEST).read_bytes()).hexdigest()[:12]
     path = files.cache_folder("bundles", stamp, bundle.path.name)
-    for name in (
-        name
-        for name in bundle.manifest.files
-        if (bundle.path / name).is_file() and not (path / name).exists()
-    ):
-        with files.temporary_beside(path / name) as temporary:
-            try:
-                temporary.symlink_to(bundle.path / name)
-            except OSError:  # Windows lets few users make links
-                shutil.copyfile(bundle.path / name, temporary)
-            temporary.replace(path / name)
+    for name in bundle.manifest.files:
+        if (bundle.path / name).is_file() and not (path / name).exists():
+            _link_or_copy(bundle.path / name, path / name)
     if not is_bundle(path):
         files.write_json(path / MANIFEST, bundle.manifest.to_json())
-    events.note(f"{bundle.path} is read-only, so whatever is made goes to {path}.")
+    events.note(f"{bundle.path} is read-only, so new files go to {path}.")
     return Bundle(path)
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    with files.temporary_beside(destination) as temporary:
+        try:
+            temporary.symlink_to(source)
+        except OSError:  # Windows lets few users make links
+            shutil.copyfile(source, temporary)
+        temporary.replace(destination)
 
 
 def place_for(
     name: str, out: Path | None, overwrite: bool, is_same: Callable[[Bundle], bool] = lambda _: False
 ) -> Path:
-    """Where a new bundle goes. It takes another's place only under `overwrite`, or if it is the same."""
+    """Return the folder for a new bundle. It replaces another only with `overwrite`, or if `is_same`."""
 
-    def may_take(path: Path) -> bool:
+    def is_available(path: Path) -> bool:
         if not is_bundle(path):
-            return not path.exists() or (path.is_dir() and all(is_hidden(p.name) for p in path.iterdir()))
-        with suppress(BadInput):
+            return not path.exists() or _is_empty_folder(path)
+        try:
             return overwrite or is_same(Bundle(path))
-        return False
+        except BadInput:
+            return False
 
     if out is None:
         stem = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
-        places = (ARTIFACTS / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
-        out = next(place for place in places if may_take(place) and not _is_claimed(place))
+        out = next(path for path in _numbered_folders(stem) if is_available(path) and not _is_claimed(path))
     elif _is_claimed(out):
         raise _busy(out)
-    elif not may_take(out):
+    elif not is_available(out):
         if is_bundle(out):
             raise BadInput(f"{out} already holds a bundle. Add --overwrite, or choose another --out.")
         raise BadInput(f"{out} holds files that are not a bundle. Choose an empty or new folder for --out.")
@@ -130,31 +136,41 @@ def place_for(
     return out
 
 
+def _numbered_folders(stem: str) -> Iterator[Path]:
+    yield ARTIFACTS / stem
+    for number in itertools.count(2):
+        yield ARTIFACTS / f"{stem}-{number}"
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and all(is_hidden(child.name) for child in path.iterdir())
+
+
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
-    """Keep other runs out of a folder. If no bundle comes of it, the folder is not left behind."""
+    """Lock a folder against other training runs. A new folder is removed again if no bundle is made."""
     is_new = not path.exists()
     path.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(path / _CLAIM).acquire(blocking=False)
+        lock = FileLock(path / _TRAINING_LOCK).acquire(blocking=False)
     except Timeout:
         raise _busy(path) from None
     try:
-        with held:
+        with lock:
             yield
     finally:
         if not is_bundle(path):
             with suppress(OSError):
-                (path / _CLAIM).unlink(missing_ok=True)
+                (path / _TRAINING_LOCK).unlink(missing_ok=True)
                 if is_new:
                     path.rmdir()
 
 
 def _is_claimed(path: Path) -> bool:
-    if not (path / _CLAIM).is_file():
+    if not (path / _TRAINING_LOCK).is_file():
         return False
     try:
-        with FileLock(path / _CLAIM).acquire(blocking=False):
+        with FileLock(path / _TRAINING_LOCK).acquire(blocking=False):
             return False
     except Timeout:
         return True

@@ -21,47 +21,55 @@ def bundle(tmp_path):
     return Bundle.create(tmp_path / "bundle", UNLABELLED)
 
 
-def test_one_folder_is_carved_and_stays_so_when_it_moves_and_grows(bundle, tmp_path, notes):
+def test_the_splits_of_one_folder_hold_when_it_moves_and_grows(bundle, tmp_path, notes):
     training, validation, carved = splits.for_training(open_data(str(colour_folders(tmp_path / "a", 20))))
     splits.record(bundle, splits.TRAINING, training, carved=carved)
     splits.record(bundle, splits.VALIDATION, validation, carved=carved)
-    assert "42 images train, 6 pick the best epoch and 12 are kept" in notes[0]
+    assert "42 training, 6 validation and 12 test images" in notes[0]
 
     moved = shutil.move(tmp_path / "a", tmp_path / "b")
     shutil.copy(colour_folders(tmp_path / "c", 1, seed=1) / "red/0.png", moved / "red/00.png")
     data = open_data(str(moved))
-    scored = splits.for_scoring(bundle, data)
-    assert len(scored) == 13
-    assert set(scored.digests).isdisjoint(training.digests + validation.digests)
-    calibration, judges, _ = splits.for_int8(bundle, data, scored)
-    assert sorted(calibration.digests + judges.digests) == sorted(training.digests + validation.digests)
+    test_set = splits.for_scoring(bundle, data)
+    assert len(test_set) == 13
+    assert set(test_set.digests).isdisjoint(training.digests + validation.digests)
+    calibration, int8_validation, _ = splits.for_int8(bundle, data, test_set)
+    assert sorted(calibration.digests + int8_validation.digests) == sorted(
+        training.digests + validation.digests
+    )
 
 
-def test_a_copy_of_a_scored_image_does_not_calibrate(bundle, tmp_path):
+def test_a_copy_of_a_test_image_does_not_calibrate(bundle, tmp_path):
     colour_folders(tmp_path / "data/train", 3)
     colour_folders(tmp_path / "data/val", 2, seed=1)
     shutil.copy(tmp_path / "data/val/red/0.png", tmp_path / "data/train/red/copy.png")
     data = open_data(str(tmp_path / "data"))
-    images, judges, carved = splits.for_int8(bundle, data, splits.for_scoring(bundle, data))
-    assert (len(images), len(judges), images.split, judges.split, carved) == (6, 3, "train", "train", False)
+    images, validation, carved = splits.for_int8(bundle, data, splits.for_scoring(bundle, data))
+    assert (len(images), len(validation), images.split, validation.split, carved) == (
+        6,
+        3,
+        "train",
+        "train",
+        False,
+    )
 
 
-def test_int8_is_judged_on_images_that_neither_trained_nor_are_scored(bundle):
+def test_int8_is_validated_on_neither_training_nor_test_images(bundle):
     data = open_data("digits")
-    images, judges, _ = splits.for_int8(bundle, data, data.split("test"))
-    assert (len(images), images.split, len(judges), judges.split) == (256, "train", 181, "val")
-    images, judges, _ = splits.for_int8(bundle, data, data.split("val"))
-    assert (len(images), len(judges), judges.split) == (256, 512, "train")
-    assert set(images.digests).isdisjoint(judges.digests)
+    images, validation, _ = splits.for_int8(bundle, data, data.split("test"))
+    assert (len(images), images.split, len(validation), validation.split) == (256, "train", 181, "val")
+    images, validation, _ = splits.for_int8(bundle, data, data.split("val"))
+    assert (len(images), len(validation), validation.split) == (256, 512, "train")
+    assert set(images.digests).isdisjoint(validation.digests)
 
 
 def test_calibration_takes_a_fifth_of_the_only_folder(bundle, tmp_path):
     data = open_data(str(colour_folders(tmp_path / "data", 10)))
-    images, judges, carved = splits.for_int8(bundle, data, splits.for_scoring(bundle, data))
-    assert (len(images), len(judges), carved) == (4, 2, True)
+    images, validation, carved = splits.for_int8(bundle, data, splits.for_scoring(bundle, data))
+    assert (len(images), len(validation), carved) == (4, 2, True)
 
 
-def test_a_model_with_no_labels_takes_the_datas_only_if_the_counts_match(bundle, tmp_path, notes):
+def test_a_model_with_no_labels_takes_the_datas_classes_only_if_the_counts_match(bundle, tmp_path, notes):
     images = open_data(str(colour_folders(tmp_path / "data", 1))).first_of()
     assert targets_for(bundle, images).tolist() == [0, 1, 2]
     assert "0 = blue, 1 = green, 2 = red" in notes[0]
@@ -70,7 +78,7 @@ def test_a_model_with_no_labels_takes_the_datas_only_if_the_counts_match(bundle,
         targets_for(bundle, images)
 
 
-def test_carving_leaves_every_class_an_image_to_train_on(tmp_path):
+def test_holding_out_leaves_every_class_an_image_to_train_on(tmp_path):
     colour_folders(tmp_path, 20)
     colour_folders(tmp_path, 1, seed=1, classes={f"rare{n}": (99, 99, 99) for n in range(20)})
     training, validation, _ = splits.for_training(open_data(str(tmp_path)))
