@@ -126,7 +126,7 @@ def test_training_skips_bad_files_and_warns_of_images_in_both_splits(colours, tm
     bundle = train(choosing(replace(colours, data="both", skip_bad=True), epochs=1))
     assert len(splits.recorded(bundle, splits.TRAINING)) == 24
     assert [note for note in notes if "Left out 3 of 27" in note]
-    assert [note for note in notes if "24 of the 24 validation images are among the training ones" in note]
+    assert [note for note in notes if "24 of the 24 validation images are also in the training set" in note]
 
 
 def test_calibration_images_that_are_test_images_too_get_a_warning(tmp_path, notes):
