@@ -32,7 +32,7 @@ from pipeline.results.tuning import OBJECTIVES, Tuning
 from pipeline.runtime.predictions import Guess
 from pipeline.training.history import Epoch
 from stages.bench_feed.stage import FeedRow
-from stages.bench_train.findings import TrainingRow
+from stages.bench_train.results import TrainingRow
 from stages.common.artifacts import Artifact
 from stages.compare import Comparison
 from stages.doctor import Check
