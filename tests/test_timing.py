@@ -179,9 +179,8 @@ class Planted(nn.Module):
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     out = Destination(tmp_path_factory.mktemp("planted"))
-    return Context(
-        Context(load(Planted(), LoadOptions(preprocess=PreprocessChanges(size=(32, 32)), destination=out)))
-    )
+    options = LoadOptions(preprocess=PreprocessChanges(size=(32, 32)), destination=out)
+    return Context(load(Planted(), options))
 
 
 @pytest.mark.parametrize(
