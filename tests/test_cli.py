@@ -64,11 +64,15 @@ def test_the_stages_follow_one_another_with_no_arguments(tmp_path):
         assert "pipe run --data my-photos" in done.stdout
         assert "\x1b" not in done.stdout + done.stderr
     for row in json.loads((tmp_path / "out/result.json").read_text())["rows"]:
-        (line,) = re.findall(
-            rf"^{row['engine']} +{row['device']} +{row['precision']} .*%$", benched.stdout, re.M
-        )
-        assert line.split()[3] == f"{row['top1']:.2%}"
+        name = rf"{row['engine']} (?:{row['device']} )?{row['precision']}"
+        (line,) = re.findall(rf"^{name} +{row['top1']:.2%} +{row['verdict']} .*x$", benched.stdout, re.M)
         assert len(line) <= 80
+
+
+def test_verbose_shows_the_other_columns(digits, tmp_path):
+    arguments = "bench", "--engine", "ort", "--precision", "fp32", "--rounds", 2, "--iterations", 2
+    assert "peak" not in pipe(*arguments, cwd=tmp_path).stdout
+    assert "peak" in pipe(*arguments, "--verbose", cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize("command", command_registry.NAMES)

@@ -72,6 +72,12 @@ def test_every_page_and_command_is_listed():
     assert [name for name in registry.NAMES if not re.search(rf"`pipe {name}[` ]", listed)] == []
 
 
+def ends_with_a_recommendation(output):
+    """Its details are indented under it. With few test images it may be unconfirmed, and not say Ship."""
+    headline = [line for line in output.splitlines() if not line.startswith(" ")][-1]
+    return re.match(r"(Ship|Fastest|Best latency|Best throughput)\b", headline) is not None
+
+
 @pytest.fixture
 def photos(real_data, tmp_path):
     """Three of Tiny ImageNet's classes as one's own photos, and one more of the first."""
@@ -85,7 +91,7 @@ def photos(real_data, tmp_path):
 @pytest.mark.slow
 def test_the_walk(photos):
     said = {arguments[0]: done.stdout for arguments, done in follow("docs/walkthrough.md", photos)}
-    assert said["run"].splitlines()[-1].startswith("Ship ")
+    assert ends_with_a_recommendation(said["run"])
     label = said["predict"].splitlines()[1].split(maxsplit=1)[1]
     assert f'"label": "{label}"' in said["shipped/predict.py"].partition("}")[0]
     assert "ort-cpu-fp32" in said["compare"] or "ort-cuda-fp32" in said["compare"]
@@ -101,4 +107,4 @@ def test_the_readme(photos, real_data):
     torch.save(zoo.build(zoo.describe("resnet18", 3)[0]).state_dict(), photos / "best.pth")
     said = follow("README.md", photos)
     assert len(said) == sum(words[:1] == ["pipe"] for words in lines_of("README.md")) > 5
-    assert all("Ship " in done.stdout for arguments, done in said if arguments[0] == "run")
+    assert all(ends_with_a_recommendation(done.stdout) for arguments, done in said if arguments[0] == "run")

@@ -28,9 +28,7 @@ BUNDLE_ARGUMENT = argument(PATH, "BUNDLE", "The same as --bundle.")
 BUNDLE_OPTIONS = OptionSet(BUNDLE_ARGUMENT, BUNDLE)
 CONFIG = Option(PATH, "A TOML file of flags. Flags on the command line override it.", Group.GENERAL, "config")
 SAVE = Option(PATH, "Also write the result to this JSON file.", Group.OUTPUT, "save")
-VERBOSE = Option(
-    SWITCH, "Show every column, and the files that were made.", Group.OUTPUT, "verbose", default=False
-)
+VERBOSE = Option(SWITCH, "Show every column of the results.", Group.OUTPUT, "verbose", default=False)
 CALIBRATION_DATA = options_of(DataOptions).only("data", "skip_bad")
 """The data options of a command that reads images only to check and calibrate files."""
 

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from rich.table import Table
 
@@ -14,7 +13,7 @@ from stages.cli.common_options import argument
 from stages.cli.terminal import Terminal, plain, short
 from stages.common.declarations import OptionValues, options_of
 from stages.common.option_kinds import PATH
-from stages.compare import Comparison
+from stages.compare.stage import Comparison, SpeedChange
 
 BASE = argument(
     PATH, "BASE", "The baseline: a result file, or a bundle for its newest result.", required=True
@@ -84,5 +83,5 @@ def _table_of(comparison: Comparison) -> Table:
     return table
 
 
-def _slowdown(speed: dict[str, Any] | None) -> str:
+def _slowdown(speed: SpeedChange | None) -> str:
     return f"{speed['own_slowdown']:+.0%} [{speed['noise']:.0%}]" if speed else "-"
