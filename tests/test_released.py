@@ -31,6 +31,15 @@ def bundle(tmp_path, monkeypatch):
     return Bundle(shutil.copytree(RELEASED / "bundle", tmp_path / "artifacts/old"))
 
 
+def is_subset(stored, current):
+    """Whether `current` has all that `stored` has, at any depth. Its records may have more fields."""
+    if isinstance(stored, dict) and isinstance(current, dict):
+        return all(key in current and is_subset(value, current[key]) for key, value in stored.items())
+    if isinstance(stored, list) and isinstance(current, list):
+        return len(stored) == len(current) and all(map(is_subset, stored, current))
+    return stored == current
+
+
 def test_its_bundle_opens_whole(bundle):
     stored = json.loads((bundle.path / "bundle.json").read_bytes())
     assert all(map(bundle.is_intact, stored["files"]))
@@ -75,7 +84,7 @@ def test_its_run_resumes(bundle):
 def test_its_result_opens_whole_and_can_be_compared_and_reported(tmp_path):
     stored = json.loads((path := RELEASED / "result.json").read_bytes())
     check_schema(stored)
-    assert stored.items() <= result_files.open_result(path).result.to_json().items()
+    assert is_subset(stored, result_files.open_result(path).result.to_json())
     assert [change["failures"] for change in stages.compare_results(path, path)["changes"]] == [[]] * len(
         stored["rows"]
     )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pipeline import formatting
 from pipeline.bundle.store import Bundle
@@ -18,6 +18,9 @@ from stages.cli.tables import Column
 from stages.cli.terminal import Terminal, short
 from stages.common.artifacts import Artifact
 
+if TYPE_CHECKING:
+    from stages.cli.document import Document
+
 
 def print_benchmark(
     terminal: Terminal,
@@ -31,7 +34,7 @@ def print_benchmark(
 ) -> None:
     """Print the outcome, ending with its table and recommendation. Then raise its error, if it has one."""
     result = outcome.result
-    terminal.fields |= result.to_json()
+    terminal.fields.update(cast("Document", result.to_json()))
     if report:
         terminal.fields["report"] = str(report)
     is_saved = False

@@ -4,7 +4,7 @@ import os
 import sys
 import textwrap
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, TYPE_CHECKING, TextIO
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -15,6 +15,9 @@ from pipeline.files import to_json
 from pipeline.formatting import printable
 from pipeline.results import records
 from stages.cli.progress import ProgressBar, ProgressLog
+
+if TYPE_CHECKING:
+    from stages.cli.document import Document
 
 CLOSED_PIPE = 141
 _PIPED_WIDTH = 200
@@ -59,7 +62,7 @@ class Terminal:
     def __init__(self, command: str, *, as_json: bool) -> None:
         self.command = command
         self.as_json = as_json
-        self.fields: dict[str, Any] = {}
+        self.fields: Document = {}
         """The JSON document so far. A command that fails still prints what it has."""
         self._stdout = sys.stdout
         self._err = _Console(sys.stderr)

@@ -1,7 +1,7 @@
 """The output that bench-train, bench-feed and profile share."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pipeline.bundle.manifest import now
 from pipeline.files import write_json
@@ -11,12 +11,16 @@ from stages.cli import tables
 from stages.cli.tables import Column
 from stages.cli.terminal import Terminal, short
 
+if TYPE_CHECKING:
+    from stages.cli.document import Document
+
 
 def save_and_print_heading(terminal: Terminal, fields: dict[str, Any], save: Path | None) -> None:
     """Add `fields` to the JSON document, save it if asked, and print a line about the workload."""
-    terminal.fields |= {"created": now(), "environment": environment.describe()} | fields
+    terminal.fields |= {"created": now(), "environment": environment.describe()}
+    terminal.fields.update(cast("Document", fields))
     if save:
-        write_json(save, records.document(terminal.command, **terminal.fields))
+        write_json(save, records.document(terminal.command) | dict(terminal.fields))
     terminal.say()
     terminal.say(_describe(fields["workload"]), "bold")
 

@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import asdict
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pipeline import events
 from stages import listing
@@ -12,6 +12,9 @@ from stages.cli.common_options import argument
 from stages.cli.terminal import Terminal, plain, short
 from stages.common.declarations import OptionSet, OptionValues
 from stages.common.option_kinds import TEXT, Word
+
+if TYPE_CHECKING:
+    from stages.cli.document import Document
 
 _MAX_WIDTH = 110
 
@@ -27,10 +30,11 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     """
     pattern = values[PATTERN]
     entries_by_kind = listing.listing(values[KIND], pattern)
-    terminal.fields |= {
+    fields = {
         kind: [entry if isinstance(entry, str) else asdict(entry) for entry in entries]
         for kind, entries in entries_by_kind.items()
     }
+    terminal.fields.update(cast("Document", fields))
     is_overview = values[KIND] is None
     for position, (kind, entries) in enumerate(entries_by_kind.items()):
         if is_overview:
