@@ -22,6 +22,7 @@ from pipeline.images.augmentation import MIRROR, RESIZED_CROP
 from pipeline.measure.clock import Duration, rate
 from pipeline.system import environment
 from pipeline.system.devices import Device
+from pipeline.tasks.classification import ClassificationTask
 
 _TURN_SECONDS = 0.25
 _RATE_SECONDS = 1.0
@@ -114,9 +115,9 @@ class Trtexec:
         ]
 
     def turn(self) -> float:
-        said = subprocess.run(self._command, capture_output=True, text=True, check=False)
-        if not (found := re.search(r"GPU Compute Time: .*median = ([\d.e+-]+) ms", said.stdout)):
-            raise PipeError(f"{self._command[0]} did not run the plan: {said.stderr.strip()[-300:]}")
+        finished = subprocess.run(self._command, capture_output=True, text=True, check=False)
+        if not (found := re.search(r"GPU Compute Time: .*median = ([\d.e+-]+) ms", finished.stdout)):
+            raise PipeError(f"{self._command[0]} did not run the plan: {finished.stderr.strip()[-300:]}")
         return float(found[1])
 
 
@@ -175,14 +176,14 @@ class PlainTraining(_Rate):
             pin_memory=device == "cuda",
         )
         model = models.resnet50().to(device)
-        optimiser = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4)
         for pictures, targets in loader:
             loss = torch.nn.functional.cross_entropy(
                 model(pictures.to(device, non_blocking=True)), targets.to(device)
             )
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             loss.backward()
-            optimiser.step()
+            optimizer.step()
             loss.item()
             yield batch_size
 
@@ -204,29 +205,30 @@ class PipeTraining(_Rate):
         from stages.train import defaults
 
         architecture, usual = registry.describe("torchvision/resnet50", 1000)
-        model, place, preprocess = (
-            registry.build(architecture),
-            torch_device(device),
-            replace(usual, size=(side, side)),
-        )
+        model = registry.build(architecture)
+        tensor_device = torch_device(device)
+        preprocess = replace(usual, size=(side, side))
         found = open_data(str(photos)).first_of()
         images = found.take(np.arange(max(len(found), 200 * batch_size)) % len(found))  # a long epoch
         assert images.targets is not None
-        precision = defaults.precision(model, batch_size * side * side, place)
+        precision = defaults.precision(model, batch_size * side * side, tensor_device)
         settings = TrainSettings(
             batch_size=batch_size, lr=0.01, augment=(RESIZED_CROP, MIRROR), precision=precision
         )
-        feed = StreamingLoader(open_feed(default_feed(), images, preprocess, batch_size, device), place)
+        feed = StreamingLoader(
+            open_feed(default_feed(), images, preprocess, batch_size, device), tensor_device
+        )
         with runtime.prepared(environment.default_threads()):
             trainer = Trainer(
                 model,
                 Labelled(feed, images.targets, preprocess.size),
                 settings,
-                ProcessGroup(DistInfo(), place),
+                ProcessGroup(DistInfo(), tensor_device),
+                task=ClassificationTask(settings.label_smoothing),
             )
             while True:
                 counted = 0.0
                 for _ in trainer.rest_of_epoch(Event()):
-                    yield int(trainer.position.tally.images - counted)
-                    counted = trainer.position.tally.images
-                trainer.position = TrainState()
+                    yield int(trainer.state.running.images - counted)
+                    counted = trainer.state.running.images
+                trainer.state = TrainState()

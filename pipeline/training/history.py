@@ -52,11 +52,6 @@ class TrainState:
     history: list[Epoch] = field(default_factory=list)
 
     @property
-    def tally(self) -> RunningMetrics:
-        """The former name of `running`, which benchmarks/gpu_loops.py still uses."""
-        return self.running
-
-    @property
     def current_epoch(self) -> int:
         """The number of the epoch in progress, counted from 1."""
         return self.epochs_done + 1

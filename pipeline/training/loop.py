@@ -20,7 +20,6 @@ from pipeline.feeds.tensors import TensorFeed
 from pipeline.models import blocks, layout, state_dicts
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.base import Forward, TrainingTask, ValidationMetrics, Validator
-from pipeline.tasks.classification import ClassificationTask
 from pipeline.training import optimizers, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, RunningMetrics, TrainState
@@ -71,11 +70,11 @@ class Trainer:
         settings: TrainSettings,
         group: ProcessGroup,
         *,
-        task: TrainingTask | None = None,
+        task: TrainingTask,
         step_options: StepOptions | None = None,
     ) -> None:
         self.model = model
-        self.task = (task or ClassificationTask(settings.label_smoothing)).to(group.device)
+        self.task = task.to(group.device)
         self.state = TrainState()
         self.steps_per_epoch = sampling.steps_per_epoch(len(training.targets), settings)
         self._training = training
@@ -97,15 +96,6 @@ class Trainer:
         self._forward: Forward = model if self._ddp is None else self._ddp
         if self._step_options.compiled:
             self._forward = torch.compile(self._forward, dynamic=False)
-
-    @property
-    def position(self) -> TrainState:
-        """The former name of `state`, which benchmarks/gpu_loops.py still uses."""
-        return self.state
-
-    @position.setter
-    def position(self, state: TrainState) -> None:
-        self.state = state
 
     def checkpoint(self) -> Checkpoint:
         """Return the run as it stands. Raises Diverged if any rank's weights are not finite."""
