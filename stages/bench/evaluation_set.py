@@ -101,7 +101,7 @@ def _changed_images(images: Dataset, rows: list[Row], reference: Row) -> list[Ch
             changed = np.flatnonzero(np.not_equal(row.top_labels, reference.top_labels or []))
             step = max(math.ceil(len(changed) / _MAX_CHANGED_PER_ROW), 1)
             indices.update(changed[::step].tolist())
-    paths = images.images if isinstance(images.images, list) else None
+    paths = images.paths
     return [
         ChangedImage(index=index, digest=images.digests[index], path=paths[index] if paths else None)
         for index in sorted(indices)

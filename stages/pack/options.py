@@ -40,7 +40,8 @@ class PackOptions:
         require_objective(self.objective)
         self._require_supported("--engine", self.running.engines, engines_for(self.target))
         self._require_supported("--device", self.running.devices, devices_for(self.target))
-        avoids_tensorrt = "ort" in self.running.engines or "cpu" in self.running.devices
+        names_other_engine = any(ENGINES[name].reads != "plan" for name in self.running.engines)
+        avoids_tensorrt = names_other_engine or "cpu" in self.running.devices
         if self.with_plan and (self.target != TRITON or avoids_tensorrt):
             raise BadInput("--with-plan works only with --target triton on TensorRT. Leave it out.")
 

@@ -18,7 +18,7 @@ from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import stored_size
 from pipeline.system import environment
 from pipeline.system.distributed.process_group import ProcessGroup
-from pipeline.training.settings import ALL, TrainSettings
+from pipeline.training.settings import ALL, FINE_TUNING_EPOCHS, WEIGHT_DECAY, TrainSettings
 from stages.train.options import TrainOptions
 
 DEFAULT_PRETRAINED = "timm/resnet18.a1_in1k"
@@ -27,7 +27,6 @@ _MIN_SIDE_FOR_PRETRAINED = 128
 _MAX_SIDE_FOR_PRETRAINED = 224
 _MIN_STEPS_PER_EPOCH = 16
 _MAX_CLASS_RATIO = 2  # between the largest class and the smallest, before sampling is balanced
-_WEIGHT_DECAY = {"sgd": 5e-4, "adam": 0.0, "adamw": 0.05}
 # Statistics from a few classes harm pretrained features, but with frozen ones a high learning rate diverges.
 _MAX_LR_WITH_FROZEN_BN = {"sgd": 2e-3, "adam": 5e-4, "adamw": 5e-4}
 # In a smaller batch threads gain little, and on a busy machine they can be ten times slower than one.
@@ -51,7 +50,7 @@ def with_default_model(options: TrainOptions, images: Dataset) -> TrainOptions:
     """Return the options with a model that suits the images, if they name none."""
     if options.arch is not None or options.pretrained is not None or options.module is not None:
         return options
-    if not isinstance(images.images, list):  # the sets that are held as arrays have tiny images
+    if images.paths is None:  # the sets that are held as arrays have tiny images
         return replace(options, arch="cifar_resnet8" if images.source == DIGITS else "cifar_resnet20")
     events.note(
         f"With no model named, {DEFAULT_PRETRAINED} is fine-tuned. --arch NAME trains from scratch instead."
@@ -82,7 +81,7 @@ def settings(
 ) -> TrainSettings:
     """Return `overrides` completed with defaults. A default may depend on the other settings."""
     TrainSettings(**overrides)  # checks the values before they are used below
-    epochs = overrides.get("epochs", 20 if facts.fine_tunes else 30)
+    epochs = overrides.get("epochs", FINE_TUNING_EPOCHS if facts.fine_tunes else TrainSettings.epochs)
     batch_size = _batch_size(overrides, facts, group.dist.world_size)
     default_settings = {
         "epochs": epochs,
@@ -168,7 +167,7 @@ def _optimizer_defaults(overrides: dict[str, Any], facts: RunFacts, batch_size: 
     return {
         "optimizer": optimizer,
         "lr": float(f"{lr:.2g}"),
-        "weight_decay": _WEIGHT_DECAY[optimizer],
+        "weight_decay": WEIGHT_DECAY[optimizer],
         "freeze_bn": facts.fine_tunes and has_batch_norm and is_lr_low,
     }
 

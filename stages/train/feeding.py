@@ -43,7 +43,7 @@ def choose(
     if requested:
         return requested
     # Crops from the files themselves are sharper than crops from a cached copy near the model's size.
-    crops_from_files = RESIZED_CROP in settings.augment and isinstance(splits.training.images, list)
+    crops_from_files = RESIZED_CROP in settings.augment and splits.training.paths is not None
     return MEMORY if fits_every_rank and not crops_from_files else default_feed()
 
 

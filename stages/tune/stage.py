@@ -24,12 +24,11 @@ from pipeline.system import environment
 from pipeline.system.worker import Worker
 from stages.common import budget, tunings
 from stages.common.context import Context
-from stages.common.options import DEFAULT_TIMEOUT, RunOptions, TuneOptions
+from stages.common.options import DEFAULT_TIMEOUT, DEFAULT_TUNING_SECONDS, RunOptions, TuneOptions
 from stages.tune.accuracy import AccuracyCheck
 from stages.tune.search import Search, Trial
 from stages.tune.space import Candidate, SearchSpace
 
-DEFAULT_SECONDS = 90.0
 _TIMING_IMAGES = 512
 _ROUND_SECONDS = 0.5
 # Thousands of images this small pass in a short round.
@@ -251,7 +250,7 @@ def _describe_request(context: Context, named: RunOptions, options: TuneOptions)
     return {
         "keep_accuracy": context.options.keep_accuracy,
         "max_latency_ms": options.max_latency_ms,
-        "time_limit_s": DEFAULT_SECONDS if options.time_limit is None else options.time_limit,
+        "time_limit_s": DEFAULT_TUNING_SECONDS if options.time_limit is None else options.time_limit,
         "only": {name: list(values) for name, values in limits.items() if values},
         "among": _available_choices(context),
     }
