@@ -49,7 +49,7 @@ class _Bare:
 def _batch(bundle: Path, photos: Path, size: int) -> Any:
     """Real pixels, since a GPU that multiplies zeros draws less power and so runs faster."""
     images = open_data(str(photos)).first_of().sample(size)
-    return next(open_feed("pillow", images, Bundle(bundle).preprocess, size).batches()).whole()
+    return next(open_feed("pillow", images, Bundle(bundle).preprocess, size).batches()).checked_images()
 
 
 class BareTorch(_Bare):
@@ -141,7 +141,7 @@ class Fed(_Rate):
         self._size, images = config.batch_size, open_data(str(photos)).first_of()
         batches = self._streams.feed("dali", images).batches(np.arange(self._size * 50_000) % len(images))
         if way == "engine":
-            self._streams.put(next(batches).whole())
+            self._streams.put(next(batches).checked_images())
         elif way == "feed":
             self._steps = (len(batch.indices) for batch in batches)
         else:
@@ -200,7 +200,7 @@ class PipeTraining(_Rate):
         from pipeline.system.distributed.process_group import ProcessGroup
         from pipeline.training import runtime
         from pipeline.training.history import TrainState
-        from pipeline.training.loop import Labelled, Trainer
+        from pipeline.training.loop import LabelledFeed, Trainer
         from pipeline.training.settings import TrainSettings
         from stages.train import defaults
 
@@ -221,7 +221,7 @@ class PipeTraining(_Rate):
         with runtime.prepared(environment.default_threads()):
             trainer = Trainer(
                 model,
-                Labelled(feed, images.targets, preprocess.size),
+                LabelledFeed(feed, images.targets, preprocess.size),
                 settings,
                 ProcessGroup(DistInfo(), tensor_device),
                 task=ClassificationTask(settings.label_smoothing),

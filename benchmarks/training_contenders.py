@@ -20,7 +20,7 @@ from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.classification import ClassificationTask
 from pipeline.training import runtime, sampling
 from pipeline.training.history import TrainState
-from pipeline.training.loop import Labelled, Trainer
+from pipeline.training.loop import LabelledFeed, Trainer
 from pipeline.training.settings import TrainSettings
 from stages.train import defaults, feeding
 
@@ -81,7 +81,7 @@ def pipe_steps(data: str, precision: str | None = None) -> Iterator[object]:
             trainer.state = TrainState()
 
 
-def _open_training_feed(data: str, feed: str) -> Labelled:
+def _open_training_feed(data: str, feed: str) -> LabelledFeed:
     images = open_data(data).split("train")
     assert images.targets is not None
     tensor_feed = feeding.open_tensor_feed(
@@ -93,4 +93,4 @@ def _open_training_feed(data: str, feed: str) -> Labelled:
         workers=environment.usable_cpus(),
         augment=SETTINGS.augment,
     )
-    return Labelled(tensor_feed, images.targets, PREPROCESS.size)
+    return LabelledFeed(tensor_feed, images.targets, PREPROCESS.size)

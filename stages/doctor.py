@@ -154,7 +154,7 @@ def _try_feed(feed: str, device: Device, photo: Path) -> str:
 def _mean_color(feed: str, device: Device, photo: Path) -> Floats:
     unnormalized = Preprocess((32, 32), mean=(0, 0, 0), std=(1, 1, 1), pixel_range=255)
     loader = open_feed(feed, Dataset("doctor", ALL_SPLIT, [str(photo)]), unnormalized, 1, device)
-    images = next(loader.batches()).whole()
+    images = next(loader.batches()).checked_images()
     if loader.decoder_failures:
         raise PipeError("It cannot decode a plain JPEG. Update the driver, and install it again.")
     pixels = images.to_host() if isinstance(images, CudaImages) else images

@@ -91,7 +91,7 @@ def choose_config(context: Context, named: RunConfig | None, images: ImagePaths)
     require_supported(config)
     if ENGINES[config.engine].reads != "plan":  # a smaller batch size would need a new TensorRT build
         batch_size = min(config.batch_size, images.at_least)
-        config = replace(config, batch_size=batch_size, brief=images.at_least <= _FEW_IMAGES)
+        config = replace(config, batch_size=batch_size, fast_start=images.at_least <= _FEW_IMAGES)
     # Pillow is the default: it starts at once, and gives the pixels that the model's authors used.
     return PredictConfig(config, feeds[0] if feeds else "pillow")
 

@@ -78,6 +78,6 @@ def result(targets, *rows, names=None, strict=False, labelled=True):
         notes=[],
         strict=strict,
     )
-    verdict.judge(judged)
+    verdict.compare_with_reference(judged)
     judged.ship = recommendation.recommend(judged)
     return judged

@@ -24,7 +24,7 @@ PREPROCESS = Preprocess((24, 32), (10, 20, 30), (1, 2, 4), "squash", channel_ord
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 
 
-def in_grey_levels(feed, dataset, kinds, order, device="cpu"):
+def mean_std_255(feed, dataset, kinds, order, device="cpu"):
     params = augmentation.draw(kinds, len(order), PREPROCESS.size, np.random.default_rng(0))
     if feed == "memory":
         opened = DeviceCachedLoader(dataset, PREPROCESS, 7, torch.device(device), 2, kinds)
@@ -34,7 +34,7 @@ def in_grey_levels(feed, dataset, kinds, order, device="cpu"):
         )
     batches = list(opened.tensors(order, params))
     assert all(batch.is_contiguous(memory_format=torch.channels_last) for batch in batches)
-    mean, std = (torch.from_numpy(values)[:, None, None] for values in PREPROCESS.in_grey_levels())
+    mean, std = (torch.from_numpy(values)[:, None, None] for values in PREPROCESS.mean_std_255())
     return (torch.cat(batches).cpu() * std + mean).flip(1), params
 
 
@@ -46,8 +46,8 @@ def in_grey_levels(feed, dataset, kinds, order, device="cpu"):
 def test_shifts_holes_and_mirrors_are_exact(feed, kinds, device):
     pictures = np.stack([photo(32, 24, seed) for seed in range(5)])
     order = np.random.default_rng(0).integers(0, 5, 40)
-    images, params = in_grey_levels(feed, Dataset("test", "all", pictures), kinds, order, device)
-    color = torch.tensor(PREPROCESS.pad_colour)[:, None, None]
+    images, params = mean_std_255(feed, Dataset("test", "all", pictures), kinds, order, device)
+    color = torch.tensor(PREPROCESS.pad_color)[:, None, None]
     for position, image in enumerate(images):
         expected = torch.from_numpy(pictures[order[position]]).permute(2, 0, 1) - color
         if "pad-crop" in kinds:
@@ -65,7 +65,7 @@ def test_a_resized_crop_shows_the_drawn_box(feed, tmp_path, device):
     rows, columns = np.mgrid[:150, :250].astype(np.uint8)  # each pixel says where it is
     Image.fromarray(np.dstack([rows, columns, rows])).save(tmp_path / "grid.png")
     dataset = Dataset("test", "all", [str(tmp_path / "grid.png")])
-    images, params = in_grey_levels(feed, dataset, ("resized-crop",), np.zeros(30, np.int64), device)
+    images, params = mean_std_255(feed, dataset, ("resized-crop",), np.zeros(30, np.int64), device)
     for image, crop_params in zip(images, params["resized-crop"], strict=True):
         top, left, crop_height, crop_width = augmentation.crop_box(150, 250, crop_params)
         for row, column in ((3, 4), (20, 27)):
@@ -100,7 +100,7 @@ def test_large_photos_are_reduced_once_and_stay_upright(tmp_path, monkeypatch):
     photos = Dataset("test", "all", [str(tmp_path / name) for name in ("large.jpg", "small.jpg")])
     reduced = resize_cache.shrink(photos, PREPROCESS, 2)
     assert (Image.open(reduced.images[0]).size, reduced.images[1]) == ((64, 96), photos.images[1])
-    before, after = (in_grey_levels("pillow", dataset, (), np.arange(2))[0] for dataset in (photos, reduced))
+    before, after = (mean_std_255("pillow", dataset, (), np.arange(2))[0] for dataset in (photos, reduced))
     assert (before - after).abs().mean() < 1
     monkeypatch.setattr(resize_cache, "read_image", None)
     assert resize_cache.shrink(photos, PREPROCESS, 2).images == reduced.images

@@ -82,7 +82,7 @@ def test_a_long_pass_is_scored_in_parts_and_still_once(digits, demo, monkeypatch
     )
     row = RowRunner(spec, images.targets)
     row.warm_up(QUICK)
-    for number in range(QUICK.turns):
+    for number in range(QUICK.round_count):
         row.time_round(number, QUICK)
     assert list(map(len, row._chunks)) == [64, 64, 64, 32, 64, 64, 3]
     assert row.measurements()[0].top_labels().tolist() == demo.json["rows"][0]["top_labels"]

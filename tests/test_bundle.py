@@ -100,13 +100,13 @@ def test_a_manifest_may_not_name_a_file_outside_its_bundle(bundle):
 
 def test_nothing_is_overwritten_unasked(bundle, tmp_path, monkeypatch):
     with pytest.raises(BadInput, match="--overwrite"):
-        workspace.place_for("name", bundle.path, overwrite=False)
+        workspace.choose_folder("name", bundle.path, overwrite=False)
     with pytest.raises(BadInput, match="not a bundle"):
-        workspace.place_for("name", tmp_path, overwrite=True)
+        workspace.choose_folder("name", tmp_path, overwrite=True)
     monkeypatch.chdir(tmp_path)
-    Bundle.create(workspace.place_for("name", None, overwrite=False), MANIFEST)
-    assert workspace.place_for("name", None, overwrite=False).name == "name-2"
-    assert workspace.place_for("name", None, overwrite=True).name == "name"
+    Bundle.create(workspace.choose_folder("name", None, overwrite=False), MANIFEST)
+    assert workspace.choose_folder("name", None, overwrite=False).name == "name-2"
+    assert workspace.choose_folder("name", None, overwrite=True).name == "name"
 
 
 def test_overwriting_spares_the_users_own_files(bundle):

@@ -102,9 +102,9 @@ def test_typed_flags_win_and_the_bundles_own_file_repeats_the_run(tmp_path):
         1e-4,
         0,
     )
-    assert [schedule.rate(settings, step / 390) for step in (1, 31_900, 32_000, 48_000)] == pytest.approx(
-        [0.1, 0.1, 0.01, 0.001]
-    )
+    assert [
+        schedule.learning_rate(settings, step / 390) for step in (1, 31_900, 32_000, 48_000)
+    ] == pytest.approx([0.1, 0.1, 0.01, 0.001])
     again = pipe("train", "--config", bundle.path / "train.toml", "--json", cwd=tmp_path).json["bundle"]
     assert again != str(bundle.path)
     assert outcome(again) == outcome(bundle.path)

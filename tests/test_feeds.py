@@ -25,7 +25,7 @@ def files(paths):
 
 def read_all(feed, dataset, preprocess=GREY_LEVELS, batch_size=4):
     opened = open_feed(feed, dataset, preprocess, batch_size)
-    images = np.concatenate([batch.whole() for batch in opened.batches()])
+    images = np.concatenate([batch.checked_images() for batch in opened.batches()])
     assert not opened.decoder_failures
     return images
 
@@ -138,7 +138,7 @@ def test_an_unreadable_file_is_named_and_spoils_no_other_image(feed, fault, phot
     )
     assert [index for batch in batches for index in batch.unreadable] == [17]
     with pytest.raises(BadInput, match=r"bad\.png"):
-        batches[4].whole()
+        batches[4].checked_images()
     others = np.delete(np.concatenate([batch.images for batch in batches]), 17, axis=0)
     assert np.abs(others - read_all(feed, photos)).mean() < 0.1
 
@@ -150,7 +150,7 @@ def test_a_warning_says_when_dali_falls_back_to_pillow(photos, monkeypatch, note
 
     monkeypatch.setattr(dali, "bytes_for_dali", spoil)
     feed = open_feed("dali", photos, GREY_LEVELS, 4)
-    images = np.concatenate([batch.whole() for batch in feed.batches()])
+    images = np.concatenate([batch.checked_images() for batch in feed.batches()])
     assert np.abs(images - read_all("pillow", photos)).mean() < 0.5
     assert feed.decoder_failures == 2
     assert "Pillow decodes it instead" in notes[0]
@@ -164,7 +164,7 @@ def test_bytes_are_the_same_pixels_before_normalizing(feed, photos, fitted):
         Dataset("test", "all", np.stack([photo(48, 48, seed) for seed in range(6)])) if fitted else photos
     )
     batches = open_feed(feed, dataset, preprocess, 4, input_type="uint8").batches()
-    pictures = np.concatenate([batch.whole() for batch in batches])
+    pictures = np.concatenate([batch.checked_images() for batch in batches])
     assert (pictures.dtype, pictures.shape) == (np.uint8, (len(dataset), 48, 48, 3))
     np.testing.assert_allclose(preprocess.normalize(pictures), read_all(feed, dataset, preprocess), atol=1e-3)
 

@@ -17,7 +17,7 @@ from pipeline.images.preprocessing import Preprocess
 from pipeline.int8.prune import prune_dead_channels
 from pipeline.int8.quantizer import Quantizer
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.int8.search import Search
+from pipeline.int8.search import RecipeSearch
 from pipeline.measure.budget import AccuracyEstimator
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.precisions.parity import relative_error
@@ -195,12 +195,12 @@ def test_equalization_alone_changes_no_output(network, target):
 def test_layers_go_by_their_module_names(network):
     _, quantizer, _ = network
     block = ".".join(quantizer.graph.layers[2].name.split(".")[:2])
-    inside = [layer.name for layer in quantizer.named([block])]
+    inside = [layer.name for layer in quantizer.find_layers([block])]
     assert block in ("blocks.0", "blocks.1", "stages.0")
     assert len(inside) > 1
     assert all(name.startswith(f"{block}.") for name in inside)
     with pytest.raises(BadInput, match=f"Did you mean {inside[0]}"):
-        quantizer.named([inside[0] + "x"])
+        quantizer.find_layers([inside[0] + "x"])
 
 
 def run_search(sensitive, seconds=60):
@@ -213,7 +213,7 @@ def run_search(sensitive, seconds=60):
         steps += [("Add", [offset], {}), ("Gemm", [weight, -offset @ weight], {})]
     model = chain((16,), *steps)
     images = np.float32(3 * rng.normal(size=(600, 16)))
-    search = Search(
+    search = RecipeSearch(
         Quantizer(model, lambda: [images[:200]]),
         "cpu",
         lambda quantized, count: run(quantized, images[200:][:count]),
@@ -228,14 +228,14 @@ def run_search(sensitive, seconds=60):
 )
 def test_the_search_leaves_the_fewest_layers_in_float(sensitive, expected):
     best, search = run_search(sensitive)
-    assert (set(best.recipe.keep_float), best.judgement.status(0.99)) == (expected, "met")
+    assert (set(best.recipe.keep_float), best.estimate.status(0.99)) == (expected, "met")
     assert (len(search.trials) == 1) == (not sensitive)
 
 
 def test_the_search_gives_up_rather_than_leave_most_in_float_or_overrun():
     best, search = run_search((0, 1, 2))
-    assert (best.judgement.status(0.99), search.ran_out_of_time) == ("missed", False)
-    assert best.judgement.divergence == min(trial.judgement.divergence for trial in search.trials)
+    assert (best.estimate.status(0.99), search.ran_out_of_time) == ("missed", False)
+    assert best.estimate.divergence == min(trial.estimate.divergence for trial in search.trials)
     _, search = run_search((2,), seconds=1e-9)
     assert (len(search.trials), search.ran_out_of_time) == (1, True)
 

@@ -18,7 +18,7 @@ from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.classification import ClassificationTask
 from pipeline.training import sampling, schedule
 from pipeline.training.history import Epoch, TrainState
-from pipeline.training.loop import Labelled, Trainer
+from pipeline.training.loop import LabelledFeed, Trainer
 from pipeline.training.settings import TrainSettings
 
 IMAGES = torch.randn(48, 3, 4, 4, generator=torch.Generator().manual_seed(0))
@@ -45,7 +45,7 @@ class TwoHeads(nn.Module):
 
 
 def one_epoch(model, settings):
-    training = Labelled(Rows(settings.batch_size), TARGETS, (4, 4))
+    training = LabelledFeed(Rows(settings.batch_size), TARGETS, (4, 4))
     group = ProcessGroup(DistInfo(), torch.device("cpu"))
     task = ClassificationTask(settings.label_smoothing)
     trainer = Trainer(copy.deepcopy(model), training, settings, group, task=task)
@@ -105,7 +105,7 @@ def test_schedules_are_pytorchs(chosen, torch_scheduler):
     sgd = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.4)
     scheduler = torch_scheduler(sgd)
     for epoch in range(10):
-        assert schedule.rate(TrainSettings(epochs=10, lr=0.4, **chosen), epoch) == pytest.approx(
+        assert schedule.learning_rate(TrainSettings(epochs=10, lr=0.4, **chosen), epoch) == pytest.approx(
             sgd.param_groups[0]["lr"]
         )
         sgd.step()
@@ -115,7 +115,9 @@ def test_schedules_are_pytorchs(chosen, torch_scheduler):
 @pytest.mark.parametrize(("name", "late"), [("one-cycle", 0.1), ("cosine", 0.0586), ("step", 0.4)])
 def test_warm_up_rises_to_the_peak(name, late):
     settings = TrainSettings(epochs=10, lr=0.4, schedule=name, warmup_epochs=2)
-    assert [schedule.rate(settings, at) for at in (0.5, 2, 8)] == pytest.approx([0.1, 0.4, late], abs=1e-4)
+    assert [schedule.learning_rate(settings, at) for at in (0.5, 2, 8)] == pytest.approx(
+        [0.1, 0.4, late], abs=1e-4
+    )
 
 
 @given(st.integers(1, 4), st.integers(0, 2), st.booleans())

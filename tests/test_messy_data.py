@@ -30,7 +30,7 @@ GREY_LEVELS = Preprocess((32, 32), (0, 0, 0), (1, 1, 1), crop_fraction=0.875, pi
 
 def read_pixels(feed, paths):
     opened = open_feed(feed, Dataset("files", "all", list(map(str, paths))), GREY_LEVELS, 16)
-    images = np.concatenate([batch.whole().copy() for batch in opened.batches()])
+    images = np.concatenate([batch.checked_images().copy() for batch in opened.batches()])
     assert not opened.decoder_failures
     return images
 

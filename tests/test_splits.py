@@ -30,7 +30,7 @@ def test_the_splits_of_one_folder_hold_when_it_moves_and_grows(bundle, tmp_path,
     moved = shutil.move(tmp_path / "a", tmp_path / "b")
     shutil.copy(colour_folders(tmp_path / "c", 1, seed=1) / "red/0.png", moved / "red/00.png")
     data = open_data(str(moved))
-    test_set = splits.for_scoring(bundle, data)
+    test_set = splits.for_testing(bundle, data)
     assert len(test_set) == 13
     assert set(test_set.digests).isdisjoint(training.digests + validation.digests)
     calibration, int8_validation, _ = splits.for_int8(bundle, data, test_set)
@@ -44,7 +44,7 @@ def test_a_copy_of_a_test_image_does_not_calibrate(bundle, tmp_path):
     colour_folders(tmp_path / "data/val", 2, seed=1)
     shutil.copy(tmp_path / "data/val/red/0.png", tmp_path / "data/train/red/copy.png")
     data = open_data(str(tmp_path / "data"))
-    images, validation, carved = splits.for_int8(bundle, data, splits.for_scoring(bundle, data))
+    images, validation, carved = splits.for_int8(bundle, data, splits.for_testing(bundle, data))
     assert (len(images), len(validation), images.split, validation.split, carved) == (
         6,
         3,
@@ -65,7 +65,7 @@ def test_int8_is_validated_on_neither_training_nor_test_images(bundle):
 
 def test_calibration_takes_a_fifth_of_the_only_folder(bundle, tmp_path):
     data = open_data(str(colour_folders(tmp_path / "data", 10)))
-    images, validation, carved = splits.for_int8(bundle, data, splits.for_scoring(bundle, data))
+    images, validation, carved = splits.for_int8(bundle, data, splits.for_testing(bundle, data))
     assert (len(images), len(validation), carved) == (4, 2, True)
 
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from pipeline.measure import rounds
-from pipeline.measure.paired import PairedCounts, ruined_classes
+from pipeline.measure.paired import PairedCounts, regressed_classes
 
 DRAWS = 2000
 
@@ -98,9 +98,9 @@ def test_a_ruined_class_is_found_and_chance_ruins_none(classes, per_class):
     for _ in range(40):
         kind = random.choice(4, len(targets), p=[0.76, 0.028, 0.02, 0.192])  # every class is on the budget
         before, after = kind < 2, kind % 2 == 0
-        alarms += bool(ruined_classes(before, after, targets, 0.99))
+        alarms += bool(regressed_classes(before, after, targets, 0.99))
     assert alarms <= 4
-    assert 7 in ruined_classes(before, after & (targets != 7), targets, 0.99)
+    assert 7 in regressed_classes(before, after & (targets != 7), targets, 0.99)
 
 
 def test_a_speed_ups_interval_covers_the_truth_on_a_drifting_machine():

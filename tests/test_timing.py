@@ -56,7 +56,7 @@ def plant(monkeypatch, owner, name):
 @pytest.mark.parametrize(
     ("owner", "name", "phase", "bottleneck"),
     [
-        (Batch, "whole", "data", "data"),
+        (Batch, "checked_images", "data", "data"),
         (cifar_resnet.CifarResNet, "forward", "forward", "model"),
         (torch.Tensor, "backward", "backward", "model"),
         (torch.optim.SGD, "zero_grad", "update", "model"),

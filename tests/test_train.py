@@ -207,7 +207,7 @@ def test_a_warm_up_that_fills_the_run_gets_a_warning(colours, notes):
 
 
 def test_a_set_too_big_for_memory_is_streamed(colours, monkeypatch):
-    monkeypatch.setattr(device_cache, "room", lambda *_: 1000)
+    monkeypatch.setattr(device_cache, "available_bytes", lambda *_: 1000)
     assert train(choosing(colours, epochs=1)).manifest.training["settings"]["feed"] in ("dali", "pillow")
     with pytest.raises(BadInput, match="memory feed would need"):
         train(replace(colours, feed="memory"))

@@ -136,7 +136,7 @@ def _stratified_mask(images: Dataset, fraction: float, excluded: NDArray[np.bool
     return mask
 
 
-def for_scoring(bundle: Bundle, data: DatasetSplits, split: str | None = None) -> Dataset:
+def for_testing(bundle: Bundle, data: DatasetSplits, split: str | None = None) -> Dataset:
     """Return the test images: the test or validation split, or what training left of the only split."""
     if split:
         return data.split(split)
@@ -191,7 +191,7 @@ def _warn_of_overlap(candidates: Dataset, overlap: int) -> None:
         )
 
 
-def find_again(bundle: Bundle, list_name: str, data: DatasetSplits) -> Dataset | None:
+def find_recorded(bundle: Bundle, list_name: str, data: DatasetSplits) -> Dataset | None:
     """Return the images of a stored list in its order, or None if `data` no longer has them all."""
     digests = _read_list(bundle, list_name)
     split = data.first_of(bundle.manifest.files[list_name].made_from.settings["split"])

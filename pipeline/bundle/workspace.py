@@ -60,7 +60,7 @@ def locate(path: Path) -> Path:
     return ARTIFACTS / path if not path.exists() and is_bundle(ARTIFACTS / path) else path
 
 
-def holder_of(path: Path) -> Path | None:
+def bundle_containing(path: Path) -> Path | None:
     """Return the folder of the bundle at `path`, or of the one whose weights or checkpoint `path` is."""
     if is_bundle(path):
         return path
@@ -108,7 +108,7 @@ def _link_or_copy(source: Path, destination: Path) -> None:
         temporary.replace(destination)
 
 
-def place_for(
+def choose_folder(
     name: str, out: Path | None, overwrite: bool, is_same: Callable[[Bundle], bool] = lambda _: False
 ) -> Path:
     """Return the folder for a new bundle. It replaces another only with `overwrite`, or if `is_same`."""

@@ -11,7 +11,7 @@ from pipeline.onnx_io.graphs import Chain, rename
 
 def take_bytes(model: onnx.ModelProto, preprocess: Preprocess) -> None:
     """Change the model's input, in place, to uint8 RGB in NHWC order: a quarter of the size of float32."""
-    mean, std = (values.reshape(1, 3, 1, 1) for values in preprocess.in_grey_levels())
+    mean, std = (values.reshape(1, 3, 1, 1) for values in preprocess.mean_std_255())
     graph = model.graph
     steps = Chain(graph, INPUT, "normalise")
     steps.then("Cast", to=TensorProto.FLOAT)  # first, since TensorRT cannot transpose uint8

@@ -36,7 +36,7 @@ class ImportedOnnx(NamedTuple):
     preprocess: Preprocess
     classes: int
     labels: Labels | None
-    is_described: bool
+    has_preprocess: bool
     """Whether the file records its preprocessing, as pipe's own files do."""
 
 
@@ -65,7 +65,7 @@ class _InputSpec:
         return np.ascontiguousarray(images, _NUMPY_TYPES[self.elem_type])
 
 
-def adopt(path: Path, changes: PreprocessChanges, output: str | None = None) -> ImportedOnnx:
+def import_onnx(path: Path, changes: PreprocessChanges, output: str | None = None) -> ImportedOnnx:
     """Read an ONNX classifier, adapt it to pipe's input and output, and check it against the original."""
     original = _read(path)
     spec = _input_spec(original, path)
@@ -102,7 +102,7 @@ def adopt(path: Path, changes: PreprocessChanges, output: str | None = None) -> 
     simplify.make_padding_explicit(model)
     classes = max(scores.shape[1], 2)
     labels = _recorded_labels(metadata, classes)
-    return ImportedOnnx(model, preprocess, classes, labels, is_described=recorded is not None)
+    return ImportedOnnx(model, preprocess, classes, labels, has_preprocess=recorded is not None)
 
 
 def _read(path: Path) -> onnx.ModelProto:

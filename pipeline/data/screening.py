@@ -30,7 +30,7 @@ def readable(dataset: Dataset) -> Dataset:
 
 def _is_readable(path: str) -> bool:
     try:
-        read_image(path, enough=1)  # at the smallest scale, a JPEG is still read to its end
+        read_image(path, min_side=1)  # at the smallest scale, a JPEG is still read to its end
     except BadInput:
         return False
     return True

@@ -37,7 +37,7 @@ class RunConfig:
     input_type: str = FLOAT32
     cuda_graphs: bool = True
     """On CUDA, whether a batch's kernels are replayed as one launch."""
-    brief: bool = False
+    fast_start: bool = False
     """Whether so few images will be run that start-up time matters more than throughput."""
     profiled: bool = False
     """Whether `Runner.profile` will be called. Most engines must know that when they open the model."""

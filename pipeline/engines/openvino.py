@@ -95,11 +95,11 @@ class OpenVinoRunner(Runner):
         self.options = {"threads": self._model.get_property("INFERENCE_NUM_THREADS")}
 
     def profile(self, detail: Detail) -> Profile:
-        from pipeline.profiling.of_onnx import Names
+        from pipeline.profiling.of_onnx import LayerNames
 
         for _ in range(detail.runs):  # OpenVINO averages each node's time over all runs
             self.run()
-        names = Names(self._artifact)
+        names = LayerNames(self._artifact)
         operators = []
         for node in self._request.get_profiling_info():
             if node.real_time:

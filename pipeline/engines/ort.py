@@ -97,7 +97,7 @@ def _open_session(config: RunConfig, artifact: Path, **provider_options: object)
         # On a GPU, a static shape avoids choosing kernels again and computing shapes on the CPU.
         fixed_batch=None if on_cpu else config.batch_size,
         provider_options=provider_options,
-        brief=config.brief and on_cpu and config.precision == FP32.name,
+        fast_start=config.fast_start and on_cpu and config.precision == FP32.name,
         profiled=config.profiled,
     )
 

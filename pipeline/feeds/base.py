@@ -48,7 +48,7 @@ class Batch:
             raise next(iter(self.unreadable.values()))
         return self
 
-    def whole(self) -> Images:
+    def checked_images(self) -> Images:
         """Return the images, provided that all of them could be read."""
         return self.checked().images
 

@@ -79,7 +79,7 @@ def decoded(
         images = _crop_with_padding(images, params[PAD_CROP], preprocess)
     if CUTOUT in params:
         hole = fn.cast(params[CUTOUT], dtype=types.FLOAT)
-        color = list(map(float, preprocess.pad_colour))
+        color = list(map(float, preprocess.pad_color))
         images = fn.erase(images, anchor=hole[:2], shape=hole[2:], axis_names="HW", fill_value=color)
     return images
 
@@ -89,7 +89,7 @@ def normalized(images: Any, preprocess: Preprocess, params: dict[str, Any], layo
 
     if preprocess.channel_order == "bgr":
         images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
-    mean, std = preprocess.in_grey_levels()
+    mean, std = preprocess.mean_std_255()
     return fn.crop_mirror_normalize(
         images,
         mean=mean.tolist(),
@@ -109,7 +109,7 @@ def _crop_with_padding(images: Any, start: Any, preprocess: Preprocess) -> Any:
         shape=list(preprocess.size),
         axis_names="HW",
         out_of_bounds_policy="pad",
-        fill_values=list(preprocess.pad_colour),
+        fill_values=list(preprocess.pad_color),
     )
 
 

@@ -84,7 +84,7 @@ def _transform(dataset: Dataset, preprocess: Preprocess, kinds: tuple[str, ...])
         steps.append(transforms.RandomCrop(size, padding=augmentation.padding(size)[::-1]))
     if MIRROR in kinds:
         steps.append(transforms.RandomHorizontalFlip())
-    mean, std = preprocess.in_grey_levels()
+    mean, std = preprocess.mean_std_255()
     steps.append(transforms.ToTensor())
     steps.append(transforms.Normalize((mean / 255).tolist(), (std / 255).tolist()))
     if CUTOUT in kinds:

@@ -21,14 +21,14 @@ _MAX_ERRORS_SHOWN = 5
 _DETAIL_FOR_CROPS = 1.25  # a resized crop zooms in, so the images are cached larger than the model's input
 
 
-def bytes_to_hold(dataset: Dataset, preprocess: Preprocess, kinds: tuple[str, ...] = ()) -> int:
+def cache_bytes(dataset: Dataset, preprocess: Preprocess, kinds: tuple[str, ...] = ()) -> int:
     """Return the size of the cache for this data set and these kinds of augmentation."""
     height, width = _cache_preprocess(dataset, preprocess, kinds).size
     pad_y, pad_x = _border((height, width), kinds)
     return len(dataset) * 3 * (height + 2 * pad_y) * (width + 2 * pad_x)
 
 
-def room(device: torch.device, local_world_size: int = 1) -> int:
+def available_bytes(device: torch.device, local_world_size: int = 1) -> int:
     """Return how many bytes may be cached. The cache is built on the host, and a GPU needs room to train."""
     host = int(psutil.virtual_memory().available) // (2 * local_world_size)
     return min(host, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else host
@@ -52,12 +52,12 @@ class DeviceCachedLoader:
         pixels, source_sizes = _decode_all(dataset, cache_preprocess, self._border, workers, exact=not kinds)
         self._pixels = torch.from_numpy(pixels).to(device)
         self._source_sizes = torch.from_numpy(source_sizes).to(device)
-        self._pad_color = torch.tensor(preprocess.pad_colour, dtype=torch.uint8, device=device)
+        self._pad_color = torch.tensor(preprocess.pad_color, dtype=torch.uint8, device=device)
         height, width = preprocess.size
         self._rows = torch.arange(height, device=device)
         self._columns = torch.arange(width, device=device)
         # Repeated for a whole row of pixels, since arithmetic over an axis of three is not vectorised.
-        mean, std = preprocess.in_grey_levels()
+        mean, std = preprocess.mean_std_255()
         self._mean = torch.from_numpy(mean).to(device).repeat(width)
         self._std = torch.from_numpy(std).to(device).repeat(width)
 
@@ -146,7 +146,7 @@ def _decode_all(
     height, width = preprocess.size
     pad_y, pad_x = border
     padded = np.empty((len(dataset), height + 2 * pad_y, width + 2 * pad_x, 3), np.uint8)
-    padded[:] = np.tile(np.array(preprocess.pad_colour, np.uint8), (padded.shape[2], 1))
+    padded[:] = np.tile(np.array(preprocess.pad_color, np.uint8), (padded.shape[2], 1))
     interior = padded[:, pad_y : pad_y + height, pad_x : pad_x + width]
     source_sizes = np.full((len(dataset), 2), preprocess.size, np.float32)
     if is_fitted(dataset, preprocess):

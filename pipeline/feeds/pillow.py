@@ -35,7 +35,7 @@ def fit(image: Image.Image, preprocess: Preprocess) -> Pixels:
     ):
         # A very thin image would grow to gigabytes before its crop, so resize only the part that is kept.
         return np.asarray(image.resize((width, height), resample, source_box(image, preprocess)))
-    canvas = Image.new("RGB", (width, height), preprocess.pad_colour)
+    canvas = Image.new("RGB", (width, height), preprocess.pad_color)
     canvas.paste(image.resize((columns.resized, rows.resized), resample), (-columns.start, -rows.start))
     return np.asarray(canvas)
 
@@ -121,11 +121,11 @@ class PillowFeed(Feed):
             pixels = fit(image, preprocess)
         if PAD_CROP in params:
             top, left = params[PAD_CROP].tolist()
-            canvas = Image.new("RGB", (width, height), preprocess.pad_colour)
+            canvas = Image.new("RGB", (width, height), preprocess.pad_color)
             canvas.paste(Image.fromarray(pixels), (-left, -top))
             pixels = np.asarray(canvas)
         if CUTOUT in params:
             top, left, hole_height, hole_width = params[CUTOUT]
             pixels = pixels.copy()
-            pixels[top : top + hole_height, left : left + hole_width] = preprocess.pad_colour
+            pixels[top : top + hole_height, left : left + hole_width] = preprocess.pad_color
         return pixels[:, ::-1] if params.get(MIRROR) else pixels

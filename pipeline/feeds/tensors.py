@@ -44,7 +44,7 @@ class StreamingLoader:
     def tensors(self, order: Indices, augment: AugmentParams | None = None) -> Iterator[Tensor]:
         layout = torch.channels_last
         for batch in self._feed.batches(order, augment):
-            images = batch.whole()
+            images = batch.checked_images()
             if isinstance(images, CudaImages):
                 copy = from_dlpack(images.owner).clone(memory_format=layout)
                 copied = torch.cuda.current_stream(self._device).record_event()

@@ -124,12 +124,12 @@ class Preprocess:
         return self.resize == "pad" or self.crop_fraction > 1
 
     @property
-    def pad_colour(self) -> tuple[int, ...]:
+    def pad_color(self) -> tuple[int, ...]:
         """The mean colour as RGB, which the model sees as zero."""
         color = tuple(max(0, round(mean * 255 / self.pixel_range)) for mean in self.mean)
         return color[::-1] if self.channel_order == "bgr" else color
 
-    def in_grey_levels(self) -> tuple[Floats, Floats]:
+    def mean_std_255(self) -> tuple[Floats, Floats]:
         """Return the mean and std for pixels of 0..255."""
         scale = 255 / self.pixel_range
         return np.array(self.mean, np.float32) * scale, np.array(self.std, np.float32) * scale
@@ -137,7 +137,7 @@ class Preprocess:
     def normalize(self, pixels: Pixels, out: Floats | None = None) -> Floats:
         """Convert RGB bytes (NHWC) to the model's input (NCHW)."""
         ordered = pixels[..., ::-1] if self.channel_order == "bgr" else pixels
-        mean, std = self.in_grey_levels()
+        mean, std = self.mean_std_255()
         images = np.empty((len(pixels), 3, *pixels.shape[1:3]), np.float32) if out is None else out
         images[:] = ordered.transpose(0, 3, 1, 2)
         images -= mean[:, None, None]
@@ -177,7 +177,7 @@ class PreprocessChanges:
     channel_order: str | None = None
     pixel_range: int | None = None
 
-    def given(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def apply(self, base: Preprocess) -> Preprocess:
@@ -192,4 +192,4 @@ class PreprocessChanges:
         implied: dict[str, Any] = {"mean": convert(base.mean), "std": convert(base.std)}
         if self.resize in ("squash", "pad") and self.resize != base.resize:
             implied["crop_fraction"] = 1.0  # whoever asks for these wants the whole image
-        return replace(base, **implied | self.given())
+        return replace(base, **implied | self.as_dict())

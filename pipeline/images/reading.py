@@ -81,11 +81,11 @@ def walk_images(folder: Path) -> Iterator[str]:
         yield from (f"{parent}{os.sep}{name}" for name in sorted(names) if is_image_name(name))
 
 
-def read_image(path: str, enough: int | None = None) -> Image.Image:
-    """Read upright RGB. With `enough`, a JPEG is decoded faster, at a scale with no side under that."""
+def read_image(path: str, min_side: int | None = None) -> Image.Image:
+    """Read upright RGB. With `min_side`, a JPEG is decoded faster, at a scale with no side under that."""
     with _opened(path, path) as image:
-        if enough:
-            image.draft(None, (enough, enough))
+        if min_side:
+            image.draft(None, (min_side, min_side))
         return _upright(image)
 
 
@@ -94,7 +94,7 @@ def decode_image(content: bytes, name: str) -> Image.Image:
         return _upright(image)
 
 
-def as_viewed(image: Image.Image, name: str) -> Image.Image:
+def upright_rgb(image: Image.Image, name: str) -> Image.Image:
     """Return an upright RGB copy, and leave the caller's image as it is."""
     with _reporting_unreadable(name, image):
         return _to_rgb(ImageOps.exif_transpose(image))

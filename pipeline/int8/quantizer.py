@@ -35,19 +35,19 @@ class Quantizer:
         self._weight_cache: dict[OnnxLayer, tuple[object, LayerWeights]] = {}
         """Each layer's latest int8 weights, with the settings that produced them."""
 
-    def named(self, names: Iterable[str]) -> list[OnnxLayer]:
+    def find_layers(self, names: Iterable[str]) -> list[OnnxLayer]:
         """Return the layers with these names, and those inside the modules with these names."""
         return [layer for name in names for layer in self._layers_in(name)]
 
     def share_in_float(self, recipe: Int8Recipe) -> float:
         """Return the share of the layers' multiply-adds that the recipe keeps in float."""
-        in_float = sum(layer.multiply_adds for layer in set(self.named(recipe.keep_float)))
+        in_float = sum(layer.multiply_adds for layer in set(self.find_layers(recipe.keep_float)))
         total = sum(layer.multiply_adds for layer in self.graph.layers)
         return in_float / max(total, 1)
 
     def quantize(self, recipe: Int8Recipe, target: str, only: OnnxLayer | None = None) -> onnx.ModelProto:
         """Return the int8 model. With `only`, every other layer stays in float."""
-        float_layers = self.named(recipe.keep_float)
+        float_layers = self.find_layers(recipe.keep_float)
         int8_layers = [only] if only else [layer for layer in self.graph.layers if layer not in float_layers]
         equalized = self._equalize(recipe, target)
         quant_params = self._quantize_activations(int8_layers, equalized, recipe, target)

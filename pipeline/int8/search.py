@@ -38,10 +38,10 @@ ValidationLogits = Callable[[onnx.ModelProto, int | None], Floats]
 @dataclass(frozen=True)
 class RecipeTrial:
     recipe: Int8Recipe
-    judgement: AccuracyEstimate
+    estimate: AccuracyEstimate
 
 
-class Search:
+class RecipeSearch:
     def __init__(
         self,
         quantizer: Quantizer,
@@ -66,7 +66,7 @@ class Search:
         if self._meets_budget(best) or not seconds:
             return best
         events.note(
-            f"The first int8 recipe for {self._target} keeps about {best.judgement.kept:.1%} of the top-1, "
+            f"The first int8 recipe for {self._target} keeps about {best.estimate.kept:.1%} of the top-1, "
             f"short of {self._budget:.1%}. Searching for up to {seconds:g} s."
         )
         best = self._try_variations(best)
@@ -103,7 +103,7 @@ class Search:
 
     def _rank_by_sensitivity(self, recipe: Int8Recipe) -> list[OnnxLayer]:
         """Sort the int8 layers by how far each moves the outputs when it alone is int8, the worst first."""
-        float_layers = self._quantizer.named(recipe.keep_float)
+        float_layers = self._quantizer.find_layers(recipe.keep_float)
         layers = [layer for layer in self._quantizer.graph.layers if layer not in float_layers]
         seconds_per_layer = _SENSITIVITY_RUN_SHARE * self._time_limit / max(len(layers), 1)
         image_count = int(seconds_per_layer / self._seconds_per_image)
@@ -137,7 +137,7 @@ class Search:
         return trial
 
     def _meets_budget(self, trial: RecipeTrial) -> bool:
-        return trial.judgement.status(self._budget) == "met"
+        return trial.estimate.status(self._budget) == "met"
 
     def _has_time(self, share_of_limit: float = 1) -> bool:
         has_time = time.monotonic() - self._start_time < share_of_limit * self._time_limit
@@ -146,4 +146,4 @@ class Search:
 
 
 def _closest(trials: list[RecipeTrial]) -> RecipeTrial:
-    return min(trials, key=lambda trial: trial.judgement.divergence)
+    return min(trials, key=lambda trial: trial.estimate.divergence)

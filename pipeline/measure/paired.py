@@ -64,7 +64,7 @@ class PairedCounts:
         """Return the two-sided p-value of McNemar's exact test."""
         return min(1.0, 2 * _binomial_cdf(min(self.lost, self.gained), self.lost + self.gained, 0.5))
 
-    def chance_of_such_a_loss(self) -> float:
+    def loss_p_value(self) -> float:
         """Return the one-sided p-value of McNemar's exact test, for a loss of accuracy."""
         return _binomial_cdf(self.gained, self.lost + self.gained, 0.5)
 
@@ -117,7 +117,7 @@ class PairedCounts:
         return (now - ratio * before) / math.sqrt(max(ratio * (gained + lost), 1e-12))
 
 
-def ruined_classes(
+def regressed_classes(
     reference: CorrectMask, other: CorrectMask, targets: Indices, budget: float
 ) -> dict[int, PairedCounts]:
     """Return the classes whose recall is under the budget, with a risk of 5% over all classes together."""
@@ -129,7 +129,7 @@ def ruined_classes(
         index: counts
         for index, counts in enumerate(per_class)
         if counts.lost > counts.gained
-        and counts.chance_of_such_a_loss() <= alpha
+        and counts.loss_p_value() <= alpha
         and counts.verdict(budget, alpha) == "lost"
     }
 

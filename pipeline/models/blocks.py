@@ -10,7 +10,7 @@ from pipeline.errors import BadInput
 _CONTAINERS = ("features", "blocks", "stages", "layers", "encoder", "trunk_output", "classifier", "head")
 
 
-def numbers(model: nn.Module, head: Collection[str]) -> dict[str, int]:
+def block_numbers(model: nn.Module, head: Collection[str]) -> dict[str, int]:
     """Return the block number, from 1, of each parameter outside the head."""
     block_of: dict[str, int] = {}
     block = 0
@@ -28,7 +28,7 @@ def numbers(model: nn.Module, head: Collection[str]) -> dict[str, int]:
 
 def freeze(model: nn.Module, head: Collection[str], count: int | None) -> None:
     """Freeze the first `count` blocks, or with None all but the head."""
-    blocks = numbers(model, head)
+    blocks = block_numbers(model, head)
     block_count = max(blocks.values(), default=0)
     if count and count > block_count:
         raise BadInput(

@@ -12,7 +12,7 @@ from pipeline.models.zoo import registry
 def head_of(model: nn.Module, architecture: Architecture) -> list[str]:
     """Return the head's keys: those whose shape changes with the number of classes."""
     other_classes = 3 if architecture.classes == 2 else 2
-    other = registry.outline(replace(architecture, classes=other_classes)).state_dict()
+    other = registry.build_meta(replace(architecture, classes=other_classes)).state_dict()
     return [key for key, tensor in model.state_dict().items() if tensor.shape != other[key].shape]
 
 
@@ -24,7 +24,7 @@ def new_layers(model: nn.Module, architecture: Architecture) -> list[str]:
 
 def count_classes(state: Mapping[str, Tensor], architecture: Architecture) -> int:
     """Return the number of classes that the head in `state` has, or the architecture's if it has no head."""
-    for key in head_of(registry.outline(architecture), architecture):
+    for key in head_of(registry.build_meta(architecture), architecture):
         if key in state and state[key].ndim:
             return len(state[key])
     return architecture.classes

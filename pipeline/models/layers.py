@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 
 @dataclass
-class Layer:
+class LayerSummary:
     name: str
     kind: str
     shape: list[int] | None = None
@@ -21,7 +21,7 @@ class Layer:
     block: int | None = None
 
 
-def trace(model: nn.Module, shape: tuple[int, ...], blocks: dict[str, int]) -> list[Layer]:
+def trace(model: nn.Module, shape: tuple[int, ...], blocks: dict[str, int]) -> list[LayerSummary]:
     """Return a row for each call of a leaf module, and of any other with parameters or work of its own."""
     calls = _record_calls(model, shape)
     first_calls = {call.name: call for call in reversed(calls)}
@@ -40,12 +40,12 @@ def trace(model: nn.Module, shape: tuple[int, ...], blocks: dict[str, int]) -> l
     ]
 
 
-def _record_calls(model: nn.Module, shape: tuple[int, ...]) -> list[Layer]:
+def _record_calls(model: nn.Module, shape: tuple[int, ...]) -> list[LayerSummary]:
     """Run one image, and return every module call with its output shape and multiply-adds."""
     names = {module: name for name, module in model.named_modules()}
     counter = FlopCounterMode(display=False)
-    calls: list[Layer] = []
-    stack: list[Layer] = []
+    calls: list[LayerSummary] = []
+    stack: list[LayerSummary] = []
     counted = 0
 
     def count_for_current_call() -> None:
@@ -57,7 +57,7 @@ def _record_calls(model: nn.Module, shape: tuple[int, ...]) -> list[Layer]:
 
     def before_forward(module: nn.Module, _: Any) -> None:
         count_for_current_call()
-        call = Layer(names[module], type(module).__name__)
+        call = LayerSummary(names[module], type(module).__name__)
         calls.append(call)
         stack.append(call)
 

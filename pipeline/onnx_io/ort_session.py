@@ -47,7 +47,7 @@ def open_session(
     fixed_batch: int | None = None,
     provider_options: Mapping[str, object] | None = None,
     simulate_int8: bool = False,
-    brief: bool = False,
+    fast_start: bool = False,
     profiled: bool = False,
 ) -> Any:
     """Open a session on the device. Raises Unavailable if its provider does not start.
@@ -61,7 +61,7 @@ def open_session(
         raise _cannot_start(device, cause)
     if fixed_batch:
         options.add_free_dimension_override_by_name(BATCH_AXIS, fixed_batch)
-    if brief:  # the highest level reorders every weight for the CPU's vector units
+    if fast_start:  # the highest level reorders every weight for the CPU's vector units
         options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_EXTENDED
     if profiled:
         options.enable_profiling = True

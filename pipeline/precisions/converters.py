@@ -20,7 +20,7 @@ def to_fp16(conversion: Conversion) -> Converted:
 
 
 def to_int8(conversion: Conversion) -> Converted:
-    from pipeline.int8.search import Search
+    from pipeline.int8.search import RecipeSearch
 
     settings = conversion.search
     target = conversion.target
@@ -29,15 +29,15 @@ def to_int8(conversion: Conversion) -> Converted:
         return conversion.data.validation_logits(model.SerializeToString(), target, count)
 
     quantizer = _shared_quantizer(conversion)
-    quantizer.named(settings.first.keep_float)  # rejects an unknown layer name before the long work
+    quantizer.find_layers(settings.first.keep_float)  # rejects an unknown layer name before the long work
     estimator = conversion.data.estimator(conversion.fp32)
-    search = Search(quantizer, target, run, estimator, settings.keep_accuracy)
+    search = RecipeSearch(quantizer, target, run, estimator, settings.keep_accuracy)
     best = search.find(settings.first, 0 if settings.replay else settings.search_time)
 
     extent = "partly" if search.ran_out_of_time else "fully"
     record = {
         "recipe": best.recipe.to_json(),
-        "judgement": best.judgement.to_json(settings.keep_accuracy),
+        "judgement": best.estimate.to_json(settings.keep_accuracy),
         "share_in_float": quantizer.share_in_float(best.recipe),
         "recipes_tried": len(search.trials),
         "searched": extent if len(search.trials) > 1 else "no",

@@ -16,7 +16,7 @@ _WEIGHT_NAME = re.compile(r"(.+)[./](weight|W\b)")
 _MAX_NODES_SEARCHED = 12
 
 
-class Names:
+class LayerNames:
     """Maps an engine's node names to the names of the modules that they came from."""
 
     def __init__(self, path: Path) -> None:
@@ -56,7 +56,7 @@ def _module_name(node: onnx.NodeProto) -> str:
 def read(trace: Path, model: Path, detail: Detail) -> Profile:
     """Return the profile of the last runs in a session's trace. The earlier runs were the warm-up."""
     events = json.loads(trace.read_bytes())
-    names = Names(model)
+    names = LayerNames(model)
     start = [event["ts"] for event in events if event["name"] == "model_run"][-detail.runs]
     kept = [event for event in events if event["ts"] >= start]
     calls = [

@@ -8,7 +8,7 @@ import numpy as np
 from pipeline import events
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
-from pipeline.measure.paired import MOST_IMAGES, PairedCounts, ruined_classes
+from pipeline.measure.paired import MOST_IMAGES, PairedCounts, regressed_classes
 from pipeline.results.fields import AccuracyComparison, Rate, RegressedClass, Speedup
 from pipeline.results.records import Result, Row
 
@@ -16,7 +16,7 @@ _NOISY_SPREAD = 0.1
 _MIN_BATCHES = {"p99": 100, "p90": 10}
 
 
-def judge(result: Result) -> None:
+def compare_with_reference(result: Result) -> None:
     """Fill in each row's agreement, comparison, verdict, speed-ups and ties."""
     reference = result.row(result.reference)
     for row in result.ran:
@@ -71,7 +71,7 @@ def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
 
     budget = result.keep_accuracy
     pairs = PairedCounts.of(reference_correct, correct)
-    by_class = ruined_classes(reference_correct, correct, np.array(result.data["targets"]), budget)
+    by_class = regressed_classes(reference_correct, correct, np.array(result.data["targets"]), budget)
     regressed = [_regressed_class(result, index, counts) for index, counts in by_class.items()]
     regressed.sort(key=lambda regressed_class: regressed_class["recall"])
     overall = pairs.verdict(budget)

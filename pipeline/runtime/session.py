@@ -78,7 +78,7 @@ class EngineSession:
     def load_batch(self, image_count: int) -> None:
         """Put one batch on the device, where `streams.time` can run it repeatedly."""
         (batch,) = self.cycled_batches(image_count)
-        self.streams.put(batch.whole())
+        self.streams.put(batch.checked_images())
 
     def warm_up(self) -> None:
         self._time_pass(self._images_in_flight)

@@ -74,7 +74,7 @@ class _MeanLossValidator(Validator):
 
 def _to_rgb(images: Tensor, preprocess: Preprocess) -> Floats:
     """Undo the normalization, and return NHWC pixels from 0 to 255."""
-    mean, std = preprocess.in_grey_levels()
+    mean, std = preprocess.mean_std_255()
     pixels = images.float().cpu().numpy().transpose(0, 2, 3, 1) * std + mean
     if preprocess.channel_order == "bgr":
         pixels = pixels[..., ::-1]

@@ -19,7 +19,7 @@ from pipeline.feeds.tensors import TensorFeed
 from pipeline.images import augmentation
 from pipeline.images.augmentation import AugmentParams
 from pipeline.system.distributed.process_group import ProcessGroup
-from pipeline.training.loop import Labelled
+from pipeline.training.loop import LabelledFeed
 from pipeline.training.settings import TrainSettings
 
 _SAMPLE_SIZE = 2000
@@ -35,7 +35,11 @@ class _Sample(NamedTuple):
 
 
 def fit_head(
-    model: nn.Module, head: Collection[str], training: Labelled, settings: TrainSettings, group: ProcessGroup
+    model: nn.Module,
+    head: Collection[str],
+    training: LabelledFeed,
+    settings: TrainSettings,
+    group: ProcessGroup,
 ) -> None:
     """Fit each layer of the head to its inputs by logistic regression. `head` has the state-dict keys."""
     sample = _sample_images(training, settings)
@@ -54,7 +58,7 @@ def fit_head(
             _fit_layer(model.get_submodule(name), torch.cat(batches), targets, sample_weights, group)
 
 
-def _sample_images(training: Labelled, settings: TrainSettings) -> _Sample:
+def _sample_images(training: LabelledFeed, settings: TrainSettings) -> _Sample:
     rng = np.random.default_rng([settings.seed, 0])
     shuffled = rng.permutation(len(training.targets))
     per_class = max(_MIN_IMAGES_PER_CLASS, _SAMPLE_SIZE // len(np.unique(training.targets)))

@@ -37,7 +37,7 @@ _SECONDS = 5
 Batches = Iterator[tuple[Tensor, Tensor]]
 
 
-class Labelled(NamedTuple):
+class LabelledFeed(NamedTuple):
     """A feed, with its images' targets and the height and width at which it gives them."""
 
     feed: TensorFeed
@@ -66,7 +66,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        training: Labelled,
+        training: LabelledFeed,
         settings: TrainSettings,
         group: ProcessGroup,
         *,
@@ -133,7 +133,7 @@ class Trainer:
                 started = time.perf_counter()
         next(batches, None)  # lets the feed end its pass, and keep its pipeline for the next
 
-    def validate(self, validation: Labelled, stop: Event) -> ValidationMetrics | None:
+    def validate(self, validation: LabelledFeed, stop: Event) -> ValidationMetrics | None:
         """Return the metrics over all ranks, or None if any rank was asked to stop.
 
         `validation` has the targets of the whole set, and a feed of only this rank's share.
@@ -257,7 +257,9 @@ class Trainer:
         return images if self._step_options.channels_last else images.contiguous()
 
     def _learning_rate(self, step: int) -> float:
-        return schedule.rate(self._settings, self.state.epochs_done + (step - 0.5) / self.steps_per_epoch)
+        return schedule.learning_rate(
+            self._settings, self.state.epochs_done + (step - 0.5) / self.steps_per_epoch
+        )
 
     def _seed(self, epoch: int, step: int) -> None:
         """Seed every step, so that dropout can be resumed without storing a generator's state."""

@@ -5,7 +5,7 @@ import math
 from pipeline.training.settings import TrainSettings
 
 
-def rate(settings: TrainSettings, epochs_done: float) -> float:
+def learning_rate(settings: TrainSettings, epochs_done: float) -> float:
     """Return the learning rate this many epochs into the run."""
     warmup = settings.warmup_epochs
     if settings.schedule == "step":

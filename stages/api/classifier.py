@@ -166,7 +166,7 @@ def _read(image: Any, name: str) -> Image.Image:
             return reading.decode_image(bytes(image), name)
         if isinstance(image, Image.Image):
             with _PILLOW_LOAD_LOCK:
-                return reading.as_viewed(image, name)
+                return reading.upright_rgb(image, name)
     except UnreadableImage as error:
         raise BadInput(error.single_image_message) from error
     return _from_array(image, name)

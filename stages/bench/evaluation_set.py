@@ -30,7 +30,7 @@ def without_calibration(images: Dataset, calibrated_on: set[str]) -> Dataset:
     return remaining
 
 
-def remark_on(bundle: Bundle, images: Dataset) -> None:
+def warn_of_leakage(bundle: Bundle, images: Dataset) -> None:
     """Say if the images have no labels, or if they were used in training."""
     if images.targets is None:
         cause = "These are generated images" if images.source == FAKE else "These images have no labels"

@@ -24,7 +24,7 @@ class Ranks:
     dist: DistInfo = field(default_factory=DistInfo)
     all_gather: Exchange = lambda value: [value]
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank. All of them get all the results, or the first error."""
         return run_and_share(work, self.all_gather)
 
@@ -43,15 +43,15 @@ class Ranks:
         return replace(config, threads=max(threads, config.streams))
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
+def init_ranks() -> Iterator[Ranks]:
     """Join torchrun's ranks, if any. Call this before CUDA starts, so each rank sees only its own GPU."""
     dist = from_torchrun()
     if dist is None or dist.world_size == 1:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     if dist.local_world_size > 1:
         os.environ.update(only_visible(Device("cuda", dist.local_rank)))

@@ -92,7 +92,7 @@ class RowRunner:
         self._session.load_batch(batch_size)
         engine_seconds = min(self._streams.time(duration), default=0) / self._config.streams
         (feed_seconds,) = clock.time_calls(lambda: self._session.load_batch(batch_size), Duration(1))
-        self._chunks = self._split_test_set(engine_seconds + feed_seconds, timing.turns)
+        self._chunks = self._split_test_set(engine_seconds + feed_seconds, timing.round_count)
         if self._monitor:
             self._monitor.read_growth()
         return peak_memory_mb()
@@ -113,7 +113,7 @@ class RowRunner:
             self._streams.time(Duration(1))  # untimed, to warm the caches
         seconds = self._streams.time(duration)
         if self._monitor:
-            self._monitor.read_pace()
+            self._monitor.read_clocks()
         self._batch_seconds += seconds
         self._rounds["images_per_s"].append(self._engine_rate(seconds))
         return seconds
@@ -127,7 +127,7 @@ class RowRunner:
         return self._scorer, Measurements(
             options=options,
             peak_memory_mb=peak_memory_mb(),
-            gpu=cast(GpuReadings | None, self._monitor.findings()) if self._monitor else None,
+            gpu=cast(GpuReadings | None, self._monitor.summary()) if self._monitor else None,
             speed=self._speed() if self._batch_seconds else None,
         )
 

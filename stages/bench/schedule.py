@@ -73,7 +73,7 @@ def measure_accuracy(rows: list[PendingRow], workload: Workload, ranks: Ranks) -
         if not pending.is_ok:
             continue
         with pending.recording_failure():
-            (scorer, measurements), *other_ranks = ranks.each(partial(score_own_share, pending))
+            (scorer, measurements), *other_ranks = ranks.run_on_all(partial(score_own_share, pending))
             for other_scorer, _ in other_ranks:
                 scorer.merge(other_scorer)
             if other_ranks:
@@ -127,7 +127,9 @@ def _start_group(
 
 def _time_group(group: list[_RunningRow], timing: Timing) -> None:
     slowest_batch_seconds = 0.0
-    for round_number, running in interleaved(group, timing.turns, "Measuring the rows", _RunningRow.is_ok):
+    for round_number, running in interleaved(
+        group, timing.round_count, "Measuring the rows", _RunningRow.is_ok
+    ):
         with running.recording_failure():
             batch_seconds = running.worker.call(RowRunner.time_round, round_number, timing)
             slowest_batch_seconds = max(slowest_batch_seconds, min(batch_seconds))

@@ -21,7 +21,7 @@ from pipeline.system import environment
 from pipeline.system.distributed.dist_info import from_torchrun
 from stages import tune
 from stages.bench import evaluation_set, schedule
-from stages.bench.ranks import ALONE, Ranks
+from stages.bench.ranks import SINGLE_PROCESS, Ranks
 from stages.bench.rows import PendingRow, add_tuned_rows, find_reference, new_reference, select_rows
 from stages.common import tunings
 from stages.common.context import Context
@@ -42,11 +42,11 @@ def bench(
     dist = from_torchrun()
     if dist and dist.world_size > 1:
         raise BadInput("Ranks would disturb each other's timings. Start `pipe bench` without torchrun.")
-    return _measure_with_tunings("bench", context, options, timing, row_filter or RowFilter(), ALONE)
+    return _measure_with_tunings("bench", context, options, timing, row_filter or RowFilter(), SINGLE_PROCESS)
 
 
 def evaluate(
-    context: Context, options: RunOptions, row_filter: RowFilter | None = None, ranks: Ranks = ALONE
+    context: Context, options: RunOptions, row_filter: RowFilter | None = None, ranks: Ranks = SINGLE_PROCESS
 ) -> Outcome:
     """Measure accuracy alone. Under torchrun every rank gets the whole result, and rank 0 saves it."""
     test_set = context.data.test_set
@@ -95,7 +95,7 @@ def measure_rows(
     timing: Timing | None,
     tuned: Sequence[Tuning],
     row_filter: RowFilter,
-    ranks: Ranks = ALONE,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> Outcome:
     """Measure, give verdicts, and save the result.
 
@@ -134,7 +134,7 @@ def measure_rows(
             keep_accuracy=context.options.keep_accuracy,
             strict=row_filter.strict,
         )
-        verdict.judge(result)
+        verdict.compare_with_reference(result)
         result.ship = recommendation.recommend(result)
         evaluation_set.warn_of_chance(result, bundle.manifest.architecture.classes)
 
@@ -183,7 +183,7 @@ def _choose_test_images(context: Context, rows: list[PendingRow]) -> Dataset:
         images = evaluation_set.without_calibration(images, context.calibration.digests())
     images = images.sample(context.data_options.limit)
     if working:
-        evaluation_set.remark_on(context.bundle, images)
+        evaluation_set.warn_of_leakage(context.bundle, images)
     return images
 
 

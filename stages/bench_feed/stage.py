@@ -189,7 +189,7 @@ class _FeedTimer:
             needed = feeding.memory_feed_bytes(
                 workload.images[TRAIN], workload.images[TEST], preprocess, workload.augment
             )
-            if needed > device_cache.room(self._device):
+            if needed > device_cache.available_bytes(self._device):
                 raise Unavailable(f"It would need {needed / 1e9:.1f} GB. Add --limit.")
 
         started = time.perf_counter()

@@ -184,7 +184,9 @@ def _time_rounds(timers: list[_RowTimer], trials: Trials, group: ProcessGroup) -
         step_seconds = max(group.all_gather(timer.warm_up(warmup_steps)))
         default_steps[timer] = max(round(_ROUND_SECONDS / step_seconds), 1)
 
-    for round_number, timer in interleaved(timers, trials.epochs or timing.turns, "Timing training steps"):
+    for round_number, timer in interleaved(
+        timers, trials.epochs or timing.round_count, "Timing training steps"
+    ):
         stepper = timer.stepper
         if trials.epochs:
             stepper.restart_epoch()

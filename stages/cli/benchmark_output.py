@@ -67,8 +67,8 @@ def print_artifacts(terminal: Terminal, bundle: Bundle, artifacts: list[Artifact
     terminal.show(tables.wrapping([name, size, remark], artifacts, remark, terminal.summary_width))
 
 
-def describe_estimate(judgement: dict[str, Any]) -> str:
-    return f"keeps about {judgement['kept']:.1%} of fp32's top-1"
+def describe_estimate(estimate: dict[str, Any]) -> str:
+    return f"keeps about {estimate['kept']:.1%} of fp32's top-1"
 
 
 def _describe_artifact(artifact: Artifact) -> str:

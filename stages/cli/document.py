@@ -16,7 +16,7 @@ from pipeline.images.preprocessing import (
 )
 from pipeline.int8.recipe import RANGES, ROUNDINGS, Int8Recipe
 from pipeline.measure.budget import AccuracyEstimate, BudgetStatus
-from pipeline.models.layers import Layer
+from pipeline.models.layers import LayerSummary
 from pipeline.profiling.records import Operator
 from pipeline.results.fields import (
     Environment,
@@ -74,7 +74,7 @@ class Document(TypedDict, total=False):
     """Of the whole model."""
     multiply_adds: int
     """Of the convolutions and matrix products, for one image."""
-    layers: list[Annotated[Json, JsonOf(Layer)]]
+    layers: list[Annotated[Json, JsonOf(LayerSummary)]]
     """In the order in which they run. A module that runs twice has two rows."""
 
     # export, build and tune

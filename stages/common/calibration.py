@@ -77,12 +77,14 @@ class Calibration:
     def calibration_batches(self, batch_size: int, activity: str) -> Iterator[Floats]:
         feed = open_feed("pillow", self.calibration_set, self._bundle.preprocess, batch_size)
         for batch in events.track(feed.batches(), activity, len(feed)):
-            yield np.asarray(batch.whole())
+            yield np.asarray(batch.checked_images())
 
     def validation_logits(self, model: Path | bytes, target: str, count: int | None = None) -> Floats:
         session = open_session(model, simulate_int8=target == "tensorrt")
         order = np.arange(len(self.validation_set))[:count]
-        return run_batches(session, (batch.whole() for batch in self._validation_feed.batches(order)))
+        return run_batches(
+            session, (batch.checked_images() for batch in self._validation_feed.batches(order))
+        )
 
     def estimator(self, fp32: Path) -> AccuracyEstimator:
         if self._estimator is None:
@@ -117,7 +119,7 @@ class Calibration:
     def _find_stored(self, list_name: str) -> Dataset:
         source = self._bundle.manifest.files[list_name].made_from.settings["source"]
         data = self._data.reopen(source)
-        images = splits.find_again(self._bundle, list_name, data) if data else None
+        images = splits.find_recorded(self._bundle, list_name, data) if data else None
         if not images:
             raise Unavailable(
                 f"int8 has to be made again, and its calibration images are no longer all in {source}. "

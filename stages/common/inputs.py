@@ -51,7 +51,7 @@ class BundleData:
         """The images on which accuracy is measured, before any --limit."""
         if self.splits is None:
             return None
-        return splits.for_scoring(self._bundle, self.splits, self._inputs.data_options.split)
+        return splits.for_testing(self._bundle, self.splits, self._inputs.data_options.split)
 
     @property
     def test_set_or_fake(self) -> Dataset:

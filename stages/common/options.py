@@ -297,7 +297,7 @@ class Timing:
         require_range("--iterations", self.iterations, 1)
 
     @property
-    def turns(self) -> int:
+    def round_count(self) -> int:
         """The number of rounds to run. Each must time at least one batch."""
         rounds = self.rounds or DEFAULT_ROUNDS
         return min(rounds, self.iterations or rounds)
@@ -306,7 +306,7 @@ class Timing:
         """Return how many of `iterations` this round times, or None if `iterations` was left out."""
         if self.iterations is None:
             return None
-        return len(range(number, self.iterations, self.turns))
+        return len(range(number, self.iterations, self.round_count))
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Reference:
         # At least two, so that the check covers a batch size other than 1.
         order = np.resize(np.arange(len(sample)), max(2, len(sample)))
         feed = open_feed("pillow", sample, preprocess, len(order), input_type=UINT8)
-        pixels = np.asarray(next(feed.batches(order)).whole())
+        pixels = np.asarray(next(feed.batches(order)).checked_images())
         logits = self._logits(preprocess.normalize(pixels))
         require_finite(logits)
         return ParityBatch(pixels, logits, sample.source)

@@ -180,7 +180,7 @@ class _Gate:
         change.top1 = Top1Change(
             base=row.top1, new=new_row.top1, interval=list(pairs.interval()), mcnemar_p=pairs.mcnemar()
         )
-        if -pairs.difference > self._limits.max_drop and pairs.chance_of_such_a_loss() <= ALPHA:
+        if -pairs.difference > self._limits.max_drop and pairs.loss_p_value() <= ALPHA:
             change.failures.append(f"Its top-1 fell from {row.top1:.2%} to {new_row.top1:.2%}.")
 
     def _has_hidden_loss(self, row: Row) -> bool:

@@ -131,7 +131,7 @@ class _PreprocessingSearch:
         loss_fell = loss.ratio < _MAX_LOSS_RATIO and loss.t_statistic > critical_t
         reverting = self._paired_counts(alternative, current)
         if current is not self._original:  # a second mistake is less likely than a first
-            return loss_fell and reverting.chance_of_such_a_loss() <= alpha
+            return loss_fell and reverting.loss_p_value() <= alpha
         return loss_fell and -reverting.difference >= _MIN_TOP1_GAIN
 
     def _record(self, alternative: _Alternative, *, likely: bool) -> None:
@@ -157,11 +157,7 @@ class _PreprocessingSearch:
             return not is_published, len(self._changed_flags(alternative)), loss_ratio(alternative)
 
         best = min(improvements, key=loss_ratio)
-        tied = [
-            other
-            for other in improvements
-            if self._paired_counts(best, other).chance_of_such_a_loss() > ALPHA
-        ]
+        tied = [other for other in improvements if self._paired_counts(best, other).loss_p_value() > ALPHA]
         return min(tied, key=implausibility)
 
     def _paired_counts(self, first: _Alternative, second: _Alternative) -> PairedCounts:

@@ -31,7 +31,7 @@ def batches(
 ) -> Iterator[Floats]:
     """Return the model's inputs for the first `count` images, or for all of them."""
     loader = open_feed(feed, images, preprocess, _BATCH_SIZE)
-    return (np.asarray(batch.whole()) for batch in loader.batches(np.arange(len(images))[:count]))
+    return (np.asarray(batch.checked_images()) for batch in loader.batches(np.arange(len(images))[:count]))
 
 
 def logits_of(path: Path, inputs: Iterator[Floats], *, simulate_int8: bool = False) -> Floats:

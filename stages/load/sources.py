@@ -141,7 +141,7 @@ def _reject_other_flags(options: LoadOptions, source: str, *allowed: str) -> Non
 
 
 def _assumed_fields(preprocess: Preprocess, options: LoadOptions) -> tuple[str, ...]:
-    return tuple(name for name in vars(preprocess) if name not in options.preprocess.given())
+    return tuple(name for name in vars(preprocess) if name not in options.preprocess.as_dict())
 
 
 def _from_hub(name: str, options: LoadOptions) -> LoadedModel:
@@ -188,7 +188,7 @@ def _from_code(module: str, name: str, options: LoadOptions) -> LoadedModel:
     from pipeline.models.checkpoints import checkpoint, user_code
 
     with user_code.importable(Path(module).parent):
-        namespace = user_code.names_in(module, name)
+        namespace = user_code.import_namespace(module, name)
         path = options.weights
         if path is None:
             model = user_code.construct(namespace, name, options.model_args, has_weights=False)
@@ -202,7 +202,7 @@ def _from_code(module: str, name: str, options: LoadOptions) -> LoadedModel:
             content = content.state_dict()
         state = checkpoint.state_in(path, content, options.key)
         model = user_code.construct(namespace, name, options.model_args, has_weights=True)
-        checkpoint.fill(model, state, f"{path} does not fit {name}", "Check --model-arg.")
+        checkpoint.load_strict(model, state, f"{path} does not fit {name}", "Check --model-arg.")
         return _from_module(name, model, options)
 
 
@@ -242,10 +242,10 @@ def _from_program(name: str, captured: "Captured", options: LoadOptions) -> Load
 
 
 def _from_onnx(path: Path, options: LoadOptions) -> LoadedModel:
-    from pipeline.convert.from_onnx import adopt
+    from pipeline.convert.from_onnx import import_onnx
 
-    imported = adopt(path, options.preprocess, options.onnx_output)
-    assumed = () if imported.is_described else _assumed_fields(imported.preprocess, options)
+    imported = import_onnx(path, options.preprocess, options.onnx_output)
+    assumed = () if imported.has_preprocess else _assumed_fields(imported.preprocess, options)
     architecture = Architecture(ONNX + _stem(path), imported.classes)
     return LoadedModel(
         imported.model.SerializeToString(), architecture, imported.preprocess, imported.labels, assumed

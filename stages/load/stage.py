@@ -81,7 +81,7 @@ def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) 
         )
         return (was_interrupted or has_same_file) and has_same_description
 
-    path = workspace.place_for(name, options.destination.out, options.destination.overwrite, is_same)
+    path = workspace.choose_folder(name, options.destination.out, options.destination.overwrite, is_same)
     if workspace.is_bundle(path) and not options.destination.overwrite:
         events.note(f"{path} already holds this model, so its files are reused.")
         bundle = Bundle(path)

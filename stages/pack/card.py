@@ -99,7 +99,7 @@ def _preprocessing_steps(preprocess: Preprocess, input_type: str) -> list[str]:
         f"Resize it, {resize}, with Pillow's antialiased {preprocess.interpolation} filter.",
     ]
     if preprocess.resize != "squash" or preprocess.frame_size != (height, width):
-        padding = f", padding with the colour {_numbers(preprocess.pad_colour)}" if preprocess.may_pad else ""
+        padding = f", padding with the colour {_numbers(preprocess.pad_color)}" if preprocess.may_pad else ""
         steps.append(f"Crop the central {width} x {height} pixels{padding}.")
     if input_type == UINT8:
         return [*steps, "Pass the RGB bytes as they are. The model normalises them."]

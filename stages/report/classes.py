@@ -130,7 +130,7 @@ def _pictures_from_files(changed: list[ChangedImage]) -> dict[str, Image.Image]:
     for image in changed:
         with suppress(OSError, PipeError):
             if image["path"] and content_digest(image["path"]) == image["digest"]:
-                pictures[image["digest"]] = read_image(image["path"], enough=_THUMBNAIL_SIZE)
+                pictures[image["digest"]] = read_image(image["path"], min_side=_THUMBNAIL_SIZE)
     return pictures
 
 

@@ -12,14 +12,14 @@ from pipeline.images.preprocessing import Preprocess
 from stages.summary.options import SummaryOptions
 
 if TYPE_CHECKING:
-    from pipeline.models.layers import Layer
+    from pipeline.models.layers import LayerSummary
 
 
 @dataclass(frozen=True)
 class Summary:
     architecture: Architecture
     preprocess: Preprocess
-    layers: list["Layer"]
+    layers: list["LayerSummary"]
 
     @property
     def parameters(self) -> int:
@@ -43,7 +43,7 @@ def summary(source: str | None, options: SummaryOptions) -> Summary:
     architecture = replace(architecture, classes=options.classes or architecture.classes)
     model = registry.build(architecture)
     registry.require_fit(model, architecture, preprocess)
-    block_numbers = blocks.numbers(model, heads.new_layers(model, architecture))
+    block_numbers = blocks.block_numbers(model, heads.new_layers(model, architecture))
     return Summary(architecture, preprocess, layers.trace(model, preprocess.shape, block_numbers))
 
 
@@ -52,7 +52,7 @@ def _summarize_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
     import onnx
 
     from pipeline.int8.graph import Graph
-    from pipeline.models.layers import Layer
+    from pipeline.models.layers import LayerSummary
     from pipeline.precisions.variants import FP32_ONNX
     from stages.common.context import Context
 
@@ -67,7 +67,9 @@ def _summarize_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
         parameters = layer.weight.size
         if layer.bias.any():  # a layer without a bias is given one of zeros
             parameters += layer.bias.size
-        rows.append(Layer(layer.name, layer.node.op_type, shape or None, parameters, layer.multiply_adds))
+        rows.append(
+            LayerSummary(layer.name, layer.node.op_type, shape or None, parameters, layer.multiply_adds)
+        )
     return Summary(bundle.manifest.architecture, bundle.preprocess, rows)
 
 
@@ -79,7 +81,7 @@ def _describe(source: str | None, options: SummaryOptions) -> tuple[Architecture
     if (path and path.is_dir()) or not (source or options.arch):
         manifest = workspace.open_bundle(path).manifest
         return manifest.architecture, manifest.preprocess
-    containing_bundle = workspace.holder_of(path) if path else None
+    containing_bundle = workspace.bundle_containing(path) if path else None
     if containing_bundle:
         return _describe(str(containing_bundle), replace(options, arch=None))
     from pipeline.models.checkpoints import checkpoint

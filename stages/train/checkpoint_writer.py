@@ -68,7 +68,7 @@ class CheckpointWriter:
         if not count or bundle is None:  # only rank 0 has the bundle
             return
         feed = open_feed("pillow", self._setup.splits.validation.sample(count), bundle.preprocess, count)
-        images = torch.from_numpy(np.asarray(next(feed.batches()).whole())).to(self._group.device)
+        images = torch.from_numpy(np.asarray(next(feed.batches()).checked_images())).to(self._group.device)
         with torch.no_grad():
             pictures = task.visualize(self._setup.model.eval(), images, bundle.preprocess)
         for name, picture in pictures.items():

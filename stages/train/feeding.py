@@ -18,7 +18,7 @@ from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
-from pipeline.training.loop import Labelled
+from pipeline.training.loop import LabelledFeed
 from pipeline.training.settings import TrainSettings
 
 MEMORY = "memory"
@@ -36,7 +36,7 @@ def choose(
     needed = memory_feed_bytes(
         splits.training, splits.validation, manifest.preprocess, settings.augment, group.dist.world_size
     )
-    available = device_cache.room(group.device, group.dist.local_world_size)
+    available = device_cache.available_bytes(group.device, group.dist.local_world_size)
     fits_every_rank = all(group.all_gather(needed <= available))
     if requested == MEMORY and not fits_every_rank:
         raise BadInput(f"The memory feed would need {needed / 1e9:.1f} GB. Use --feed {default_feed()}.")
@@ -55,8 +55,8 @@ def memory_feed_bytes(
     world_size: int = 1,
 ) -> int:
     """Return what each rank would hold: the whole training set, and its share of the validation set."""
-    training_bytes = device_cache.bytes_to_hold(training, preprocess, augment)
-    return training_bytes + device_cache.bytes_to_hold(validation, preprocess) // world_size
+    training_bytes = device_cache.cache_bytes(training, preprocess, augment)
+    return training_bytes + device_cache.cache_bytes(validation, preprocess) // world_size
 
 
 def open_for_rank(
@@ -67,7 +67,7 @@ def open_for_rank(
     group: ProcessGroup,
     *,
     workers: int | None,
-) -> tuple[Labelled, Labelled]:
+) -> tuple[LabelledFeed, LabelledFeed]:
     """Return the training feed, and a feed of this rank's share of the validation set."""
     dist = group.dist
     if workers is None:
@@ -92,8 +92,8 @@ def open_for_rank(
 
     size = manifest.preprocess.size
     validation_share = splits.validation.take(np.arange(len(splits.validation))[dist.share])
-    training = Labelled(feed_of(splits.training, settings.augment), targets_of(splits.training), size)
-    validation = Labelled(feed_of(validation_share, ()), targets_of(splits.validation), size)
+    training = LabelledFeed(feed_of(splits.training, settings.augment), targets_of(splits.training), size)
+    validation = LabelledFeed(feed_of(validation_share, ()), targets_of(splits.validation), size)
     return training, validation
 
 

@@ -143,7 +143,7 @@ def _from_pretrained(source: str, options: TrainOptions, labels: Labels) -> Mode
     """Start from what --pretrained names: a bundle or a checkpoint in one, a file, or a hub model."""
     events.begin(f"Loading {source}", minor=True)
     path = workspace.locate(Path(source))
-    bundle_path = workspace.holder_of(path) if source else None
+    bundle_path = workspace.bundle_containing(path) if source else None
     if bundle_path:
         out = options.destination.out
         if out and out.resolve() == bundle_path.resolve():
@@ -208,7 +208,7 @@ def _has_same_classes(pretrained: Pretrained, labels: Labels) -> bool:
 def _load_from_bundle(bundle: Bundle, path: Path) -> Pretrained:
     """`path` is the bundle's folder, or a checkpoint in it."""
     architecture = bundle.manifest.architecture
-    registry.outline(architecture)  # refuses a model that cannot be trained
+    registry.build_meta(architecture)  # refuses a model that cannot be trained
     if path.is_dir():
         model = weights.restore(bundle)
     else:
@@ -218,7 +218,7 @@ def _load_from_bundle(bundle: Bundle, path: Path) -> Pretrained:
 
 def _load_from_file(path: Path, options: TrainOptions) -> Pretrained:
     pretrained = checkpoint.load_checkpoint(path, options.arch, options.model_args)
-    assumed = [f"--{name}" for name in ("mean", "std") if name not in options.preprocess.given()]
+    assumed = [f"--{name}" for name in ("mean", "std") if name not in options.preprocess.as_dict()]
     if assumed:
         events.note(
             "A checkpoint does not record its preprocessing. Assuming the architecture's usual "

@@ -197,7 +197,7 @@ class TrainOptions:
             self.model_args,
             self.chosen,
             self.limit,
-            self.preprocess.given(),
+            self.preprocess.as_dict(),
         )
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 

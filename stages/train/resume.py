@@ -65,7 +65,7 @@ def _path_to_resume(options: TrainOptions) -> Path | None:
     """Return the bundle or checkpoint that was named, or else --out, or else the newest matching run."""
     named = options.resume_from
     if named:
-        bundle_path = workspace.holder_of(workspace.locate(named))
+        bundle_path = workspace.bundle_containing(workspace.locate(named))
         if bundle_path and named.is_file() and named.name != Path(LAST).name:
             raise BadInput(f"A run resumes only from its last checkpoint. Use --pretrained {named} instead.")
         return bundle_path or named
@@ -204,7 +204,7 @@ def _changed_inputs(bundle: Bundle, options: TrainOptions) -> dict[str, Any]:
     if options.limit not in (None, stored["limit"]):
         changed["limit"] = stored["limit"]
     stored_preprocess = asdict(manifest.preprocess)
-    for key, value in options.preprocess.given().items():
+    for key, value in options.preprocess.as_dict().items():
         if value != stored_preprocess[key]:
             changed[key] = stored_preprocess[key]
     return changed

@@ -10,7 +10,7 @@ from pipeline.data.dataset import DatasetSplits
 from pipeline.errors import CheckFailed, Stopped
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import interrupts, linear_probe, runtime
-from pipeline.training.loop import Diverged, Labelled, Trainer
+from pipeline.training.loop import Diverged, LabelledFeed, Trainer
 from stages.train import progress, training_setup
 from stages.train.checkpoint_writer import CheckpointWriter
 from stages.train.options import TrainOptions, slurm_name
@@ -56,7 +56,7 @@ def run(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> Path
 
 def _train_epochs(
     trainer: Trainer,
-    validation: Labelled,
+    validation: LabelledFeed,
     setup: TrainingSetup,
     writer: CheckpointWriter,
     group: ProcessGroup,
@@ -105,7 +105,7 @@ def _claim_bundle_folder(setup: TrainingSetup, stack: ExitStack) -> Path:
     name = slurm_name() or f"{data_name}-{model_name}"
     destination = setup.options.destination
     while True:
-        path = workspace.place_for(name, destination.out, destination.overwrite)
+        path = workspace.choose_folder(name, destination.out, destination.overwrite)
         try:
             stack.enter_context(workspace.claimed(path))
         except workspace.Busy:  # another run took it in the meantime

@@ -25,7 +25,7 @@ def _resolve_options(options: TrainOptions) -> TrainOptions:
     destination = options.destination
     if destination.out and not options.resumed_bundle:
         # Refuse an --out that is taken now, and not after the data and the model have loaded.
-        workspace.place_for("", destination.out, destination.overwrite)
+        workspace.choose_folder("", destination.out, destination.overwrite)
     return options
 
 

@@ -19,7 +19,7 @@ from pipeline.models.zoo import registry
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.base import TrainingTask
 from pipeline.tasks.registry import training_task_class
-from pipeline.training.loop import Labelled, StepOptions, Trainer
+from pipeline.training.loop import LabelledFeed, StepOptions, Trainer
 from pipeline.training.settings import ALL, TrainSettings
 from stages.train import defaults, feeding, model_init
 from stages.train.model_init import ModelInit
@@ -42,14 +42,14 @@ class TrainingSetup:
     def model(self) -> nn.Module:
         return self.init.model
 
-    def open_feeds(self, group: ProcessGroup) -> tuple[Labelled, Labelled]:
+    def open_feeds(self, group: ProcessGroup) -> tuple[LabelledFeed, LabelledFeed]:
         """Return the training feed and the validation feed."""
         return feeding.open_for_rank(
             self.feed, self.splits, self.manifest, self.settings, group, workers=self.options.workers
         )
 
     def create_trainer(
-        self, training: Labelled, group: ProcessGroup, step_options: StepOptions | None = None
+        self, training: LabelledFeed, group: ProcessGroup, step_options: StepOptions | None = None
     ) -> Trainer:
         step_options = replace(step_options or StepOptions(), compiled=bool(self.options.compile))
         return Trainer(self.model, training, self.settings, group, task=self.task, step_options=step_options)

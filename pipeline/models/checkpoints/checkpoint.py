@@ -69,7 +69,7 @@ def model_in(
     architecture, preprocess = registry.describe(arch, classes=2)
     architecture = replace(architecture, args=architecture.args | args)
     state = without_unused_heads(state, architecture)
-    state = state_dicts.align_keys(state, registry.outline(architecture).state_dict())
+    state = state_dicts.align_keys(state, registry.build_meta(architecture).state_dict())
     architecture = replace(architecture, classes=heads.count_classes(state, architecture))
     if architecture.classes < 2:
         raise BadInput(
@@ -79,11 +79,13 @@ def model_in(
     if "transform_input" in architecture.args and "transform_input" not in args:
         events.note(f"Assuming that {arch} was made with transform_input=True, as its published weights are.")
     model = registry.build(architecture)
-    fill(model, state, f"{path} does not fit {architecture.name}", "Check --arch, --model-arg and --size.")
+    load_strict(
+        model, state, f"{path} does not fit {architecture.name}", "Check --arch, --model-arg and --size."
+    )
     return Pretrained(model.eval(), architecture, preprocess, labels=None)
 
 
-def fill(model: torch.nn.Module, state: State, problem: str, remedy: str) -> None:
+def load_strict(model: torch.nn.Module, state: State, problem: str, remedy: str) -> None:
     """Load the weights strictly. If they do not fit, the error gives `problem`, the keys and `remedy`."""
     expected = model.state_dict()
     counters = {key: tensor for key, tensor in expected.items() if key.endswith(state_dicts.COUNTERS)}

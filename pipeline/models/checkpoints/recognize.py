@@ -120,7 +120,7 @@ def _key_patterns(keys: Iterable[str]) -> set[str]:
 def _expected_state(architecture: Architecture) -> State:
     """Return the architecture's state dict, for its shapes alone. It is empty if that cannot be built."""
     try:
-        return registry.outline(architecture).state_dict()
+        return registry.build_meta(architecture).state_dict()
     except BadInput:
         return {}
 

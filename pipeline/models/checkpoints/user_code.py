@@ -36,7 +36,7 @@ def importable(*folders: Path) -> Iterator[None]:
         sys.argv = original_argv
 
 
-def names_in(source: str, required_name: str) -> dict[str, Any]:
+def import_namespace(source: str, required_name: str) -> dict[str, Any]:
     """Import a `.py` file or a module, and return its globals."""
     with _as_bad_input(f"Cannot import {source}"):
         if source.endswith(".py"):

@@ -86,7 +86,7 @@ class _SkipInit(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def outline(architecture: Architecture) -> nn.Module:
+def build_meta(architecture: Architecture) -> nn.Module:
     """Build the model quickly, for its shapes alone: uninitialized, and on the meta device if possible."""
     with suppress(RuntimeError, NotImplementedError, BadInput), torch.device("meta"), _SkipInit():
         return build(architecture)
@@ -102,7 +102,7 @@ def pretrained(name: str, args: dict[str, Any] | None = None) -> Pretrained:
         raise BadInput(f"No weights are published for {name}. Train it from scratch with --arch {name}.")
     if args:  # checked first, so that a wrong argument is not reported as a failed download
         default, _ = describe(name, classes=2)
-        outline(replace(default, args=default.args | args))
+        build_meta(replace(default, args=default.args | args))
     loaded = _hub(hub).pretrained(name, args or {})
     if loaded.architecture.classes < 2:
         raise BadInput(f"{name} has no classifier head. Choose weights that were trained on classes.")

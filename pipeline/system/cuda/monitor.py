@@ -48,7 +48,7 @@ class Monitor:
         if self._nvml and not self._peak_bytes and self._used_before is not None:
             self._peak_bytes = max((self._try_read(self._used_by_all) or 0) - self._used_before, 0)
 
-    def read_pace(self) -> None:
+    def read_clocks(self) -> None:
         """Read the clocks, power and throttling. Call this straight after a round, before the GPU idles."""
         nvml = self._nvml
         if not nvml:
@@ -64,7 +64,7 @@ class Monitor:
         self._read_throttling()
         self.read_memory()
 
-    def findings(self) -> dict[str, Any] | None:
+    def summary(self) -> dict[str, Any] | None:
         """Return the peak memory, the median of each reading, and the causes of any throttling."""
         if not self._nvml:
             return None
