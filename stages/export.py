@@ -17,7 +17,8 @@ def export(
 
     An int8 file that misses the accuracy budget is kept, so that it can be measured: see `budget_error`.
     """
-    require_own_files(precisions)
+    _require_exportable(precisions)
+    # Unlike `bench`, an export is decided by its flags alone, and not by those of the previous export.
     context = context.calibrating_on_data(keeps_stored_options=False)
     wanted = context.precisions_to_make(precisions)
     artifacts = [
@@ -26,15 +27,15 @@ def export(
         if variant.precision in wanted
         for input_type in input_types or [FLOAT32]
     ]
-    context.data.remember()
+    context.data.remember()  # later commands then need no --data
     return artifacts
 
 
-def require_own_files(precisions: Sequence[str]) -> None:
+def _require_exportable(precisions: Sequence[str]) -> None:
     with_files = precisions_with_files()
     for precision in precisions:
         if precision not in with_files:
             raise BadInput(
-                f"{precision} has no file of its own: an engine runs the fp32 file in it. Use --precision "
-                f"{', '.join(with_files)} here, and {precision} with `pipe bench`."
+                f"{precision} has no file of its own: the engine runs the fp32 model in {precision}. Use "
+                f"--precision {', '.join(with_files)} here, and {precision} with `pipe bench`."
             )

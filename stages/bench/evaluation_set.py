@@ -30,12 +30,13 @@ def without_calibration(images: Dataset, calibrated_on: set[str]) -> Dataset:
     return remaining
 
 
+def note_missing_labels(images: Dataset) -> None:
+    cause = "These are generated images" if images.source == FAKE else "These images have no labels"
+    events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
+
+
 def warn_of_leakage(bundle: Bundle, images: Dataset) -> None:
-    """Say if the images have no labels, or if they were used in training."""
-    if images.targets is None:
-        cause = "These are generated images" if images.source == FAKE else "These images have no labels"
-        events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
-        return
+    """Warn if any of the test images were used to train the model, or to choose its best epoch."""
     training_set = splits.recorded(bundle, splits.TRAINING, splits.INHERITED)
     in_training = sum(digest in training_set for digest in images.digests)
     if in_training:
@@ -59,8 +60,10 @@ def warn_of_chance(result: Result, classes: int) -> None:
         return
     chance = 1 / classes
     variance = chance * (1 - chance)
-    margin = max(3 * math.sqrt(variance / result.data["images"]), variance / 4)
-    if best_top1 < min(chance + margin, (1 + chance) / 2):
+    standard_error = math.sqrt(variance / result.data["images"])
+    margin = max(3 * standard_error, variance / 4)  # the floor keeps a margin on a large test set
+    halfway_to_perfect = (1 + chance) / 2  # on a tiny test set the margin alone could reach 100%
+    if best_top1 < min(chance + margin, halfway_to_perfect):
         events.warn(
             f"Top-1 is near chance ({chance:.1%}). Check the order of the labels, and run `pipe explain`, "
             "which tries other preprocessing."

@@ -22,7 +22,7 @@ class Ranks:
     """What evaluation needs of a ProcessGroup. Unlike one, it lets a single process run without torch."""
 
     dist: DistInfo = field(default_factory=DistInfo)
-    all_gather: Exchange = lambda value: [value]
+    all_gather: Exchange = lambda value: [value]  # the default is that of a single process
 
     def run_on_all(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank. All of them get all the results, or the first error."""
@@ -35,7 +35,7 @@ class Ranks:
         if differing:
             raise BadInput(f"Rank {differing[0]} and rank 0 have different {what}. {remedy}")
 
-    def share_of(self, config: RunConfig) -> RunConfig:
+    def with_own_threads(self, config: RunConfig) -> RunConfig:
         """Return the configuration with this rank's share of the machine's cores, unless it sets threads."""
         if self.dist.local_world_size == 1 or config.threads:
             return config

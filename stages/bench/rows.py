@@ -81,6 +81,7 @@ class PendingRow:
 def select_rows(
     context: Context, options: RunOptions, *, everything: bool, is_eval: bool
 ) -> list[PendingRow]:
+    """Return a row for each selected configuration with each feed. `everything` is the flag --all."""
     feeds = context.data_options.feeds or (default_feed(),)
     for feed in feeds:
         FEEDS[feed].require()
@@ -98,16 +99,17 @@ def select_rows(
 def add_tuned_rows(rows: list[PendingRow], tunings: Sequence[Tuning]) -> None:
     """Add a row for each tuning, or mark the row that already has its configuration."""
     for tuning in tunings:
-        new = PendingRow.of(tuning.config, tuning.feed, is_required=True)
-        tuned = next((pending for pending in rows if pending.row.id == new.row.id), new)
-        if tuned is new:
-            rows.append(new)
+        row_id = Row.of(tuning.config, tuning.feed).id
+        tuned = next((pending for pending in rows if pending.row.id == row_id), None)
+        if tuned is None:
+            tuned = PendingRow.of(tuning.config, tuning.feed, is_required=True)
+            rows.append(tuned)
         tuned.row.tuned = True
         tuned.row.objective = tuning.objective
 
 
 def find_reference(context: Context, rows: list[PendingRow]) -> PendingRow | None:
-    """Return the first row that runs the original model in fp32, on the engine that it came for."""
+    """Return the first fp32 row on the model's own engine: torch, or ort if loaded from ONNX."""
     engine = context.bundle.manifest.reference_engine
     for pending in rows:
         if pending.is_ok and pending.config.engine == engine and pending.config.precision == "fp32":
@@ -116,11 +118,11 @@ def find_reference(context: Context, rows: list[PendingRow]) -> PendingRow | Non
 
 
 def new_reference(context: Context, rows: list[PendingRow], *, only_tuned: bool) -> PendingRow:
-    """Return a reference row for these working rows, which include none."""
+    """Return a reference row to add, for when `find_reference` finds none among these working rows."""
     engine = context.bundle.manifest.reference_engine
     config = selection.reference_for([pending.config for pending in rows], engine)
     if only_tuned and rows[0].row.objective == THROUGHPUT:
-        # A batch that was tuned for one core of several would make the reference look slow.
+        # The tuned batch size and threads may suit many streams. The reference has one, and would look slow.
         config = replace(config, batch_size=max(config.batch_size, DEFAULT_BATCH_SIZE), threads=None)
     return PendingRow.of(config, rows[0].row.feed)
 
@@ -130,12 +132,14 @@ def _precisions_to_leave_out(
 ) -> list[str]:
     """Return the calibrated precisions, if they cannot be made or would use up needed test images."""
     calibrated = [name for name, precision in PRECISIONS.items() if precision.needs_calibration]
-    if not set(calibrated) & set(context.precisions_to_make(options.precisions)):
+    to_make = context.precisions_to_make(options.precisions)
+    if set(calibrated).isdisjoint(to_make):
         return calibrated
-    if options.precisions or everything:
+    if options.precisions or everything:  # the user asked for them, even if that costs test images
         return []
     images = context.data.test_set_or_fake
     remaining = len(images.without(context.calibration.digests()))
+    # `bench` gives up some test images for an int8 row, but `eval` reports on the whole test set.
     if remaining == 0 or (is_eval and remaining < len(images)):
         events.note(
             "Left out int8, so that every test image is used: it is calibrated on some of them. "

@@ -26,8 +26,8 @@ _WARM_UP = Duration(calls=2, seconds=0.25)
 _ENGINE_ROUND = Duration(calls=1, seconds=0.06)
 _MAX_STORED_SAMPLES = 200
 _END_TO_END_ROUND_SECONDS = 0.1
-_MIN_CHUNK_SECONDS = 2  # a feed takes one batch's time to start, which must stay a small share
-_SLOW_BATCH_SECONDS = 0.1  # in a longer batch, the caches that another row left cold make no difference
+_MIN_CHUNK_SECONDS = 2  # a feed takes one batch's time to start, which must stay a small share of a chunk
+_SLOW_BATCH_SECONDS = 0.1  # a slower batch needs no untimed run first, as cold CPU caches hardly affect it
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,11 @@ class Measurements:
 
 
 class RowRunner:
+    """`eval` calls `score`. `bench` calls `warm_up`, and then `time_round` for each round.
+
+    Both end with `measurements`. In `bench` the timed end-to-end passes also score the images.
+    """
+
     def __init__(self, spec: SessionSpec, targets: Indices | None) -> None:
         self._config = spec.config
         self._images = spec.images
@@ -72,10 +77,11 @@ class RowRunner:
         self._rounds = Rounds(images_per_s=[], fed_images_per_s=[], machine_pace=[])
 
     def score(self, dist: DistInfo) -> None:
-        """Score this rank's images. It takes whole batches, so that they are those of a single process."""
+        """Score this rank's images. Ranks take whole batches, so each batch is as in a single process."""
         batch_size = self._config.batch_size
         indices = np.arange(len(self._images))
-        own_indices = indices[indices // batch_size % dist.world_size == dist.rank]
+        batch_numbers = indices // batch_size
+        own_indices = indices[batch_numbers % dist.world_size == dist.rank]
         batch_count = math.ceil(len(own_indices) / batch_size)
         self._score(events.track(self._feed.batches(own_indices), f"Scoring {self._config}", batch_count))
         if self._monitor:
@@ -86,9 +92,9 @@ class RowRunner:
         batch_size = self._config.batch_size
         duration = _WARM_UP if timing.warmup is None else Duration(timing.warmup)
         last_batch_size = len(self._images) % batch_size
-        if last_batch_size:  # a new shape can need new kernels
+        if last_batch_size:  # the shorter last batch has a shape of its own, which can need other kernels
             self._session.load_batch(last_batch_size)
-            self._streams.time(Duration(min(duration.calls, 1)))
+            self._streams.time(Duration(calls=min(duration.calls, 1)))  # none with --warmup 0
         self._session.load_batch(batch_size)
         engine_seconds = min(self._streams.time(duration), default=0) / self._config.streams
         (feed_seconds,) = clock.time_calls(lambda: self._session.load_batch(batch_size), Duration(1))
@@ -98,7 +104,7 @@ class RowRunner:
         return peak_memory_mb()
 
     def time_round(self, round_number: int, timing: Timing) -> list[float]:
-        """Time files to labels, and then the engine alone. Returns the engine's seconds for each batch."""
+        """Time a chunk end-to-end, and then the engine alone. Returns the engine's seconds for each batch."""
         chunk = self._chunks[round_number % len(self._chunks)]
         self._time_end_to_end(chunk, is_first_pass=round_number < len(self._chunks))
         calls = timing.share_of_round(round_number)
@@ -107,7 +113,7 @@ class RowRunner:
 
     def time_engine(self, duration: Duration = _ENGINE_ROUND) -> list[float]:
         """Time one round of the engine alone, on the batch that is already on the device."""
-        # First, while none of the engine's threads is spinning.
+        # Measure the machine's own speed first, while none of the engine's threads is busy-waiting.
         self._rounds["machine_pace"].append(reference_workload.pace())
         if min(self._batch_seconds, default=0) < _SLOW_BATCH_SECONDS:
             self._streams.time(Duration(1))  # untimed, to warm the caches
@@ -167,14 +173,19 @@ class RowRunner:
 
     def _time_end_to_end(self, chunk: Indices, *, is_first_pass: bool) -> None:
         """Time one pass over the chunk, and more if it is short. Only the very first pass is scored."""
-        label = self._session.label_and_discard
-        first = self._score if is_first_pass else label
-        passes = clock.time_calls(lambda: first(self._timed_batches(chunk)), Duration(1))
-        time_left = Duration(calls=0, seconds=_END_TO_END_ROUND_SECONDS - passes[0])
-        passes += clock.time_calls(lambda: label(self._timed_batches(chunk)), time_left)
-        self._end_to_end_images += len(chunk) * len(passes)
-        self._end_to_end_seconds += sum(passes)
-        self._rounds["fed_images_per_s"].append(clock.rate(len(chunk), passes))
+
+        def scored_pass() -> None:
+            self._score(self._timed_batches(chunk))
+
+        def unscored_pass() -> None:
+            self._session.label_and_discard(self._timed_batches(chunk))
+
+        pass_seconds = clock.time_calls(scored_pass if is_first_pass else unscored_pass, Duration(calls=1))
+        rest_of_round = Duration(calls=0, seconds=_END_TO_END_ROUND_SECONDS - pass_seconds[0])
+        pass_seconds += clock.time_calls(unscored_pass, rest_of_round)
+        self._end_to_end_images += len(chunk) * len(pass_seconds)
+        self._end_to_end_seconds += sum(pass_seconds)
+        self._rounds["fed_images_per_s"].append(clock.rate(len(chunk), pass_seconds))
 
     def _timed_batches(self, chunk: Indices) -> Iterator[Batch]:
         """Yield the chunk's batches, and add up the time spent waiting for the feed."""

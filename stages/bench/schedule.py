@@ -26,8 +26,8 @@ from stages.bench.rows import PendingRow
 from stages.bench.runner import Measurements, RowRunner, SpeedMeasurements
 from stages.common.options import DEFAULT_ROUNDS, DEFAULT_TIMEOUT, Timing
 
-_MAX_GROUP_SIZE = 12
-# glibc would keep a few freed batches in the heap of each of DALI's threads, more as a pass goes on.
+_MAX_GROUP_SIZE = 12  # a group is the rows whose processes are alive together, and are interleaved
+# For `eval`: glibc would keep a few freed batches in the heap of each DALI thread, more as a pass goes on.
 # A timed row keeps glibc's defaults, because users' own programs run under them.
 _LOW_MEMORY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
 _QUICK_BATCH_SECONDS = 0.1
@@ -64,7 +64,7 @@ def measure_accuracy(rows: list[PendingRow], workload: Workload, ranks: Ranks) -
     """Fill in the rows' accuracy, one row at a time. Each rank scores a share of the images."""
 
     def score_own_share(pending: PendingRow) -> tuple[Scorer, Measurements]:
-        config = ranks.share_of(pending.config)
+        config = ranks.with_own_threads(pending.config)
         with _start(pending, config, workload, _LOW_MEMORY_MALLOC) as worker:
             worker.call(RowRunner.score, ranks.dist)
             return worker.call(RowRunner.measurements)
@@ -73,19 +73,22 @@ def measure_accuracy(rows: list[PendingRow], workload: Workload, ranks: Ranks) -
         if not pending.is_ok:
             continue
         with pending.recording_failure():
-            (scorer, measurements), *other_ranks = ranks.run_on_all(partial(score_own_share, pending))
-            for other_scorer, _ in other_ranks:
+            by_rank = ranks.run_on_all(partial(score_own_share, pending))
+            scorer, measurements = by_rank[0]
+            for other_scorer, _ in by_rank[1:]:
                 scorer.merge(other_scorer)
-            if other_ranks:
+            if len(by_rank) > 1:
                 measurements.options["ranks"] = ranks.dist.world_size
             _fill_row(pending, scorer, measurements)
 
 
 def measure_accuracy_and_speed(rows: list[PendingRow], workload: Workload, timing: Timing) -> None:
+    """Fill in the rows' accuracy and speed. As many rows as fit in memory are timed together."""
     waiting = deque(pending for pending in rows if pending.is_ok)
     while waiting:
         with ExitStack() as processes:
-            _time_group(_start_group(waiting, workload, timing, processes), timing)
+            group = _start_group(waiting, workload, timing, processes)
+            _time_group(group, timing)
         if waiting:
             events.note("There are too many rows to hold in memory together, so they are timed in groups.")
 
@@ -107,15 +110,17 @@ def _start_group(
     """Start and warm up waiting rows, while the free memory is twice what the largest has taken."""
     group: list[_RunningRow] = []
     largest_mb = 0.0
-    while (
-        waiting and len(group) < _MAX_GROUP_SIZE and psutil.virtual_memory().available / 1e6 > 2 * largest_mb
-    ):
+    while waiting and len(group) < _MAX_GROUP_SIZE:
+        available_mb = psutil.virtual_memory().available / 1e6
+        if available_mb <= 2 * largest_mb:
+            break
         pending = waiting.popleft()
         with pending.recording_failure():
             worker = processes.enter_context(_start(pending, pending.config, workload))
             running = _RunningRow(pending, worker)
-            with running.recording_failure():
-                largest_mb = max(largest_mb, worker.call(RowRunner.warm_up, timing))
+            with running.recording_failure():  # unlike the outer one, this also ends a failed row's process
+                peak_mb = worker.call(RowRunner.warm_up, timing)
+                largest_mb = max(largest_mb, peak_mb)
                 group.append(running)
         if group and isinstance(pending.error, OutOfMemory):
             # The others may have filled the memory, so it is tried again as the first of the next group.

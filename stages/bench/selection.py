@@ -24,7 +24,7 @@ class Selected:
 def select_configs(
     options: RunOptions, *, everything: bool, left_out: Collection[str] = ()
 ) -> list[Selected]:
-    """`left_out` are precisions that get no row unless `options` names them."""
+    """Return the configurations to run. The precisions in `left_out` get none unless `options` names them."""
     selected: dict[RunConfig, Selected] = {}
     for engine, device, is_required in _engines_and_devices(options, everything):
         for precision in options.precisions or _default_precisions(engine, device, everything, left_out):
@@ -36,7 +36,7 @@ def select_configs(
     supported = [choice for choice in selected.values() if not unsupported_reason(choice.config)]
     if not supported and not options.devices:  # for example, int8 on a machine with a GPU but no TensorRT
         return select_configs(replace(options, devices=(str(CPU),)), everything=everything, left_out=left_out)
-    return supported or list(selected.values())
+    return supported or list(selected.values())  # if none can run, the skipped rows say why
 
 
 def reference_for(configs: list[RunConfig], engine: str) -> RunConfig:
@@ -47,6 +47,7 @@ def reference_for(configs: list[RunConfig], engine: str) -> RunConfig:
 
 
 def _variations(config: RunConfig, options: RunOptions) -> Iterator[RunConfig]:
+    """Yield `config` with each combination of batch size, threads, streams, input type and CUDA graphs."""
     graph_choices = options.cuda_graphs if config.device.kind == "cuda" else ()
     for batch_size, threads, streams, input_type, cuda_graphs in itertools.product(
         options.batch_sizes or [DEFAULT_BATCH_SIZE],
@@ -68,21 +69,23 @@ def _variations(config: RunConfig, options: RunOptions) -> Iterator[RunConfig]:
 def _default_precisions(
     engine: str, device: Device, everything: bool, left_out: Collection[str]
 ) -> list[str]:
+    # An engine that cannot use this device still gets an fp32 row, which is skipped and says why.
     supported = precisions_on(engine, device.kind) or ("fp32",)
     return [
         precision
         for precision in supported
-        if precision not in left_out and (everything or _is_worth_a_row(engine, device, precision))
+        if precision not in left_out and (everything or _runs_by_default(engine, device, precision))
     ]
 
 
-def _is_worth_a_row(engine: str, device: Device, precision: str) -> bool:
+def _runs_by_default(engine: str, device: Device, precision: str) -> bool:
     if (device.kind, precision) in ENGINES[engine].only_on_request:
         return False
     require_hardware = PRECISIONS[precision].require_hardware
+    if require_hardware is None:
+        return True
     try:
-        if require_hardware:
-            require_hardware(device)
+        require_hardware(device)
     except Unavailable:
         return False
     return True
@@ -92,21 +95,28 @@ def _engines(options: RunOptions, everything: bool) -> list[str]:
     if options.engines or everything:
         return list(options.engines or ENGINES)
     defaults = [name for name, engine in ENGINES.items() if engine.by_default]
-    uses_gpu = set(options.devices) <= {AUTO} and device_for("ort", AUTO) != CPU
+    device_is_automatic = all(name == AUTO for name in options.devices)
+    uses_gpu = device_is_automatic and device_for("ort", AUTO) != CPU
     if uses_gpu:  # an engine that runs only on the CPU cannot win then
-        return [name for name in defaults if set(ENGINES[name].precisions) != {"cpu"}]
+        return [name for name in defaults if _device_kinds(name) != {"cpu"}]
     return defaults
+
+
+def _device_kinds(engine: str) -> set[str]:
+    """Return the kinds of device that the engine supports, which are the keys of its table of precisions."""
+    return set(ENGINES[engine].precisions)
 
 
 def _engines_and_devices(options: RunOptions, everything: bool) -> Iterator[tuple[str, Device, bool]]:
     """Yield each engine and device to run, and whether it is an error if that pair cannot run."""
     engines_are_named = bool(options.engines)
     for engine in _engines(options, everything):
-        device_kinds = ENGINES[engine].precisions.keys()
+        device_kinds = _device_kinds(engine)
         if everything and not options.devices:
             for device in DEVICES:
                 if device.kind in device_kinds:
-                    yield engine, device, engines_are_named and device == device_for(engine, AUTO)
+                    is_required = engines_are_named and device == device_for(engine, AUTO)
+                    yield engine, device, is_required
             continue
         for name in options.devices or [AUTO]:
             device = device_for(engine, name)

@@ -32,6 +32,7 @@ from stages.common.options import RowFilter, RunOptions, Timing, TuneOptions
 class Outcome:
     result: Result
     saved_as: Path | None
+    """The result's file in the bundle, or None if this process did not save it."""
     error: PipeError | None
     """The most severe failure. The rows that it did not affect are still in the result."""
 
@@ -39,6 +40,7 @@ class Outcome:
 def bench(
     context: Context, options: RunOptions, timing: Timing, row_filter: RowFilter | None = None
 ) -> Outcome:
+    """Measure accuracy and speed, and recommend a file to ship."""
     dist = from_torchrun()
     if dist and dist.world_size > 1:
         raise BadInput("Ranks would disturb each other's timings. Start `pipe bench` without torchrun.")
@@ -56,8 +58,12 @@ def evaluate(
         )
     if ranks.dist.world_size > 1:
         if context.options.force:
-            raise BadInput("Each rank would remake the files. Run `pipe export --force` first, on its own.")
-        if any(":" in device for device in options.devices):
+            raise BadInput(
+                "With --force every rank would remake the same files. Run `pipe export --force` first, "
+                "without torchrun, and then leave out --force."
+            )
+        names_gpu_index = any(":" in device for device in options.devices)  # as in cuda:1
+        if names_gpu_index:
             raise BadInput("Under torchrun each rank takes the GPU of its local rank. Use --device cuda.")
     return _measure_with_tunings("eval", context, options, None, row_filter or RowFilter(), ranks)
 
@@ -72,17 +78,19 @@ def _measure_with_tunings(
 ) -> Outcome:
     """Decide which stored tunings get a row, and then measure."""
     tune_options = TuneOptions(objective=row_filter.objective)
-    rows_are_named = options != RunOptions() or bool(context.data_options.feeds)
+    user_chose_rows = options != RunOptions() or bool(context.data_options.feeds)
     if row_filter.only_tuned:
-        if rows_are_named or row_filter.everything:
+        if user_chose_rows or row_filter.everything:
             raise BadInput(
                 "--tuned runs the stored configuration as it is. Leave out --all, --feed, --engine and the "
                 "other flags that choose rows."
             )
         stored = tunings.current(context, tune_options.objective)
         tuning = stored[0] if stored else tune.tune(context, options, tune_options)
-        return measure_rows(command, context, None, timing, [tuning], row_filter, ranks)
-    is_default_benchmark = timing is not None and not rows_are_named
+        return measure_rows(
+            command, context, options=None, timing=timing, tuned=[tuning], row_filter=row_filter, ranks=ranks
+        )
+    is_default_benchmark = timing is not None and not user_chose_rows
     wants_tuned_rows = is_default_benchmark or tune_options.objective is not None
     stored = tunings.current(context, tune_options.objective) if wants_tuned_rows else []
     return measure_rows(command, context, options, timing, stored, row_filter, ranks)
@@ -103,9 +111,10 @@ def measure_rows(
     measured.
     """
     bundle = context.bundle
+    is_eval = timing is None
     with events.collecting_notes() as notes:
         targets_for(bundle, context.data.test_set_or_fake)  # mismatched classes fail before the long work
-        pending_rows, reference = _prepare_rows(context, options, tuned, row_filter, is_eval=timing is None)
+        pending_rows, reference = _prepare_rows(context, options, tuned, row_filter, is_eval=is_eval)
         images = _choose_test_images(context, pending_rows)
         targets = targets_for(bundle, images)
 
@@ -141,7 +150,7 @@ def measure_rows(
     should_save = ranks.dist.is_rank0 and any(row.status != "skipped" for row in rows)
     saved_as = result_files.save(bundle, result) if should_save else None
     errors = [pending.error for pending in pending_rows]
-    errors += _accuracy_errors(result, options, is_eval=timing is None)
+    errors += _accuracy_errors(result, options, is_eval=is_eval)
     return Outcome(result, saved_as, most_severe(errors))
 
 
@@ -175,19 +184,24 @@ def _choose_test_images(context: Context, rows: list[PendingRow]) -> Dataset:
 
     def used_calibration_images(pending: PendingRow) -> bool:
         precision = pending.config.precision
-        return PRECISIONS[precision].needs_calibration or (pending.row.tuned and precision != "fp32")
+        # The tuner checks the accuracy of every precision but fp32 on int8's validation images.
+        was_checked_by_tuner = pending.row.tuned and precision != "fp32"
+        return PRECISIONS[precision].needs_calibration or was_checked_by_tuner
 
     working = [pending for pending in rows if pending.is_ok]
     images = context.data.test_set_or_fake
     if any(map(used_calibration_images, working)):
         images = evaluation_set.without_calibration(images, context.calibration.digests())
     images = images.sample(context.data_options.limit)
-    if working:
+    if working and images.targets is None:
+        evaluation_set.note_missing_labels(images)
+    elif working:
         evaluation_set.warn_of_leakage(context.bundle, images)
     return images
 
 
 def _require_same_work(ranks: Ranks, rows: list[PendingRow], images: Dataset) -> None:
+    """Raise BadInput unless all ranks have the same rows, images and files, as their scores are merged."""
     statuses = [(pending.row.id, pending.row.status) for pending in rows]
     ranks.require_same("engines or devices", statuses, "Start one rank for each GPU, or add --device cpu.")
     ranks.require_same("images", images.fingerprint, "Give every machine the same data.")
@@ -203,11 +217,18 @@ def _require_same_work(ranks: Ranks, rows: list[PendingRow], images: Dataset) ->
 
 
 def _accuracy_errors(result: Result, options: RunOptions | None, *, is_eval: bool) -> list[PipeError]:
-    """Return an error for each row whose loss of accuracy should fail the command."""
+    """Return an error for each row whose loss of accuracy should fail the command.
+
+    `bench` fails for a row that the user asked for, and not for one that it added by default.
+    `eval` only reports accuracy, so it fails only if a row's outputs are not finite.
+    """
 
     def was_asked_for(row: Row) -> bool:
-        if options is None or row.precision in options.precisions or row.id == result.reference:
+        if options is None:  # only the tuned rows and the reference ran
             return True
+        if row.precision in options.precisions or row.id == result.reference:
+            return True
+        # A user who named only the engine is content if any of its rows did not lose accuracy.
         on_same_engine = [other for other in result.ran if other.engine == row.engine]
         return row.engine in options.engines and all(other.verdict == "lost" for other in on_same_engine)
 
