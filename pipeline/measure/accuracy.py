@@ -48,8 +48,12 @@ def require_finite(logits: Floats) -> None:
 
 
 class Scorer:
+    """Collects each image's top label and loss, from batches in any order.
+
+    An image whose outputs are not finite counts as wrong, and gets the label NO_LABEL.
+    """
+
     def __init__(self, images: int, targets: Indices | None) -> None:
-        """An image whose outputs are not finite counts as wrong, and gets the label NO_LABEL."""
         self._targets = targets
         self._classes = 0
         self._times_seen = np.zeros(images, np.int64)
@@ -76,7 +80,7 @@ class Scorer:
             self._losses[indices] = -np.take_along_axis(log_softmax(logits), targets, axis=1)[:, 0]
 
     def merge(self, other: "Scorer") -> None:
-        """Add the images that another process scored."""
+        """Add the images that another process scored. Each holds zeros for the other's images."""
         self._classes = max(self._classes, other._classes)
         self._times_seen += other._times_seen
         self._top_labels += other._top_labels
@@ -84,6 +88,7 @@ class Scorer:
         self._losses += other._losses
 
     def top_labels(self) -> Indices:
+        """Return each image's top label. Raises PipeError unless every image was added exactly once."""
         miscounted = int((self._times_seen != 1).sum())
         if miscounted:
             raise PipeError(f"The feed gave {miscounted} image(s) twice or not at all. Try another --feed.")

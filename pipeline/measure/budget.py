@@ -63,7 +63,7 @@ class AccuracyEstimator:
         self._probabilities = np.exp(log_softmax(reference * _inverse_temperature(reference, accuracy)))
 
     def divergence(self, logits: Floats) -> float:
-        """`logits` may cover only the first few images."""
+        """Return the mean KL divergence from the reference. `logits` may cover only the first few images."""
         if not np.isfinite(logits).all():
             return _NON_FINITE_DIVERGENCE
         return mean_kl_divergence(self._reference[: len(logits)], logits)
@@ -93,8 +93,8 @@ class AccuracyEstimator:
 
 def _ratio_and_upper_bound(after: NDArray[Any], before: NDArray[Any]) -> tuple[float, float]:
     """Return the ratio of the sums of two paired samples, and its one-sided 95% upper bound."""
-    standard_error = float(np.std(after - before)) * math.sqrt(len(before))
-    upper_sum = after.sum() + _ONE_SIDED_95 * standard_error
+    standard_error_of_sum = float(np.std(after - before)) * math.sqrt(len(before))
+    upper_sum = after.sum() + _ONE_SIDED_95 * standard_error_of_sum
     return float(after.sum() / before.sum()), float(upper_sum / before.sum())
 
 

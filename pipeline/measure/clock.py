@@ -52,10 +52,10 @@ def time_on_stream(enqueue: Callable[[], object], stream: Stream, duration: Dura
         enqueue()
         stream.record(end)
         running.append((start, end))
-        if not idle:
-            idle.append(running.popleft())
-            start, end = idle[0]
+        if not idle:  # two calls are queued, so wait for the older one, and reuse its events
+            start, end = running.popleft()
             durations.append(end.seconds_since(start))
+            idle.append((start, end))
     return durations + [end.seconds_since(start) for start, end in running]
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pipeline.data.dataset import Indices
 
 ALPHA = 0.05
-MOST_IMAGES = 10**6
+MAX_SUGGESTED_IMAGES = 10**6
 """The largest test set that `images_to_decide` will suggest."""
 
 Verdict = Literal["kept", "lost", "undecided"]
@@ -89,10 +89,10 @@ class PairedCounts:
     def images_to_decide(self, budget: float) -> int | None:
         """Estimate how many test images in all would give a verdict, if these proportions held."""
         factor = 1.1
-        while (images := self.images * factor) <= MOST_IMAGES:
+        while (images := self.images * factor) <= MAX_SUGGESTED_IMAGES:
             scaled = (round(count * factor) for count in (self.images, self.both, self.lost, self.gained))
             if PairedCounts(*scaled).verdict(budget) != "undecided":
-                step = 10 ** max(int(math.log10(images)) - 1, 0)
+                step = 10 ** max(int(math.log10(images)) - 1, 0)  # rounds up to two significant digits
                 return int(math.ceil(images / step) * step)
             factor *= 1.1
         return None
@@ -112,6 +112,7 @@ class PairedCounts:
         now = self.both + self.gained
         before = self.both + self.lost
         root = math.sqrt((now - ratio**2 * before) ** 2 + 4 * ratio**2 * self.gained * self.lost)
+        # The maximum-likelihood counts of gained and lost images, if the true ratio is `ratio`.
         gained = (root - now + ratio**2 * (before + 2 * self.gained)) / (2 * ratio * (ratio + 1))
         lost = ratio * gained + (1 - ratio) * (now + self.lost)
         return (now - ratio * before) / math.sqrt(max(ratio * (gained + lost), 1e-12))
@@ -121,6 +122,7 @@ def regressed_classes(
     reference: CorrectMask, other: CorrectMask, targets: Indices, budget: float
 ) -> dict[int, PairedCounts]:
     """Return the classes whose recall is under the budget, with a risk of 5% over all classes together."""
+    # One mask for each field of PairedCounts: images, both, lost and gained.
     masks = (np.ones_like(reference), reference & other, reference & ~other, ~reference & other)
     columns = [np.bincount(targets[mask], minlength=targets.max() + 1) for mask in masks]
     per_class = [PairedCounts(*row) for row in np.stack(columns, axis=1).tolist()]

@@ -20,9 +20,9 @@ def pace() -> float:
         left = np.ones(_SHAPE, np.float32)
         out = np.empty_like(left)
         right = left.copy()
-        return _SHAPE[0] / float(
-            np.median(clock.time_calls(lambda: np.matmul(left, right, out=out), _DURATION))
-        )
+        call_seconds = clock.time_calls(lambda: np.matmul(left, right, out=out), _DURATION)
+        products_per_call = _SHAPE[0]
+        return products_per_call / float(np.median(call_seconds))
 
     threads = min(environment.default_threads(), _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:

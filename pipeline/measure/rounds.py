@@ -25,6 +25,7 @@ def speedup(ours: Sequence[float], theirs: Sequence[float], against: str) -> dic
 
 
 def are_tied(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether the difference in speed is not significant. With only one round, it is always a tie."""
     _, low, high = paired_ratio(ours, theirs)
     return low is None or high is None or low <= 1 <= high
 

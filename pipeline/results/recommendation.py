@@ -9,9 +9,9 @@ from pipeline.results.fields import Rate, Recommendation, RecommendedRow, Speedu
 from pipeline.results.records import ORIGINAL, Result, Row
 from pipeline.results.tuning import LATENCY, THROUGHPUT
 
-# Most labels that change were wrong before too, but hardly more than nine in ten.
+# With no true labels, assume that at least one in this many changed predictions loses a correct answer.
 _LABEL_CHANGES_PER_LOSS = 10
-_CLOSE_SHARE = 0.9  # of the fastest row's rate
+_CLOSE_SHARE = 0.9  # a row with confirmed accuracy needs this share of the fastest row's rate to replace it
 
 
 class Paragraph(NamedTuple):
@@ -52,7 +52,7 @@ def describe(result: Result) -> list[Paragraph]:
     picks = {objective: best_for(objective, result, candidates) for objective in (LATENCY, THROUGHPUT)}
     is_one_row = picks[LATENCY] is picks[THROUGHPUT]
     if is_one_row:
-        del picks[LATENCY]
+        del picks[LATENCY]  # one paragraph then covers both
 
     paragraphs = []
     unconfirmed = [objective for objective, row in picks.items() if row.verdict != "kept"]
@@ -60,31 +60,34 @@ def describe(result: Result) -> list[Paragraph]:
         title = "Fastest" if is_one_row else f"Best {objective}"
         purpose = "both latency and throughput" if is_one_row else objective
         if objective in unconfirmed:
-            paragraphs.append(_unconfirmed(result, row, objective, title))
-        elif unconfirmed:
-            paragraphs.append(_confirmed(result, row, objective, f"{title}: {_how_to_run(result, row)}."))
+            paragraphs.append(_unconfirmed_paragraph(result, row, objective, title))
+        elif unconfirmed:  # this pick is confirmed, but the other is not
+            headline = f"{title}: {_how_to_run(result, row)}."
+            paragraphs.append(_confirmed_paragraph(result, row, objective, headline))
         else:
             headline = f"Ship {_how_to_run(result, row)} for {purpose}."
-            paragraphs.append(_confirmed(result, row, objective, headline))
+            paragraphs.append(_confirmed_paragraph(result, row, objective, headline))
 
     confirmed = [row for row in candidates if row.verdict == "kept" and row.top1 is not None]
     if unconfirmed and confirmed:
-        objective = unconfirmed[-1]
+        objective = unconfirmed[-1]  # throughput, if both are unconfirmed
         fallback = best_for(objective, result, confirmed)
         if all(fallback is not row for row in picks.values()):
             headline = f"Fastest with confirmed accuracy: {_how_to_run(result, fallback)}."
-            paragraphs.append(_confirmed(result, fallback, objective, headline))
+            paragraphs.append(_confirmed_paragraph(result, fallback, objective, headline))
     return paragraphs
 
 
-def best_for(objective: str, result: Result, fit: list[Row]) -> Row:
-    """Return the best of the rows in `fit` for latency or for throughput."""
+def best_for(objective: str, result: Result, rows: list[Row]) -> Row:
+    """Return the best of these rows for latency or for throughput."""
     if objective == THROUGHPUT:
-        return _fastest(fit, throughput_of(fit))
+        return _fastest(rows, throughput_of(rows))
     # The latency of a larger batch, or of one stream among several, is not that of a single request.
-    optimized = [row for row in fit if not result.is_plain(row)] or fit
+    # So only rows with the fewest streams and the smallest batch compete. The reference's own do not set
+    # that size, because a reference at a smaller batch than all the others would then win unopposed.
+    optimized = [row for row in rows if not result.is_plain(row)] or rows
     streams, batch_size = min((row.streams, row.batch_size) for row in optimized)
-    smallest = [row for row in fit if row.streams <= streams and row.batch_size == batch_size]
+    smallest = [row for row in rows if row.streams <= streams and row.batch_size == batch_size]
     return _fastest(smallest, "images_per_s")
 
 
@@ -99,7 +102,7 @@ def may_ship(result: Result, row: Row) -> bool:
         return row.verdict == "kept"
     if result.strict or row.options.get("budget") == "missed":
         return False
-    ran_on_real_images = row.fed_images_per_s is not None
+    ran_on_real_images = row.fed_images_per_s is not None  # generated images get no end-to-end rate
     if ran_on_real_images and row.top1 is None:
         changed_share = 1 - (row.agreement or 0)
         return changed_share <= _LABEL_CHANGES_PER_LOSS * (1 - result.keep_accuracy)
@@ -140,14 +143,15 @@ def _record(row: Row, speedup: Speedup | None) -> RecommendedRow:
     )
 
 
-def _confirmed(result: Result, row: Row, objective: str, headline: str) -> Paragraph:
-    accuracy = _accuracy(result, row)
+def _confirmed_paragraph(result: Result, row: Row, objective: str, headline: str) -> Paragraph:
+    accuracy = _describe_accuracy(result, row)
     if row.id != result.reference:
         accuracy += f", confirmed to keep {100 * result.keep_accuracy:g}% of it"
-    return Paragraph(headline, (f"Speed: {_speed(result, row, objective)}.", f"Accuracy: {accuracy}."))
+    speed = _describe_speed(result, row, objective)
+    return Paragraph(headline, (f"Speed: {speed}.", f"Accuracy: {accuracy}."))
 
 
-def _unconfirmed(result: Result, row: Row, objective: str, title: str) -> Paragraph:
+def _unconfirmed_paragraph(result: Result, row: Row, objective: str, title: str) -> Paragraph:
     if row.top1 is None:
         cause = "that needs labelled images (--data)"
     else:
@@ -157,8 +161,8 @@ def _unconfirmed(result: Result, row: Row, objective: str, title: str) -> Paragr
         f"{title}, but its accuracy is not confirmed: {cause}.",
         (
             f"File: {_how_to_run(result, row)}.",
-            f"Speed: {_speed(result, row, objective)}.",
-            f"Accuracy: {_accuracy(result, row)}.",
+            f"Speed: {_describe_speed(result, row, objective)}.",
+            f"Accuracy: {_describe_accuracy(result, row)}.",
         ),
     )
 
@@ -177,7 +181,7 @@ def _how_to_run(result: Result, row: Row) -> str:
     return " ".join(words)
 
 
-def _speed(result: Result, row: Row, objective: str) -> str:
+def _describe_speed(result: Result, row: Row, objective: str) -> str:
     parts = []
     if row.latency_ms:
         streams = f" on {row.streams} streams" if row.streams > 1 else ""
@@ -195,7 +199,7 @@ def _speed(result: Result, row: Row, objective: str) -> str:
     return ", ".join(parts)
 
 
-def _accuracy(result: Result, row: Row) -> str:
+def _describe_accuracy(result: Result, row: Row) -> str:
     reference = result.row(result.reference)
     if row is reference:
         top1 = "not measured" if row.top1 is None else f"top-1 {row.top1:.2%}"

@@ -29,12 +29,12 @@ from pipeline.results.schema_hints import AddedLater, Fraction
 from pipeline.system.devices import Device
 
 FORMAT = 1
-"""It is raised only for a change that an earlier release could not read. New fields do not raise it."""
+"""The format's version. It goes up only for a change that an earlier release could not read."""
 ORIGINAL = "original"
 
 
 def document(command: str, **fields: Any) -> dict[str, Any]:
-    """Return a JSON document with these fields, under the header that every command's has."""
+    """Return a JSON document with these fields, after the format and the command, as in every document."""
     return {"format": FORMAT, "command": command, **fields}
 
 
@@ -158,12 +158,12 @@ class Row:
 
     @property
     def setting(self) -> RunConfig:
-        """The released name of `config`."""
+        """An alias of `config`, which the first release made public."""
         return self.config
 
 
 def _row_id(config: RunConfig, feed: str, model: str) -> str:
-    """Defaults are left out, so that a new setting does not change the ids in users' baselines."""
+    """Return the row's id. It omits defaults, so that a new setting changes no id in users' baselines."""
     parts = [config.engine, str(config.device), config.precision, f"b{config.batch_size}", feed]
     if config.threads:
         parts.append(f"t{config.threads}")

@@ -28,12 +28,14 @@ class Stored(NamedTuple):
 def save(bundle: Bundle, result: Result) -> Path | None:
     """Write the result into the bundle. If that fails, warn and return None."""
     digits = "".join(filter(str.isdigit, result.created))
-    name = f"results/{digits[:8]}-{digits[8:14]}-{digits[14:17]}-{result.command}.json"
+    timestamp = f"{digits[:8]}-{digits[8:14]}-{digits[14:17]}"  # date, time and milliseconds
+    name = f"results/{timestamp}-{result.command}.json"
     try:
         with bundle.writing(name, Provenance()) as (temporary, _):
             temporary.write_text(files.to_json(result.to_json()), encoding="utf-8")
     except (OSError, BadInput) as error:
-        cause = getattr(error, "strerror", None) or str(error).partition(". ")[0]
+        first_sentence = str(error).partition(". ")[0]  # without its advice, which would not fit here
+        cause = getattr(error, "strerror", None) or first_sentence
         events.warn(f"The result is not saved in the bundle ({cause}). To keep it, add --save FILE.")
         return None
     return bundle.path / name
@@ -93,7 +95,7 @@ def _read(path: Path) -> Result:
         document = json.loads(files.read_text(path, most_mb=2000))
         if document["format"] > FORMAT:
             raise BadInput(f"{path} has format {document['format']}, from a newer pipe. Upgrade pipe.")
-        if "rows" not in document or "workload" in document:
+        if "rows" not in document or "workload" in document:  # as bench-train and bench-feed write
             raise BadInput(f"{path} is not an inference benchmark or an evaluation. {advice}")
         result = Result(**files.known_fields(Result, document))
         result.rows = [Row(**files.known_fields(Row, migration.upgrade_row(row))) for row in document["rows"]]

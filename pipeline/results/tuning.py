@@ -16,7 +16,9 @@ from pipeline.results.schema_hints import Inlined, JsonOf
 from pipeline.system import environment
 from pipeline.system.devices import Device
 
-THROUGHPUT, LATENCY = OBJECTIVES = ("throughput", "latency")
+THROUGHPUT = "throughput"
+LATENCY = "latency"
+OBJECTIVES = (THROUGHPUT, LATENCY)
 _CONFIG_KEYS = (
     "engine",
     "device",

@@ -8,12 +8,12 @@ import numpy as np
 from pipeline import events
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
-from pipeline.measure.paired import MOST_IMAGES, PairedCounts, regressed_classes
+from pipeline.measure.paired import MAX_SUGGESTED_IMAGES, PairedCounts, regressed_classes
 from pipeline.results.fields import AccuracyComparison, Rate, RegressedClass, Speedup
 from pipeline.results.records import Result, Row
 
 _NOISY_SPREAD = 0.1
-_MIN_BATCHES = {"p99": 100, "p90": 10}
+_MIN_BATCHES_FOR_PERCENTILE = {"p99": 100, "p90": 10}
 
 
 def compare_with_reference(result: Result) -> None:
@@ -50,7 +50,7 @@ def are_tied(row: Row, other: Row, kind: Rate = "images_per_s") -> bool:
 
 def describe_images_needed(needed: int | None) -> str:
     """Say how many test images an undecided row needs. None is more than were considered."""
-    return f"about {needed:,} test images" if needed else f"over {MOST_IMAGES:,} test images"
+    return f"about {needed:,} test images" if needed else f"over {MAX_SUGGESTED_IMAGES:,} test images"
 
 
 def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
@@ -135,7 +135,10 @@ def _describe_regressed(classes: list[RegressedClass]) -> str:
 
 
 def _speed_baseline(result: Result, row: Row, timed: list[Row], reference: Row) -> Row:
-    """Return the reference's engine at the row's own batch size if that was timed, or else the reference."""
+    """Return a row like the reference but with this row's batch size, or else the reference itself.
+
+    Among several, one with this row's feed is preferred.
+    """
     candidates = [other for other in timed if result.is_plain(other) and other.batch_size == row.batch_size]
     return max(candidates, key=lambda other: (other.feed == row.feed, other is reference), default=reference)
 
@@ -157,9 +160,10 @@ def _warn_of_noise(timed: list[Row]) -> None:
 
 def _warn_of_few_batches(timed: list[Row]) -> None:
     fewest = min(row.timed_batches or 0 for row in timed)
-    unreliable = [percentile for percentile, needed in _MIN_BATCHES.items() if fewest < needed]
+    unreliable = [percentile for percentile, needed in _MIN_BATCHES_FOR_PERCENTILE.items() if fewest < needed]
     if unreliable:
+        enough = max(_MIN_BATCHES_FOR_PERCENTILE.values())
         events.warn(
             f"Only {fewest} batches were timed in some rows, too few for a reliable "
-            f"{' or '.join(unreliable)}. Add --iterations {max(_MIN_BATCHES.values())} if you need it."
+            f"{' or '.join(unreliable)}. Add --iterations {enough} if you need it."
         )

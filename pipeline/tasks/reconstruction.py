@@ -35,7 +35,7 @@ class ReconstructionTask(TrainingTask):
 
     def loss(self, model: Forward, images: Tensor, targets: Tensor) -> BatchLoss:
         losses = model(images)
-        sums = functional.pad(losses.detach().sum()[None], (0, 2))  # there are no top-1 or top-5 hits
+        sums = functional.pad(losses.detach().sum()[None], (0, 2))  # [loss, 0, 0]: no top-1 or top-5 hits
         return BatchLoss(losses.mean(), sums)
 
     def validator(self, targets: Indices) -> Validator:

@@ -36,7 +36,10 @@ def from_torchrun() -> DistInfo | None:
         rank, world_size, local_rank, local_world_size = map(int, values)
         if rank < world_size:
             return DistInfo(rank, world_size, local_rank, local_world_size)
-    raise BadInput(f"{', '.join(defaults)} are not as torchrun sets them. Unset them, or use torchrun.")
+    raise BadInput(
+        f"The environment variables {', '.join(defaults)} must be whole numbers, with RANK below WORLD_SIZE. "
+        "Unset them, or use torchrun."
+    )
 
 
 def is_rank_0() -> bool:

@@ -20,8 +20,12 @@ _OBJECT_TIMEOUT = timedelta(hours=6)
 
 
 class ProcessGroup:
+    """The ranks of one run. This is not torch's class of the same name, though it wraps two of those.
+
+    Python objects travel through `object_group`, a gloo group, and tensors through torch's default group.
+    """
+
     def __init__(self, dist: DistInfo, device: torch.device, object_group: Any = None) -> None:
-        """Python objects travel through `object_group`, a gloo group, and tensors through the default one."""
         self.dist = dist
         self.device = device
         self._object_group = object_group
@@ -85,5 +89,5 @@ def init_distributed(dist: DistInfo, device: torch.device) -> Iterator[ProcessGr
             "and name the network with GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
         ) from error
     yield ProcessGroup(dist, device, object_group)
-    # Not after a failure: the others would then fail too, and their errors would hide the cause.
+    # Not in a `finally`: after a failure this would fail the other ranks, whose errors would hide the cause.
     distributed.destroy_process_group()
