@@ -95,7 +95,7 @@ def test_typed_flags_win_and_the_bundles_own_file_repeats_the_run(tmp_path):
     paper = "--config", ROOT / "configs/cifar-he2016.toml"
     typed = "--data", "digits", "--epochs", 1, "--model-arg", "shortcut=projection", "--device", "cpu"
     bundle = Bundle(Path(pipe("train", *typed, *paper, "--json", cwd=tmp_path).json["bundle"]))
-    settings = TrainSettings(**TrainSettings.among(bundle.manifest.training["settings"]))
+    settings = TrainSettings(**TrainSettings.pick_fields(bundle.manifest.training["settings"]))
     assert (settings.epochs, settings.nesterov, settings.weight_decay, settings.label_smoothing) == (
         1,
         False,

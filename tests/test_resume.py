@@ -142,6 +142,8 @@ def test_a_run_can_be_lengthened_and_its_data_moved(colours, tmp_path):
     [
         ({"chosen": {"batch_size": 16}}, "--batch-size cannot change .* has 78"),
         ({"chosen": {"augment": ()}}, "--augment cannot change .* has pad-crop"),
+        ({"chosen": {"seed": 5}}, "--seed cannot change .* has 0"),
+        ({"chosen": {"balance": True}}, "--balance cannot change .* has off"),
         ({"arch": "resnet18"}, "--arch cannot change"),
         ({"preprocess": PreprocessChanges(size=(16, 16))}, "--size cannot change"),
     ],

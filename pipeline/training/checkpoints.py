@@ -41,13 +41,15 @@ def write(checkpoint: Checkpoint, run_id: str, path: Path) -> None:
         try:
             torch.save(content, file)
         except RuntimeError as error:  # torch hides a full disk behind an error of its own
-            raise error.__context__ or error from None
+            cause = error.__context__ or error
+            raise cause from None
 
 
 def read(path: Path, run_id: str) -> Checkpoint:
     """Read a checkpoint of this run.
 
-    It is checked by the archive's own CRCs, because a kill can leave it newer than the bundle's hash of it.
+    It is checked by the zip archive's own CRCs, and not by its hash in the manifest. A run that is killed
+    between writing the two leaves a good checkpoint with a stale hash.
     """
     try:
         with zipfile.ZipFile(path) as archive:

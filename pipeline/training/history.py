@@ -31,7 +31,7 @@ class RunningMetrics:
     top1: float = 0
     top5: float = 0
     data_seconds: float = 0
-    """The time spent waiting for the feed."""
+    """The time that this rank alone spent waiting for the feed."""
     seconds: float = 0
 
     @property
@@ -69,6 +69,7 @@ class TrainState:
     def should_stop_early(self, settings: TrainSettings) -> bool:
         if not settings.patience or not self.history:
             return False
+        # Unlike in `best`, a tie goes to the earlier epoch, because a tie is no improvement.
         last_improvement = max(self.history, key=_validation_score).epoch
         return self.epochs_done - last_improvement >= settings.patience
 

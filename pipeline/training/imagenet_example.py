@@ -1,4 +1,4 @@
-"""Checkpoints of the ImageNet example in pytorch/examples, with the settings that its script fixes."""
+"""Checkpoints of the ImageNet example in pytorch/examples, with the settings that its script hard-codes."""
 
 from dataclasses import replace
 from pathlib import Path

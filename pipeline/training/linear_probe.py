@@ -67,6 +67,7 @@ def _sample_images(training: LabelledFeed, settings: TrainSettings) -> _Sample:
     copies = 2 if adds_flips else 1
     augment_params = augmentation.draw(settings.augment, copies * len(indices), training.size, rng)
     if adds_flips:
+        # The first copy of the sample is not flipped, and the second is.
         augment_params[augmentation.MIRROR] = np.arange(2, dtype=np.int32).repeat(len(indices))
     return _Sample(np.tile(indices, copies), augment_params, copies)
 
@@ -149,5 +150,6 @@ def _logistic_regression(
         return loss
 
     solver.step(closure)
+    # Fold the standardization into the weight and the bias, so that they apply to the raw features.
     unscaled = weight.detach() / scale
     return unscaled.cpu(), (bias.detach() - unscaled @ center).cpu()

@@ -25,7 +25,11 @@ from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, RunningMetrics, TrainState
 from pipeline.training.settings import TrainSettings
 
-PHASES = DATA, FORWARD, BACKWARD, UPDATE = ("data", "forward", "backward", "update")
+DATA = "data"
+FORWARD = "forward"
+BACKWARD = "backward"
+UPDATE = "update"
+PHASES = (DATA, FORWARD, BACKWARD, UPDATE)
 _STEPS_BETWEEN_GPU_SYNCS = 10  # reading the metrics makes the host wait for the GPU
 
 # The layout of the tensor in which steps accumulate. One all-reduce then sums all of it over the ranks.
@@ -33,6 +37,7 @@ _IMAGES = 0
 _TASK_SUMS = slice(1, 4)
 _STOP_REQUESTS = 4
 _SECONDS = 5
+_SUMS_LENGTH = 6
 
 Batches = Iterator[tuple[Tensor, Tensor]]
 
@@ -122,7 +127,7 @@ class Trainer:
         epoch = self.state.current_epoch
         batches = self._remaining_batches()
         blocks.set_training(self.model, freeze_bn=self._settings.freeze_bn)
-        sums = torch.zeros(_SECONDS + 1, dtype=torch.float64, device=self._device)
+        sums = torch.zeros(_SUMS_LENGTH, dtype=torch.float64, device=self._device)
         started = time.perf_counter()
         for step in range(self.state.running.steps + 1, self.steps_per_epoch + 1):
             self._seed(epoch, step)
@@ -154,7 +159,8 @@ class Trainer:
             validator.add(indices[done : done + len(outputs)], outputs)
             done += len(outputs)
 
-        by_rank = self._group.all_gather((validator, is_finite, done == len(indices)))
+        is_complete = done == len(indices)
+        by_rank = self._group.all_gather((validator, is_finite, is_complete))
         validators, finite_by_rank, complete_by_rank = zip(*by_rank, strict=True)
         if not all(finite_by_rank):
             raise Diverged
@@ -196,7 +202,7 @@ class Trainer:
             epoch=self.state.current_epoch,
             first_step=self.state.running.steps,
         )
-        images = _timing_waits(training.feed.tensors(order, augment_params), self.state.running)
+        images = _with_waits_timed(training.feed.tensors(order, augment_params), self.state.running)
         targets = torch.from_numpy(training.targets[order]).to(self._device)
         return zip(images, targets.split(self._settings.batch_size // dist.world_size), strict=False)
 
@@ -234,7 +240,8 @@ class Trainer:
     def _sync(self, step: int, sums: Tensor, started: float, stop: Event) -> bool:
         """Add all ranks' sums to the running metrics. Returns whether any rank was asked to stop."""
         sums[_IMAGES].item()  # waits for the device, so that the time includes its work
-        sums[_SECONDS] = (time.perf_counter() - started) / self._group.dist.world_size
+        elapsed = time.perf_counter() - started
+        sums[_SECONDS] = elapsed / self._group.dist.world_size  # the all-reduce then gives the ranks' mean
         sums[_STOP_REQUESTS] = stop.is_set()
         images, loss, top1, top5, stop_requests, seconds = self._group.all_reduce(sums)
         if not math.isfinite(loss):
@@ -254,12 +261,13 @@ class Trainer:
         return self._ddp.no_sync()
 
     def _in_layout(self, images: Tensor) -> Tensor:
+        """Return the images in the model's memory format. The feeds give them channels-last."""
         return images if self._step_options.channels_last else images.contiguous()
 
     def _learning_rate(self, step: int) -> float:
-        return schedule.learning_rate(
-            self._settings, self.state.epochs_done + (step - 0.5) / self.steps_per_epoch
-        )
+        """Return the rate at the middle of the step, so that neither the first nor the last step gets 0."""
+        epochs_done = self.state.epochs_done + (step - 0.5) / self.steps_per_epoch
+        return schedule.learning_rate(self._settings, epochs_done)
 
     def _seed(self, epoch: int, step: int) -> None:
         """Seed every step, so that dropout can be resumed without storing a generator's state."""
@@ -274,13 +282,14 @@ class Trainer:
         return DistributedDataParallel(
             model,
             device_ids=[self._device] if on_cuda else None,
-            broadcast_buffers=False,  # only validation reads them
-            # This also stops the buckets being rebuilt after a first step, which reorders the sums.
+            broadcast_buffers=False,  # only validation reads them, and it broadcasts them itself
+            # Besides its usual job, this stops DDP from rebuilding its gradient buckets after the first
+            # step. That would reorder the sums, and a resumed run would differ from an uninterrupted one.
             find_unused_parameters=self._settings.deterministic or not on_cuda,
         )
 
 
-def _timing_waits(batches: Iterator[Tensor], running: RunningMetrics) -> Iterator[Tensor]:
+def _with_waits_timed(batches: Iterator[Tensor], running: RunningMetrics) -> Iterator[Tensor]:
     """Yield the batches, and add the time spent waiting for them to `running`."""
     requested_at = time.perf_counter()
     for images in batches:
@@ -290,7 +299,10 @@ def _timing_waits(batches: Iterator[Tensor], running: RunningMetrics) -> Iterato
 
 
 def _raise_batch_norm_momentum(model: nn.Module, steps_per_epoch: int) -> None:
-    """Some models average their statistics over thousands of steps, and would validate at chance."""
+    """Make the running statistics of batch norm catch up within an epoch.
+
+    Some models' momentum averages over thousands of steps, so on a small set they would validate at chance.
+    """
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.momentum:
             module.momentum = max(module.momentum, min(0.1, 10 / steps_per_epoch))

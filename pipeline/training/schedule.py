@@ -16,7 +16,7 @@ def learning_rate(settings: TrainSettings, epochs_done: float) -> float:
     fraction_left = (settings.epochs - epochs_done) / (settings.epochs - warmup)
     if settings.schedule == "cosine":
         return settings.lr * math.sin(fraction_left * math.pi / 2) ** 2
-    return settings.lr * fraction_left
+    return settings.lr * fraction_left  # one-cycle: linearly up to the peak, and linearly down to 0
 
 
 def _decays(settings: TrainSettings, epochs_done: int) -> int:

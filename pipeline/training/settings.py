@@ -95,7 +95,7 @@ class TrainSettings:
             raise BadInput("--augment has two kinds of crop. Choose pad-crop or resized-crop.")
 
     @classmethod
-    def among(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def pick_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Return the entries of a stored document that are settings, with lists as tuples."""
         known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
         return {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}

@@ -53,7 +53,9 @@ class CheckpointWriter:
             "request": requested.request,
         }
         resumed_run = setup.manifest.training or {}
-        self._record: dict[str, Any] = new_run | resumed_run | {"settings": _flags_used(setup, group.dist)}
+        # A resumed run keeps its id and its first command's options. Only the settings in use are renewed.
+        self._training_record: dict[str, Any] = new_run | resumed_run
+        self._training_record["settings"] = _flags_used(setup, group.dist)
         group.run_on_rank0(self._require_same_images)
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -80,6 +82,7 @@ class CheckpointWriter:
             self._tensorboard.close()
 
     def _require_same_images(self) -> None:
+        """Refuse to resume on other images than the bundle lists. A new run has no lists yet."""
         manifest = self._setup.manifest
         training, validation, _ = self._setup.splits
         for file, images in ((splits.TRAINING, training), (splits.VALIDATION, validation)):
@@ -92,18 +95,18 @@ class CheckpointWriter:
                 )
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        """Write the last checkpoint first: every other file is derived from it again on resuming."""
+        """Write the last checkpoint, and then the files that a resumed run can make again from it."""
         if self._bundle is None or self._tensorboard is None:
             self._bundle = self._open_bundle()
             self._tensorboard = TensorBoardLogger(self._bundle.path / TENSORBOARD)
         bundle = self._bundle
         with bundle.writing(LAST, Provenance()) as (temporary, _):
-            checkpoints.write(checkpoint, self._record["run"], temporary)
+            checkpoints.write(checkpoint, self._training_record["run"], temporary)
         if checkpoint.state.is_at_best:
             with bundle.writing(BEST, Provenance()) as (temporary, _):
                 shutil.copyfile(bundle.path / LAST, temporary)
             weights.store(bundle, self._setup.init.serialize(checkpoint.model))
-        bundle.update(training=self._record_at(checkpoint.state))
+        bundle.update(training=self._training_record_at(checkpoint.state))
         self._tensorboard.log(checkpoint.state.history)
 
     def _open_bundle(self) -> Bundle:
@@ -113,7 +116,7 @@ class CheckpointWriter:
             bundle = Bundle(self.path)
             bundle.update(updated=now(), data=manifest.data)
         else:
-            manifest = replace(manifest, training=self._record_at(TrainState()), updated=now())
+            manifest = replace(manifest, training=self._training_record_at(TrainState()), updated=now())
             bundle = Bundle.create(self.path, manifest)
         events.emit(events.Saving(str(bundle.path)))
 
@@ -123,13 +126,14 @@ class CheckpointWriter:
         inherited = self._setup.init.inherited_digests
         if inherited:
             splits.write(bundle, splits.INHERITED, sorted(inherited), Provenance())
+        config = _as_toml(self._training_record["settings"], bundle.preprocess)
         with bundle.writing(CONFIG, Provenance()) as (temporary, _):
-            temporary.write_text(_as_toml(self._record["settings"], bundle.preprocess), "utf-8", "replace")
+            temporary.write_text(config, encoding="utf-8", errors="replace")
         return bundle
 
-    def _record_at(self, state: TrainState) -> dict[str, Any]:
+    def _training_record_at(self, state: TrainState) -> dict[str, Any]:
         """Return the manifest's `training` field for a run in this state."""
-        return self._record | {
+        return self._training_record | {
             "finished": state.is_finished(self._setup.settings),
             "best_epoch": state.best.epoch if state.best else None,
             "history": [asdict(epoch) for epoch in state.history],

@@ -27,7 +27,8 @@ _MIN_SIDE_FOR_PRETRAINED = 128
 _MAX_SIDE_FOR_PRETRAINED = 224
 _MIN_STEPS_PER_EPOCH = 16
 _MAX_CLASS_RATIO = 2  # between the largest class and the smallest, before sampling is balanced
-# Statistics from a few classes harm pretrained features, but with frozen ones a high learning rate diverges.
+# Fine-tuning freezes the batch-norm statistics, because those of a few classes harm pretrained features.
+# Above these learning rates it does not, because training with frozen statistics would diverge.
 _MAX_LR_WITH_FROZEN_BN = {"sgd": 2e-3, "adam": 5e-4, "adamw": 5e-4}
 # In a smaller batch threads gain little, and on a busy machine they can be ten times slower than one.
 _MIN_PIXELS_FOR_THREADS = 8192
@@ -55,7 +56,7 @@ def with_default_model(options: TrainOptions, images: Dataset) -> TrainOptions:
     events.note(
         f"With no model named, {DEFAULT_PRETRAINED} is fine-tuned. --arch NAME trains from scratch instead."
     )
-    doubled_side = 2 * max(typical_size(images)) // 32 * 32
+    doubled_side = 2 * max(typical_size(images)) // 32 * 32  # rounded down to a multiple of ResNet's stride
     side = int(np.clip(doubled_side, _MIN_SIDE_FOR_PRETRAINED, _MAX_SIDE_FOR_PRETRAINED))
     preprocess = replace(options.preprocess, size=options.preprocess.size or (side, side))
     return replace(options, pretrained=DEFAULT_PRETRAINED, preprocess=preprocess)
@@ -97,6 +98,7 @@ def settings(
 
 
 def threads(facts: RunFacts, batch_size: int, local_world_size: int) -> int:
+    """Return the number of torch threads for each rank."""
     pixels_in_batch = batch_size * math.prod(facts.size)
     if _is_cifar_resnet(facts.architecture) and pixels_in_batch < _MIN_PIXELS_FOR_THREADS:
         return 1
@@ -104,6 +106,7 @@ def threads(facts: RunFacts, batch_size: int, local_world_size: int) -> int:
 
 
 def precision(model: nn.Module, pixels_in_batch: int, device: torch.device) -> str:
+    """Return the precision in which this model is expected to train fastest on this device."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     # On a CPU, bf16 is slower for depthwise convolutions, for attention and for tiny batches.
@@ -137,6 +140,7 @@ def _batch_size(overrides: dict[str, Any], facts: RunFacts, world_size: int) -> 
     """Return the total over all ranks, lowered if necessary so that an epoch has at least one step."""
 
     def divisible(batch_size: int) -> int:
+        """Return the nearby batch size that gives each rank an equal part, of at least two images."""
         return max(batch_size // world_size, 2) * world_size
 
     images = len(facts.images)
@@ -144,10 +148,11 @@ def _batch_size(overrides: dict[str, Any], facts: RunFacts, world_size: int) -> 
     requested: int = overrides.get("batch_size", divisible(default))
     if requested != divisible(requested):
         raise BadInput(
-            f"--batch-size is the total over {world_size} ranks, which take equal parts of two images or "
-            f"more. Use one such as {divisible(requested)}."
+            f"--batch-size is the total over {world_size} ranks, so it must be a multiple of {world_size}, "
+            f"with two images or more for each. Use one such as {divisible(requested)}."
         )
     accumulate: int = overrides.get("accumulate", 1)
+    # The largest batch that the ranks can share equally, and that leaves an epoch one whole step.
     largest = images // (accumulate * world_size) * world_size
     if largest < 2 * world_size:
         raise BadInput(
@@ -163,16 +168,17 @@ def _optimizer_defaults(overrides: dict[str, Any], facts: RunFacts, batch_size: 
     optimizer = overrides.get("optimizer", "sgd" if has_batch_norm and not facts.fine_tunes else "adamw")
     images_per_step = batch_size * overrides.get("accumulate", 1)
     lr = _lr_at_128_images(optimizer, overrides, facts) * math.sqrt(images_per_step / 128)
-    is_lr_low = overrides.get("lr", 0) <= _MAX_LR_WITH_FROZEN_BN[optimizer]
+    is_lr_low = "lr" not in overrides or overrides["lr"] <= _MAX_LR_WITH_FROZEN_BN[optimizer]
     return {
         "optimizer": optimizer,
-        "lr": float(f"{lr:.2g}"),
+        "lr": float(f"{lr:.2g}"),  # two significant digits
         "weight_decay": WEIGHT_DECAY[optimizer],
         "freeze_bn": facts.fine_tunes and has_batch_norm and is_lr_low,
     }
 
 
 def _lr_at_128_images(optimizer: str, overrides: dict[str, Any], facts: RunFacts) -> float:
+    """Return the default learning rate for 128 images in a step. The caller scales it to the batch size."""
     is_sgd = optimizer == "sgd"
     has_batch_norm = _has_batch_norm(facts.model)
     if facts.fine_tunes:

@@ -88,11 +88,12 @@ def open_for_rank(
     def targets_of(dataset: Dataset) -> Indices:
         if manifest.labels:
             return renumber(dataset, manifest.labels)
-        return np.zeros(len(dataset), np.int64)
+        return np.zeros(len(dataset), np.int64)  # placeholders, which a task with no labels ignores
 
     size = manifest.preprocess.size
     validation_share = splits.validation.take(np.arange(len(splits.validation))[dist.share])
     training = LabelledFeed(feed_of(splits.training, settings.augment), targets_of(splits.training), size)
+    # The targets are those of the whole validation set, because the ranks' results are merged by index.
     validation = LabelledFeed(feed_of(validation_share, ()), targets_of(splits.validation), size)
     return training, validation
 
@@ -113,6 +114,6 @@ def open_tensor_feed(
     workers = max(workers, 1)
     if name == MEMORY:
         return device_cache.DeviceCachedLoader(dataset, preprocess, batch_size, device, workers, augment)
-    resized = shrink(dataset, preprocess, workers, dist.local_rank / dist.local_world_size)
+    resized = shrink(dataset, preprocess, workers, start=dist.local_rank / dist.local_world_size)
     decode_device = CPU if decode_on_cpu else Device(device.type, device.index or 0)
     return StreamingLoader(open_feed(name, resized, preprocess, batch_size, decode_device, workers), device)

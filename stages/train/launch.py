@@ -84,7 +84,8 @@ def _spawn(function: RankFunction[T], options: TrainOptions, world_size: int) ->
     ):
         workers = []
         for rank in range(world_size):
-            dist_info = partial(
+            # A Worker builds one object in its process, and passes it as the first argument of each call.
+            make_dist_info = partial(
                 DistInfo,
                 rank=rank,
                 world_size=world_size,
@@ -92,7 +93,7 @@ def _spawn(function: RankFunction[T], options: TrainOptions, world_size: int) ->
                 local_world_size=world_size,
                 rendezvous_file=str(Path(folder, "rendezvous")),
             )
-            workers.append(stack.enter_context(Worker(dist_info, env=env)))
+            workers.append(stack.enter_context(Worker(make_dist_info, env=env)))
         # A call blocks, so each has a thread. The copied context carries the event listeners into it.
         calls: list[Future[T]] = [
             pool.submit(copy_context().run, partial(worker.call, _run_rank, function, options))
@@ -116,6 +117,7 @@ def _loopback_environment() -> dict[str, str]:
 
 
 def _rank0_result(calls: list[Future[T]]) -> T:
+    """Wait for the ranks. Return rank 0's result, or raise the error that best explains a failure."""
     wait(calls, return_when=FIRST_EXCEPTION)
     wait(calls, _SECONDS_TO_COLLECT_ERRORS)
     errors = _errors_so_far(calls)

@@ -48,6 +48,7 @@ class ModelInit:
 
 
 def create(options: TrainOptions, images: Dataset, labels: Labels | None, group: ProcessGroup) -> ModelInit:
+    """Return the model to start with. `labels` is None for a task that has none, as in `pipe pretrain`."""
     if options.module is not None:
         assert labels is not None
         return _from_user_module(options.module, options, images, labels, group)
@@ -56,7 +57,7 @@ def create(options: TrainOptions, images: Dataset, labels: Labels | None, group:
         return ModelInit(registry.build(manifest.architecture), manifest, checkpoint=resumed)
     if labels is None:
         return _for_pretraining(options)
-    if options.resume_from:
+    if options.resume_from:  # a file, since a bundle was handled above
         return _from_imagenet_example(options.resume_from, options, labels)
     if options.pretrained is not None:
         return _from_pretrained(options.pretrained, options, labels)
@@ -80,7 +81,8 @@ def _from_user_module(
         mismatch = state_dicts.mismatched_keys(resumed.model, module.state_dict())
         if mismatch:
             raise BadInput(
-                f"{options.resumed_bundle} trained another model. Keys {mismatch}. Pass the same one."
+                f"{options.resumed_bundle} trained another model. Keys {mismatch}. Pass the module that the "
+                "run started with."
             )
     else:
         changes = options.preprocess
@@ -177,8 +179,10 @@ def _for_fine_tuning(pretrained: Pretrained, source: str, options: TrainOptions,
     """Copy the pretrained weights to a model for these labels. `source` is a hub name or an absolute path."""
     preprocess = options.preprocess.apply(pretrained.preprocess)
     architecture = registry.configure(pretrained.architecture, preprocess.size, options.model_args)
-    if architecture != pretrained.architecture and not Path(source).is_absolute():
-        pretrained = registry.pretrained(source, architecture.args)  # the hub resamples position embeddings
+    is_from_hub = not Path(source).is_absolute()
+    if is_from_hub and architecture != pretrained.architecture:
+        # Load it again with the new arguments, so that its library resamples the position embeddings.
+        pretrained = registry.pretrained(source, architecture.args)
     architecture = replace(architecture, classes=len(labels.names))
     model = registry.build(architecture)
 

@@ -175,8 +175,8 @@ class TrainOptions:
             )
         if self.resume_from and not self.resume:
             raise BadInput(
-                f"To continue {self.resume_from}, add --resume. For other uses, put --data, --arch or "
-                "--pretrained before it."
+                f"To continue {self.resume_from}, add --resume. If you meant it as the data or the model, "
+                "put --data, --arch or --pretrained before it."
             )
         if self.chosen.get("schedule", "step") != "step" and not self.resume and self.steps_given:
             raise BadInput(

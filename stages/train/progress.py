@@ -41,7 +41,7 @@ class EpochReporter:
         self._settings = settings
         self._log_every = log_every
         self._first_report: tuple[float, float] | None = None
-        """Its time, and the epochs done by then. Timing starts there, as a first step can be very slow."""
+        """When the first report came, and the epochs done by then. The slow first step is thus not timed."""
 
     def report_step(self) -> None:
         """Report the means over the epoch so far."""
@@ -54,12 +54,15 @@ class EpochReporter:
             figures.append(f"top-5 {running.top5 / running.images:.1%}")
         figures.append(f"{running.images / running.seconds:,.0f} images/s")
         figures.append(f"data {running.data_ms:,.1f} ms  step {running.step_ms:,.1f} ms")
+        is_logged = None  # without --log-every, the listener logs on a timer
+        if self._log_every:
+            is_logged = running.steps % self._log_every == 0
         event = events.Progress(
             f"Epoch {state.current_epoch} of {self._settings.epochs}",
             done=running.steps,
             total=self._trainer.steps_per_epoch,
             figures="  ".join(figures),
-            logged=running.steps % self._log_every == 0 if self._log_every else None,
+            logged=is_logged,
             seconds_left=self._seconds_left(),
         )
         events.emit(event)
@@ -105,7 +108,7 @@ def report_early_stop(state: TrainState, settings: TrainSettings) -> None:
     if state.epochs_done < settings.epochs:
         events.note(
             f"Stopped early after epoch {state.epochs_done}: validation did not improve in the last "
-            f"{settings.patience}. --patience 0 runs every epoch."
+            f"{settings.patience} epoch(s). --patience 0 runs every epoch."
         )
 
 

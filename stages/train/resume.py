@@ -42,12 +42,13 @@ def resolve(options: TrainOptions) -> TrainOptions:
 
 
 def _describes_new_run(options: TrainOptions) -> bool:
+    """Whether the options say what to train, so that a run can start if there is none to resume."""
     names_arch = options.arch not in (None, AUTOENCODER)  # `pipe pretrain` always sets that one
     return bool(options.data or names_arch or options.pretrained or options.chosen)
 
 
 def _run_of_same_command(options: TrainOptions) -> Bundle | None:
-    """Return the run that this same command left in --out when it was killed."""
+    """Return the run that this same command left in --out: unfinished, or with `keeps_finished` any."""
     out = options.destination.out
     if not out or options.destination.overwrite:
         return None
@@ -77,9 +78,10 @@ def _path_to_resume(options: TrainOptions) -> Path | None:
 
 
 def _matches(bundle: Bundle, options: TrainOptions) -> bool:
-    """Whether the run is on the same data, and is pretraining or not as the options are."""
-    names_model = options.arch or options.pretrained
-    if names_model and bundle.manifest.architecture.is_autoencoder != (options.arch == AUTOENCODER):
+    """Whether the run has the data and the kind of model (classifier or autoencoder) in the options."""
+    names_model = bool(options.arch or options.pretrained)
+    wants_autoencoder = options.arch == AUTOENCODER
+    if names_model and bundle.manifest.architecture.is_autoencoder != wants_autoencoder:
         return False
     return options.data is None or bundle.manifest.data in (options.data, str(Path(options.data).resolve()))
 
@@ -95,6 +97,8 @@ def _resolve_foreign_checkpoint(path: Path, options: TrainOptions) -> TrainOptio
 
 
 def _continuation_of(checkpoint: Path, options: TrainOptions) -> Bundle | None:
+    """Return the bundle that an earlier command started from this checkpoint, if there is one."""
+
     def continues_it(bundle: Bundle) -> bool:
         return _continues_foreign_checkpoint(bundle) and bundle.manifest.source == str(checkpoint.resolve())
 
@@ -107,6 +111,7 @@ def _continuation_of(checkpoint: Path, options: TrainOptions) -> Bundle | None:
 
 
 def _continues_foreign_checkpoint(bundle: Bundle) -> bool:
+    """Whether the run resumed another program's checkpoint: it has a source, but no --pretrained."""
     training = bundle.manifest.training
     return training is not None and bool(bundle.manifest.source) and not training["settings"]["pretrained"]
 
@@ -137,8 +142,8 @@ def _resumed_options(bundle: Bundle, options: TrainOptions) -> TrainOptions:
         raise BadInput(f"A run resumes in its own bundle, {path}. Leave out --out, or copy the bundle first.")
 
     stored = training["settings"]
-    settings = TrainSettings.among(stored)
-    changes = _changed_settings(options, settings, TrainSettings.among(training["given"]))
+    settings = TrainSettings.pick_fields(stored)
+    changes = _changed_settings(options, settings, TrainSettings.pick_fields(training["given"]))
     forbidden = {name: settings[name] for name in changes if name not in _MAY_CHANGE}
     _reject_changes(bundle, forbidden | _changed_inputs(bundle, options))
     for name, value in changes.items():
@@ -176,6 +181,7 @@ def _changed_settings(
         if value == current[name]:
             continue
         # Repeating the first command, as a requeued job does, must not undo what a later one changed.
+        # A command that names the bundle is no such repeat.
         is_deliberate = options.resume_from is not None and name in _MAY_CHANGE
         if value == of_first_command.get(name) and not is_deliberate:
             events.note(f"Keeping {flag_of(name)} {_format(current[name])}, the run's current value.")
@@ -221,6 +227,9 @@ def _reject_changes(bundle: Bundle, stored_values: dict[str, Any]) -> None:
 
 
 def _format(value: Any) -> str:
-    if not value:
+    """Return a setting's value for a message."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value in (None, (), [], {}):
         return "none"
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -38,7 +38,7 @@ def run(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> Path
         if setup.init.checkpoint:
             trainer.restore(setup.init.checkpoint)
         if options.resumed_bundle:
-            writer.save(trainer.checkpoint())  # repairs whatever a kill left half written
+            writer.save(trainer.checkpoint())  # rewrites the files that a killed run may have left stale
 
         try:
             was_interrupted = _train_epochs(trainer, validation, setup, writer, group)
@@ -67,12 +67,12 @@ def _train_epochs(
     with interrupts.deferred() as stop:
         while not trainer.state.is_finished(setup.settings):
             running = trainer.state.running
-            saved_at = running.seconds
+            seconds_at_last_save = running.seconds
             for must_stop in trainer.rest_of_epoch(stop, log_every):
                 reporter.report_step()
-                if must_stop or running.seconds - saved_at > _SECONDS_BETWEEN_SAVES:
+                if must_stop or running.seconds - seconds_at_last_save > _SECONDS_BETWEEN_SAVES:
                     writer.save(trainer.checkpoint())
-                    saved_at = running.seconds
+                    seconds_at_last_save = running.seconds
                 if must_stop:
                     return True
 
@@ -85,7 +85,7 @@ def _train_epochs(
             if trainer.state.is_at_best:
                 writer.save_visualizations()
             reporter.report_epoch()
-        return any(group.all_gather(stop.is_set()))
+        return any(group.all_gather(stop.is_set()))  # a signal may have come during the last save
 
 
 def _warn_of_leakage(splits: TrainingSplits) -> None:

@@ -56,6 +56,7 @@ class TrainingSetup:
 
 
 def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> TrainingSetup:
+    """Split the data, build the model, and fill in every setting that the user left out."""
     task_class = training_task_class(options.arch)
     splits, labels = _split_data(data, options, needs_labels=task_class.needs_labels)
 
@@ -74,6 +75,7 @@ def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> 
         mirror=data.mirror,
         fine_tunes=init.fine_tunes,
     )
+    # The user's settings win over a checkpoint's, and those over the task's.
     overrides = {**task_class.default_settings, **init.settings, **options.chosen}
     settings = defaults.settings(options, facts, group, overrides)
     if settings.freeze:
