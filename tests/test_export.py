@@ -210,3 +210,16 @@ def test_only_labelled_data_becomes_the_bundles_own(digits):
     for name, remembered in (("fake", None), ("digits", "digits")):
         assert all(artifact.reused for artifact in export(Context(digits, Inputs(DataOptions(name)))))
         assert digits.manifest.data == remembered
+
+
+def test_int8_is_not_recorded_against_images_that_another_command_chose(digits, tmp_path, monkeypatch):
+    def export_while_another_command_records(*arguments):
+        other = Bundle(digits.path)
+        splits.record(other, splits.CALIBRATION, open_data("digits").split("test").sample(20))
+        return real(*arguments)
+
+    real = to_onnx.to_onnx
+    monkeypatch.setattr(to_onnx, "to_onnx", export_while_another_command_records)
+    (digits.path / FP32_ONNX.file).unlink()
+    with pytest.raises(BadInput, match="Another command changed the calibration images"):
+        remade(digits, ["int8"], calibration=str(digit_files(tmp_path / "own")))

@@ -41,7 +41,7 @@ class Calibration:
         if self._named is None and follows_data and inputs.data and inputs.data.source != FAKE:
             self._named = inputs.data
         self._keeps_stored = self._named is None and all(map(bundle.is_intact, LISTS))
-        self._is_recorded = self._keeps_stored
+        self._list_hashes = bundle.hashes(*LISTS) if self._keeps_stored else {}
         self._estimator: AccuracyEstimator | None = None
 
     @property
@@ -66,13 +66,25 @@ class Calibration:
 
     def record(self) -> None:
         """List newly chosen images in the bundle. Files that were calibrated on others become stale."""
-        if self._is_recorded:
+        if self._list_hashes:
             return
         calibration, validation, from_test_set = self._chosen
-        splits.record(self._bundle, CALIBRATION, calibration, carved=from_test_set)
-        splits.record(self._bundle, PRECISION_VALIDATION, validation, carved=from_test_set)
-        self._is_recorded = True
+        for list_name, images in ((CALIBRATION, calibration), (PRECISION_VALIDATION, validation)):
+            splits.record(self._bundle, list_name, images, carved=from_test_set)
+            self._list_hashes |= self._bundle.hashes(list_name)
         events.note(_describe(calibration, validation, from_test_set=from_test_set))
+
+    def require_unchanged(self) -> None:
+        """Raise BadInput if another command has since recorded other images than this one uses."""
+        if self._bundle.hashes(*self._list_hashes) != self._list_hashes:
+            raise BadInput(
+                f"Another command changed the calibration images of {self._bundle.path} meanwhile. Run this "
+                "one again."
+            )
+
+    def require_usable(self) -> None:
+        """Raise BadInput now, and not after the long work, if there are no images to calibrate on."""
+        self.digests()
 
     def calibration_batches(self, batch_size: int, activity: str) -> Iterator[Floats]:
         feed = open_feed("pillow", self.calibration_set, self._bundle.preprocess, batch_size)

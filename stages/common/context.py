@@ -47,7 +47,7 @@ class Context:
                 "--calibration."
             )
             return [name for name in wanted if name not in calibrated]
-        self.calibration.digests()  # unusable images then fail before the long work
+        self.calibration.require_usable()
         return wanted
 
     def _open_artifacts(self, *, calibrates_on_data: bool, keeps_stored_options: bool) -> None:

@@ -46,6 +46,8 @@ class OnnxExporter:
 
     def has_current_record(self, variant: OnnxVariant) -> bool:
         """Whether the manifest says that the file is current. The file itself is not read."""
+        if _is_calibrated(variant):
+            self._calibration.require_unchanged()
         if not self._bundle.has_current_inputs(variant.file):
             return False
         if variant.source and not self.has_current_record(variant.source):
@@ -53,11 +55,9 @@ class OnnxExporter:
         stored = self._bundle.manifest.files[variant.file].made_from.settings
         if stored.get("model") != self._model_digest():
             return False
-        if not _is_converted(variant):
-            return True
-        if PRECISIONS[variant.precision].needs_calibration:
+        if _is_calibrated(variant):  # parsed, so that a field which a later release adds takes its default
             return SearchSettings.from_json(stored[variant.precision]) == self._options.search(variant)
-        return tuple(stored.get("keep_float", ())) == self._options.keep_float(variant)
+        return stored.get("keep_float", []) == self._keep_float(variant)
 
     def provenance(self, variant: OnnxVariant) -> Provenance:
         manifest = self._bundle.manifest
@@ -66,13 +66,17 @@ class OnnxExporter:
         tools = ["onnx"]
         if variant == FP32_ONNX and not manifest.architecture.is_onnx:
             tools += ["torch", "torchvision", "timm", "onnxscript"]
-        elif _is_converted(variant) and PRECISIONS[variant.precision].needs_calibration:
+        elif _is_calibrated(variant):
+            self._calibration.require_unchanged()
             inputs += LISTS
             settings[variant.precision] = self._options.search(variant).to_json()
             tools.append("onnxruntime")
-        elif _is_converted(variant) and self._options.keep_float(variant):
-            settings["keep_float"] = list(self._options.keep_float(variant))
+        elif self._keep_float(variant):
+            settings["keep_float"] = self._keep_float(variant)
         return Provenance(self._bundle.hashes(*inputs), settings, environment.versions(*tools))
+
+    def _keep_float(self, variant: OnnxVariant) -> list[str]:
+        return list(self._options.keep_float(variant)) if _is_converted(variant) else []
 
     def write(self, variant: OnnxVariant, path: Path) -> Details:
         """Write the file, whose source must exist, and check it. Returns the details for its record."""
@@ -166,3 +170,7 @@ class OnnxExporter:
 def _is_converted(variant: OnnxVariant) -> bool:
     """Whether a precision's converter makes it, as opposed to the export or a change of input type."""
     return variant.input_type == FLOAT32 and variant != FP32_ONNX
+
+
+def _is_calibrated(variant: OnnxVariant) -> bool:
+    return _is_converted(variant) and PRECISIONS[variant.precision].needs_calibration
