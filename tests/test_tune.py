@@ -3,11 +3,14 @@ from dataclasses import replace
 
 import psutil
 import pytest
+from PIL import Image
 
+from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.errors import CheckFailed, PipeError
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
+from pipeline.precisions.variants import OnnxVariant
 from pipeline.results import tuning
 from pipeline.runtime.session import EngineSession
 from pipeline.system import cgroups, environment
@@ -16,7 +19,7 @@ from stages import tune
 from stages.common import tunings
 from stages.common.context import Context
 from stages.common.inputs import Inputs
-from stages.common.options import BuildOptions, RunOptions, TuneOptions
+from stages.common.options import BuildOptions, DataOptions, RunOptions, TuneOptions
 from stages.tune.search import Search
 from stages.tune.space import Candidate, SearchSpace
 from tests.helpers import pipe
@@ -163,3 +166,25 @@ def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, membership, fi
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)), raising=False)
     assert environment.usable_cpus() == expected
     assert environment.default_threads() <= expected
+
+
+def test_a_tuning_lists_its_own_validation_images_and_leaves_int8_alone(digits, tmp_path):
+    def tune_on(folder):
+        inputs = Inputs(DataOptions(feeds=("pillow",)), BuildOptions(str(tmp_path / folder)))
+        named = replace(ORT, precisions=("fp16",))
+        return tune.current_or_new(Context(digits, inputs), named, TuneOptions(time_limit=0))
+
+    images = open_data("digits").split("train").images
+    for number, picture in enumerate(images[:40]):
+        folder = tmp_path / ("first" if number < 20 else "second")
+        folder.mkdir(exist_ok=True)
+        Image.fromarray(picture).save(folder / f"{number}.png")
+
+    first = tune_on("first")
+    checked_on = tuning.validation_digests(digits, first)
+    assert set() < checked_on < set(open_data(str(tmp_path / "first")).first_of().digests)
+    assert tune_on("first").created == first.created
+    second = tune_on("second")
+    assert second.created != first.created
+    assert tuning.validation_digests(digits, second).isdisjoint(checked_on)
+    assert Context(digits, may_build=False).artifacts.onnx(OnnxVariant("int8", "cpu")).reused

@@ -24,7 +24,7 @@ CALIBRATION = "roles/calibration.txt"
 INHERITED = "roles/inherited.txt"
 """The training images of the bundle that this one was fine-tuned from."""
 PRECISION_VALIDATION = "roles/precision-judging.txt"
-"""The validation images that choose between int8 recipes, and between tunings."""
+"""The validation images that choose between int8 recipes."""
 
 CALIBRATION_IMAGES = 256
 _INT8_VALIDATION_IMAGES = 512

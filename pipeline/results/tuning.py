@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypedDict
 
 from pipeline import events, files
+from pipeline.bundle import splits
 from pipeline.bundle.manifest import FORMAT, Provenance, now
 from pipeline.bundle.store import Bundle
+from pipeline.data.dataset import Dataset
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES
 from pipeline.precisions.registry import PRECISIONS
@@ -75,7 +77,10 @@ class Tuning:
         return cls(config=config, **files.known_fields(cls, fields))
 
 
-def store(bundle: Bundle, tuning: Tuning) -> None:
+def store(bundle: Bundle, tuning: Tuning, validation_set: Dataset | None = None) -> None:
+    """Store the tuning, and list the images on which its accuracy was checked, if it was."""
+    if validation_set:
+        splits.record(bundle, _validation_list_name(tuning.objective), validation_set)
     with bundle.writing(_file_name(tuning.objective), _provenance(bundle, tuning)) as (temporary, _):
         temporary.write_text(files.to_json({"format": FORMAT} | tuning.to_json()), encoding="utf-8")
 
@@ -91,6 +96,14 @@ def stored(bundle: Bundle) -> list[Tuning]:
         else:
             events.warn(f"{bundle.path / name} is missing or damaged. Run `pipe tune` to make it again.")
     return sorted(tunings, key=lambda tuning: tuning.created, reverse=True)
+
+
+def validation_digests(bundle: Bundle, tuning: Tuning) -> set[str]:
+    """Return the hashes of the images on which the tuning's accuracy was checked. fp32 needs none."""
+    if tuning.config.precision == "fp32":
+        return set()
+    own_list = splits.recorded(bundle, _validation_list_name(tuning.objective))
+    return own_list or splits.recorded(bundle, splits.PRECISION_VALIDATION)  # where format 1 lists them
 
 
 def is_current(bundle: Bundle, tuning: Tuning) -> bool:
@@ -116,5 +129,12 @@ def _provenance(bundle: Bundle, tuning: Tuning) -> Provenance:
 
 
 def _file_name(objective: str) -> str:
-    machine = json.dumps(environment.machine())
-    return f"tuning/{objective}-{hashlib.sha256(machine.encode()).hexdigest()[:8]}.json"
+    return f"tuning/{objective}-{_machine_id()}.json"
+
+
+def _validation_list_name(objective: str) -> str:
+    return f"roles/tuning-{objective}-{_machine_id()}.txt"
+
+
+def _machine_id() -> str:
+    return hashlib.sha256(json.dumps(environment.machine()).encode()).hexdigest()[:8]

@@ -17,16 +17,16 @@ _MAX_CHANGED_PER_ROW = 24
 
 
 def without_calibration(images: Dataset, calibrated_on: set[str]) -> Dataset:
-    """Return the images that int8 was neither calibrated nor validated on."""
+    """Return the images that were used for neither calibration nor validation."""
     remaining = images.without(calibrated_on)
     if not remaining:
         raise BadInput(
-            f"int8 was calibrated or validated on all of {images.describe()}, which leaves no test images. "
+            f"Calibration and validation used all of {images.describe()}, which leaves no test images. "
             "Name other images with --data or --calibration."
         )
     left_out = len(images) - len(remaining)
     if left_out:
-        events.note(f"Every row leaves out the {left_out:,} image(s) that calibrated or validated int8.")
+        events.note(f"Every row leaves out the {left_out:,} image(s) used for calibration or validation.")
     return remaining
 
 

@@ -16,7 +16,7 @@ from pipeline.precisions.registry import PRECISIONS
 from pipeline.results import recommendation, result_files, verdict
 from pipeline.results.fields import Environment
 from pipeline.results.records import Result, Row
-from pipeline.results.tuning import Tuning
+from pipeline.results.tuning import Tuning, validation_digests
 from pipeline.system import environment
 from pipeline.system.distributed.dist_info import from_torchrun
 from stages import tune
@@ -115,7 +115,7 @@ def measure_rows(
     with events.collecting_notes() as notes:
         targets_for(bundle, context.data.test_set_or_fake)  # mismatched classes fail before the long work
         pending_rows, reference = _prepare_rows(context, options, tuned, row_filter, is_eval=is_eval)
-        images = _choose_test_images(context, pending_rows)
+        images = _choose_test_images(context, pending_rows, tuned)
         targets = targets_for(bundle, images)
 
         workload = schedule.Workload(
@@ -179,19 +179,22 @@ def _prepare_rows(
     return rows, reference
 
 
-def _choose_test_images(context: Context, rows: list[PendingRow]) -> Dataset:
+def _choose_test_images(context: Context, rows: list[PendingRow], tuned: Sequence[Tuning]) -> Dataset:
     """Return the images for every row: the test set, without those that any row was fitted or chosen on."""
 
     def used_calibration_images(pending: PendingRow) -> bool:
         precision = pending.config.precision
-        # The tuner checks the accuracy of every precision but fp32 on int8's validation images.
+        # The tuner checks the accuracy of every precision but fp32 on validation images.
         was_checked_by_tuner = pending.row.tuned and precision != "fp32"
         return PRECISIONS[precision].needs_calibration or was_checked_by_tuner
 
     working = [pending for pending in rows if pending.is_ok]
     images = context.data.test_set_or_fake
     if any(map(used_calibration_images, working)):
-        images = evaluation_set.without_calibration(images, context.calibration.digests())
+        used = context.calibration.digests()
+        for tuning in tuned:
+            used |= validation_digests(context.bundle, tuning)
+        images = evaluation_set.without_calibration(images, used)
     images = images.sample(context.data_options.limit)
     if working and images.targets is None:
         evaluation_set.note_missing_labels(images)

@@ -45,6 +45,11 @@ class Calibration:
         self._estimator: AccuracyEstimator | None = None
 
     @property
+    def is_named(self) -> bool:
+        """Whether this command was given images in place of the bundle's."""
+        return self._named is not None
+
+    @property
     def is_possible(self) -> bool:
         if self._keeps_stored or self._named:
             return True

@@ -3,6 +3,7 @@
 from typing import Any
 
 from pipeline import events
+from pipeline.data.dataset import Dataset
 from pipeline.errors import Unavailable
 from pipeline.precisions.variants import FP32_ONNX
 from pipeline.runtime.session import EngineSession
@@ -17,6 +18,8 @@ class AccuracyCheck:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._estimates: dict[tuple[str, ...], Estimate | None] = {}
+        self.validation_set: Dataset | None = None
+        """Set once a trial has been run on it."""
 
     @property
     def has_estimates(self) -> bool:
@@ -55,7 +58,7 @@ class AccuracyCheck:
         except Unavailable:
             events.note("The validation images were not found. Using the int8 accuracy recorded at export.")
             return self._estimate_at_export(trial)
-        calibration.record()
+        self.validation_set = images
         estimator = calibration.estimator(self._context.artifacts.onnx(FP32_ONNX).path)
         logits = trial.worker.call(EngineSession.logits, images)
         return estimator(logits).to_json(self._context.options.keep_accuracy)

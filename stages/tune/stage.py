@@ -53,7 +53,9 @@ def current_or_new(context: Context, named: RunOptions, options: TuneOptions) ->
         with events.silenced():
             stored_tunings = tunings.current(context, tuner.objective)
         for stored in stored_tunings:
-            if _is_same_request(stored.request, tuner.request):
+            if _is_same_request(stored.request, tuner.request) and not _has_new_validation_set(
+                context, stored
+            ):
                 return stored
     return tuner.run()
 
@@ -94,7 +96,7 @@ class _Tuner:
             self._hill_climb(search)
             result = self._describe(self._require_winner(search), search)
         try:
-            tuning.store(self._context.bundle, result)
+            tuning.store(self._context.bundle, result, self._accuracy.validation_set)
         except OSError as error:
             events.warn(
                 f"The tuning cannot be stored in the bundle ({error.strerror}), so only this command uses it."
@@ -132,7 +134,9 @@ class _Tuner:
                 f"{best.candidate}, takes {best.latency_ms(90):.3g} ms at p90. Raise --max-latency."
             )
         if not search.has_time:
-            events.note("Tuning stopped at its time limit. A longer --time-limit may find a faster setting.")
+            events.note(
+                "Tuning stopped at its time limit. A longer --time-limit may find a faster configuration."
+            )
         return best
 
     @cached_property
@@ -278,3 +282,11 @@ def _is_same_request(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
         return request | {"among": installed}
 
     return without_missing_engines(stored) == without_missing_engines(wanted)
+
+
+def _has_new_validation_set(context: Context, stored: Tuning) -> bool:
+    """Whether this command names other validation images than those that the tuning was checked on."""
+    checked_on = tuning.validation_digests(context.bundle, stored)
+    if not checked_on or not context.calibration.is_named:
+        return False
+    return checked_on != set(context.calibration.validation_set.digests)
