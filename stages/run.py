@@ -56,7 +56,7 @@ def run(
     artifacts = context.artifacts.provided()
     # A missed budget fails the command only for a precision that was asked for by name.
     missed_budget = budget_error([made for made in artifacts if made.precision in options.precisions])
-    error = most_severe([outcome.error, missed_budget, tuning_error])
+    error = most_severe([outcome.error, missed_budget, tuning_error, *context.artifacts.failures()])
     return Run(artifacts, tuning, replace(outcome, error=error), page)
 
 

@@ -26,7 +26,7 @@ from stages.common.context import Context
 from stages.common.inputs import Inputs
 from stages.common.options import BuildOptions, DataOptions
 from stages.export import export
-from tests.helpers import colour_folders
+from tests.helpers import colour_folders, pipe
 
 
 def remade(bundle, precisions=(), **make):
@@ -223,3 +223,21 @@ def test_int8_is_not_recorded_against_images_that_another_command_chose(digits, 
     (digits.path / FP32_ONNX.file).unlink()
     with pytest.raises(BadInput, match="Another command changed the calibration images"):
         remade(digits, ["int8"], calibration=str(digit_files(tmp_path / "own")))
+
+
+def test_run_fails_when_a_file_that_a_row_needs_cannot_be_made(digits, tmp_path):
+    folder = digit_files(tmp_path / "calibration")
+    remade(digits, ["int8"], calibration=str(folder))
+    shutil.rmtree(folder)
+    (digits.path / "onnx/int8-cpu.onnx").unlink()
+    done = pipe("run", digits.path, "--precision", "int8", "--device", "cpu", cwd=tmp_path, status=3)
+    assert "calibration images are no longer all in" in done.stderr.splitlines()[-1]
+
+
+def test_run_makes_only_the_files_that_its_rows_need(digits, tmp_path):
+    shutil.rmtree(digits.path / "onnx")
+    shutil.rmtree(digits.path / "engines", ignore_errors=True)
+    quick = ("--time-limit", 0, "--rounds", 2, "--limit", 32, "--device", "cpu")
+    pipe("run", digits.path, "--engine", "torch,ort", *quick, cwd=tmp_path)
+    assert sorted(path.name for path in digits.path.glob("onnx/*")) == ["fp32.onnx", "int8-cpu.onnx"]
+    assert not (digits.path / "engines").exists()

@@ -74,6 +74,10 @@ class ArtifactStore:
         """Return the ONNX files and TensorRT engines that this store has made or reused so far."""
         return [outcome for outcome in self._outcomes.values() if isinstance(outcome, Artifact)]
 
+    def failures(self) -> list[PipeError]:
+        """Return the error of each file that was needed and could not be made."""
+        return [outcome for outcome in self._outcomes.values() if isinstance(outcome, PipeError)]
+
     def for_config(self, config: RunConfig) -> Artifact:
         """Return the file that this configuration runs. Raises Unavailable if it cannot run here."""
         _require_memory(config, self._bundle.preprocess)
