@@ -9,6 +9,7 @@ import pytest
 from onnx import numpy_helper
 from PIL import Image
 
+from pipeline import files
 from pipeline.bundle import splits
 from pipeline.bundle.store import Bundle
 from pipeline.convert import to_onnx
@@ -122,6 +123,15 @@ def test_a_store_that_may_not_build_says_what_is_missing(digits):
     with pytest.raises(Unavailable, match=r"int8-cpu\.onnx is missing .* `pipe export .* --precision int8"):
         Classifier.open(digits.path, precision="int8", device="cpu", build=False)
     assert not (digits.path / variant.file).exists()
+    (tuning,) = tunings.current(Context(digits))
+    (digits.path / tuning.file).unlink()
+    with pytest.raises(Unavailable, match="`pipe export "):
+        Classifier.open(digits.path, tuned=True, build=False)
+
+
+def test_opening_without_building_writes_nothing(digits, monkeypatch):
+    monkeypatch.setattr(files, "temporary_beside", lambda path: pytest.fail(f"It wrote {path}"))
+    assert Classifier.open(digits.path, precision="int8", device="cpu", build=False).precision == "int8"
 
 
 def digit_files(folder):
@@ -178,8 +188,8 @@ def test_a_fixed_batch_size_fails_the_check(digits, tmp_path):
 
 
 def test_int8_is_never_calibrated_on_nothing(digits, notes):
-    files = {name: record for name, record in digits.manifest.files.items() if name != splits.CALIBRATION}
-    digits.update(data=None, files=files)
+    records = {name: record for name, record in digits.manifest.files.items() if name != splits.CALIBRATION}
+    digits.update(data=None, files=records)
     assert [artifact.precision for artifact in export(Context(digits))] == ["fp32", "fp16"]
     assert "Left out int8" in notes[0]
     for calibration in (None, "fake"):

@@ -17,11 +17,14 @@ class Evidence(NamedTuple):
         return next((row for row in self.rows if row.engine == engine and row.verdict == "lost"), None)
 
 
-def best_evidence(results: Iterable[Result], config: RunConfig, digests: Collection[str]) -> Evidence | None:
+def best_evidence(
+    results: Iterable[Result], config: RunConfig, digests: Collection[str], feed: str | None = None
+) -> Evidence | None:
     """Return the newest result that is conclusive about a file on this engine, or else the newest at all.
 
     `results` come newest first, and `digests` identify the file. Conclusive results come first so that
-    a later quick run on a few images cannot hide a loss of accuracy.
+    a later quick run on a few images cannot hide a loss of accuracy. With a `feed`, only rows with that
+    feed on the configuration's device count.
     """
     newest = None
     for result in results:
@@ -30,6 +33,8 @@ def best_evidence(results: Iterable[Result], config: RunConfig, digests: Collect
             for row in result.ran
             if row.precision == config.precision and row.artifact and row.artifact["sha256"] in digests
         ]
+        if feed:
+            rows = [row for row in rows if row.feed == feed and row.device == str(config.device)]
         if any(row.engine == config.engine and row.verdict in ("kept", "lost") for row in rows):
             return Evidence(result, rows)
         if rows and newest is None:

@@ -85,7 +85,9 @@ class Classifier:
             "streams": streams,
         }
         with api_call():
-            context = Context(workspace.open_bundle(Path(bundle)), may_build=build)
+            # open_bundle tests whether it can write, and sets a read-only bundle up in the cache.
+            opened = workspace.open_bundle(Path(bundle)) if build else Bundle(workspace.locate(Path(bundle)))
+            context = Context(opened, may_build=build)
             values = options_of(RunOptions, TuneOptions).parse({**run_keywords, "objective": objective})
             if tuned:
                 reject_flags("only without tuned=True", **run_keywords)

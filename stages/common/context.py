@@ -23,7 +23,7 @@ class Context:
         self.inputs = inputs or Inputs()
         self.data_options = self.inputs.data_options
         self.data = BundleData(bundle, self.inputs)
-        self._may_build = may_build
+        self.may_build = may_build
         self._open_artifacts(calibrates_on_data=False, keeps_stored_options=True)
 
     def calibrating_on_data(self, *, keeps_stored_options: bool) -> "Context":
@@ -56,7 +56,7 @@ class Context:
         self.calibration = Calibration(bundle, self.inputs, self.data, follows_data=calibrates_on_data)
         reference = Reference(bundle, self.inputs, self.data, self.calibration)
         exporter = OnnxExporter(bundle, self.options, self.calibration, reference)
-        self.artifacts = ArtifactStore(bundle, self.options, exporter, may_build=self._may_build)
+        self.artifacts = ArtifactStore(bundle, self.options, exporter, may_build=self.may_build)
 
 
 def _require_trained_classifier(bundle: Bundle) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pipeline import events
-from pipeline.errors import PipeError
+from pipeline.errors import PipeError, Unavailable
 from pipeline.feeds.registry import FEEDS
 from pipeline.results import history, result_files, tuning
 from pipeline.results.tuning import THROUGHPUT, Tuning
@@ -40,8 +40,9 @@ def _is_current(context: Context, stored: Tuning) -> bool:
             context.artifacts.for_config(stored.config)
             if tuning.is_current(bundle, stored):  # that call may have replaced the tuned file
                 return True
-    except (PipeError, OSError):
-        pass
+    except (PipeError, OSError) as error:
+        if isinstance(error, Unavailable) and not context.may_build:
+            raise  # it names the command that makes the missing file
     events.note(f"The tuning for {stored.objective} is out of date. Run `pipe tune` to renew it.")
     return False
 
@@ -50,7 +51,7 @@ def _lost_accuracy(context: Context, stored: Tuning) -> bool:
     """The tuner checks accuracy on validation images. A later loss on the test set overrules that."""
     results = (saved.result for saved in result_files.all_in(context.bundle))
     digests = context.bundle.manifest.files[stored.file].digests
-    evidence = history.best_evidence(results, stored.config, digests)
+    evidence = history.best_evidence(results, stored.config, digests, stored.feed)
     lost_row = evidence.lost_row(stored.config.engine) if evidence else None
     if lost_row:
         events.warn(
