@@ -281,3 +281,10 @@ def test_help_lists_what_plugins_register(tmp_path):
     search_path = os.pathsep.join([str(ROOT), str(tmp_path)])
     done = pipe("bench", "--help", cwd=tmp_path, env={"PIPE_PLUGINS": "my_plugin", "PYTHONPATH": search_path})
     assert "trt, mine." in " ".join(done.stdout.split())
+
+
+def test_values_that_the_first_release_took_keep_their_meaning():
+    assert [kinds.INTEGER.from_text("epochs", text) for text in ("2.0", "1e3")] == [2, 1000]
+    assert json.dumps([kinds.REAL.from_python("lr", value) for value in (0, 0.0, "0")]) == "[0, 0.0, 0.0]"
+    assert kinds.ImageSize().from_python("size", ()) is None
+    assert kinds.PerChannel().from_python("mean", []) is None

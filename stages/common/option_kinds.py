@@ -8,6 +8,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -98,10 +99,12 @@ class Integer(Kind):
     metavar = "N"
 
     def from_text(self, name: str, text: str) -> int:
-        try:
+        with suppress(ValueError):
             return int(text)
-        except ValueError:
-            raise BadInput(f"{flag_of(name)} takes whole numbers, not '{text}'.") from None
+        with suppress(ValueError):
+            if float(text).is_integer():  # generated configs often hold 2.0 or 1e3
+                return int(float(text))
+        raise BadInput(f"{flag_of(name)} takes whole numbers, not '{text}'.")
 
     def from_python(self, name: str, value: Any) -> int:
         if isinstance(value, str):
@@ -124,6 +127,8 @@ class Real(Kind):
     def from_python(self, name: str, value: Any) -> float:
         if isinstance(value, str):
             return self.from_text(name, value)
+        if type(value) is int:  # a stored run is found again by a hash, in which 0 and 0.0 differ
+            return value
         return float(_require_number(name, value))
 
 
@@ -290,12 +295,14 @@ class ImageSize(Kind):
     annotation = "int | tuple[int, int] | str"
     metavar = "N|HxW"
 
-    def from_text(self, name: str, text: str) -> tuple[int, int]:
+    def from_text(self, name: str, text: str) -> tuple[int, int] | None:
         return self.from_python(name, text)
 
-    def from_python(self, name: str, value: Any) -> tuple[int, int]:
+    def from_python(self, name: str, value: Any) -> tuple[int, int] | None:
         is_text = isinstance(value, str)
         items = _split(value.lower().replace("x", ",")) if is_text else _ordered_items(name, value)
+        if not items:
+            return None
         try:
             sides = [INTEGER.from_python(name, item) for item in items]
         except BadInput:
@@ -311,13 +318,13 @@ class PerChannel(Kind):
     annotation = "float | Sequence[float] | str"
     metavar = "A,B,C"
 
-    def from_text(self, name: str, text: str) -> tuple[float, ...]:
+    def from_text(self, name: str, text: str) -> tuple[float, ...] | None:
         return self.from_python(name, text)
 
-    def from_python(self, name: str, value: Any) -> tuple[float, ...]:
+    def from_python(self, name: str, value: Any) -> tuple[float, ...] | None:
         items = _split(value.strip("[]() ")) if isinstance(value, str) else _ordered_items(name, value)
         numbers = tuple(REAL.from_python(name, item) for item in items)
-        return numbers * 3 if len(numbers) == 1 else numbers
+        return numbers * 3 if len(numbers) == 1 else numbers or None
 
 
 class PixelRange(Integer):
