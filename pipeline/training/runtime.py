@@ -19,6 +19,7 @@ _M_MMAP_MAX = -4
 @contextmanager
 def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
     """Set up the process for training. Failures of determinism and of torch.compile become PipeErrors."""
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
     previous_threads = torch.get_num_threads()
     previous_benchmark = torch.backends.cudnn.benchmark
     torch.set_num_threads(threads)
@@ -44,7 +45,7 @@ def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
         torch.set_num_threads(previous_threads)
         torch.backends.cudnn.benchmark = previous_benchmark
         if deterministic:
-            torch.use_deterministic_algorithms(False)
+            torch.use_deterministic_algorithms(was_deterministic)
 
 
 @contextmanager

@@ -86,6 +86,8 @@ def _measure_with_tunings(
                 "other flags that choose rows."
             )
         stored = tunings.current(context, tune_options.objective)
+        if not stored and ranks.dist.world_size > 1:
+            raise BadInput("There is no tuning yet. Run `pipe tune` first, without torchrun.")
         tuning = stored[0] if stored else tune.tune(context, options, tune_options)
         return measure_rows(
             command, context, options=None, timing=timing, tuned=[tuning], row_filter=row_filter, ranks=ranks

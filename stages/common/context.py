@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from pipeline import events
+from pipeline import events, formatting
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.precisions.registry import PRECISIONS, precisions_with_files
@@ -68,14 +68,15 @@ def _require_trained_classifier(bundle: Bundle) -> None:
     training = bundle.manifest.training
     if not training:
         return
+    resume = f"pipe train {formatting.command(bundle.path)} --resume"
     if not training["history"]:
         raise BadInput(
             f"{bundle.path} has no weights yet, because no epoch has finished. Continue the training with "
-            "`pipe train --resume`."
+            f"`{resume}`."
         )
     if not training["finished"]:
         epochs_done = training["history"][-1]["epoch"]
         events.warn(
             f"This model's training has run only {epochs_done} of its {training['settings']['epochs']} "
-            "epochs. `pipe train --resume` continues it."
+            f"epochs. `{resume}` continues it."
         )
