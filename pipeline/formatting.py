@@ -4,7 +4,7 @@ import shlex
 import subprocess
 import sys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _UNPRINTABLE = ("Cc", "Cs")  # control characters and lone surrogates
@@ -19,6 +19,12 @@ def command(*words: object) -> str:
     """Join and quote the words for this system's shell."""
     texts = [str(word) for word in words]
     return subprocess.list2cmdline(texts) if sys.platform == "win32" else shlex.join(texts)
+
+
+def series(words: Iterable[str], conjunction: str) -> str:
+    """Join words as in "a, b and c"."""
+    *others, last = words
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def cell(text: str) -> str:

@@ -144,5 +144,5 @@ def read_manifest(folder: Path) -> Manifest:
             return Manifest.from_json(document)
     except (BadInput, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = summarize(error).rstrip(".")
-        raise BadInput(f"{path} is damaged ({cause}). Restore it or remake the bundle.") from error
+        raise BadInput(f"{path} is damaged ({cause}). Restore it or make the bundle again.") from error
     raise BadInput(f"{folder} has format {document['format']}, from a newer pipe. Upgrade pipe.")

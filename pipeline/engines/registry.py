@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+from pipeline import formatting
 from pipeline.engines.base import Engine, RunConfig
 from pipeline.engines.openvino import OpenVinoEngine
 from pipeline.engines.ort import OrtEngine
@@ -78,10 +79,10 @@ def _unsupported_precision(config: RunConfig) -> str:
     kind = config.device.kind
     supported = precisions_on(config.engine, kind)
     if supported:
-        cause = f"{config.engine} runs only {' and '.join(supported)} on {kind}."
+        cause = f"{config.engine} runs only {formatting.series(supported, 'and')} on {kind}."
     else:
-        cause = f"{config.engine} runs only on {' and '.join(ENGINES[config.engine].precisions)}."
+        cause = f"{config.engine} runs only on {formatting.series(ENGINES[config.engine].precisions, 'and')}."
     alternatives = [name for name in ENGINES if config.precision in precisions_on(name, kind)]
     if not alternatives:
         return cause
-    return f"{cause} For {config.precision} on {kind}, use --engine {' or '.join(alternatives)}."
+    return f"{cause} For {config.precision} on {kind}, use --engine {formatting.series(alternatives, 'or')}."

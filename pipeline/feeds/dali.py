@@ -89,7 +89,7 @@ class DaliFeed(Feed):
         return pipeline
 
     def define(self, augment: AugmentParams, gpu: int | None) -> Any:
-        """Return the unbuilt pipeline. With no `gpu`, a graph for a GPU can be serialised, but not built."""
+        """Return the unbuilt pipeline. With no `gpu`, a graph for a GPU can be serialized, but not built."""
         from nvidia.dali import Pipeline, fn, types
 
         encoded = self.dataset.paths is not None

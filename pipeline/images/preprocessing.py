@@ -17,7 +17,7 @@ MAX_SIDE = 8192
 FLOAT32 = "float32"
 UINT8 = "uint8"
 INPUT_TYPES = (FLOAT32, UINT8)
-"""A model takes normalised NCHW floats, or RGB bytes in NHWC order that it normalises itself."""
+"""A model takes normalized NCHW floats, or RGB bytes in NHWC order that it normalizes itself."""
 
 Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]

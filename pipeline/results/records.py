@@ -67,7 +67,7 @@ class Row:
     hardware: str | None = None
     """The processor or GPU that ran the engine."""
     images: int | None = None
-    """How many were scored, each exactly once."""
+    """How many were evaluated, each exactly once."""
     top1: Fraction | None = None
     """Top-1 accuracy. A fraction."""
     top5: Fraction | None = None

@@ -88,7 +88,7 @@ def _compare_accuracy(result: Result, row: Row, reference: Row) -> None:
         ruined_classes=regressed,
     )
 
-    target = f"{100 * budget:g}% of the baseline's top-1"
+    target = f"{100 * budget:g}% of the reference's top-1"
     if overall == "lost":
         row.verdict_reason = f"It keeps less than {target}."
     elif regressed:

@@ -59,7 +59,7 @@ def evaluate(
     if ranks.dist.world_size > 1:
         if context.options.force:
             raise BadInput(
-                "With --force every rank would remake the same files. Run `pipe export --force` first, "
+                "With --force every rank would rebuild the same files. Run `pipe export --force` first, "
                 "without torchrun, and then leave out --force."
             )
         names_gpu_index = any(":" in device for device in options.devices)  # as in cuda:1

@@ -17,7 +17,9 @@ class Trials:
     """What to time. Each combination of a feed and a layout is a row."""
 
     feeds: tuple[str, ...] = shared(
-        FEED, choices=lambda: (*FEEDS, PRELOADED), shown_default="the one that `pipe train` would use"
+        FEED,
+        choices=lambda: (*FEEDS, PRELOADED),
+        shown_default="the one that `pipe train` would use, or preloaded with no --data",
     )
     layouts: tuple[str, ...] = option(
         ListOf(Word({"": NHWC})),

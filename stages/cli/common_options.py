@@ -29,7 +29,15 @@ BUNDLE_OPTIONS = OptionSet(BUNDLE_ARGUMENT, BUNDLE)
 CONFIG = Option(PATH, "A TOML file of flags. Flags on the command line override it.", Group.GENERAL, "config")
 SAVE = Option(PATH, "Also write the result to this JSON file.", Group.OUTPUT, "save")
 VERBOSE = Option(SWITCH, "Show every column of the results.", Group.OUTPUT, "verbose", default=False)
-CALIBRATION_DATA = options_of(DataOptions).only("data", "skip_bad")
+CALIBRATION_DATA = (
+    options_of(DataOptions)
+    .only("data", "skip_bad")
+    .varying(
+        "data",
+        help="Real images, to check the exported files on and to calibrate int8.",
+        shown_default="the bundle's data",
+    )
+)
 """The data options of a command that reads images only to check and calibrate files."""
 
 

@@ -16,7 +16,7 @@ from pipeline.images.preprocessing import CHANNEL_ORDERS, FLOAT32, INPUT_TYPES, 
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.precisions.conversion import SearchSettings
 from pipeline.precisions.registry import PRECISIONS
-from pipeline.results.tuning import OBJECTIVES
+from pipeline.results.tuning import OBJECTIVES, THROUGHPUT
 from pipeline.system.devices import Device
 from stages.common import option_kinds as kinds
 from stages.common.declarations import Group, Option, option, shared
@@ -135,7 +135,10 @@ class BuildOptions:
         shown_default="the training split",
     )
     force: bool = option(
-        SWITCH, "Rebuild ONNX files and engines even if they are up to date.", Group.EXPORT, default=False
+        SWITCH,
+        "Rebuild the ONNX files and engines that are used, even if they are up to date.",
+        Group.EXPORT,
+        default=False,
     )
     keep_accuracy: float | None = option(
         REAL,
@@ -271,7 +274,7 @@ class RowFilter:
     only_tuned: bool = option(
         SWITCH, "Run only the tuned configuration and the reference.", Group.ROWS, name="tuned", default=False
     )
-    objective: str | None = shared(OBJECTIVE, group=Group.ROWS)
+    objective: str | None = shared(OBJECTIVE, group=Group.ROWS, help="Which stored tuning gets a row.")
     strict: bool = option(
         SWITCH, "Recommend only a configuration whose accuracy is confirmed.", Group.ROWS, default=False
     )
@@ -311,7 +314,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class TuneOptions:
-    objective: str | None = shared(OBJECTIVE)
+    objective: str | None = shared(OBJECTIVE, shown_default=THROUGHPUT)
     max_latency_ms: float | None = option(
         REAL, "The highest p90 latency to allow for a batch.", Group.TUNING, name="max_latency", metavar="MS"
     )

@@ -21,7 +21,7 @@ from pipeline.measure.rounds import student
 from stages.explain.records import PreprocessingTrial
 from stages.explain.steps import batches, logits_of
 
-# The pixel range, mean and std of each common normalisation.
+# The pixel range, mean and std of each common normalization.
 _NORMALIZATIONS = {
     "ImageNet's mean and std": (1, IMAGENET.mean, IMAGENET.std),
     "pixels of -1..1": (1, (0.5,) * 3, (0.5,) * 3),

@@ -102,7 +102,7 @@ def _preprocessing_steps(preprocess: Preprocess, input_type: str) -> list[str]:
         padding = f", padding with the colour {_numbers(preprocess.pad_color)}" if preprocess.may_pad else ""
         steps.append(f"Crop the central {width} x {height} pixels{padding}.")
     if input_type == UINT8:
-        return [*steps, "Pass the RGB bytes as they are. The model normalises them."]
+        return [*steps, "Pass the RGB bytes as they are. The model normalizes them."]
     return [
         *steps,
         f"Put the channels first, in {preprocess.channel_order.upper()} order, and scale the values to the "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pipeline.engines.base import STANDALONE, TRITON
 from pipeline.engines.registry import ENGINES
 from pipeline.errors import BadInput, require_choice
+from pipeline.results.tuning import THROUGHPUT
 from stages.common.declarations import Group, option, options_of, section, shared
 from stages.common.option_kinds import SWITCH, WORD
 from stages.common.options import OBJECTIVE, Destination, RunOptions, require_objective
@@ -29,7 +30,9 @@ class PackOptions:
     target: str = option(WORD, "The kind of pack.", Group.PACK, default=STANDALONE, choices=TARGETS)
     running: RunOptions = section(RunOptions)
     """What production will run. What is left out follows the newest result's recommendation."""
-    objective: str | None = shared(OBJECTIVE, group=Group.PACK)
+    objective: str | None = shared(
+        OBJECTIVE, group=Group.PACK, help="Which of the recommended rows to pack.", shown_default=THROUGHPUT
+    )
     with_plan: bool = option(
         SWITCH, "For Triton, include a TensorRT engine built on this GPU.", Group.PACK, default=False
     )

@@ -125,7 +125,7 @@ def changed_images(result: Result, row: Row) -> list[dict[str, Any]]:
 
 
 def _pictures_from_files(changed: list[ChangedImage]) -> dict[str, Image.Image]:
-    """Return the pictures by their hashes. A file that has changed since it was scored is left out."""
+    """Return the pictures by their hashes. A file that has changed since it was evaluated is left out."""
     pictures = {}
     for image in changed:
         with suppress(OSError, PipeError):

@@ -35,7 +35,12 @@ SETTINGS = {
         Group.TRAINING,
         shown_default=f"{TrainSettings.epochs}, or {settings.FINE_TUNING_EPOCHS} to fine-tune",
     ),
-    "patience": Option(INTEGER, "Stop after N epochs with no improvement. 0 never stops.", Group.TRAINING),
+    "patience": Option(
+        INTEGER,
+        "Stop after N epochs with no improvement. 0 never stops.",
+        Group.TRAINING,
+        shown_default="0, or 5 to fine-tune without --epochs",
+    ),
     "batch_size": common.BATCH_SIZE.variant(
         kind=INTEGER,
         help="Images in a batch, in total over all ranks.",
@@ -49,7 +54,7 @@ SETTINGS = {
         REAL,
         "Label smoothing in the cross-entropy loss.",
         Group.TRAINING,
-        shown_default=f"{TrainSettings.label_smoothing}, or none to fine-tune",
+        shown_default=f"{TrainSettings.label_smoothing}, or 0 to fine-tune",
     ),
     "balance": Option(
         SWITCH_WITH_NEGATIVE,
@@ -62,8 +67,14 @@ SETTINGS = {
         SWITCH_WITH_NEGATIVE, "Freeze batch-norm statistics.", Group.TRAINING, shown_default="on to fine-tune"
     ),
     "seed": Option(INTEGER, "Seeds the weights, the shuffling and the augmentation.", Group.TRAINING),
-    "optimizer": Option(WORD, "The optimizer.", Group.OPTIMIZER, choices=settings.OPTIMIZERS),
-    "lr": Option(REAL, "The peak learning rate.", Group.OPTIMIZER),
+    "optimizer": Option(
+        WORD,
+        "The optimizer.",
+        Group.OPTIMIZER,
+        choices=settings.OPTIMIZERS,
+        shown_default="chosen for the model",
+    ),
+    "lr": Option(REAL, "The peak learning rate.", Group.OPTIMIZER, shown_default="chosen for the model"),
     "momentum": Option(
         REAL, "SGD's momentum, or Adam's beta1.", Group.OPTIMIZER, shown_default=TrainSettings.momentum
     ),
@@ -84,6 +95,7 @@ SETTINGS = {
         "The learning-rate schedule.",
         Group.OPTIMIZER,
         choices=settings.SCHEDULES,
+        shown_default=TrainSettings.schedule,
     ),
     "warmup_epochs": Option(REAL, "Epochs for the learning rate to reach its peak.", Group.OPTIMIZER),
     "step_every": Option(INTEGER, "Lower the learning rate every N epochs.", Group.OPTIMIZER),

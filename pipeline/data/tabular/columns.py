@@ -27,7 +27,7 @@ class ListSample(NamedTuple):
     title_rows: int
     """How many rows come before the images, the heading included."""
     heading: list[str]
-    """The normalised column headings. Empty if there are none."""
+    """The normalized column headings. Empty if there are none."""
     rows: _Rows
     """The first rows after the titles."""
     file_column: int

@@ -13,9 +13,9 @@ from pipeline.errors import BadInput
 from pipeline.images.reading import is_image_name, walk_images
 
 _Folder = tuple[str, ...]
-"""The normalised parts of a folder's path, relative to the root."""
+"""The normalized parts of a folder's path, relative to the root."""
 _NameIndex = dict[str, list[str]]
-"""Image paths by normalised file name, both with and without the suffix, since contests list bare ids."""
+"""Image paths by normalized file name, both with and without the suffix, since contests list bare ids."""
 
 _ROOT: _Folder = ()
 _SPLIT_FOLDER = re.compile(

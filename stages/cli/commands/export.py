@@ -19,7 +19,9 @@ OPTIONS = (
 
 
 def command(terminal: Terminal, values: OptionValues) -> None:
-    """Write ONNX files, and check each against the reference and int8 against the accuracy budget.
+    """Write ONNX files, and check their accuracy.
+
+    Each is compared with the original model, and int8 must keep the accuracy budget.
 
     Example: pipe export --precision fp16,int8 --calibration photos/train
     """

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import partial
 
 from pipeline import formatting
+from pipeline.precisions.registry import precisions_with_files
 from stages import pack
 from stages.cli import tables
 from stages.cli.common_options import BUNDLE_OPTIONS, CALIBRATION_DATA, open_context
@@ -24,6 +25,7 @@ OPTIONS = (
     | PACK_OPTIONS.with_single_values()
     .varying("engine", choices=partial(_choices_by_target, engines_for))
     .varying("device", help="What production runs on.", choices=partial(_choices_by_target, devices_for))
+    .varying("precision", choices=precisions_with_files, help="The numeric format. openvino also takes bf16.")
     .varying("out", help="Where to write the pack.")
     | options_of(BuildOptions)
 )

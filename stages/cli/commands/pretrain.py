@@ -1,13 +1,20 @@
 """`pipe pretrain`."""
 
 from pipeline.bundle.architecture import AUTOENCODER
+from pipeline.training.settings import TrainSettings
 from stages.cli.commands import train
 from stages.cli.terminal import Terminal
 from stages.common.declarations import OptionValues
 from stages.train.options import PATCHVAE_OPTIONS
 
 _FOR_CLASSIFIERS = ("label_smoothing", "balance", "pretrained", "freeze", "freeze_bn")
-OPTIONS = train.OPTIONS.without("arch", "model_arg").hiding(*_FOR_CLASSIFIERS) | PATCHVAE_OPTIONS
+OPTIONS = (
+    train.OPTIONS.without("arch", "model_arg")
+    .hiding(*_FOR_CLASSIFIERS)
+    .varying("epochs", shown_default=TrainSettings.epochs)
+    .varying("patience", shown_default=TrainSettings.patience)
+    | PATCHVAE_OPTIONS
+)
 
 
 def command(terminal: Terminal, values: OptionValues) -> None:

@@ -21,7 +21,7 @@ OPTIONS = OptionSet(
     RESULTS,
     BUNDLE,
     FORMAT,
-    SAVE.variant(help="The file to write. Without it, HTML goes into the bundle and a table is printed."),
+    SAVE.variant(help="The file to write. Without it, html goes into the bundle, and md or csv is printed."),
 )
 
 

@@ -84,7 +84,7 @@ def resize_and_crop(image: Image.Image, preprocess: dict[str, Any]) -> Image.Ima
 
 
 def prepare(image: Image.Image, preprocess: dict[str, Any], input_type: str = "float32") -> NDArray[Any]:
-    """Return the model's input for one image: normalised float32 CHW, or uint8 HWC."""
+    """Return the model's input for one image: normalized float32 CHW, or uint8 HWC."""
     pixels = np.asarray(resize_and_crop(image, preprocess))
     if input_type == "uint8":
         return pixels
