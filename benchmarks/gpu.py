@@ -20,7 +20,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import psutil
-from gpu_races import RACES, Races
+from gpu_races import RACES, GpuRaces
 
 from pipeline import files
 from pipeline.bundle.manifest import now
@@ -68,11 +68,11 @@ def run_tests(work: Path) -> dict[str, Any]:
 def run_race(name: str, arguments: tuple[Any, ...], seconds: float) -> dict[str, Any]:
     if seconds <= 0:
         return {"status": "failed", "reason": "No time was left for it."}
-    with Worker(partial(Races, *arguments)) as races:
+    with Worker(partial(GpuRaces, *arguments)) as races:
         timer = threading.Timer(seconds, races.close)
         timer.start()
         try:
-            ratios = races.call(Races.run, name)
+            ratios = races.call(GpuRaces.run, name)
         except Unavailable as error:
             return {"status": "skipped", "reason": str(error)}
         except PipeError as error:
@@ -91,12 +91,14 @@ def main() -> int:
     parser.add_argument(
         "--rehearse", action="store_true", help="run it all on the CPU, in small, to check it"
     )
-    arguments, deadline = parser.parse_args(), time.monotonic() + _SECONDS
+    arguments = parser.parse_args()
+    deadline = time.monotonic() + _SECONDS
     if not (nvidia_gpus() or arguments.rehearse):
         print("There is no NVIDIA GPU here. `nvidia-smi` checks the driver.", file=sys.stderr)
         return Unavailable.exit_status
 
-    device, parts = CPU if arguments.rehearse else CUDA, dict[str, Any]()
+    device = CPU if arguments.rehearse else CUDA
+    parts = dict[str, Any]()
     results = {"created": now(), "environment": environment.describe(), "device": str(device), "parts": parts}
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.only:
@@ -108,7 +110,7 @@ def main() -> int:
             )
             parts[name] = summary
             files.write_json(arguments.save, results)  # after each, so that a hard limit loses only one
-            lines = (each["line"] for each in summary.get("ratios", ()))
+            lines = (ratio["line"] for ratio in summary.get("ratios", ()))
             print(f"{name}: {summary['status']}. {summary.get('reason', '')}", *lines, sep="\n", flush=True)
     print(f"Saved as {arguments.save}")
     return int(any(part["status"] in ("failed", "missed") for part in parts.values()))

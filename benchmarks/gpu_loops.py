@@ -59,7 +59,8 @@ class BareTorch(_Bare):
         import torchvision
 
         torch.backends.cudnn.benchmark = True
-        device, dtype = config.device.kind, torch.float16 if config.precision == "fp16" else torch.float32
+        device = config.device.kind
+        dtype = torch.float16 if config.precision == "fp16" else torch.float32
         model = torchvision.models.resnet50().eval()
         model.load_state_dict(safetensors.torch.load_file(artifact))
         model = model.to(device, dtype, memory_format=torch.channels_last)
@@ -79,7 +80,8 @@ class BareOrt(_Bare):
     def __init__(self, bundle: Path, photos: Path, config: RunConfig, artifact: Path) -> None:
         import onnxruntime as ort
 
-        device, options = config.device.kind, ort.SessionOptions()
+        device = config.device.kind
+        options = ort.SessionOptions()
         options.add_free_dimension_override_by_name("batch", config.batch_size)
         on_cuda = [("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]
         if device == "cuda":
@@ -98,15 +100,14 @@ class BareOrt(_Bare):
         binding.bind_ortvalue_output("logits", self._logits)
         queued = ort.RunOptions()
         queued.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        self._run, self._wait = (
-            lambda: session.run_with_iobinding(binding, queued),
-            binding.synchronize_outputs,
-        )
+        self._run = lambda: session.run_with_iobinding(binding, queued)
+        self._wait = binding.synchronize_outputs
 
 
 class Trtexec:
     def __init__(self, bundle: Path, photos: Path, config: RunConfig, artifact: Path, program: str) -> None:
-        images, raw = _batch(bundle, photos, config.batch_size), bundle / "images.raw"
+        images = _batch(bundle, photos, config.batch_size)
+        raw = bundle / "images.raw"
         images.tofile(raw)
         self._command = [
             *(program, f"--loadEngine={artifact}", f"--shapes=images:{'x'.join(map(str, images.shape))}"),
@@ -116,9 +117,9 @@ class Trtexec:
 
     def turn(self) -> float:
         finished = subprocess.run(self._command, capture_output=True, text=True, check=False)
-        if not (found := re.search(r"GPU Compute Time: .*median = ([\d.e+-]+) ms", finished.stdout)):
+        if not (match := re.search(r"GPU Compute Time: .*median = ([\d.e+-]+) ms", finished.stdout)):
             raise PipeError(f"{self._command[0]} did not run the plan: {finished.stderr.strip()[-300:]}")
-        return float(found[1])
+        return float(match[1])
 
 
 class _Rate:
@@ -127,7 +128,8 @@ class _Rate:
 
     def turn(self) -> float:
         next(self._steps)  # which was prepared while the others had their turns
-        started, images = time.perf_counter(), 0
+        started = time.perf_counter()
+        images = 0
         while (seconds := time.perf_counter() - started) < _RATE_SECONDS:
             images += next(self._steps)
         return images / seconds
@@ -137,8 +139,10 @@ class Fed(_Rate):
     """DALI into an engine, or either alone."""
 
     def __init__(self, bundle: Path, photos: Path, config: RunConfig, artifact: Path, way: str) -> None:
-        self._streams, self._way = Streams(config, Bundle(bundle), artifact), way
-        self._size, images = config.batch_size, open_data(str(photos)).first_of()
+        self._streams = Streams(config, Bundle(bundle), artifact)
+        self._way = way
+        self._size = config.batch_size
+        images = open_data(str(photos)).first_of()
         batches = self._streams.feed("dali", images).batches(np.arange(self._size * 50_000) % len(images))
         if way == "engine":
             self._streams.put(next(batches).checked_images())
@@ -208,8 +212,8 @@ class PipeTraining(_Rate):
         model = registry.build(architecture)
         tensor_device = torch_device(device)
         preprocess = replace(usual, size=(side, side))
-        found = open_data(str(photos)).first_of()
-        images = found.take(np.arange(max(len(found), 200 * batch_size)) % len(found))  # a long epoch
+        dataset = open_data(str(photos)).first_of()
+        images = dataset.take(np.arange(max(len(dataset), 200 * batch_size)) % len(dataset))  # a long epoch
         assert images.targets is not None
         precision = defaults.precision(model, batch_size * side * side, tensor_device)
         settings = TrainSettings(

@@ -27,9 +27,11 @@ _ROUNDS = 7
 _PHOTO = (500, 375)
 
 
-class Races:
+class GpuRaces:
     def __init__(self, work: Path, data: Path | None, device: Device) -> None:
-        self._device, self._board, is_small = device, Scoreboard(), device == CPU
+        self._device = device
+        self._board = Scoreboard()
+        is_small = device == CPU
         self._batch, self._precision = (4, "fp32") if is_small else (32, "fp16")
         self._side = 64 if is_small else 224
         self._photos = data or _digits_as_photos(work / "photos", 32 if is_small else None)

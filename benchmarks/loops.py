@@ -49,7 +49,8 @@ class _Loop:
 
 class Peer(_Loop):
     def __init__(self, name: str, model: str, work: Path, folder: Path) -> None:
-        run, images = peers.runner(name, model, work, 1), next(peers.loader(model, folder, 1))
+        run = peers.runner(name, model, work, 1)
+        images = next(peers.loader(model, folder, 1))
         self._run = lambda: run(images)
 
 
@@ -77,7 +78,8 @@ class Product(_Loop):
 
         left = np.ones((self.SIDE, self.SIDE), np.float32)
         source, result = (helper.make_tensor_value_info(name, TensorProto.FLOAT, left.shape) for name in "ac")
-        node, right = helper.make_node("MatMul", ["a", "b"], ["c"]), numpy_helper.from_array(left, "b")
+        node = helper.make_node("MatMul", ["a", "b"], ["c"])
+        right = numpy_helper.from_array(left, "b")
         graph = helper.make_graph([node], "product", [source], [result], [right])
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
         session = peers.session(model.SerializeToString())
@@ -92,13 +94,14 @@ class Chores:
 
     def logits(self, paths: list[Path], model: str, folder: Path) -> list[peers.Array]:
         models = [peers.compiled(path, "LATENCY", INFERENCE_PRECISION_HINT="f32") for path in paths]
-        rows = [[each(image)[0][0] for each in models] for image in peers.loader(model, folder, 1)]
+        rows = [[model_run(image)[0][0] for model_run in models] for image in peers.loader(model, folder, 1)]
         return list(np.array(rows).swapaxes(0, 1))
 
 
 if __name__ == "__main__":  # a feed alone, without end
     feed_name, bundle_path, data = sys.argv[1:]
-    dataset, preprocess = open_data(data).first_of(), Bundle(Path(bundle_path)).preprocess
+    dataset = open_data(data).first_of()
+    preprocess = Bundle(Path(bundle_path)).preprocess
     feed = open_feed(feed_name, dataset, preprocess, peers.BATCH, workers=peers.WORKERS)
     for batch in feed.batches(np.tile(np.arange(len(dataset)), 1000)):
         sys.stdout.write("\n" * len(batch.indices))

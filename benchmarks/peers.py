@@ -17,8 +17,12 @@ from numpy.typing import NDArray
 from pipeline.images.reading import find_images
 from pipeline.system import environment  # first, as it switches the peers' telemetry off
 
-BATCH, WORKERS, CALIBRATION_IMAGES = 32, 2, 300
-FP32, NNCF, ORT_INT8 = "peer-fp32.onnx", "peer-nncf.xml", "peer-ort-int8.onnx"
+BATCH = 32
+WORKERS = 2
+CALIBRATION_IMAGES = 300
+FP32 = "peer-fp32.onnx"
+NNCF = "peer-nncf.xml"
+ORT_INT8 = "peer-ort-int8.onnx"
 THREADS = environment.default_threads()
 
 Array = NDArray[Any]
@@ -29,7 +33,8 @@ class _Files:
         import timm
 
         config = timm.data.resolve_data_config(timm.get_pretrained_cfg(model).to_dict())
-        self._transform, self._paths = timm.data.create_transform(**config), paths
+        self._transform = timm.data.create_transform(**config)
+        self._paths = paths
 
     def __len__(self) -> int:
         return len(self._paths)

@@ -85,21 +85,24 @@ def emit(event: Event) -> None:
         listener(event)
 
 
-class _Heartbeat:
+class _HeartbeatState:
     listener: Callable[[], None] | None = None
     last_sent = 0.0
 
 
 def on_heartbeat(listener: Callable[[], None]) -> None:
     """Set the listener for the whole process, because heartbeats come from any thread."""
-    _Heartbeat.listener = listener
+    _HeartbeatState.listener = listener
 
 
 def heartbeat() -> None:
     """Signal that long work is still going, so that its Worker does not time out. This is very cheap."""
-    if _Heartbeat.listener and time.monotonic() - _Heartbeat.last_sent > _SECONDS_BETWEEN_HEARTBEATS:
-        _Heartbeat.last_sent = time.monotonic()
-        _Heartbeat.listener()
+    if (
+        _HeartbeatState.listener
+        and time.monotonic() - _HeartbeatState.last_sent > _SECONDS_BETWEEN_HEARTBEATS
+    ):
+        _HeartbeatState.last_sent = time.monotonic()
+        _HeartbeatState.listener()
 
 
 def note(text: str) -> None:

@@ -15,7 +15,7 @@ def export(
 ) -> list[Artifact]:
     """Return a file for each precision, target and input type. With no `precisions`, all that can be made.
 
-    An int8 file that misses the accuracy budget is kept, so that it can be measured: see `budget_error`.
+    An int8 file that misses the accuracy budget is kept, so that it can be measured: see `check_budgets`.
     """
     _require_exportable(precisions)
     # Unlike `bench`, an export is decided by its flags alone, and not by those of the previous export.

@@ -13,7 +13,7 @@ from pipeline.errors import BadInput, PipeError, attempt, most_severe
 from pipeline.results.result_files import Stored
 from pipeline.results.tuning import Tuning
 from stages import bench, load, report, train, tune
-from stages.common.artifacts import Artifact, budget_error
+from stages.common.artifacts import Artifact, check_budgets
 from stages.common.context import Context
 from stages.common.declarations import OptionValues, options_of
 from stages.common.options import DataOptions, RowFilter, RunOptions, Timing, TuneOptions
@@ -55,7 +55,7 @@ def run(
 
     artifacts = context.artifacts.provided()
     # A missed budget fails the command only for a precision that was asked for by name.
-    missed_budget = budget_error([made for made in artifacts if made.precision in options.precisions])
+    missed_budget = check_budgets([made for made in artifacts if made.precision in options.precisions])
     error = most_severe([outcome.error, missed_budget, tuning_error, *context.artifacts.failures()])
     return Run(artifacts, tuning, replace(outcome, error=error), page)
 
@@ -100,7 +100,7 @@ def training_for(training: TrainOptions, data: DataOptions, running: RunOptions)
     if data.split and data.data is None and not training.resume:
         open_data(DIGITS).split(data.split)  # an unknown split fails now, not after the training
     batch_size = _single([size for size in running.batch_sizes if size > 1])
-    chosen = training.chosen | {"batch_size": batch_size} if batch_size else training.chosen
+    chosen = training.given_settings | {"batch_size": batch_size} if batch_size else training.given_settings
     devices = [name for kind in ("cuda", "cpu") for name in running.devices if name.startswith(kind)]
     return replace(
         training,
@@ -109,7 +109,7 @@ def training_for(training: TrainOptions, data: DataOptions, running: RunOptions)
         feed=_single(data.feeds),
         workers=data.workers,
         skip_bad=data.skip_bad,
-        chosen=chosen,
+        given_settings=chosen,
         device=devices[0] if devices else None,
         threads=_single(running.threads),
         keeps_finished=True,

@@ -82,7 +82,7 @@ def colours(tmp_path, monkeypatch):
     """Options for a run of a second on three plain colours, in this test's own folder."""
     monkeypatch.chdir(tmp_path)
     data = colour_folders(tmp_path / "colours", 30)
-    return TrainOptions(str(data), "cifar_resnet8", chosen={"epochs": 4}, device="cpu")
+    return TrainOptions(str(data), "cifar_resnet8", given_settings={"epochs": 4}, device="cpu")
 
 
 @pytest.fixture

@@ -99,7 +99,7 @@ def interrupt(*arguments, cwd, after, sent, status):
 
 
 def choosing(options, **chosen):
-    return replace(options, chosen=options.chosen | chosen)
+    return replace(options, given_settings=options.given_settings | chosen)
 
 
 def outcome(path):

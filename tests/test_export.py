@@ -13,7 +13,7 @@ from pipeline import files
 from pipeline.bundle import splits
 from pipeline.bundle.store import Bundle
 from pipeline.convert import to_onnx
-from pipeline.convert.byte_input import take_bytes
+from pipeline.convert.byte_input import add_uint8_input
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights
@@ -57,7 +57,7 @@ def test_each_file_stands_alone_and_takes_any_batch(digits, form, tmp_path):
 def test_a_uint8_file_takes_the_pictures_themselves(digits, order):
     preprocess = replace(digits.preprocess, mean=(0.1, 0.3, 0.6), std=(0.2, 0.4, 0.3), channel_order=order)
     model = onnx.load(digits.path / FP32_ONNX.file)
-    take_bytes(model, preprocess)
+    add_uint8_input(model, preprocess)
     pictures = np.random.default_rng(0).integers(0, 256, (5, 8, 8, 3), np.uint8)
     (expected,) = open_session(digits.path / FP32_ONNX.file).run(
         None, {"images": preprocess.normalize(pictures)}

@@ -88,7 +88,7 @@ def test_a_bare_state_dict_implies_its_architecture(colours, tmp_path, arch, arg
     ("changes", "message"),
     [
         ({"pretrained": "digits", "arch": "resnet18"}, "is a cifar_resnet8, not a resnet18"),
-        ({"pretrained": "digits", "chosen": {"freeze": 5}}, "has 4 blocks"),
+        ({"pretrained": "digits", "given_settings": {"freeze": 5}}, "has 4 blocks"),
         ({"pretrained": "digits", "model_args": {"shortcut": "projection"}}, "no longer fit"),
         (
             {"pretrained": "digits", "destination": Destination(Path("artifacts/digits"), True)},

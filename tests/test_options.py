@@ -76,7 +76,7 @@ SAMPLES = {
     kinds.Integer: [4, "4", 0, -1, 2.5, "x"],
     kinds.Real: [0.5, 2, "1e-3", -1, "x"],
     kinds.Fraction: [0.01, "0.5%", -1, "x"],
-    kinds.LayerNames: ["Conv1", ["conv1", "fc"], "conv1, fc", []],
+    kinds.LayerList: ["Conv1", ["conv1", "fc"], "conv1, fc", []],
     kinds.Milestones: [3, [5, 2], "5,2", 0, "x"],
     kinds.BlockCount: [2, "2", "ALL", "some"],
     kinds.ImageSize: [32, [24, 32], "24X32", "1x2x3", "x"],
@@ -186,7 +186,7 @@ def test_aliases_and_case_reach_the_options():
         "mean": 0.5,
     }
     options = accepted.TRAIN.parse(keywords).build(TrainOptions)
-    assert options.chosen == {"augment": ("mirror",), "optimizer": "adamw", "schedule": "one-cycle"}
+    assert options.given_settings == {"augment": ("mirror",), "optimizer": "adamw", "schedule": "one-cycle"}
     assert options.preprocess == PreprocessChanges(size=(24, 32), mean=(0.5, 0.5, 0.5))
     assert accepted.TRAIN.parse({"schedule": "onecycle"}).get("schedule") == "one-cycle"
 

@@ -97,12 +97,14 @@ def pretraining(tmp_path, monkeypatch):
     for path in colour_folders(tmp_path / "colours", 20).glob("*/*.png"):
         (tmp_path / "loose" / f"{path.parent.name}-{path.name}").write_bytes(path.read_bytes())
     return TrainOptions(
-        "loose", AUTOENCODER, model_args=SMALL, chosen={"epochs": 20, "lr": 0.01}, device="cpu"
+        "loose", AUTOENCODER, model_args=SMALL, given_settings={"epochs": 20, "lr": 0.01}, device="cpu"
     )
 
 
 def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_path):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | pretraining.chosen).items()]
+    flags = [
+        f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | pretraining.given_settings).items()
+    ]
     document = pipe("pretrain", "--data", "loose", *flags, "--json", cwd=tmp_path).json
     first, *_, last = document["history"]
     assert (last["val_loss"] < first["val_loss"] / 2, last["val_top1"], document["labels"]) == (
@@ -119,7 +121,9 @@ def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_pa
     assert workspace.newest_bundle() is None
 
     bundle = train(
-        TrainOptions("colours", "patchvae", str(parent.path), chosen={"epochs": 3, "freeze": 3}, device="cpu")
+        TrainOptions(
+            "colours", "patchvae", str(parent.path), given_settings={"epochs": 3, "freeze": 3}, device="cpu"
+        )
     )
     assert bundle.manifest.training["history"][-1]["val_top1"] == 1
     trunks = (weights.restore(source).features.state_dict() for source in (parent, bundle))

@@ -129,7 +129,9 @@ def test_a_bundle_with_no_finished_epoch_says_so(colours):
 def test_a_run_can_be_lengthened_and_its_data_moved(colours, tmp_path):
     first = train(choosing(colours, epochs=1))
     moved = shutil.move(colours.data, tmp_path / "moved")
-    longer = train(TrainOptions(str(moved), chosen={"epochs": 2}, resume=True, resume_from=first.path))
+    longer = train(
+        TrainOptions(str(moved), given_settings={"epochs": 2}, resume=True, resume_from=first.path)
+    )
     assert [epoch["epoch"] for epoch in longer.manifest.training["history"]] == [1, 2]
     assert longer.manifest.data == str(moved)
     photo(16, 16).save(moved / "red/new.png")
@@ -140,10 +142,10 @@ def test_a_run_can_be_lengthened_and_its_data_moved(colours, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"chosen": {"batch_size": 16}}, "--batch-size cannot change .* has 78"),
-        ({"chosen": {"augment": ()}}, "--augment cannot change .* has pad-crop"),
-        ({"chosen": {"seed": 5}}, "--seed cannot change .* has 0"),
-        ({"chosen": {"balance": True}}, "--balance cannot change .* has off"),
+        ({"given_settings": {"batch_size": 16}}, "--batch-size cannot change .* has 78"),
+        ({"given_settings": {"augment": ()}}, "--augment cannot change .* has pad-crop"),
+        ({"given_settings": {"seed": 5}}, "--seed cannot change .* has 0"),
+        ({"given_settings": {"balance": True}}, "--balance cannot change .* has off"),
         ({"arch": "resnet18"}, "--arch cannot change"),
         ({"preprocess": PreprocessChanges(size=(16, 16))}, "--size cannot change"),
     ],
@@ -169,14 +171,16 @@ def test_a_checkpoint_of_the_imagenet_example_goes_on(colours, tmp_path, has_sch
 
     options = replace(RESUME, data=colours.data, device="cpu", resume_from=tmp_path / "checkpoint.pth.tar")
     with pytest.raises(BadInput, match="31 epochs already"):
-        train(replace(options, chosen={"epochs": 31}))
-    bundle = train(replace(options, chosen={"epochs": 32}, preprocess=PreprocessChanges(size=(32, 32))))
+        train(replace(options, given_settings={"epochs": 31}))
+    bundle = train(
+        replace(options, given_settings={"epochs": 32}, preprocess=PreprocessChanges(size=(32, 32)))
+    )
     (epoch,) = bundle.manifest.training["history"]
     assert (epoch["epoch"], epoch["lr"], bundle.is_intact(WEIGHTS)) == (32, pytest.approx(0.005), True)
     # The whole epoch is one step, in which the head's bias has a gradient that sums to nothing.
     after = torch.load(bundle.path / LAST)["optimizer"]["fc.bias"]["momentum_buffer"]
     before = sgd.state[model.module.fc.bias]["momentum_buffer"][:3]
     assert after.sum().item() == pytest.approx(0.8 * before.sum().item(), abs=1e-4)
-    again = train(replace(options, chosen={"epochs": 33}))
+    again = train(replace(options, given_settings={"epochs": 33}))
     assert (again.path, again.manifest.training["history"][0]) == (bundle.path, epoch)
     assert 'arch = "torchvision/shufflenet_v2_x0_5"' in (bundle.path / "train.toml").read_text()

@@ -22,9 +22,11 @@ def bundle(tmp_path):
 
 
 def test_the_splits_of_one_folder_hold_when_it_moves_and_grows(bundle, tmp_path, notes):
-    training, validation, carved = splits.for_training(open_data(str(colour_folders(tmp_path / "a", 20))))
-    splits.record(bundle, splits.TRAINING, training, carved=carved)
-    splits.record(bundle, splits.VALIDATION, validation, carved=carved)
+    training, validation, is_held_out = splits.for_training(
+        open_data(str(colour_folders(tmp_path / "a", 20)))
+    )
+    splits.record(bundle, splits.TRAINING, training, is_held_out=is_held_out)
+    splits.record(bundle, splits.VALIDATION, validation, is_held_out=is_held_out)
     assert "42 training, 6 validation and 12 test images" in notes[0]
 
     moved = shutil.move(tmp_path / "a", tmp_path / "b")
@@ -44,8 +46,8 @@ def test_a_copy_of_a_test_image_does_not_calibrate(bundle, tmp_path):
     colour_folders(tmp_path / "data/val", 2, seed=1)
     shutil.copy(tmp_path / "data/val/red/0.png", tmp_path / "data/train/red/copy.png")
     data = open_data(str(tmp_path / "data"))
-    images, validation, carved = splits.for_int8(bundle, data, splits.for_testing(bundle, data))
-    assert (len(images), len(validation), images.split, validation.split, carved) == (
+    images, validation, is_held_out = splits.for_int8(bundle, data, splits.for_testing(bundle, data))
+    assert (len(images), len(validation), images.split, validation.split, is_held_out) == (
         6,
         3,
         "train",
@@ -65,8 +67,8 @@ def test_int8_is_validated_on_neither_training_nor_test_images(bundle):
 
 def test_calibration_takes_a_fifth_of_the_only_folder(bundle, tmp_path):
     data = open_data(str(colour_folders(tmp_path / "data", 10)))
-    images, validation, carved = splits.for_int8(bundle, data, splits.for_testing(bundle, data))
-    assert (len(images), len(validation), carved) == (4, 2, True)
+    images, validation, is_held_out = splits.for_int8(bundle, data, splits.for_testing(bundle, data))
+    assert (len(images), len(validation), is_held_out) == (4, 2, True)
 
 
 def test_a_model_with_no_labels_takes_the_datas_classes_only_if_the_counts_match(bundle, tmp_path, notes):

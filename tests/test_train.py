@@ -162,7 +162,7 @@ def test_a_later_divergence_keeps_the_last_good_checkpoint(colours, monkeypatch)
             train(colours)
     bundle = workspace.open_bundle(None)
     assert all(map(bundle.is_intact, (LAST, BEST, WEIGHTS)))
-    history = train(TrainOptions(resume=True, chosen={"lr": 0.01})).manifest.training["history"]
+    history = train(TrainOptions(resume=True, given_settings={"lr": 0.01})).manifest.training["history"]
     assert history[:2] == bundle.manifest.training["history"]
     assert (len(history), history[-1]["val_top1"]) == (4, 1)
 

@@ -39,24 +39,24 @@ _TEST_FRACTION = 0.2
 class TrainingSplits(NamedTuple):
     training: Dataset
     validation: Dataset
-    carved: bool
+    is_held_out: bool
     """Whether the validation images were held out from the training split."""
 
 
 class CalibrationSplits(NamedTuple):
     calibration: Dataset
     validation: Dataset
-    carved: bool
+    is_held_out: bool
     """Whether both were taken from the test images, for lack of any others."""
 
 
-def record(bundle: Bundle, list_name: str, images: Dataset, *, carved: bool = False) -> None:
+def record(bundle: Bundle, list_name: str, images: Dataset, *, is_held_out: bool = False) -> None:
     """Store the images' hashes in the bundle, with where they came from."""
     settings = {
         "source": images.source,
         "split": images.split,
         "images": len(images),
-        "carved": carved,
+        "carved": is_held_out,
         "fingerprint": images.fingerprint,
     }
     write(bundle, list_name, images.digests, Provenance(settings=settings))
@@ -94,7 +94,7 @@ def for_training(data: DatasetSplits, *, needs_labels: bool = True) -> TrainingS
     images = data.first_of("train", "val")
     other_splits = [name for name in ("val", "test") if name in data.readers and name != images.split]
     if other_splits and (other_splits[0] == "val" or data.validates_on_test):
-        return TrainingSplits(images, data.split(other_splits[0]), carved=False)
+        return TrainingSplits(images, data.split(other_splits[0]), is_held_out=False)
     return _hold_out(data.source, images, needs_test_set=has_labels and not other_splits)
 
 
@@ -119,7 +119,7 @@ def _hold_out(source: str, images: Dataset, *, needs_test_set: bool) -> Training
     else:
         counts = f"{len(training):,} training and {len(validation):,} validation"
     events.note(f"{source} has no validation split, so one is held out with a fixed seed: {counts} images.")
-    return TrainingSplits(training, validation, carved=True)
+    return TrainingSplits(training, validation, is_held_out=True)
 
 
 def _stratified_mask(images: Dataset, fraction: float, excluded: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -178,7 +178,7 @@ def for_int8(bundle: Bundle, data: DatasetSplits, test_set: Dataset | None) -> C
         calibration = pool.sample(min(CALIBRATION_IMAGES, math.ceil(_CALIBRATION_FRACTION * len(pool))))
         validation = pool.without(set(calibration.digests)) or calibration
     validation = validation.take(validation.stratified_order()[:_INT8_VALIDATION_IMAGES])
-    return CalibrationSplits(calibration, validation, carved=from_test_set)
+    return CalibrationSplits(calibration, validation, is_held_out=from_test_set)
 
 
 def _warn_of_overlap(candidates: Dataset, overlap: int) -> None:

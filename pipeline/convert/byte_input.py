@@ -9,7 +9,7 @@ from pipeline.onnx_io.contract import BATCH_AXIS, INPUT
 from pipeline.onnx_io.graphs import Chain, rename
 
 
-def take_bytes(model: onnx.ModelProto, preprocess: Preprocess) -> None:
+def add_uint8_input(model: onnx.ModelProto, preprocess: Preprocess) -> None:
     """Change the model's input, in place, to uint8 RGB in NHWC order: a quarter of the size of float32."""
     mean, std = (values.reshape(1, 3, 1, 1) for values in preprocess.mean_std_255())
     graph = model.graph

@@ -13,7 +13,7 @@ _DURATION = Duration(calls=3, seconds=0.015)
 _MAX_THREADS = 4
 
 
-def pace() -> float:
+def machine_speed() -> float:
     """Return the machine's speed in matrix products per second. Only ratios on one machine mean anything."""
 
     def on_one_core(_: int) -> float:

@@ -15,7 +15,7 @@ def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float,
     logs = log_ratios(ours, theirs)
     if len(logs) < 2:
         return math.exp(logs[0]), None, None
-    half_width = student(len(logs) - 1, ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
+    half_width = t_critical_value(len(logs) - 1, ALPHA / 2) * logs.std(ddof=1) / math.sqrt(len(logs))
     return math.exp(logs.mean()), math.exp(logs.mean() - half_width), math.exp(logs.mean() + half_width)
 
 
@@ -41,7 +41,7 @@ def log_ratios(ours: Sequence[float], theirs: Sequence[float]) -> NDArray[np.flo
     return np.log(np.divide(ours[:count], theirs[:count]))
 
 
-def student(degrees: float, tail: float) -> float:
+def t_critical_value(degrees: float, tail: float) -> float:
     """Return the critical value of Student's t distribution for this upper tail."""
     from scipy.special import stdtrit
 

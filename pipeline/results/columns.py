@@ -23,7 +23,7 @@ class Column(NamedTuple):
         return self.header.removeprefix(">").replace("\n", " ")
 
 
-def filled(columns: Sequence[Column], rows: Sequence[Any]) -> list[Column]:
+def with_values(columns: Sequence[Column], rows: Sequence[Any]) -> list[Column]:
     """Return the columns in which at least one row has a value."""
     return [column for column in columns if any(map(column.cell, rows))]
 

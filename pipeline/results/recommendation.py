@@ -81,7 +81,7 @@ def describe(result: Result) -> list[Paragraph]:
 def best_for(objective: str, result: Result, rows: list[Row]) -> Row:
     """Return the best of these rows for latency or for throughput."""
     if objective == THROUGHPUT:
-        return _fastest(rows, throughput_of(rows))
+        return _fastest(rows, throughput_field(rows))
     # The latency of a larger batch, or of one stream among several, is not that of a single request.
     # So only rows with the fewest streams and the smallest batch compete. The reference's own do not set
     # that size, because a reference at a smaller batch than all the others would then win unopposed.
@@ -91,7 +91,7 @@ def best_for(objective: str, result: Result, rows: list[Row]) -> Row:
     return _fastest(smallest, "images_per_s")
 
 
-def throughput_of(rows: list[Row]) -> Rate:
+def throughput_field(rows: list[Row]) -> Rate:
     """Return the field that ranks these rows by throughput: the end-to-end rate, if all have one."""
     return "fed_images_per_s" if all(row.fed_images_per_s for row in rows) else "images_per_s"
 

@@ -27,7 +27,7 @@ from stages.api.keywords import (
     TrainKeywords,
     TuneKeywords,
 )
-from stages.common.artifacts import Artifact, budget_error
+from stages.common.artifacts import Artifact, check_budgets
 from stages.common.context import Context
 from stages.common.declarations import OptionValues
 from stages.common.inputs import Inputs
@@ -76,7 +76,7 @@ def export_onnx(model: Model, **keywords: Unpack[ExportKeywords]) -> list[Artifa
     values = accepted.EXPORT.parse(keywords)
     options = values.build(RunOptions)
     artifacts = export.export(_open_context(model, values), options.precisions, options.input_types)
-    return _return_or_raise(artifacts, budget_error(artifacts))
+    return _return_or_raise(artifacts, check_budgets(artifacts))
 
 
 @api_call()
@@ -87,7 +87,7 @@ def build_engines(model: Model, **keywords: Unpack[BuildKeywords]) -> list[Artif
     gpu = device_for("trt", one("--device", options.devices))
     context = _open_context(model, values)
     artifacts = build.build(context, options.precisions, options.batch_sizes, gpu, options.input_types)
-    return _return_or_raise(artifacts, budget_error(artifacts))
+    return _return_or_raise(artifacts, check_budgets(artifacts))
 
 
 @api_call()

@@ -107,14 +107,14 @@ class RowRunner:
         """Time a chunk end-to-end, and then the engine alone. Returns the engine's seconds for each batch."""
         chunk = self._chunks[round_number % len(self._chunks)]
         self._time_end_to_end(chunk, is_first_pass=round_number < len(self._chunks))
-        calls = timing.share_of_round(round_number)
+        calls = timing.iterations_in_round(round_number)
         self._session.load_batch(self._config.batch_size)
         return self.time_engine(Duration(calls) if calls else _ENGINE_ROUND)
 
     def time_engine(self, duration: Duration = _ENGINE_ROUND) -> list[float]:
         """Time one round of the engine alone, on the batch that is already on the device."""
         # Measure the machine's own speed first, while none of the engine's threads is busy-waiting.
-        self._rounds["machine_pace"].append(reference_workload.pace())
+        self._rounds["machine_pace"].append(reference_workload.machine_speed())
         if min(self._batch_seconds, default=0) < _SLOW_BATCH_SECONDS:
             self._streams.time(Duration(1))  # untimed, to warm the caches
         seconds = self._streams.time(duration)

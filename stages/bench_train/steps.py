@@ -194,4 +194,4 @@ def _time_rounds(timers: list[_RowTimer], trials: Trials, group: ProcessGroup) -
             continue
         if len(timers) > 1 and stepper.feed not in (PRELOADED, MEMORY):
             stepper.take(_PREFETCHED_BATCHES)  # these were decoded for free while the other rows ran
-        timer.time_round(timing.share_of_round(round_number) or default_steps[timer])
+        timer.time_round(timing.iterations_in_round(round_number) or default_steps[timer])

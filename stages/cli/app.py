@@ -66,7 +66,7 @@ def invoke(arguments: list[str]) -> int:
     debug = "--debug" in arguments
     _prepare_process()
     with nullcontext() if debug else log.capturing() as captured:
-        is_other_rank = command in _DISTRIBUTED_COMMANDS and not dist_info.is_rank_0()
+        is_other_rank = command in _DISTRIBUTED_COMMANDS and not dist_info.is_main_process()
         terminal = Terminal(command, as_json=as_json and not is_other_rank)
         exception = config_error or _run(terminal, arguments)
         failure = _as_pipe_error(exception, command) if exception else None

@@ -37,16 +37,16 @@ def print_benchmark(
     terminal.fields.update(cast("Document", result.to_json()))
     if report:
         terminal.fields["report"] = str(report)
-    is_saved = False
+    save_failed = True
     try:  # saved first and printed in any case, so that neither a closed pipe nor a full disk loses it
         if save:
             write_json(save, result.to_json())
-        is_saved = True
+        save_failed = False
     finally:
         if artifacts is not None:
             print_artifacts(terminal, bundle, artifacts)
         _print_remarks(terminal, outcome, report)
-        if is_saved and not outcome.error:
+        if not save_failed and not outcome.error:
             advice.next_steps(terminal, bundle, has_loss=any(row.verdict == "lost" for row in result.rows))
         if result.ran:
             _print_table(terminal, result, verbose=verbose)

@@ -6,7 +6,7 @@ from pipeline.bundle.store import Bundle
 from stages.cli import advice
 from stages.cli.benchmark_output import print_artifacts
 from stages.cli.terminal import Terminal, short
-from stages.common.artifacts import Artifact, budget_error
+from stages.common.artifacts import Artifact, check_budgets
 
 
 def print_bundle(terminal: Terminal, bundle: Bundle) -> None:
@@ -42,7 +42,7 @@ def print_bundle(terminal: Terminal, bundle: Bundle) -> None:
 def finish_with_artifacts(terminal: Terminal, bundle: Bundle, artifacts: list[Artifact]) -> None:
     """Print the files, and then fail if one missed the accuracy budget or else say what to do next."""
     print_artifacts(terminal, bundle, artifacts)
-    error = budget_error(artifacts)
+    error = check_budgets(artifacts)
     if error:
         raise error
     advice.next_steps(terminal, bundle)

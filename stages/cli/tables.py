@@ -15,7 +15,7 @@ from stages.cli.terminal import plain
 
 # The other commands build their tables from these too.
 Column = columns.Column
-filled = columns.filled
+with_values = columns.with_values
 
 _GAP = 2
 
@@ -131,9 +131,9 @@ def of_trials(trials: Sequence[Mapping[str, Any]], chosen: str) -> Table:
 def summary_of_rows(rows: list[Row], width: int) -> list[Table]:
     """Return the main figures in one table, or in several if the terminal is too narrow for them."""
     is_timed = any(row.latency_ms for row in rows)
-    figures = filled(_BENCH_SUMMARY if is_timed else _EVAL_SUMMARY, rows)
+    figures = with_values(_BENCH_SUMMARY if is_timed else _EVAL_SUMMARY, rows)
     if is_timed and not any(row.top1 is not None for row in rows):
-        figures = filled([columns.AGREEMENT], rows) + figures
+        figures = with_values([columns.AGREEMENT], rows) + figures
     if _varies(_BATCH, rows):
         figures.insert(0, _BATCH)
     names = {id(row): _name_among(row, rows) for row in rows}
@@ -156,13 +156,13 @@ def of_rows(rows: list[Row], width: int, only: list[Column] | None = None) -> li
     if only:
         return fitted(rows, names, names_again, [only], width)
 
-    accuracy = filled(_ACCURACY, rows)
-    cost = filled(_COST, rows)
+    accuracy = with_values(_ACCURACY, rows)
+    cost = with_values(_COST, rows)
     fit_together = _width_of(names + accuracy + cost, rows) <= width or len(cost) < 2
     groups = [accuracy + cost] if fit_together else [accuracy, cost]
-    groups.append(filled(columns.GPU_COLUMNS, rows))
+    groups.append(with_values(columns.GPU_COLUMNS, rows))
     if len(rows) > 1:
-        groups.append(filled([*_AGAINST_REFERENCE, columns.speed_rank(rows)], rows))
+        groups.append(with_values([*_AGAINST_REFERENCE, columns.speed_rank(rows)], rows))
     return fitted(rows, names, names_again, groups, width)
 
 
@@ -182,7 +182,7 @@ def settings_of(row: Row) -> list[str]:
 
 def _describe_settings(settings: list[Column], rows: list[Row]) -> list[str]:
     phrases = []
-    for column in filled(settings, rows):
+    for column in with_values(settings, rows):
         value = next(filter(None, map(column.cell, rows)))
         phrases.append(f"{column.title} {value}")
     return [phrase for phrase in phrases if phrase not in _DEFAULT_SETTINGS]

@@ -28,7 +28,7 @@ def save_and_print_heading(terminal: Terminal, fields: dict[str, Any], save: Pat
 def print_rows(terminal: Terminal, key_columns: list[Column], columns: list[Column], rows: list[Any]) -> None:
     """Print a table without its empty columns. If it has to be split, each part repeats `key_columns`."""
     for table in tables.fitted(
-        rows, key_columns, key_columns, [tables.filled(columns, rows)], terminal.width
+        rows, key_columns, key_columns, [tables.with_values(columns, rows)], terminal.width
     ):
         terminal.show(table)
         terminal.say()

@@ -83,7 +83,7 @@ class ArtifactStore:
         _require_memory(config, self._bundle.preprocess)
         reads = ENGINES[config.engine].reads
         if reads == "plan" and not nvidia_gpus():
-            self.plan(config)
+            self.plan(config)  # built all the same, so that the bundle can be copied to a GPU machine
             raise Unavailable(
                 "The TensorRT engine is built, but needs an NVIDIA GPU to run. Copy the bundle to a machine "
                 "that has one, or use --engine ort."
@@ -92,7 +92,7 @@ class ArtifactStore:
         if reads == "weights":
             return self._weights
         artifact = self.plan(config) if reads == "plan" else self.onnx(onnx_variant(config))
-        missed_budget = budget_error([artifact])
+        missed_budget = check_budgets([artifact])
         if missed_budget:
             events.warn(str(missed_budget))
         return artifact
@@ -185,7 +185,7 @@ class ArtifactStore:
         return Artifact(precision, target, path, record.sha256, record.bytes, reused, record.details)
 
 
-def budget_error(artifacts: Sequence[Artifact]) -> CheckFailed | None:
+def check_budgets(artifacts: Sequence[Artifact]) -> CheckFailed | None:
     """Return the error for the first file that misses the accuracy budget. Warn of any other that may."""
     error = None
     for artifact in artifacts:

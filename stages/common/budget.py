@@ -4,10 +4,13 @@ from typing import Any
 
 from pipeline.measure.budget import BudgetStatus
 
+ESTIMATE_KEY = "judgement"
+"""The stored name of the accuracy estimate in a converter's record."""
+
 
 def estimate(precision: str, details: dict[str, Any]) -> dict[str, Any] | None:
     """Return the accuracy estimate in a file's details. Only calibrated precisions have one."""
-    stored: dict[str, Any] | None = details.get(precision, {}).get("judgement")
+    stored: dict[str, Any] | None = details.get(precision, {}).get(ESTIMATE_KEY)
     return stored
 
 
@@ -19,7 +22,7 @@ def status(precision: str, details: dict[str, Any]) -> BudgetStatus:
 
 def describe_shortfall(file_name: str, precision: str, details: dict[str, Any]) -> str:
     record = details[precision]
-    stored = record["judgement"]
+    stored = record[ESTIMATE_KEY]
     verb = "misses" if stored["standing"] == "missed" else "may miss"
     return (
         f"{file_name} {verb} the accuracy budget of {stored['keep_accuracy']:.1%}: on {stored['images']:,} "

@@ -22,7 +22,7 @@ from pipeline.onnx_io.ort_session import open_session, run_batches
 from pipeline.tasks.registry import prediction_task
 from stages.common.inputs import BundleData, Inputs
 
-LISTS = (CALIBRATION, PRECISION_VALIDATION)
+IMAGE_LISTS = (CALIBRATION, PRECISION_VALIDATION)
 """The bundle's files that list the two sets of images."""
 _VALIDATION_BATCH = 8
 _MIN_VALIDATION_IMAGES = 100
@@ -31,17 +31,17 @@ _MIN_VALIDATION_IMAGES = 100
 class Calibration:
     """A bundle keeps its two sets of images, so that testing on other data still measures the same file.
 
-    They are chosen anew only from --calibration, from --data under `follows_data`, or if it has none.
+    They are chosen anew only if it has none, or from --calibration, or from --data if `calibrates_on_data`.
     """
 
-    def __init__(self, bundle: Bundle, inputs: Inputs, data: BundleData, *, follows_data: bool) -> None:
+    def __init__(self, bundle: Bundle, inputs: Inputs, data: BundleData, *, calibrates_on_data: bool) -> None:
         self._bundle = bundle
         self._data = data
         self._named = inputs.calibration
-        if self._named is None and follows_data and inputs.data and inputs.data.source != FAKE:
+        if self._named is None and calibrates_on_data and inputs.data and inputs.data.source != FAKE:
             self._named = inputs.data
-        self._keeps_stored = self._named is None and all(map(bundle.is_intact, LISTS))
-        self._list_hashes = bundle.hashes(*LISTS) if self._keeps_stored else {}
+        self._keeps_stored = self._named is None and all(map(bundle.is_intact, IMAGE_LISTS))
+        self._list_hashes = bundle.hashes(*IMAGE_LISTS) if self._keeps_stored else {}
         self._estimator: AccuracyEstimator | None = None
 
     @property
@@ -66,7 +66,7 @@ class Calibration:
     def digests(self) -> set[str]:
         """Return the hashes of the images in both sets. None of them may be a test image for int8."""
         if self._keeps_stored:
-            return splits.recorded(self._bundle, *LISTS)
+            return splits.recorded(self._bundle, *IMAGE_LISTS)
         return {*self.calibration_set.digests, *self.validation_set.digests}
 
     def record(self) -> None:
@@ -75,7 +75,7 @@ class Calibration:
             return
         calibration, validation, from_test_set = self._chosen
         for list_name, images in ((CALIBRATION, calibration), (PRECISION_VALIDATION, validation)):
-            splits.record(self._bundle, list_name, images, carved=from_test_set)
+            splits.record(self._bundle, list_name, images, is_held_out=from_test_set)
             self._list_hashes |= self._bundle.hashes(list_name)
         events.note(_describe(calibration, validation, from_test_set=from_test_set))
 

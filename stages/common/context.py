@@ -53,7 +53,7 @@ class Context:
     def _open_artifacts(self, *, calibrates_on_data: bool, keeps_stored_options: bool) -> None:
         bundle = self.bundle
         self.options = EffectiveOptions(bundle, self.inputs.build_options, keeps_stored=keeps_stored_options)
-        self.calibration = Calibration(bundle, self.inputs, self.data, follows_data=calibrates_on_data)
+        self.calibration = Calibration(bundle, self.inputs, self.data, calibrates_on_data=calibrates_on_data)
         reference = Reference(bundle, self.inputs, self.data, self.calibration)
         exporter = OnnxExporter(bundle, self.options, self.calibration, reference)
         self.artifacts = ArtifactStore(bundle, self.options, exporter, may_build=self.may_build)

@@ -22,7 +22,7 @@ class Inputs:
         self.data = self._open_if_named(self.data_options.data)
         self.calibration = self._open_if_named(self.build_options.calibration)
         if self.data and self.data_options.split:
-            self.data.split(self.data_options.split)
+            self.data.split(self.data_options.split)  # raises if there is no such split
 
     def open(self, source: str) -> DatasetSplits:
         if not self.data_options.skip_bad:

@@ -20,7 +20,7 @@ from pipeline.precisions.registry import PRECISIONS
 from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
 from pipeline.system import environment
 from stages.common import budget
-from stages.common.calibration import LISTS, Calibration
+from stages.common.calibration import IMAGE_LISTS, Calibration
 from stages.common.reference import Reference
 from stages.common.stored_options import EffectiveOptions
 
@@ -57,7 +57,7 @@ class OnnxExporter:
             return False
         if _is_calibrated(variant):  # parsed, so that a field which a later release adds takes its default
             return SearchSettings.from_json(stored[variant.precision]) == self._options.search(variant)
-        return stored.get("keep_float", []) == self._keep_float(variant)
+        return list(stored.get("keep_float", [])) == self._keep_float(variant)
 
     def provenance(self, variant: OnnxVariant) -> Provenance:
         manifest = self._bundle.manifest
@@ -68,7 +68,7 @@ class OnnxExporter:
             tools += ["torch", "torchvision", "timm", "onnxscript"]
         elif _is_calibrated(variant):
             self._calibration.require_unchanged()
-            inputs += LISTS
+            inputs += IMAGE_LISTS
             settings[variant.precision] = self._options.search(variant).to_json()
             tools.append("onnxruntime")
         elif self._keep_float(variant):
@@ -116,7 +116,7 @@ class OnnxExporter:
         from pipeline.convert import byte_input
 
         model = onnx.load(self._bundle.path / variant.source.file)
-        byte_input.take_bytes(model, self._bundle.preprocess)
+        byte_input.add_uint8_input(model, self._bundle.preprocess)
         source_details = self._bundle.manifest.files[variant.source.file].details
         return model, {key: value for key, value in source_details.items() if key != SUPERSEDES}
 
@@ -133,10 +133,10 @@ class OnnxExporter:
         )
         model, record = precision.convert(conversion)
         record = record or {}
-        if precision.needs_calibration and "judgement" not in record:
+        if precision.needs_calibration and budget.ESTIMATE_KEY not in record:
             logits = self._calibration.validation_logits(model.SerializeToString(), variant.target)
             estimate = self._calibration.estimator(conversion.fp32)(logits)
-            record["judgement"] = estimate.to_json(conversion.search.keep_accuracy)
+            record[budget.ESTIMATE_KEY] = estimate.to_json(conversion.search.keep_accuracy)
         return model, {precision.name: record} if record else {}
 
     def _properties(self, variant: OnnxVariant, details: Details) -> dict[str, str]:

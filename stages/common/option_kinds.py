@@ -228,7 +228,7 @@ class OneOf(Kind):
         return values[0]
 
 
-class LayerNames(Kind):
+class LayerList(Kind):
     """Names that keep their case. An empty string is an empty list."""
 
     annotation = "str | Sequence[str]"

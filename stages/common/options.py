@@ -147,7 +147,7 @@ class BuildOptions:
         shown_default=SearchSettings.keep_accuracy,
     )
     keep_float: tuple[str, ...] | None = option(
-        kinds.LayerNames(), "Layers that int8 and fp16 leave in fp32.", Group.EXPORT, metavar="LAYER"
+        kinds.LayerList(), "Layers that int8 and fp16 leave in fp32.", Group.EXPORT, metavar="LAYER"
     )
     recipe: Int8Recipe | None = option(
         kinds.RecipeFile(), "Reuse the int8 recipe in this JSON or ONNX file.", Group.EXPORT
@@ -305,7 +305,7 @@ class Timing:
         rounds = self.rounds or DEFAULT_ROUNDS
         return min(rounds, self.iterations or rounds)
 
-    def share_of_round(self, number: int) -> int | None:
+    def iterations_in_round(self, number: int) -> int | None:
         """Return how many of `iterations` this round times, or None if `iterations` was left out."""
         if self.iterations is None:
             return None

@@ -8,6 +8,7 @@ from pipeline.engines.base import allows_tf32
 from pipeline.engines.tensorrt.builder import DEFAULT_OPTIMIZATION_LEVEL, BuildSettings
 from pipeline.precisions.conversion import SearchSettings
 from pipeline.precisions.variants import OnnxVariant, all_variants
+from stages.common import budget
 from stages.common.options import BuildOptions
 
 T = TypeVar("T")
@@ -65,22 +66,22 @@ class EffectiveOptions:
 
     def _with_given(self, stored: SearchSettings) -> SearchSettings:
         given = self._given
-        first = given.recipe or stored.first
+        first_recipe = given.recipe or stored.first
         if given.keep_float is not None:
             from_recipe = given.recipe.keep_float if given.recipe else ()
-            first = replace(first, keep_float=(*from_recipe, *given.keep_float))
+            first_recipe = replace(first_recipe, keep_float=(*from_recipe, *given.keep_float))
         return SearchSettings(
             keep_accuracy=_given_or(given.keep_accuracy, stored.keep_accuracy),
-            first=first,
+            first=first_recipe,
+            # --recipe is applied as it is, with no search, until --search-time asks for one again.
             replay=given.recipe is not None or (stored.replay and given.search_time is None),
             search_time=_given_or(given.search_time, stored.search_time),
         )
 
-    def _meets(self, variant: OnnxVariant, budget: float) -> bool:
+    def _meets(self, variant: OnnxVariant, keep_accuracy: float) -> bool:
         record = self._bundle.manifest.files.get(variant.file)
-        if not self._keeps_stored or record is None or variant.precision not in record.details:
-            return False
-        return bool(record.details[variant.precision]["judgement"]["kept"] >= budget)
+        estimate = budget.estimate(variant.precision, record.details) if record else None
+        return bool(self._keeps_stored and estimate and estimate["kept"] >= keep_accuracy)
 
 
 def _given_or(given: T | None, stored: T) -> T:

@@ -266,5 +266,5 @@ def _drift_and_noise(metric: _SpeedMetric, row: Row, new_row: Row, comparisons: 
         drifts = np.zeros(round_count)
     drift = float(drifts.mean())
     standard_error = float((slowdowns - drifts).std(ddof=1)) / math.sqrt(round_count)
-    critical_value = rounds.student(round_count - 1, ALPHA / comparisons)  # Bonferroni's correction
+    critical_value = rounds.t_critical_value(round_count - 1, ALPHA / comparisons)  # Bonferroni's correction
     return drift, metric.noise_factor * (critical_value * standard_error + _DRIFT_ERROR * abs(drift))

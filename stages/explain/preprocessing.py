@@ -17,7 +17,7 @@ from pipeline.feeds.base import is_fitted
 from pipeline.images.preprocessing import IMAGENET, INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
 from pipeline.measure.accuracy import log_softmax
 from pipeline.measure.paired import ALPHA, PairedCounts
-from pipeline.measure.rounds import student
+from pipeline.measure.rounds import t_critical_value
 from stages.explain.records import PreprocessingTrial
 from stages.explain.steps import batches, logits_of
 
@@ -127,7 +127,7 @@ class _PreprocessingSearch:
             return loss.ratio <= 1 or loss.t_statistic > -1
         # The loss shows a gain on far fewer images than top-1 does, but top-1 must improve as well.
         alpha = ALPHA / comparisons  # Bonferroni's correction
-        critical_t = student(max(len(self._targets) - 1, 1), alpha)
+        critical_t = t_critical_value(max(len(self._targets) - 1, 1), alpha)
         loss_fell = loss.ratio < _MAX_LOSS_RATIO and loss.t_statistic > critical_t
         reverting = self._paired_counts(alternative, current)
         if current is not self._original:  # a second mistake is less likely than a first

@@ -11,7 +11,7 @@ from pipeline.engines.base import TRITON
 from pipeline.errors import CheckFailed
 from pipeline.formatting import printable
 from pipeline.results import records
-from stages.common.artifacts import budget_error
+from stages.common.artifacts import check_budgets
 from stages.common.context import Context
 from stages.pack import card, folder, standalone, triton
 from stages.pack.options import PackOptions
@@ -100,4 +100,4 @@ def _accuracy_error(model: PackedModel) -> CheckFailed | None:
         return CheckFailed(
             f"The packed model lost accuracy as {row.id}. {row.verdict_reason} Pack another --precision."
         )
-    return budget_error([model.onnx])
+    return check_budgets([model.onnx])

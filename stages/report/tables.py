@@ -77,7 +77,7 @@ def columns_for(results: list[Result]) -> list[Column]:
         columns.END_TO_END_RATE,
         columns.FILE_SIZE,
     ]
-    return columns.filled(candidates, [row for result in results for row in result.ran])
+    return columns.with_values(candidates, [row for result in results for row in result.ran])
 
 
 def recommendations(results: list[Result]) -> list[Paragraph]:
@@ -113,7 +113,7 @@ def _best_of_all(results: list[Result]) -> list[Paragraph]:
     ]
     if len(conditions) > 1 or not candidates:
         return []
-    rate = recommendation.throughput_of([entry.row for entry in candidates])
+    rate = recommendation.throughput_field([entry.row for entry in candidates])
     best = max(candidates, key=lambda entry: getattr(entry.row, rate))
     throughput = formatting.figure(getattr(best.row, rate))
     accuracy = "confirmed" if best.row.verdict == "kept" else "not confirmed"

@@ -49,7 +49,7 @@ class CheckpointWriter:
 
         new_run = {
             "run": uuid.uuid4().hex,
-            "given": requested.chosen | {"arch": requested.arch, "pretrained": requested.pretrained},
+            "given": requested.given_settings | {"arch": requested.arch, "pretrained": requested.pretrained},
             "request": requested.request,
         }
         resumed_run = setup.manifest.training or {}
@@ -121,8 +121,8 @@ class CheckpointWriter:
         events.emit(events.Saving(str(bundle.path)))
 
         training, validation, is_held_out = self._setup.splits
-        splits.record(bundle, splits.TRAINING, training, carved=is_held_out)
-        splits.record(bundle, splits.VALIDATION, validation, carved=is_held_out)
+        splits.record(bundle, splits.TRAINING, training, is_held_out=is_held_out)
+        splits.record(bundle, splits.VALIDATION, validation, is_held_out=is_held_out)
         inherited = self._setup.init.inherited_digests
         if inherited:
             splits.write(bundle, splits.INHERITED, sorted(inherited), Provenance())

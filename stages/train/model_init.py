@@ -98,7 +98,7 @@ def _for_pretraining(options: TrainOptions) -> ModelInit:
     """Return a random model for a task that has no labels."""
     unsupported = {
         "--pretrained": options.pretrained,
-        "--freeze": options.chosen.get("freeze"),
+        "--freeze": options.given_settings.get("freeze"),
         "A checkpoint from another program": options.resume_from,
     }
     offending = [name for name, value in unsupported.items() if value]
@@ -129,12 +129,12 @@ def _from_imagenet_example(path: Path, options: TrainOptions, labels: Labels) ->
     saved, settings, resumed = imagenet_example.read(
         path, options.arch, options.model_args, len(labels.names)
     )
-    if options.chosen.get("optimizer", "sgd") != "sgd":
+    if options.given_settings.get("optimizer", "sgd") != "sgd":
         raise BadInput(f"{path} holds the state of SGD. For another --optimizer, use --pretrained {path}.")
     epochs_done = resumed.state.epochs_done
-    if epochs_done >= (settings | options.chosen)["epochs"]:
+    if epochs_done >= (settings | options.given_settings)["epochs"]:
         raise BadInput(f"{path} has done {epochs_done} epochs already. Raise --epochs.")
-    if "step_at" in options.chosen:
+    if "step_at" in options.given_settings:
         settings["step_every"] = None
     preprocess = options.preprocess.apply(saved.preprocess)
     manifest = Manifest(saved.architecture, labels, preprocess, str(path.resolve()))

@@ -146,7 +146,7 @@ class TrainOptions:
     module: "nn.Module | None" = None
     """A live model. A copy of it is trained in place of an architecture."""
     model_args: dict[str, Any] = shared(common.MODEL_ARG)
-    chosen: dict[str, Any] = section(dict, SETTINGS)
+    given_settings: dict[str, Any] = section(dict, SETTINGS)
     """The fields of TrainSettings that the user gave."""
     limit: int | None = shared(common.LIMIT)
     feed: str | None = shared(common.FEED, kind=WORD, default=None)
@@ -168,7 +168,7 @@ class TrainOptions:
     """Whether to reuse a finished run of this same request in `destination`, as `pipe run` does."""
 
     def __post_init__(self) -> None:
-        TrainSettings(**self.chosen)  # validates them
+        TrainSettings(**self.given_settings)  # validates them
         require_range("--limit", self.limit, 2)
         require_range("--workers", self.workers, 0, MAX_THREADS)
         require_range("--threads", self.threads, 1, MAX_THREADS)
@@ -182,7 +182,7 @@ class TrainOptions:
                 arch=self.arch,
                 pretrained=self.pretrained,
                 model_arg=self.model_args or None,
-                freeze=self.chosen.get("freeze") or None,
+                freeze=self.given_settings.get("freeze") or None,
                 nproc=self.nproc,
             )
         if self.resume_from and not self.resume:
@@ -190,7 +190,7 @@ class TrainOptions:
                 f"To continue {self.resume_from}, add --resume. If you meant it as the data or the model, "
                 "put --data, --arch or --pretrained before it."
             )
-        if self.chosen.get("schedule", "step") != "step" and not self.resume and self.steps_given:
+        if self.given_settings.get("schedule", "step") != "step" and not self.resume and self.steps_given:
             raise BadInput(
                 f"{flag_of(self.steps_given[0])} belongs to --schedule step. Leave one of them out."
             )
@@ -207,7 +207,7 @@ class TrainOptions:
             self.arch,
             self.pretrained,
             self.model_args,
-            self.chosen,
+            self.given_settings,
             self.limit,
             self.preprocess.as_dict(),
         )
@@ -215,7 +215,7 @@ class TrainOptions:
 
     @property
     def steps_given(self) -> list[str]:
-        return [name for name in _STEP_SETTINGS if name in self.chosen]
+        return [name for name in _STEP_SETTINGS if name in self.given_settings]
 
     @property
     def resumed_bundle(self) -> Path | None:

@@ -44,7 +44,7 @@ def resolve(options: TrainOptions) -> TrainOptions:
 def _describes_new_run(options: TrainOptions) -> bool:
     """Whether the options say what to train, so that a run can start if there is none to resume."""
     names_arch = options.arch not in (None, AUTOENCODER)  # `pipe pretrain` always sets that one
-    return bool(options.data or names_arch or options.pretrained or options.chosen)
+    return bool(options.data or names_arch or options.pretrained or options.given_settings)
 
 
 def _run_of_same_command(options: TrainOptions) -> Bundle | None:
@@ -159,7 +159,7 @@ def _resumed_options(bundle: Bundle, options: TrainOptions) -> TrainOptions:
         limit=stored["limit"],
         data=options.data or bundle.manifest.data,
         model_args=stored["model_arg"],
-        chosen=settings | changes,
+        given_settings=settings | changes,
         skip_bad=options.skip_bad or bool(stored.get("skip_bad")),
         feed=options.feed or stored["feed"],
         device=options.device or stored["device"],
@@ -177,7 +177,7 @@ def _changed_settings(
 ) -> dict[str, Any]:
     """Return the settings in `options` that differ from the run's current ones."""
     changes = {}
-    for name, value in options.chosen.items():
+    for name, value in options.given_settings.items():
         if value == current[name]:
             continue
         # Repeating the first command, as a requeued job does, must not undo what a later one changed.

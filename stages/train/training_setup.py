@@ -62,7 +62,7 @@ def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> 
 
     if not options.resume_from:
         options = defaults.with_default_model(options, splits.training)
-    torch.manual_seed(options.chosen.get("seed", 0))
+    torch.manual_seed(options.given_settings.get("seed", 0))
     init = model_init.create(options, splits.training, labels, group)
     manifest = replace(init.manifest, data=data.source)
     registry.require_fit(init.model, manifest.architecture, manifest.preprocess)
@@ -76,7 +76,7 @@ def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> 
         fine_tunes=init.fine_tunes,
     )
     # The user's settings win over a checkpoint's, and those over the task's.
-    overrides = {**task_class.default_settings, **init.settings, **options.chosen}
+    overrides = {**task_class.default_settings, **init.settings, **options.given_settings}
     settings = defaults.settings(options, facts, group, overrides)
     if settings.freeze:
         frozen_blocks = None if settings.freeze == ALL else int(settings.freeze)
@@ -107,7 +107,7 @@ def _split_data(
         labels = None
     training = splits.training.sample(options.limit)
     validation = splits.validation.sample(options.limit)
-    return TrainingSplits(training, validation, splits.carved), labels
+    return TrainingSplits(training, validation, splits.is_held_out), labels
 
 
 def _training_classes(splits: TrainingSplits) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ def from_torchrun() -> DistInfo | None:
     )
 
 
-def is_rank_0() -> bool:
+def is_main_process() -> bool:
     """Whether this is rank 0 or the only process. Invalid variables are left for the command to report."""
     try:
         dist = from_torchrun()

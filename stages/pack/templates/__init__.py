@@ -1,15 +1,5 @@
 """The text files of a pack. predict.py is copied as it is."""
 
-from pathlib import Path
+from stages.pack.templates.rendering import render
 
-
-def render(name: str, /, **variables: object) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    return environment.get_template(f"{name}.jinja").render(variables)
+__all__ = ["render"]
