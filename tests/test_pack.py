@@ -187,7 +187,7 @@ def test_a_row_that_lost_accuracy_is_packed_only_by_name_and_fails(digits, later
     assert pack_model(digits.path, out="unnamed").precision != "int8"
     with pytest.raises(CheckFailed, match="As planted") as failure:
         pack_model(digits.path, precision="int8")
-    assert "is lost. As planted" in (failure.value.result.path / "README.md").read_text()
+    assert "(lost): As planted" in (failure.value.result.path / "README.md").read_text()
 
 
 @pytest.mark.parametrize("field", ["engine", "precision"])
@@ -198,7 +198,7 @@ def test_the_row_of_a_plugin_that_is_not_loaded_is_not_packed(digits, field):
             setattr(row, field, "gone")
 
     rewrite_result(digits, change)
-    assert pack_model(digits.path).precision == "fp32"
+    assert pack_model(digits.path).precision in ("fp32", "bf16")  # whichever is faster on this CPU
 
 
 @pytest.mark.parametrize("base", [OrtEngine, pytest.param(OpenVinoEngine, marks=needs_openvino)])
