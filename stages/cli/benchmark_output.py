@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from pipeline import formatting
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import ALL_SPLIT
-from pipeline.files import write_json
+from pipeline.files import to_json
 from pipeline.results import recommendation
 from pipeline.results.records import Result
 from pipeline.system.devices import nvidia_gpus
@@ -16,6 +16,7 @@ from stages.bench import Outcome
 from stages.cli import advice, tables
 from stages.cli.tables import Column
 from stages.cli.terminal import Terminal, short
+from stages.common import outputs
 from stages.common.artifacts import Artifact
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def print_benchmark(
     save_failed = True
     try:  # saved first and printed in any case, so that neither a closed pipe nor a full disk loses it
         if save:
-            write_json(save, result.to_json())
+            outputs.write_text(save, to_json(result.to_json()))
         save_failed = False
     finally:
         if artifacts is not None:

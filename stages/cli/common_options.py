@@ -1,13 +1,14 @@
 """Options that only the command line has, and that several commands share."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from pipeline import files
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from stages.cli.terminal import Terminal
+from stages.common import outputs
 from stages.common.context import Context
 from stages.common.declarations import Group, Option, OptionSet, OptionValues, options_of
 from stages.common.inputs import Inputs
@@ -65,12 +66,17 @@ def open_context(terminal: Terminal, values: OptionValues) -> Context:
     return Context(open_bundle(terminal, values), inputs)
 
 
-def require_writable(path: Path | None, flag: str = "--save") -> None:
-    """Check that a file can be written, before the long work that produces it."""
-    if path is None:
-        return
-    if not path.is_dir():
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if folder.is_dir() and files.takes_files(folder):
-            return
-    raise BadInput(f"Cannot write a file at {path}. Give {flag} a name such as result.json.")
+def require_writable(values: OptionValues, option: Option = SAVE) -> None:
+    """Check the file that an output option names, before the long work that produces it."""
+    if values[option] is not None:
+        inputs = _named_files(values.without(option.name))
+        outputs.require_replaceable(values[option], option.flag, inputs)
+
+
+def _named_files(values: OptionValues) -> list[Path]:
+    """Return the values that name a file. Options such as --data take either a path or a name."""
+    paths = []
+    for value in values.by_name.values():
+        items = value if isinstance(value, list | tuple) else [value]
+        paths += [Path(item) for item in items if isinstance(item, str | Path)]
+    return list(filter(os.path.isfile, paths))

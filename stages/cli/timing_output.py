@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from pipeline.bundle.manifest import now
-from pipeline.files import write_json
+from pipeline.files import to_json
 from pipeline.results import records
 from pipeline.system import environment
 from stages.cli import tables
 from stages.cli.tables import Column
 from stages.cli.terminal import Terminal, short
+from stages.common import outputs
 
 if TYPE_CHECKING:
     from stages.cli.document import Document
@@ -20,7 +21,7 @@ def save_and_print_heading(terminal: Terminal, fields: dict[str, Any], save: Pat
     terminal.fields |= {"created": now(), "environment": environment.describe()}
     terminal.fields.update(cast("Document", fields))
     if save:
-        write_json(save, records.document(terminal.command) | dict(terminal.fields))
+        outputs.write_text(save, to_json(records.document(terminal.command) | dict(terminal.fields)))
     terminal.say()
     terminal.say(_describe(fields["workload"]), "bold")
 

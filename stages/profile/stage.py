@@ -21,6 +21,7 @@ from pipeline.measure.clock import Duration
 from pipeline.profiling.records import Operator, Profile
 from pipeline.runtime.session import EngineSession, SessionSpec, start_session
 from pipeline.system.devices import Device
+from stages.common import outputs
 from stages.common.context import Context
 from stages.profile.options import ProfileOptions
 from stages.train import TrainOptions
@@ -158,7 +159,7 @@ def _profile(
     result = Profiled(workload, run_ms=1000 * seconds / runs[0])
     if not options.nsight:
         operators, trace = record()
-        files.write_bytes(options.trace, trace.encode())
+        outputs.write_text(options.trace, trace)
         result = replace(result, operators=operators, trace=str(options.trace.absolute()))
     if options.cprofile:
         stats_path = options.trace.with_suffix(".prof").absolute()

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline import events, files
+from pipeline import events
 from pipeline.bundle.manifest import Provenance
-from pipeline.errors import BadInput, require_choice
+from pipeline.errors import require_choice
 from pipeline.results.result_files import REPORT, Stored
+from stages.common import outputs
 from stages.report import tables
 
 HTML, MARKDOWN, CSV = FORMATS = ("html", "md", "csv")
@@ -41,7 +42,6 @@ def write(stored: Sequence[Stored], layout: str = HTML, save: Path | None = None
             temporary.write_text(text, encoding="utf-8")
         return bundle.path / REPORT
     save = save or stored[0].path.with_suffix(f".{layout}")
-    if any(save.exists() and save.samefile(saved.path) for saved in stored):
-        raise BadInput(f"{save} is one of the results. Give --save another name.")
-    files.write_bytes(save, text.encode())
+    outputs.require_replaceable(save, "--save", [saved.path for saved in stored])
+    outputs.write_text(save, text)
     return save

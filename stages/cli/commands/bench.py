@@ -22,7 +22,7 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     run_options = values.build(RunOptions)
     timing = values.build(Timing)
     row_filter = values.build(RowFilter)
-    require_writable(values[SAVE])
+    require_writable(values)
     context = open_context(terminal, values)
     outcome = bench.bench(context, run_options, timing, row_filter)
     print_benchmark(terminal, context.bundle, outcome, values[SAVE], verbose=values[VERBOSE])

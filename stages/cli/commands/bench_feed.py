@@ -22,7 +22,7 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     Example: pipe bench-feed --data cifar10 --workers 4
     """
     trials = values.build(bench_feed.FeedTrials)
-    require_writable(values[SAVE])
+    require_writable(values)
     speed = bench_feed.bench_feed(values.only(_DATA).build(DataOptions), trials)
     _print_speed(terminal, speed, values[SAVE])
     if speed.error:

@@ -44,7 +44,7 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     """
     trials = values.build(bench_train.Trials)
     options = values.only(_TRAINING).build(TrainOptions, data=values[DATA] or FAKE)
-    require_writable(values[SAVE])
+    require_writable(values)
     speed = bench_train.bench_train(options, trials)
     if speed:  # under torchrun, only rank 0 has it
         _print_speed(terminal, speed, values[SAVE])

@@ -25,7 +25,7 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     """
     run_options = values.build(RunOptions)
     row_filter = values.build(RowFilter)
-    require_writable(values[SAVE])
+    require_writable(values)
     with ranks.init_ranks() as process_group:
         context = open_context(terminal, values)
         outcome = bench.evaluate(context, run_options, row_filter, process_group)

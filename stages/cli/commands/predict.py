@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from pipeline import events, files, formatting
+from pipeline import events, formatting
 from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.runtime.predictions import Prediction
 from stages import predict
 from stages.cli.common_options import BUNDLE, SAVE, argument, inputs_from, require_writable
 from stages.cli.terminal import CLOSED_PIPE, Terminal, discard
+from stages.common import outputs
 from stages.common.context import Context
 from stages.common.declarations import Group, Option, OptionSet, OptionValues, options_of
 from stages.common.option_kinds import INTEGER, WORD, FilePaths
@@ -48,13 +49,13 @@ def command(terminal: Terminal, values: OptionValues) -> None:
 
     By default it runs on ONNX Runtime in fp32. For many images it uses the result of `pipe tune`, if any.
 
-    Example: pipe predict cat.jpg holiday/ --top 3 --save labels.csv
+    Example: pipe predict cat.jpg holiday/ --top 3 --save predictions.csv
     """
     inputs = inputs_from(values)
     save = values[SAVE]
     require_range("--top", values[TOP], 1)
     one("--feed", inputs.data_options.feeds)
-    require_writable(save)
+    require_writable(values)
     output_format = _choose_format(values[FORMAT], save, as_json=terminal.as_json)
     named_config = values.build(RunOptions).config_if_named()
     images = predict.ImagePaths(values[IMAGES])
@@ -117,16 +118,8 @@ def _write_predictions(
 @contextmanager
 def _open_writer(terminal: Terminal, output_format: str, top: int, save: Path | None) -> Iterator[Writer]:
     if save:
-        # An earlier file stays intact until this one is complete, and an interrupt keeps the labels so far.
-        partial_file = save.with_name(f"{save.name}.partial")
-        save.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial_file.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-                yield _line_writer(file, output_format, top)
-        except BaseException:
-            events.note(f"The labels so far are in {partial_file}.")
-            raise
-        files.atomic_rename(partial_file, save)
+        with outputs.streaming(save) as file:
+            yield _line_writer(file, output_format, top)
     elif output_format != _TEXT:
         try:
             yield _line_writer(sys.stdout, output_format, top)

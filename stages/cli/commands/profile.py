@@ -26,6 +26,7 @@ from stages.profile import Profiled
 from stages.profile.options import TRAIN, TRAINING_ONLY, training_to_profile
 
 TOP = Option(INTEGER, "How many operators to print.", Group.OUTPUT, "top", default=20)
+TRACE = options_of(profile.ProfileOptions)["trace"]
 OPTIONS = (
     BUNDLE_OPTIONS
     | options_of(RunOptions).with_single_values().hiding("cuda_graphs")
@@ -46,8 +47,8 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     """
     options = values.build(profile.ProfileOptions)
     require_range("--top", values[TOP], 1)
-    require_writable(values[SAVE])
-    require_writable(options.trace, "--trace")
+    require_writable(values)
+    require_writable(values, TRACE)
     training = training_to_profile(
         values,
         names_bundle=bundle_path(values) is not None,

@@ -35,7 +35,7 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     paths = list(matching(values[RESULTS]))
     if values[BUNDLE]:
         paths.append(values[BUNDLE])
-    require_writable(save)
+    require_writable(values)
     results = [open_result(path) for path in paths] or [open_result(None)]
 
     terminal.fields["results"] = [str(stored.path.absolute()) for stored in results]

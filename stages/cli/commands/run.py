@@ -39,7 +39,7 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     timing = values.build(Timing)
     tune_options = values.build(TuneOptions)
     row_filter = values.build(RowFilter, objective=None)  # here --objective is the tuner's
-    require_writable(values[SAVE])
+    require_writable(values)
     inputs = inputs_from(values)
 
     bundle = run.train_or_load(values[SOURCE], values[BUNDLE], values)

@@ -1,0 +1,130 @@
+"""The files that the user names for output, as with --save: what they may replace, and how to write them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+from filelock import FileLock, Timeout
+
+from pipeline import events, files
+from pipeline.bundle import workspace
+from pipeline.bundle.manifest import MANIFEST, read_manifest
+from pipeline.errors import BadInput
+from pipeline.images import reading
+from pipeline.results.result_files import REPORT
+
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
+_BYTES_TO_RECOGNIZE = 65536
+_WRITTEN_BY_PIPE = re.compile(
+    rb"""
+      "command":\ ?"                                 # a JSON document
+    | "traceEvents"                                  # a profiler's trace
+    | \A\{"image":\ ".*",\ "(top|error)":            # predictions, as JSON Lines
+    | \Aimage,label_1,index_1,                       # predictions, as CSV
+    | \Arun,id,engine,                               # a report, as CSV
+    | \|\ row\ \|\ verdict\ \|                       # a report, as Markdown
+    | <!DOCTYPE\ html>                               # a report, as HTML
+    """,
+    re.VERBOSE,
+)
+
+
+def require_replaceable(path: Path, flag: str, inputs: Iterable[Path] = ()) -> None:
+    """Raise BadInput unless a file can be written at `path` without destroying one that the user needs."""
+    if _is_stream(path):
+        return
+    if not _can_write(path.resolve()):
+        raise BadInput(f"Cannot write a file at {path}. Give {flag} a name such as result.json.")
+    reason = _reason_to_keep(path.resolve(), inputs) if path.exists() else None
+    if reason:
+        raise BadInput(f"{flag} would replace {path}, which is {reason}. Give {flag} another name.")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the file in one step. A link is followed, and a device or a pipe is written to."""
+    if _is_stream(path):
+        with _open_text(path, "a") as stream:
+            stream.write(text)
+    else:
+        files.write_bytes(path.resolve(), text.encode())
+
+
+@contextmanager
+def streaming(path: Path) -> Iterator[TextIO]:
+    """Yield a file for a long output. An earlier file stays until it is whole, and an interrupt keeps it."""
+    if _is_stream(path):
+        with _open_text(path, "a") as stream:
+            yield stream
+        return
+    target = path.resolve() if path.is_symlink() else path
+    partial = target.with_name(f"{target.name}.partial")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _only_writer(target):
+        try:
+            with _open_text(partial, "w") as file:
+                yield file
+        except BaseException:
+            events.note(f"The output so far is in {partial}.")
+            raise
+        files.atomic_rename(partial, target)
+
+
+def _open_text(path: Path, mode: str) -> TextIO:
+    return path.open(mode, encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[return-value]
+
+
+@contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    lock_path = path.with_name(f".{path.name}.lock")
+    try:
+        lock = FileLock(lock_path).acquire(blocking=False)
+    except Timeout:
+        raise BadInput(f"Another command is writing {path}. Wait for it, or give another name.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, releasing the lock deletes it
+                lock_path.unlink()
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether the path is a device, a pipe or one of this process's open files, such as /dev/stdout."""
+    if path.parent == Path("/dev/fd") or path in (Path("/dev/stdout"), Path("/dev/stderr")):
+        return True
+    return path.is_char_device() or path.is_fifo()
+
+
+def _can_write(path: Path) -> bool:
+    if path.exists() and not path.is_file():
+        return False
+    folder = next(parent for parent in path.parents if parent.exists())
+    return folder.is_dir() and files.takes_files(folder)
+
+
+def _reason_to_keep(path: Path, inputs: Iterable[Path]) -> str | None:
+    if any(source.is_file() and source.samefile(path) for source in inputs):
+        return "an input of this command"
+    if _is_part_of_bundle(path):
+        return "part of a bundle"
+    if path.suffix.lower() in reading.SUFFIXES:
+        return "an image"
+    if path.suffix.lower() in _LIST_SUFFIXES and not _is_empty_or_written_by_pipe(path):
+        return "not a file that pipe wrote, and may be a list of labels"
+    return None
+
+
+def _is_part_of_bundle(path: Path) -> bool:
+    for folder in filter(workspace.is_bundle, path.parents[:2]):
+        name = path.relative_to(folder).as_posix()
+        if name == MANIFEST or (name != REPORT and name in read_manifest(folder).files):
+            return True
+    return False
+
+
+def _is_empty_or_written_by_pipe(path: Path) -> bool:
+    with path.open("rb") as file:
+        opening = file.read(_BYTES_TO_RECOGNIZE)
+    return not opening.strip() or bool(_WRITTEN_BY_PIPE.search(opening))
