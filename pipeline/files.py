@@ -3,6 +3,7 @@
 import codecs
 import glob
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -15,6 +16,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from pipeline import events
 from pipeline.errors import BadInput, is_disk_full
 
 _TRIES_ON_WINDOWS = 20
@@ -54,6 +58,30 @@ def atomic_rename(temporary: Path, path: Path) -> None:
             return
         time.sleep(0.1)
     temporary.replace(path)
+
+
+def set_aside(path: Path) -> None:
+    """Rename a file of the user's that is in the way to a free name, and say so."""
+    names = (f"{path.name}.old{number or ''}" for number in itertools.count())
+    free_name = next(name for name in names if not path.with_name(name).exists())
+    path.rename(path.with_name(free_name))
+    events.warn(f"{path} is in the way, and pipe did not write it, so it is kept as {free_name}.")
+
+
+@contextmanager
+def only_writer(path: Path) -> Iterator[None]:
+    """Raise BadInput if another command is writing `path`. The lock leaves no file behind."""
+    lock_path = path.with_name(f".{path.name}.lock")
+    try:
+        lock = FileLock(lock_path).acquire(blocking=False)
+    except Timeout:
+        raise BadInput(f"Another command is writing {path}. Wait for it, or give another name.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, releasing the lock deletes it
+                lock_path.unlink()
 
 
 def read_bytes(path: Path, most_mb: int) -> bytes:

@@ -240,7 +240,8 @@ def test_a_pack_replaces_only_a_pack_and_only_with_overwrite(digits):
     with pytest.raises(BadInput, match="--overwrite"):
         pack_model(digits.path, out="repository")
     second = pack_model(digits.path, out="repository", overwrite=True)
-    assert sorted(path.name for path in first.path.iterdir()) == sorted([*second.files, users_file.name])
+    remaining = {path.relative_to(first.path).as_posix() for path in first.path.rglob("*") if path.is_file()}
+    assert remaining == {*second.files, users_file.name, "digits_classifier/1/model.plan.old"}
     with pytest.raises(BadInput, match="not a pack"):
         pack_model(digits.path, out=digits.path, overwrite=True)
     (first.path / "pack.json").write_text('{"name": "mine", "files": ["notes.txt"]}')

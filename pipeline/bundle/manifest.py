@@ -8,6 +8,8 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
+from filelock import BaseFileLock, FileLock
+
 from pipeline import files
 from pipeline.bundle.architecture import Architecture
 from pipeline.data.labels import MAX_CLASSES, Labels
@@ -146,3 +148,16 @@ def read_manifest(folder: Path) -> Manifest:
         cause = summarize(error).rstrip(".")
         raise BadInput(f"{path} is damaged ({cause}). Restore it or make the bundle again.") from error
     raise BadInput(f"{folder} has format {document['format']}, from a newer pipe. Upgrade pipe.")
+
+
+def manifest_lock(folder: Path) -> BaseFileLock:
+    """Return the lock that a command holds while it changes the manifest."""
+    return FileLock(folder / ".lock")
+
+
+def inside(folder: Path, name: str) -> Path:
+    """Return a path to write or delete, after checking that no link leads it out of the bundle."""
+    path = folder / name
+    if not path.parent.resolve().is_relative_to(folder.resolve()):
+        raise BadInput(f"{path.parent} is a link that leads out of the bundle. Put the folder itself there.")
+    return path

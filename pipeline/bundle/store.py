@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from pipeline import events, files
+from pipeline.bundle import replacement
 from pipeline.bundle.manifest import (
     MANIFEST,
-    TENSORBOARD,
     Manifest,
     Provenance,
     Record,
+    inside,
     is_result,
+    manifest_lock,
     read_manifest,
 )
 from pipeline.errors import BadInput
@@ -25,43 +27,32 @@ from pipeline.images.preprocessing import Preprocess
 _LOCKS = ".locks"
 
 
-def _inside(folder: Path, name: str) -> Path:
-    """Return a path to write or delete, after checking that no link leads it out of the bundle."""
-    path = folder / name
-    if not path.parent.resolve().is_relative_to(folder.resolve()):
-        raise BadInput(f"{path.parent} is a link that leads out of the bundle. Put the folder itself there.")
-    return path
-
-
-def _paths_of_old_bundle(folder: Path) -> list[Path]:
-    """Return the files of the bundle in this folder, with its TensorBoard logs. Empty if there is none."""
-    try:
-        names = list(read_manifest(folder).files)
-    except BadInput:
-        return []
-    if names:
-        names += [f"{TENSORBOARD}/{log.name}" for log in folder.glob(f"{TENSORBOARD}/events.out.tfevents.*")]
-    return [_inside(folder, name) for name in names]
-
-
 class Bundle:
     """An open bundle. A file counts only once the manifest names it and its hash agrees."""
 
     def __init__(self, path: Path) -> None:
+        replacement.finish_if_interrupted(path)
         self.manifest = read_manifest(path)
         self.path = path.absolute()
 
     @classmethod
     def create(cls, path: Path, manifest: Manifest) -> "Bundle":
-        """Start a bundle in `path`. Of what is there already, only another bundle's files are removed."""
-        path.mkdir(parents=True, exist_ok=True)
-        with FileLock(path / ".lock"):
-            old_paths = _paths_of_old_bundle(path)
-            files.write_json(path / MANIFEST, manifest.to_json())
-            for old in old_paths:
-                with suppress(PermissionError):  # on Windows, while TensorBoard reads it
-                    old.unlink(missing_ok=True)
-            return cls(path)
+        """Start a bundle that has no files yet. Of what is in `path`, only another bundle's files go."""
+        with cls.creating(path, manifest):
+            pass
+        return cls(path)
+
+    @classmethod
+    @contextmanager
+    def creating(cls, path: Path, manifest: Manifest) -> Iterator["Bundle"]:
+        """Yield a new bundle to fill, and open `path` afterwards.
+
+        If `path` holds a bundle already, that one stays whole until the block has ended without an error.
+        """
+        is_replacing = (path / MANIFEST).exists()
+        with replacement.staging(path) if is_replacing else nullcontext(path) as folder:
+            files.write_json(folder / MANIFEST, manifest.to_json())
+            yield cls(folder)
 
     @property
     def preprocess(self) -> Preprocess:
@@ -124,7 +115,7 @@ class Bundle:
     def writing(self, name: str, made_from: Provenance) -> Iterator[tuple[Path, dict[str, Any]]]:
         """Yield a temporary path and a dict of details to fill. Both are stored unless the block raises."""
         details: dict[str, Any] = {}
-        path = _inside(self.path, name)
+        path = inside(self.path, name)
         lock = nullcontext() if is_result(name) else self._lock_file(name)
         with lock, files.temporary_beside(path) as temporary:
             files.remove_temporaries_of(path)
@@ -141,7 +132,7 @@ class Bundle:
             self._save(replace(latest, **fields))
 
     def _lock_file(self, name: str) -> AbstractContextManager[object]:
-        lock_path = _inside(self.path, f"{_LOCKS}/{Path(name).name}")
+        lock_path = inside(self.path, f"{_LOCKS}/{Path(name).name}")
         lock = FileLock(lock_path, is_singleton=True)  # so that `writing` can nest in `making`
         try:
             return lock.acquire(blocking=False)
@@ -156,7 +147,7 @@ class Bundle:
     @contextmanager
     def _locked_manifest(self) -> Iterator[Manifest]:
         """Lock the manifest and yield it as it is on disk, since another command may have added to it."""
-        with FileLock(self.path / ".lock"):
+        with manifest_lock(self.path):
             yield read_manifest(self.path)
 
     def _save(self, manifest: Manifest) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipeline import events, files
-from pipeline.bundle.manifest import BEST, LAST, MANIFEST, WEIGHTS, Manifest
+from pipeline.bundle.manifest import BEST, FOREIGN_ONNX, LAST, MANIFEST, WEIGHTS, Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.images.reading import is_hidden
@@ -27,6 +27,11 @@ class Busy(BadInput):
 
 def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def has_model(path: Path) -> bool:
+    """Whether the folder is a bundle with weights or an ONNX model, even if its manifest is damaged."""
+    return is_bundle(path) and any((path / name).is_file() for name in (WEIGHTS, FOREIGN_ONNX))
 
 
 def bundles() -> list[Bundle]:

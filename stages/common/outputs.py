@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
-
-from filelock import FileLock, Timeout
 
 from pipeline import events, files
 from pipeline.bundle import workspace
@@ -61,7 +59,7 @@ def streaming(path: Path) -> Iterator[TextIO]:
     target = path.resolve() if path.is_symlink() else path
     partial = target.with_name(f"{target.name}.partial")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with _only_writer(target):
+    with files.only_writer(target):
         try:
             with _open_text(partial, "w") as file:
                 yield file
@@ -73,21 +71,6 @@ def streaming(path: Path) -> Iterator[TextIO]:
 
 def _open_text(path: Path, mode: str) -> TextIO:
     return path.open(mode, encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[return-value]
-
-
-@contextmanager
-def _only_writer(path: Path) -> Iterator[None]:
-    lock_path = path.with_name(f".{path.name}.lock")
-    try:
-        lock = FileLock(lock_path).acquire(blocking=False)
-    except Timeout:
-        raise BadInput(f"Another command is writing {path}. Wait for it, or give another name.") from None
-    with lock:
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # on Windows, releasing the lock deletes it
-                lock_path.unlink()
 
 
 def _is_stream(path: Path) -> bool:

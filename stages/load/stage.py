@@ -86,12 +86,17 @@ def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) 
         events.note(f"{path} already holds this model, so its files are reused.")
         bundle = Bundle(path)
         bundle.update(updated=now(), data=manifest.data or bundle.manifest.data)
-    else:
-        bundle = Bundle.create(path, manifest)
-    if not bundle.is_intact(file):
-        with bundle.writing(file, Provenance()) as (temporary, _):
-            temporary.write_bytes(content)
-    return bundle
+        if not bundle.is_intact(file):
+            _write_model(bundle, content)
+        return bundle
+    with Bundle.creating(path, manifest) as new_bundle:
+        _write_model(new_bundle, content)
+    return Bundle(path)
+
+
+def _write_model(bundle: Bundle, content: bytes) -> None:
+    with bundle.writing(bundle.manifest.model_file, Provenance()) as (temporary, _):
+        temporary.write_bytes(content)
 
 
 def _open_labels(source: str | tuple[str, ...]) -> Callable[[int], Labels]:

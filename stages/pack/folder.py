@@ -1,11 +1,12 @@
-"""Writes a pack's folder. The only files that it ever replaces are those of an earlier pack."""
+"""Writes a pack's folder. The only files that it ever replaces or deletes are those of an earlier pack."""
 
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pipeline import files
 from pipeline.errors import BadInput
@@ -24,19 +25,40 @@ def require_empty_or_pack(folder: Path) -> None:
 
 
 def write(folder: Path, contents: Contents, *, overwrite: bool) -> None:
-    if any(_would_change(folder / name, content) for name, content in contents.items()):
-        if not overwrite:
-            raise BadInput(f"{folder} already holds another pack. Add --overwrite, or choose another --out.")
-        _remove(folder, _old_files(folder))
-    # The index is written first, so that running the command again can finish an interrupted pack.
-    for name in sorted(contents, key=lambda name: name != INDEX):
-        content = contents[name]
-        with files.temporary_beside(folder / name) as temporary:
-            if isinstance(content, Path):
-                shutil.copyfile(content, temporary)
-            else:
-                temporary.write_bytes(_as_bytes(content))
-            files.atomic_rename(temporary, folder / name)
+    """Write the pack. Nothing of an earlier one goes until every new file is on the disk."""
+    is_replacing = any(_would_change(folder / name, content) for name, content in contents.items())
+    if is_replacing and not overwrite:
+        raise BadInput(f"{folder} already holds another pack. Add --overwrite, or choose another --out.")
+    with files.only_writer(folder / INDEX), _staging(folder) as staged:
+        for name, content in contents.items():
+            _write_file(staged / name, content)
+        if is_replacing:
+            old_names = _files_in_index(folder)
+            for path in _users_files_in_the_way(folder, contents, old_names):
+                files.set_aside(path)
+            _remove(folder, [folder / name for name in old_names if name not in contents])
+        # The index goes first, so that running the command again can finish an interrupted pack.
+        for name in sorted(contents, key=lambda name: name != INDEX):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            files.atomic_rename(staged / name, folder / name)
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder for the new files. Removing it also removes what a killed command left there."""
+    staged = folder / ".staging"
+    try:
+        yield staged
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _write_file(path: Path, content: str | bytes | Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, Path):
+        shutil.copyfile(content, path)
+    else:
+        path.write_bytes(_as_bytes(content))
 
 
 def _as_bytes(content: str | bytes) -> bytes:
@@ -52,29 +74,46 @@ def _would_change(path: Path, content: str | bytes | Path) -> bool:
     return files.sha256(path) != hashlib.sha256(_as_bytes(content)).hexdigest()
 
 
-def _files_in_index(folder: Path) -> list[str]:
-    """Return the files that pack.json lists, or none if another tool wrote a file of that name."""
+def _read_index(folder: Path) -> dict[str, Any]:
+    """Return what pack.json holds, or nothing if another tool wrote a file of that name."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        index = json.loads((folder / INDEX).read_bytes())
-        if index["command"] == "pack":
-            return list(map(str, index["files"]))
-    return []
+        index: dict[str, Any] = json.loads((folder / INDEX).read_bytes())
+        if index["command"] == "pack" and isinstance(index["files"], list):
+            return index
+    return {}
 
 
-def _old_files(folder: Path) -> list[Path]:
-    """Return the earlier pack's files, and any plan built from them, which Triton would keep serving."""
-    listed = [folder / name for name in _files_in_index(folder) if name != INDEX]
-    plans = [path.with_suffix(".plan") for path in listed if path.suffix == ".onnx"]
-    return listed + plans
+def _files_in_index(folder: Path) -> list[str]:
+    return list(map(str, _read_index(folder).get("files", [])))
+
+
+def _users_files_in_the_way(folder: Path, contents: Contents, old_names: list[str]) -> list[Path]:
+    """Return the files that the earlier pack did not write, and that cannot stay under their names."""
+    added = [name for name in contents if name not in old_names]
+    names = {name for name in added if _would_change(folder / name, contents[name])}
+    old_digest = _read_index(folder).get("sha256")
+    for name in old_names:
+        if not name.endswith(".onnx"):
+            continue
+        if _is_file_inside(folder, folder / name) and files.sha256(folder / name) != old_digest:
+            names.add(name)
+        plan = name.removesuffix(".onnx") + ".plan"  # Triton would go on serving the old model from it
+        if plan not in old_names:
+            names.add(plan)
+    return [folder / name for name in sorted(names) if _is_file_inside(folder, folder / name)]
+
+
+def _is_file_inside(folder: Path, path: Path) -> bool:
+    return path.parent.resolve().is_relative_to(folder.resolve()) and path.is_file()
 
 
 def _remove(folder: Path, paths: Iterable[Path]) -> None:
     """Delete those of the files that are inside `folder`, and the subfolders that this leaves empty."""
     root = folder.resolve()
     for path in paths:
-        parent = path.parent.resolve()
-        if not parent.is_relative_to(root) or not path.is_file():
+        if not _is_file_inside(folder, path):
             continue
+        parent = path.parent.resolve()
         path.unlink()
         # Triton would take an empty folder for a broken model.
         while parent != root and not any(parent.iterdir()):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pipeline import events
-from pipeline.bundle import splits
+from pipeline.bundle import splits, workspace
 from pipeline.bundle.manifest import BEST, LAST, TENSORBOARD, Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
@@ -33,7 +33,7 @@ CONFIG = "train.toml"
 class CheckpointWriter:
     """Every rank calls it, and only rank 0 writes.
 
-    A new bundle is not created until the first save, so a run that fails at once overwrites nothing.
+    A new bundle is not created until the first save, and it replaces another only once it has weights.
     """
 
     def __init__(
@@ -57,8 +57,11 @@ class CheckpointWriter:
         self._training_record: dict[str, Any] = new_run | resumed_run
         self._training_record["settings"] = _flags_used(setup, group.dist)
         group.run_on_rank0(self._require_same_images)
+        self._replaces_model = not resumed_run and group.run_on_rank0(lambda: workspace.has_model(path))
 
     def save(self, checkpoint: Checkpoint) -> None:
+        if self._replaces_model and checkpoint.state.best is None:
+            return
         self._group.run_on_rank0(lambda: self._write(checkpoint))
         self.has_saved = True
 
@@ -95,11 +98,31 @@ class CheckpointWriter:
                 )
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        """Write the last checkpoint, and then the files that a resumed run can make again from it."""
         if self._bundle is None or self._tensorboard is None:
-            self._bundle = self._open_bundle()
+            self._bundle = self._write_first(checkpoint)
             self._tensorboard = TensorBoardLogger(self._bundle.path / TENSORBOARD)
-        bundle = self._bundle
+            events.emit(events.Saving(str(self._bundle.path)))
+        else:
+            self._write_checkpoint(self._bundle, checkpoint)
+        self._tensorboard.log(checkpoint.state.history)
+
+    def _write_first(self, checkpoint: Checkpoint) -> Bundle:
+        """Create the bundle, or open a resumed one, and write all of its files."""
+        manifest = self._setup.manifest
+        if manifest.training:
+            bundle = Bundle(self.path)
+            bundle.update(updated=now(), data=manifest.data)
+            self._write_splits_and_config(bundle)
+            self._write_checkpoint(bundle, checkpoint)
+            return bundle
+        manifest = replace(manifest, training=self._training_record_at(TrainState()), updated=now())
+        with Bundle.creating(self.path, manifest) as new_bundle:
+            self._write_splits_and_config(new_bundle)
+            self._write_checkpoint(new_bundle, checkpoint)
+        return Bundle(self.path)
+
+    def _write_checkpoint(self, bundle: Bundle, checkpoint: Checkpoint) -> None:
+        """Write the last checkpoint, and then the files that a resumed run can make again from it."""
         with bundle.writing(LAST, Provenance()) as (temporary, _):
             checkpoints.write(checkpoint, self._training_record["run"], temporary)
         if checkpoint.state.is_at_best:
@@ -107,19 +130,8 @@ class CheckpointWriter:
                 shutil.copyfile(bundle.path / LAST, temporary)
             weights.store(bundle, self._setup.init.serialize(checkpoint.model))
         bundle.update(training=self._training_record_at(checkpoint.state))
-        self._tensorboard.log(checkpoint.state.history)
 
-    def _open_bundle(self) -> Bundle:
-        """Create the bundle, or open a resumed one, and write the lists of images and train.toml."""
-        manifest = self._setup.manifest
-        if manifest.training:
-            bundle = Bundle(self.path)
-            bundle.update(updated=now(), data=manifest.data)
-        else:
-            manifest = replace(manifest, training=self._training_record_at(TrainState()), updated=now())
-            bundle = Bundle.create(self.path, manifest)
-        events.emit(events.Saving(str(bundle.path)))
-
+    def _write_splits_and_config(self, bundle: Bundle) -> None:
         training, validation, is_held_out = self._setup.splits
         splits.record(bundle, splits.TRAINING, training, is_held_out=is_held_out)
         splits.record(bundle, splits.VALIDATION, validation, is_held_out=is_held_out)
@@ -129,7 +141,6 @@ class CheckpointWriter:
         config = _as_toml(self._training_record["settings"], bundle.preprocess)
         with bundle.writing(CONFIG, Provenance()) as (temporary, _):
             temporary.write_text(config, encoding="utf-8", errors="replace")
-        return bundle
 
     def _training_record_at(self, state: TrainState) -> dict[str, Any]:
         """Return the manifest's `training` field for a run in this state."""

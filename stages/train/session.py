@@ -45,6 +45,8 @@ def run(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> Path
         except Diverged:
             saved_in = path if writer.has_saved else None
             raise CheckFailed(progress.describe_divergence(trainer.state, settings, saved_in)) from None
+        if was_interrupted and not writer.has_saved:
+            raise Stopped(f"Stopped within the first epoch, so {path} still holds its earlier model.")
         if was_interrupted:
             raise Stopped(
                 f"Stopped and saved {progress.describe_position(trainer.state)}. Continue with "
