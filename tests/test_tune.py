@@ -5,6 +5,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.errors import CheckFailed, PipeError
@@ -180,6 +181,7 @@ def test_a_tuning_lists_its_own_validation_images_and_leaves_int8_alone(digits, 
         folder.mkdir(exist_ok=True)
         Image.fromarray(picture).save(folder / f"{number}.png")
 
+    int8_before = digits.hashes("onnx/int8-cpu.onnx")
     first = tune_on("first")
     checked_on = tuning.validation_digests(digits, first)
     assert set() < checked_on < set(open_data(str(tmp_path / "first")).first_of().digests)
@@ -187,4 +189,5 @@ def test_a_tuning_lists_its_own_validation_images_and_leaves_int8_alone(digits, 
     second = tune_on("second")
     assert second.created != first.created
     assert tuning.validation_digests(digits, second).isdisjoint(checked_on)
+    assert Bundle(digits.path).hashes("onnx/int8-cpu.onnx") == int8_before
     assert Context(digits, may_build=False).artifacts.onnx(OnnxVariant("int8", "cpu")).reused

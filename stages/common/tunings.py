@@ -10,12 +10,17 @@ from pipeline.results.tuning import THROUGHPUT, Tuning
 from stages.common.context import Context
 
 
-def current(context: Context, objective: str | None = None) -> list[Tuning]:
-    """Return this machine's tunings that are not out of date, the newest first."""
+def current(
+    context: Context, objective: str | None = None, suits: Callable[[Tuning], bool] = lambda _: True
+) -> list[Tuning]:
+    """Return this machine's tunings that are not out of date, the newest first.
+
+    `suits` is asked first, because checking a tuning may make its file again.
+    """
     return [
         stored
         for stored in tuning.stored(context.bundle)
-        if objective in (None, stored.objective) and _is_current(context, stored)
+        if objective in (None, stored.objective) and suits(stored) and _is_current(context, stored)
     ]
 
 

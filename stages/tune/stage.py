@@ -49,14 +49,17 @@ def tune(context: Context, named: RunOptions, options: TuneOptions) -> Tuning:
 def current_or_new(context: Context, named: RunOptions, options: TuneOptions) -> Tuning:
     """Return the stored tuning if the same search found it and it is current. Otherwise, tune."""
     tuner = _Tuner(context, named, options)
+
+    def is_same_search(stored: Tuning) -> bool:
+        return _is_same_request(stored.request, tuner.request) and not _has_new_validation_set(
+            context, stored
+        )
+
     if not context.options.force:
         with events.silenced():
-            stored_tunings = tunings.current(context, tuner.objective)
-        for stored in stored_tunings:
-            if _is_same_request(stored.request, tuner.request) and not _has_new_validation_set(
-                context, stored
-            ):
-                return stored
+            reusable = tunings.current(context, tuner.objective, is_same_search)
+        if reusable:
+            return reusable[0]
     return tuner.run()
 
 
