@@ -1,13 +1,15 @@
 import json
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from pipeline.errors import BadInput
 from pipeline.files import write_json
 from pipeline.results.result_files import open_result
 from stages.compare import Limits, compare
-from tests.helpers import pipe
+from tests.helpers import digit_files, pipe
 from tests.made_up import result, row, spoiled, truth
 
 TARGETS, LABELS = truth()
@@ -136,3 +138,64 @@ def test_a_baseline_that_used_dali_still_gates_where_there_is_none():
     for new in (same, worse):
         new.environment["versions"]["dali"] = None
     assert (status(base, same), status(base, worse)) == (0, 1)
+
+
+def on_images(positions, labels, name="torch fp32", model="first"):
+    """An untimed result of one model on some of the images."""
+    scored = row(name, labels[positions], 100)
+    scored.images_per_s = scored.fed_images_per_s = scored.latency_ms = scored.rounds = None
+    subset = result(TARGETS[positions], scored)
+    subset.data["digests"] = [f"image {position}" for position in positions]
+    subset.data["fingerprint"] = str(hash(tuple(positions)))
+    subset.model_sha256 = model
+    return subset
+
+
+EVERY_IMAGE = np.arange(len(TARGETS))
+
+
+def test_accuracy_is_compared_on_the_images_that_both_scored(notes):
+    base = on_images(EVERY_IMAGE, LABELS)
+    fewer = EVERY_IMAGE[:0:-1]
+    (change,) = compare(base, on_images(fewer, LABELS), Limits()).changes
+    assert (change.top1["images"], change.top1["base"], change.failures) == (9999, change.top1["new"], [])
+    assert "only on the 9,999 test images" in notes[0]
+    assert status(base, on_images(fewer, LABELS), strict=True) == 2
+    assert status(base, on_images(fewer, spoiled(LABELS, 0.9))) == 1
+    assert status(base, on_images(EVERY_IMAGE[::-1], LABELS), strict=True) == 0
+
+
+def test_a_comparison_of_nothing_is_no_pass():
+    base = on_images(EVERY_IMAGE[:500], LABELS)
+    error = compare(base, on_images(EVERY_IMAGE[500:], LABELS), Limits()).error()
+    assert (error.exit_status, "no test image in common" in str(error)) == (2, True)
+
+
+def test_two_models_on_different_engines_are_compared_by_their_reference_rows():
+    base = on_images(EVERY_IMAGE, LABELS)
+    assert status(base, on_images(EVERY_IMAGE, LABELS, "ort fp32", model="second")) == 0
+    worse = on_images(EVERY_IMAGE, spoiled(LABELS, 0.05), "ort fp32", model="second")
+    assert "Its top-1 fell" in str(compare(base, worse, Limits()).error())
+    same_model = on_images(EVERY_IMAGE, LABELS, "ort fp32")
+    assert "is now missing" in str(compare(base, same_model, Limits()).error())
+
+
+def test_a_better_model_that_ruins_one_class_fails():
+    labels = np.where((TARGETS == 3) & (EVERY_IMAGE < 5000), 4, TARGETS)
+    base = on_images(EVERY_IMAGE, LABELS)
+    new = on_images(EVERY_IMAGE, labels, model="second")
+    assert new.rows[0].top1 > base.rows[0].top1
+    assert re.search(r"class '3' fell from \d+% to 50%", str(compare(base, new, Limits()).error()))
+    assert status(base, new, max_drop=0.05) == 0
+
+
+def test_a_deleted_test_image_does_not_hide_a_broken_model(digits, tmp_path):
+    paths = digit_files(tmp_path)
+    lines = [f"{path.name},{path.stem}\n" for path in paths]
+    (tmp_path / "test.csv").write_text("".join(lines))
+    arguments = "eval", "digits", "--data", "test.csv", "--engine", "ort", "--precision", "fp32", "--save"
+    pipe(*arguments, "base.json", cwd=tmp_path)
+    (tmp_path / "test.csv").write_text("".join(lines[1:]))
+    digits.update(preprocess=replace(digits.preprocess, mean=(1.0, 1.0, 1.0), std=(9.0, 9.0, 9.0)))
+    pipe(*arguments, "new.json", cwd=tmp_path)
+    assert "Its top-1 fell" in pipe("compare", "base.json", "new.json", cwd=tmp_path, status=1).stderr

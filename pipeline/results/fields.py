@@ -116,6 +116,8 @@ class EvaluationData(TypedDict):
     """Class names in the model's order."""
     targets: NotRequired[list[int] | None]
     """Each image's true class index."""
+    digests: NotRequired[list[str]]
+    """A hash of each image's content."""
     changed: NotRequired[list[ChangedImage]]
     """Up to 24 images for each row whose label is not the reference's."""
 

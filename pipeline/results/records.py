@@ -193,6 +193,7 @@ class Result:
     keep_accuracy: float = DEFAULT_BUDGET
     strict: bool = False
     ship: Recommendation | None = None
+    model_sha256: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return document(**asdict(self))

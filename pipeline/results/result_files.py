@@ -114,6 +114,9 @@ def _check(result: Result) -> None:
         if key not in result.environment:
             raise KeyError(f"environment.{key}")
     targets = result.data.get("targets")
+    digests = result.data.get("digests")
+    if targets and digests and len(digests) != len(targets):
+        raise ValueError(f"it has hashes for {len(digests)} of {len(targets)} images")
     for row in result.ran:
         figures = [getattr(row, name) for name in _FIGURES]
         if not all(figure is None or 0 <= figure < math.inf for figure in figures):

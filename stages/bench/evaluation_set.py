@@ -83,6 +83,7 @@ def describe(
         fingerprint=images.fingerprint,
         labels=_class_names(bundle, images),
         targets=None if targets is None else targets.tolist(),
+        digests=images.digests,
         changed=_changed_images(images, rows, reference) if reference else [],
     )
 

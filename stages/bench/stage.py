@@ -144,6 +144,7 @@ def measure_rows(
             notes=notes,
             keep_accuracy=context.options.keep_accuracy,
             strict=row_filter.strict,
+            model_sha256=bundle.manifest.files[bundle.manifest.model_file].sha256,
         )
         verdict.compare_with_reference(result)
         result.ship = recommendation.recommend(result)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -10,12 +10,13 @@ from pipeline import events
 from pipeline.errors import BadInput, CheckFailed, PipeError
 from pipeline.measure import rounds
 from pipeline.measure.accuracy import NO_LABEL
-from pipeline.measure.paired import ALPHA, PairedCounts
+from pipeline.measure.paired import ALPHA, CorrectMask, PairedCounts, regressed_classes
 from pipeline.results import verdict
 from pipeline.results.fields import Rate
 from pipeline.results.records import Result, Row
 from pipeline.results.schema_hints import Interval
 from pipeline.system import environment
+from stages.compare import pairing
 from stages.compare.options import Limits
 
 _CLASS_DROP_FACTOR = 10  # one class may lose this many times what the total may
@@ -39,9 +40,11 @@ _END_TO_END = _SpeedMetric("fed_images_per_s", "End-to-end inference", "fed_imag
 
 class Top1Change(TypedDict):
     base: float
-    """A fraction."""
+    """A fraction of the images that both results scored."""
     new: float
-    """A fraction."""
+    """A fraction of the same images."""
+    images: NotRequired[int]
+    """How many images both results scored."""
     interval: Interval
     """The ends of a 95% confidence interval of their difference."""
     mcnemar_p: float
@@ -79,7 +82,7 @@ class Comparison:
     limits: Limits
     """max_drop and max_slowdown, as fractions, and strict."""
     changes: list[Change]
-    """One for each row that ran in the baseline."""
+    """One for each row that ran in the baseline, except those that not_compared names."""
     added: list[str]
     """Ids of the rows that are new."""
     not_compared: list[str]
@@ -93,6 +96,9 @@ class Comparison:
             more = f" {len(others)} more row(s) fail too." if others else ""
             remedy = "If that is intended, make the new result the baseline."
             return CheckFailed(f"{first.id}: {first.failures[0]}{more} {remedy}")
+        if not any(change.top1 or change.speed for change in self.changes):
+            reasons = " ".join(self.not_compared)
+            return BadInput(f"Nothing could be compared. {reasons} Measure both on the same labelled images.")
         if self.limits.strict and self.not_compared:
             return BadInput(f"{self.not_compared[0]} Measure both in the same way, or leave out --strict.")
         return None
@@ -106,7 +112,7 @@ def compare(base: Result, new: Result, limits: Limits) -> Comparison:
     for reason in not_compared:
         events.warn(reason)
 
-    changes = [gate.compare_row(row) for row in base.ran]
+    changes = [gate.compare_rows(row, new_row) for row, new_row in gate.pairs]
     noises = [change.speed[_ENGINE.field]["noise"] for change in changes if _ENGINE.field in change.speed]
     worst_noise = max(noises, default=0)
     if worst_noise > limits.max_slowdown:
@@ -127,67 +133,148 @@ class _Gate:
         base_machine = environment.machine(dict(base.environment))
         new_machine = environment.machine(dict(new.environment))
         self._machine_differences = [key for key in base_machine if base_machine[key] != new_machine[key]]
-        self._ran_in_both: list[tuple[Row, Row]] = []
-        for row in base.ran:
-            new_row = _counterpart(row, new)
-            if new_row and new_row.status == "ok":
-                self._ran_in_both.append((row, new_row))
+        self._images = pairing.shared_images(base, new)
+        self._are_different_models = pairing.are_different_models(base, new)
+        self._leading_row = pairing.leading_row(base)
+        self.pairs = self._pair_rows()
+        self._ran_in_both = [
+            (row, new_row) for row, new_row in self.pairs if new_row and new_row.status == "ok"
+        ]
+
+    def _pair_rows(self) -> list[tuple[Row, Row | None]]:
+        """Pair each row of the baseline with its counterpart, or with None if that is missing.
+
+        Another model need not run on the same engines, so there the two leading rows are paired instead.
+        """
+        pairs = [(row, pairing.counterpart(row, self._new)) for row in self._base.ran]
+        leading_row = self._leading_row
+        if leading_row is None or not self._are_different_models:
+            return pairs
+        if pairing.counterpart(leading_row, self._new):
+            return pairs
+        in_both = [(row, new_row) for row, new_row in pairs if new_row]
+        return [(leading_row, pairing.leading_row(self._new)), *in_both]
 
     def not_comparable(self) -> list[str]:
-        """Return a sentence for accuracy and one for speed, if they cannot be compared."""
-        reasons = []
-        if not self._is_same_data:
-            reasons.append("Accuracy cannot be compared, since the results have different test images.")
-        elif any(row.top1 is None or new_row.top1 is None for row, new_row in self._ran_in_both):
-            reasons.append("Accuracy cannot be compared, since the images have no labels.")
-        if any(row.images_per_s for row, _ in self._ran_in_both):
-            if self._machine_differences:
-                differences = ", ".join(self._machine_differences)
-                reasons.append(f"Speed cannot be compared, since the machines differ in {differences}.")
-            elif not all(new_row.images_per_s for _, new_row in self._ran_in_both):
-                reasons.append("Speed cannot be compared, since the new result was not timed.")
-        return reasons
+        """Return a sentence for each thing that cannot be compared."""
+        reasons = [self._accuracy_limit(), self._speed_limit()]
+        paired_ids = {row.id for row, _ in self.pairs}
+        left_out = [row.id for row in self._base.ran if row.id not in paired_ids]
+        if left_out:
+            reasons.append(f"The new model was not measured as {', '.join(left_out)}.")
+        return [reason for reason in reasons if reason]
 
-    def compare_row(self, row: Row) -> Change:
-        new_row = _counterpart(row, self._new)
+    def _accuracy_limit(self) -> str | None:
+        if any(row.top1 is None or new_row.top1 is None for row, new_row in self._ran_in_both):
+            return "Accuracy cannot be compared, since the images have no labels."
+        if self._images is None and "digests" in self._base.data and "digests" in self._new.data:
+            return "Accuracy cannot be compared, since the results have no test image in common."
+        if self._images is None:
+            return (
+                "Accuracy cannot be compared, since the results have different test images, and one is from "
+                "a release that did not list them."
+            )
+        shared = len(self._images.base)
+        base_count = self._base.data["images"]
+        new_count = self._new.data["images"]
+        if shared < max(base_count, new_count):
+            return (
+                f"Accuracy is compared only on the {shared:,} test images that both results have: the "
+                f"baseline has {base_count:,}, and the new result {new_count:,}."
+            )
+        return None
+
+    def _speed_limit(self) -> str | None:
+        if not any(row.images_per_s for row, _ in self._ran_in_both):
+            return None
+        if self._machine_differences:
+            differences = ", ".join(self._machine_differences)
+            return f"Speed cannot be compared, since the machines differ in {differences}."
+        if not all(new_row.images_per_s for _, new_row in self._ran_in_both):
+            return "Speed cannot be compared, since the new result was not timed."
+        for row, new_row in self._ran_in_both:
+            if not self._run_alike(row, new_row):
+                return f"Speed cannot be compared between {row.id} and {new_row.id}."
+        return None
+
+    def _run_alike(self, row: Row, new_row: Row) -> bool:
+        return pairing.counterpart(row, self._new) is new_row
+
+    def compare_rows(self, row: Row, new_row: Row | None) -> Change:
         change = Change(row.id, new_row.id if new_row else None)
         if new_row is None or new_row.status != "ok":
             status = f"{new_row.status} ({new_row.reason})" if new_row else "missing"
             change.failures.append(f"It ran in the baseline, and is now {status}.")
             return change
         self._compare_top1(change, row, new_row)
+        if self._are_different_models and row is self._leading_row:
+            self._compare_classes(change, row, new_row)
         if not change.failures and row.verdict != "lost" and self._has_hidden_loss(new_row):
             change.failures.append(f"Its verdict is now lost. {new_row.verdict_reason}")
         for metric in self._comparable_metrics(row, new_row):
             self._compare_speed(change, metric, row, new_row)
         return change
 
-    def _compare_top1(self, change: Change, row: Row, new_row: Row) -> None:
-        if not self._is_same_data or row.top1 is None or new_row.top1 is None:
-            return
+    def _shared_marks(self, row: Row, new_row: Row) -> tuple[CorrectMask, CorrectMask] | None:
+        """Return whether each of the two rows got each shared image right, if the results say."""
+        base_correct = self._base.marks(row)
+        new_correct = self._new.marks(new_row)
+        if self._images is None or base_correct is None or new_correct is None:
+            return None
+        return base_correct[self._images.base], new_correct[self._images.new]
+
+    def _paired_counts(self, row: Row, new_row: Row) -> PairedCounts | None:
+        marks = self._shared_marks(row, new_row)
+        if not self._is_same_data:
+            return PairedCounts.of(*marks) if marks else None
+        if row.top1 is None or new_row.top1 is None:
+            return None
         images = self._base.data["images"]
         correct = round(row.top1 * images)
         net_lost = round((row.top1 - new_row.top1) * images)
         # A result without each image's label gives only the totals, which then count as all that changed.
         gained = max(-net_lost, 0)
-        base_correct = self._base.marks(row)
-        new_correct = self._new.marks(new_row)
-        if base_correct is not None and new_correct is not None:
-            gained = max(gained, PairedCounts.of(base_correct, new_correct).gained)
+        if marks:
+            gained = max(gained, PairedCounts.of(*marks).gained)
         lost = gained + net_lost
-        pairs = PairedCounts(images, both=correct - lost, lost=lost, gained=gained)
+        return PairedCounts(images, both=correct - lost, lost=lost, gained=gained)
 
+    def _compare_top1(self, change: Change, row: Row, new_row: Row) -> None:
+        pairs = self._paired_counts(row, new_row)
+        if pairs is None:
+            return
+        before, after = _accuracies(pairs)
         change.top1 = Top1Change(
-            base=row.top1, new=new_row.top1, interval=list(pairs.interval()), mcnemar_p=pairs.mcnemar()
+            base=before,
+            new=after,
+            interval=list(pairs.interval()),
+            mcnemar_p=pairs.mcnemar(),
+            images=pairs.images,
         )
         if -pairs.difference > self._limits.max_drop and pairs.loss_p_value() <= ALPHA:
-            change.failures.append(f"Its top-1 fell from {row.top1:.2%} to {new_row.top1:.2%}.")
+            change.failures.append(f"Its top-1 fell from {before:.2%} to {after:.2%}.")
+
+    def _compare_classes(self, change: Change, row: Row, new_row: Row) -> None:
+        """Fail on the class that lost the most recall, if that is beyond both the limit and the noise."""
+        marks = self._shared_marks(row, new_row)
+        if self._images is None or marks is None:
+            return
+        targets = np.array(self._base.data["targets"])[self._images.base]
+        regressed = regressed_classes(*marks, targets, self._new.keep_accuracy)
+        if not regressed:
+            return
+        worst = min(regressed, key=lambda index: regressed[index].difference)
+        if -regressed[worst].difference > _CLASS_DROP_FACTOR * self._limits.max_drop:
+            before, after = _accuracies(regressed[worst])
+            change.failures.append(
+                f"The recall of class '{self._base.label(worst)}' fell from {before:.0%} to {after:.0%}."
+            )
 
     def _has_hidden_loss(self, row: Row) -> bool:
         """Return whether the row has what top-1 hides: outputs that are not finite, or a lost class."""
         if NO_LABEL in (row.top_labels or ()):
             return True
-        if not self._is_same_data or not row.comparison:
+        if self._images is None or not row.comparison:
             return False
         max_class_drop = _CLASS_DROP_FACTOR * self._limits.max_drop
         return any(
@@ -196,7 +283,7 @@ class _Gate:
         )
 
     def _comparable_metrics(self, row: Row, new_row: Row) -> list[_SpeedMetric]:
-        if self._machine_differences:
+        if self._machine_differences or not self._run_alike(row, new_row):
             return []
         metrics = [_ENGINE]
         if row.id == new_row.id:  # a retuned row may have another batch size
@@ -228,21 +315,9 @@ class _Gate:
             change.failures.append(f"{failure}.")
 
 
-def _counterpart(row: Row, new: Result) -> Row | None:
-    """Return the row of the new result that this row of the baseline is compared with."""
-    if row.tuned:  # tuning may settle on another configuration each time
-        for new_row in new.rows:
-            if new_row.objective == row.objective and new_row.model == row.model:
-                return new_row
-    same = new.row(row.id)
-    if same:
-        return same
-    has_dali = new.environment.get("versions", {}).get("dali")
-    if row.feed != "dali" or has_dali:
-        return None
-    # Where there is no DALI, the same row runs with another default feed.
-    alike = [new_row for new_row in new.rows if (new_row.model, new_row.config) == (row.model, row.config)]
-    return alike[0] if len(alike) == 1 else None
+def _accuracies(pairs: PairedCounts) -> tuple[float, float]:
+    """Return the baseline's accuracy and the new one."""
+    return (pairs.both + pairs.lost) / pairs.images, (pairs.both + pairs.gained) / pairs.images
 
 
 def _value(metric: _SpeedMetric, row: Row) -> float | None:

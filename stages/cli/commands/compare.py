@@ -56,7 +56,7 @@ def _print_comparison(terminal: Terminal, base: Path, new: Path, comparison: Com
         terminal.say(f"Not in the baseline: {', '.join(comparison.added)}.", "dim")
     for change in comparison.changes:
         if change.new_id not in (None, change.id):
-            terminal.say(f"{change.id} is now tuned as {change.new_id}.", "dim")
+            terminal.say(f"{change.id} is compared with {change.new_id}.", "dim")
         for failure in change.failures:
             terminal.say(f"{change.id}: {failure}", "red")
     if not comparison.error():
