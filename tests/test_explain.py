@@ -9,11 +9,14 @@ import pytest
 import torch
 from PIL import Image
 
+from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
+from pipeline.errors import PipeError
 from pipeline.models import weights
 from pipeline.results import result_files
 from pipeline.system.devices import CPU
+from stages import load_model
 from stages.common.context import Context
 from stages.common.inputs import Inputs
 from stages.common.options import DataOptions
@@ -75,6 +78,40 @@ def test_an_overflow_of_fp16_is_found_and_its_flag_fixes_it(digits, tmp_path):
         digits, "fp16", arguments[-1].split(","), steps.batches(digits.preprocess, DIGITS)
     )
     assert np.mean(logits.argmax(axis=1) == DIGITS.targets) > 0.97
+
+
+class Overflows(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide = torch.nn.Conv2d(3, 10, 1)
+        self.wide.weight.data = 6e4 * torch.linspace(0.5, 1, 30).reshape(10, 3, 1, 1)
+        self.norm = torch.nn.LayerNorm(10)
+
+    def forward(self, images):
+        return self.norm(self.wide(images + 2).flatten(2).transpose(1, 2)).mean(1)
+
+
+def test_an_overflow_is_named_in_a_model_that_has_no_modules(tmp_path):
+    bundle = Bundle(load_model(Overflows(), size=8, mean=0, std=1, out=tmp_path / "bundle"))
+    context = Context(bundle, Inputs(DataOptions(data="digits", limit=20)))
+    explanation = explain(context, RunConfig("ort", CPU, "fp16"))
+    assert (explanation.cause, explanation.remedy) == ("precision", "Use --precision fp32")
+    assert "overflow fp16" in explanation.sentence
+    assert "pipe explain" not in explanation.sentence
+
+
+def test_an_engine_that_did_not_run_is_not_cleared(digits, monkeypatch):
+    engine_logits = steps._engine_logits
+
+    def crash_on_ort(context, config, *rest):
+        if config.engine == "ort":
+            raise PipeError("The engine crashed.")
+        return engine_logits(context, config, *rest)
+
+    monkeypatch.setattr(steps, "_engine_logits", crash_on_ort)
+    context = Context(digits, Inputs(DataOptions(limit=64, feeds=("pillow",))))
+    explanation = explain(context, RunConfig("ort", CPU, "fp32"))
+    assert (explanation.cause, explanation.sentence.split(":")[0]) == ("unknown", "Inconclusive")
 
 
 @pytest.mark.parametrize("field", ["engine", "precision"])

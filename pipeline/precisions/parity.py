@@ -35,7 +35,12 @@ def check(
     precision = PRECISIONS[variant.precision]
 
     def failure(cause: str) -> CheckFailed:
-        return CheckFailed(f"The {variant} ONNX file was not kept: {cause}. {precision.parity_advice}")
+        sentences = (
+            f"The {variant} ONNX file was not kept: {cause}.",
+            precision.parity_cause,
+            precision.parity_advice,
+        )
+        return CheckFailed(" ".join(filter(None, sentences)))
 
     try:
         onnx.checker.check_model(path, full_check=True)

@@ -34,6 +34,8 @@ class Precision:
     """Raises Unavailable on a device that lacks its instructions."""
     runs_on: tuple[tuple[str, str], ...] = ()
     """Pairs of engine and device kind that run it, besides the engines that list it themselves."""
+    parity_cause: str | None = None
+    """The likely cause when a file fails the parity check, as a sentence."""
 
     @property
     def has_file(self) -> bool:
@@ -51,7 +53,8 @@ FP16 = Precision(
     bits=16,
     convert=converters.to_fp16,
     parity_limit=5e-2,
-    parity_advice="Its values may overflow 16 bits. `pipe explain --precision fp16` finds the layers.",
+    parity_advice="`pipe explain --precision fp16` finds the layers.",
+    parity_cause="Its values may overflow fp16, whose largest is 65,504.",
     torch_dtype="float16",
 )
 BF16 = Precision("bf16", bits=16, torch_dtype="bfloat16", require_hardware=hardware.require_bf16)

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
+
+from pipeline.results.schema_hints import AddedLater
 
 _MAX_DB = 120.0
 
@@ -30,6 +33,8 @@ class Step:
     not_finite: int = 0
     reason: str | None = None
     """Why it could not be run."""
+    failed_check: Annotated[bool, AddedLater] = False
+    """Whether that is because its file failed the check against the reference."""
 
     def severity(self) -> tuple[bool, bool, float]:
         """Return a sort key under which the step that did the most damage is the largest."""

@@ -24,6 +24,7 @@ from stages.explain.records import LayerNoise, PreprocessingTrial, Step
 
 DEFAULT_IMAGES = 500
 _LAYER_IMAGES = 32
+_UNKNOWN = "unknown"
 _NEGLIGIBLE_DIVERGENCE = 1e-4  # floating-point noise
 _REMEDIES = {
     "feed": "Use --feed pillow, which gives exactly the reference's pixels",
@@ -37,7 +38,7 @@ class Explanation:
     row: str
     images: int
     cause: str | None
-    """`preprocessing`, a step's name, or None if nothing was lost."""
+    """`preprocessing`, a step's name, `unknown` if the engine did not run, or None if nothing was lost."""
     sentence: str
     remedy: str | None
     steps: list[Step]
@@ -168,7 +169,17 @@ def _diagnose(
         if gain >= worst_drop or not worst.significant:
             return _wrong_preprocessing(correction, reference)
 
-    if not worst.labels_changed and (worst.divergence or 0) < _NEGLIGIBLE_DIVERGENCE:
+    is_harmless = not worst.labels_changed and (worst.divergence or 0) < _NEGLIGIBLE_DIVERGENCE
+    engine_step = changes[-1]
+    if engine_step.failed_check and (is_harmless or worst.name != "precision"):
+        sentence = f"The precision (fp32 to {config.precision}) matters most. {engine_step.reason}"
+        return _Diagnosis("precision", sentence, _precision_remedy(context, config, layers))
+    if is_harmless and engine_step.reason:
+        sentence = (
+            f"Inconclusive: the other steps lose nothing, but the engine's did not run. {engine_step.reason}"
+        )
+        return _Diagnosis(_UNKNOWN, sentence, remedy=None)
+    if is_harmless:
         sentence = "Nothing is lost: every step gives the reference's predictions, and nearly its logits."
         return _Diagnosis(cause=None, sentence=sentence, remedy=None)
     sentence = f"The {worst.name} ({worst.change}) matters most: it {_effect(worst)}."
@@ -200,8 +211,10 @@ def _effect(step: Step) -> str:
 
 def _precision_remedy(context: Context, config: RunConfig, layers: list[LayerNoise]) -> str:
     """Return the command that keeps the faulty layers in fp32, or else the noisiest one."""
-    if PRECISIONS[config.precision].convert is None or ENGINES[config.engine].reads == "weights":
-        return "Use --precision fp32"  # --keep-float applies only to an ONNX file of this precision
+    # --keep-float applies only to an ONNX file of this precision.
+    has_file = PRECISIONS[config.precision].convert is not None and ENGINES[config.engine].reads != "weights"
+    if not has_file or not layers:
+        return "Use --precision fp32"
     faulty = [layer for layer in layers if layer.fault] or layers[:1]
     new_names = dict.fromkeys(name for layer in faulty for name in layer.keep_float)
     keep_float = formatting.command(",".join([*steps.float_layers(context, config), *new_names]))

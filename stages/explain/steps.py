@@ -10,7 +10,7 @@ from pipeline import events
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES
-from pipeline.errors import PipeError, attempt
+from pipeline.errors import CheckFailed, PipeError, attempt
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats, Preprocess
 from pipeline.measure.accuracy import NO_LABEL, mean_kl_divergence, require_finite, top_labels
@@ -99,7 +99,10 @@ def run_ablation(
         with attempt() as outcome:
             logits = compute_logits()
         if outcome.error:
-            steps.append(Step(name, description, reason=str(outcome.error)))
+            # Without the advice, which may be to run this very command.
+            reason = str(outcome.error).removesuffix(PRECISIONS[config.precision].parity_advice).strip()
+            failed_check = isinstance(outcome.error, CheckFailed)
+            steps.append(Step(name, description, reason=reason, failed_check=failed_check))
             continue
         steps.append(_compare(name, description, previous, logits, targets))
         previous = logits
