@@ -8,13 +8,15 @@ import torch
 from pipeline.bundle import splits
 from pipeline.bundle.manifest import BEST, WEIGHTS
 from pipeline.bundle.store import Bundle
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.zoo import registry
+from stages import evaluate
 from stages.common.context import Context
 from stages.common.options import Destination
 from stages.train import train
-from tests.helpers import choosing, photo, pipe
+from tests.helpers import choosing, colour_folders, photo, pipe
 
 
 def tuned(colours, source, **chosen):
@@ -68,6 +70,21 @@ def test_the_same_command_resumes_a_fine_tuning_and_another_model_does_not(colou
     assert train(again).path == first.path
     with pytest.raises(BadInput, match="--pretrained cannot change"):
         train(replace(again, pretrained="timm/resnet18"))
+
+
+def test_a_new_class_leaves_the_old_ones_their_numbers(colours, tmp_path):
+    first = train(choosing(colours, epochs=1))
+    colour_folders(tmp_path / "colours", 30, classes={"amber": (250, 190, 0)})
+    second = tuned(colours, str(first.path))
+    assert second.manifest.labels.names == (*first.manifest.labels.names, "amber")
+    assert evaluate(second.path, engine="torch", precision="fp32").rows[0].top1 > 0.9
+
+
+def test_classes_keep_their_numbers_where_they_can():
+    earlier = Labels(("dog", "cat", "hen", "owl"))
+    assert Labels(("ant", "cat", "dog", "owl")).numbered_like(earlier).names == ("dog", "cat", "ant", "owl")
+    fewer = Labels(("cat", "owl"), ("n1", "n2")).numbered_like(earlier)
+    assert fewer == Labels(("owl", "cat"), ("n2", "n1"))
 
 
 def test_the_head_stays_for_the_same_classes(colours, digits):

@@ -32,6 +32,18 @@ class Labels:
             raise ValueError("its labels are not a list of names")
         return cls(tuple(names), tuple(synsets) if synsets else None)
 
+    def numbered_like(self, earlier: "Labels") -> "Labels":
+        """Return these labels, reordered so that a class of `earlier` keeps its number where it can."""
+        position_of = {name: position for position, name in enumerate(self.names)}
+        kept = {}
+        for number, name in enumerate(earlier.names[: len(self.names)]):
+            if name in position_of:
+                kept[number] = position_of.pop(name)
+        others = iter(sorted(set(range(len(self.names))) - set(kept.values())))
+        order = [kept[number] if number in kept else next(others) for number in range(len(self.names))]
+        synsets = tuple(self.synsets[position] for position in order) if self.synsets else None
+        return Labels(tuple(self.names[position] for position in order), synsets)
+
     def indices_of(self, classes: Sequence[str]) -> list[int]:
         """Return the model's index for each class, matched by name, synset or class number."""
         by_exact_name = _group_indices((name, index) for index, name in enumerate(self.names))

@@ -155,6 +155,8 @@ def _from_pretrained(source: str, options: TrainOptions, labels: Labels) -> Mode
             return _from_pretrained_trunk(parent, options, labels)
         pretrained = _load_from_bundle(parent, path)
         _require_matching_arch(source, pretrained, options)
+        if pretrained.labels:
+            labels = labels.numbered_like(pretrained.labels)
         init = _for_fine_tuning(pretrained, str(path.resolve()), options, labels)
         return replace(init, inherited_digests=splits.recorded(parent, splits.TRAINING, splits.INHERITED))
     if path.is_file():
