@@ -123,3 +123,20 @@ def test_a_faulty_label_file_says_where(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(BadInput, match=message):
         read_labels(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,name\n0,\n1,\n2,\n",
+        "0,\r\n1,\r\n2,\r\n",
+        "id,name\n0,cat\n1,\n2,hen\n",
+        "id,name,count\n0,,5\n1,,7\n2,,9\n",
+        "index\tlabel\n0\t\n1\t\n2\t\n",
+    ],
+)
+@pytest.mark.parametrize("classes", [None, 3])
+def test_an_empty_name_cell_is_refused(tmp_path, text, classes):
+    (tmp_path / "labels.csv").write_bytes(text.encode())
+    with pytest.raises(BadInput, match="has no name for class"):
+        read_labels(tmp_path / "labels.csv", classes)

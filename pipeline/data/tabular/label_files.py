@@ -18,6 +18,7 @@ from pipeline.errors import BadInput
 _MAX_MB = 100
 _KEY_FIRST = re.compile(r"(?P<key>n\d{8}|[0-9]+)(?P<gap>\s*[,;:]\s*|\s+)(?P<name>.+)")
 _KEY_LAST = re.compile(r"(?P<name>.*[^\s,:])(?P<gap>\s*[,:]\s*|\s+)(?P<key>[0-9]+),?")
+_NUMBER_AND_EMPTY_CELL = re.compile(r"^[0-9]+[,;\t]\s*$", re.MULTILINE)
 _MIN_DISTINCT_SHARE = 0.9  # ImageNet has two cranes
 _LONGEST_CHANCE_RUN = 9  # names may well begin with 1, 2 and 3, but seldom count further
 
@@ -33,12 +34,32 @@ def read_labels(path: Path, classes: int | None = None) -> Labels:
     labels = _from_json(path, text) if is_json else _from_text(path, text, classes)
     if not labels.names:
         raise BadInput(f"{path} has no labels. Put a name on each line.")
+    if not all(labels.names):
+        raise _no_name(path, str(labels.names.index("")))
     return labels
 
 
 def _from_text(path: Path, text: str, classes: int | None) -> Labels:
     rows = _split_rows(path, text)
+    _require_names_beside_numbers(path, text, rows)
     return _from_keyed_rows(path, rows, classes) or _from_plain_rows(path, rows, classes)
+
+
+def _require_names_beside_numbers(path: Path, text: str, rows: _Rows) -> None:
+    """Refuse a table whose name cells are empty, since its class numbers would be taken for the names."""
+    bare_numbers = [cells[0] for cells in rows if len(cells) == 1 and is_number(cells[0])]
+    if not bare_numbers:
+        return
+    has_name_heading = len(rows[0]) > 1 and LABEL_FILE.count_known(rows[0]) > 1
+    if has_name_heading or len(_NUMBER_AND_EMPTY_CELL.findall(text)) == len(rows):
+        raise _no_name(path, bare_numbers[0])
+
+
+def _no_name(path: Path, number: str) -> BadInput:
+    return BadInput(
+        f"{path} has no name for class {number}. Fill in the names, or if they are the numbers, put one "
+        "alone on each line."
+    )
 
 
 def _split_rows(path: Path, text: str) -> _Rows:
