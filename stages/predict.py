@@ -1,5 +1,6 @@
 """`pipe predict`: the top labels of image files. On ONNX Runtime it never imports torch."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -15,7 +16,7 @@ from pipeline.engines.registry import ENGINES, require_supported
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS
-from pipeline.images.reading import has_images, walk_images
+from pipeline.images.reading import has_images, walk_images, warn_of_other_files
 from pipeline.results.tuning import Tuning
 from pipeline.runtime.predictions import Prediction, top_classes
 from stages.common import tunings
@@ -60,7 +61,9 @@ class ImagePaths:
 def _walk(paths: Sequence[Path]) -> Iterator[str]:
     for path in paths:
         if path.is_dir():
-            yield from walk_images(path)
+            other_suffixes: Counter[str] = Counter()
+            yield from walk_images(path, other_suffixes)
+            warn_of_other_files(path, other_suffixes)
         else:
             yield str(path)
 

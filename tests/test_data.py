@@ -8,6 +8,7 @@ import pytest
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
+from stages.predict import ImagePaths
 from tests.helpers import colour_folders, photo
 
 
@@ -109,3 +110,21 @@ def test_splits_under_other_names_get_a_warning(tmp_path, notes, splits, message
         colour_folders(tmp_path / split, 1)
     open_data(str(tmp_path))
     assert message in notes[0]
+
+
+def test_files_that_are_passed_over_are_counted(tmp_path, notes):
+    root = colour_folders(tmp_path / "photos", 2)
+    first_class = next(root.iterdir())
+    (root / "phone").mkdir()
+    for path in (
+        first_class / "a.HEIC",
+        root / "phone/b.heic",
+        first_class / "notes",
+        first_class / ".DS_Store",
+    ):
+        path.write_text("not read")
+    assert len(open_data(str(root)).first_of()) == 6
+    assert ImagePaths([root]).count == 6
+    counted = [note for note in notes if "Left out 3 file(s)" in note]
+    assert counted
+    assert all("2 .heic, 1 with no suffix" in note for note in counted)

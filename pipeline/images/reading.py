@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from pipeline import events
 from pipeline.errors import BadInput
 
 SUFFIXES = (
@@ -54,16 +56,29 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and not is_hidden(name)
 
 
-def find_images(folder: Path) -> list[str]:
-    return list(walk_images(folder))
+def find_images(folder: Path, other_suffixes: Counter[str] | None = None) -> list[str]:
+    return list(walk_images(folder, other_suffixes))
+
+
+def warn_of_other_files(folder: Path, other_suffixes: Counter[str]) -> None:
+    if not other_suffixes:
+        return
+    kinds = [f"{count:,} {suffix or 'with no suffix'}" for suffix, count in other_suffixes.most_common(5)]
+    events.warn(
+        f"Left out {other_suffixes.total():,} file(s) in {folder} that are not of an image type that pipe "
+        f"reads: {', '.join(kinds)}. If they are images, convert them to JPEG or PNG."
+    )
 
 
 def has_images(folder: Path) -> bool:
     return any(walk_images(folder))
 
 
-def walk_images(folder: Path) -> Iterator[str]:
-    """Yield the image files at any depth under `folder`, in a fixed order. Each link is followed once."""
+def walk_images(folder: Path, other_suffixes: Counter[str] | None = None) -> Iterator[str]:
+    """Yield the image files at any depth under `folder`, in a fixed order. Each link is followed once.
+
+    The visible files that are not images are counted in `other_suffixes`.
+    """
     # The folders above count as visited, since a link back up would bring in the other classes' images.
     ancestors = Path(os.path.realpath(folder.parent), folder.name).parents
     visited = set(map(str, ancestors)) - {os.path.realpath(folder)}
@@ -78,7 +93,11 @@ def walk_images(folder: Path) -> Iterator[str]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_hidden(name))
-        yield from (f"{parent}{os.sep}{name}" for name in sorted(names) if is_image_name(name))
+        for name in sorted(names):
+            if is_image_name(name):
+                yield f"{parent}{os.sep}{name}"
+            elif other_suffixes is not None and not is_hidden(name):
+                other_suffixes[Path(name).suffix.lower()] += 1
 
 
 def read_image(path: str, min_side: int | None = None) -> Image.Image:

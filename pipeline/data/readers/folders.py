@@ -13,7 +13,7 @@ from pipeline import events
 from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.labels import fold
 from pipeline.errors import BadInput
-from pipeline.images.reading import find_images, has_images, is_hidden, is_image_name
+from pipeline.images.reading import find_images, has_images, is_hidden, is_image_name, warn_of_other_files
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -66,8 +66,11 @@ def read_split(
     root: Path, split: str, folder: Path, classes: tuple[str, ...], class_folders: Mapping[str, Path]
 ) -> Dataset:
     """List one split. `class_folders` may lack some of the `classes`."""
+    other_suffixes: Counter[str] = Counter()
     if not classes:
-        return Dataset(str(root), split, find_images(folder))
+        paths = find_images(folder, other_suffixes)
+        warn_of_other_files(folder, other_suffixes)
+        return Dataset(str(root), split, paths)
     loose_count = _count_loose_images(folder)
     if loose_count:
         events.warn(f"Left out {loose_count:,} image(s) that lie in {folder} and in no class folder.")
@@ -76,9 +79,14 @@ def read_split(
             f"Taking the folders in {folder}, such as {classes[0]}, as the classes. If they are only shards "
             "of one data set, name a list of its files and labels as --data."
         )
-    paths_by_class = [find_images(class_folders[name]) if name in class_folders else [] for name in classes]
+    paths_by_class = [
+        find_images(class_folders[name], other_suffixes) if name in class_folders else [] for name in classes
+    ]
     paths = [path for class_paths in paths_by_class for path in class_paths]
     targets = np.repeat(np.arange(len(classes)), list(map(len, paths_by_class)))
+    for without_images in set(_all_subfolders(folder)) - set(class_folders.values()):
+        find_images(without_images, other_suffixes)
+    warn_of_other_files(folder, other_suffixes)
     known = set(map(fold, classes))
     empty_classes = tuple(path.name for path in _all_subfolders(folder) if fold(path.name) not in known)
     return Dataset(str(root), split, paths, targets, classes, empty_classes)
