@@ -145,6 +145,7 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("predict artifacts", "no images"),
         ("train --data digit", "Did you mean digits"),
         ("train --out artifacts/digits", "--overwrite"),
+        ("train --batch-size 70000", "65,536"),
         ("train --epochs 0", "--epochs"),
         ("train --lr 1e39", "--lr"),
         ("train --momentum nan", "--momentum"),

@@ -29,11 +29,20 @@ from pipeline.models import weights
 from pipeline.precisions.variants import FP32_ONNX
 from pipeline.results import result_files, tuning
 from pipeline.system.worker import Worker
-from stages import bench
+from stages import bench, tune
+from stages.bench import schedule
 from stages.common.artifacts import ArtifactStore
 from stages.common.context import Context
 from stages.common.inputs import Inputs
-from stages.common.options import BuildOptions, DataOptions, Destination, RowFilter, RunOptions, Timing
+from stages.common.options import (
+    BuildOptions,
+    DataOptions,
+    Destination,
+    RowFilter,
+    RunOptions,
+    Timing,
+    TuneOptions,
+)
 from stages.export import export
 from stages.load import LoadOptions, load
 from stages.train import train
@@ -172,6 +181,27 @@ def test_a_command_stops_if_its_model_is_replaced_under_it(small):
     with pytest.raises(BadInput, match="Another command changed the model"):
         exporter.artifacts.onnx(FP32_ONNX)
     assert list(Bundle(small.path).manifest.files) == [FOREIGN_ONNX]
+
+
+def test_bench_recommends_nothing_if_its_model_is_replaced_while_it_measures(small, monkeypatch):
+    measure = schedule.measure_accuracy_and_speed
+
+    def measure_and_replace(*arguments):
+        measure(*arguments)
+        load(classifier("m.onnx"), LoadOptions(destination=Destination(small.path, overwrite=True)))
+
+    monkeypatch.setattr(schedule, "measure_accuracy_and_speed", measure_and_replace)
+    with pytest.raises(BadInput, match="Another command changed the model"):
+        bench.bench(Context(small, Inputs(DataOptions(feeds=("pillow",)))), ORT, Timing(1, 2, 2))
+
+
+def test_tune_fails_if_it_cannot_store_its_result(small, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tuning, "store", fill)
+    with pytest.raises(OSError, match="No space"):
+        tune.tune(Context(small, Inputs(DataOptions(feeds=("pillow",)))), ORT, TuneOptions(time_limit=0))
 
 
 def test_after_new_weights_no_tuning_is_current(digits):

@@ -127,6 +127,10 @@ class Bundle:
                 files.atomic_rename(temporary, path)
                 self._save(replace(latest, files=latest.files | {name: record}))
 
+    def require_unchanged(self) -> None:
+        """Raise BadInput if another command has replaced the model since this bundle was opened."""
+        self._require_same_model(read_manifest(self.path))
+
     def update(self, **fields: Any) -> None:
         with self._locked_manifest() as latest:
             self._save(replace(latest, **fields))

@@ -129,6 +129,8 @@ def measure_rows(
             _require_same_work(ranks, pending_rows, images)
             schedule.measure_accuracy(pending_rows, workload, ranks)
 
+        bundle.require_unchanged()  # otherwise the recommendation would name another model's file
+
         rows = [pending.row for pending in pending_rows]
         reference_row = reference.row if reference and reference.is_ok else None
         data = evaluation_set.describe(bundle, images, targets, rows, reference_row)

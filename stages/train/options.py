@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline import events
 from pipeline.data.dataset import DatasetSplits
 from pipeline.data.sources import DIGITS, open_data
+from pipeline.engines.base import MAX_BATCH_SIZE
 from pipeline.errors import BadInput, flag_of, reject_flags, require_choice, require_range
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import PreprocessChanges
@@ -169,6 +170,7 @@ class TrainOptions:
 
     def __post_init__(self) -> None:
         TrainSettings(**self.given_settings)  # validates them
+        require_range("--batch-size", self.given_settings.get("batch_size"), 2, MAX_BATCH_SIZE)
         require_range("--limit", self.limit, 2)
         require_range("--workers", self.workers, 0, MAX_THREADS)
         require_range("--threads", self.threads, 1, MAX_THREADS)

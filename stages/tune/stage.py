@@ -43,7 +43,10 @@ class NothingToTune(BadInput):
 
 def tune(context: Context, named: RunOptions, options: TuneOptions) -> Tuning:
     """Search within the values that were named, and store the result in the bundle."""
-    return _Tuner(context, named, options).run()
+    tuner = _Tuner(context, named, options)
+    result = tuner.run()
+    tuner.store(result)
+    return result
 
 
 def current_or_new(context: Context, named: RunOptions, options: TuneOptions) -> Tuning:
@@ -60,7 +63,14 @@ def current_or_new(context: Context, named: RunOptions, options: TuneOptions) ->
             reusable = tunings.current(context, tuner.objective, is_same_search)
         if reusable:
             return reusable[0]
-    return tuner.run()
+    result = tuner.run()
+    try:
+        tuner.store(result)
+    except OSError as error:
+        events.warn(
+            f"The tuning cannot be stored in the bundle ({error.strerror}), so only this command uses it."
+        )
+    return result
 
 
 class _Tuner:
@@ -97,14 +107,10 @@ class _Tuner:
         ) as search:
             search.try_candidates(self._starting_points)
             self._hill_climb(search)
-            result = self._describe(self._require_winner(search), search)
-        try:
-            tuning.store(self._context.bundle, result, self._accuracy.validation_set)
-        except OSError as error:
-            events.warn(
-                f"The tuning cannot be stored in the bundle ({error.strerror}), so only this command uses it."
-            )
-        return result
+            return self._describe(self._require_winner(search), search)
+
+    def store(self, result: Tuning) -> None:
+        tuning.store(self._context.bundle, result, self._accuracy.validation_set)
 
     def _hill_climb(self, search: Search) -> None:
         """Move along one axis at a time, until no step is faster."""
