@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,10 @@ import pipeline
 from pipeline.data.sources import open_data
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.system import environment
+from stages.cli import entry
 from stages.cli import registry as command_registry
 from stages.listing import listing
-from tests.helpers import interrupt, needs_no_gpu, needs_tensorrt, pipe
+from tests.helpers import digit_files, interrupt, needs_no_gpu, needs_tensorrt, pipe
 
 HEAVY = {"torch", "timm", "onnx", "onnxruntime", "sklearn", "nvidia", "tensorrt_rtx", "openvino"}
 
@@ -279,3 +281,20 @@ def test_predict_expands_wildcards_as_windows_shells_do_not(digits, seven, tmp_p
         "predictions"
     ]
     assert found["top"][0]["label"] == "7"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+@pytest.mark.parametrize("output", [(), ("--json",), ("--format", "csv")])
+def test_a_full_standard_output_gets_one_message(digits, tmp_path, output):
+    image = digit_files(tmp_path)[0]
+    with Path("/dev/full").open("w") as full:
+        failed = pipe("predict", image, "--bundle", "digits", *output, cwd=tmp_path, stdout=full, status=4)
+    (message,) = failed.stderr.splitlines()
+    assert message.startswith("Error: ")
+
+
+def test_a_closed_standard_output_gets_one_message(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdout", None)
+    with pytest.raises(SystemExit, match="2"):
+        entry.main()
+    assert "Standard output is closed" in capsys.readouterr().err

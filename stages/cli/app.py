@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import traceback
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +17,7 @@ from pipeline.images import reading
 from pipeline.system import plugins
 from pipeline.system.distributed import dist_info
 from stages.cli import config, log, parser, registry
-from stages.cli.terminal import Terminal
+from stages.cli.terminal import Terminal, discard
 
 INTERRUPTED = Stopped.exit_status
 _DISTRIBUTED_COMMANDS = ("train", "pretrain", "bench-train", "profile", "run", "eval")
@@ -83,8 +83,17 @@ def invoke(arguments: list[str]) -> int:
 
         is_interrupted = status == INTERRUPTED
         is_silent = failure is None or (is_other_rank and is_interrupted)
-        with suppress(BrokenPipeError):
+        try:
             terminal.finish(None if is_silent else str(failure), is_fault=not is_interrupted)
+        except BrokenPipeError:
+            pass
+        except OSError as error:
+            discard(sys.stdout)
+            if failure is None:
+                print(
+                    f"Error: Cannot write the output ({error.strerror}). Send it elsewhere.", file=sys.stderr
+                )
+            return status or PipeError.exit_status
     return status
 
 

@@ -4,8 +4,16 @@ import gc
 import sys
 from typing import NoReturn
 
+from pipeline.errors import BadInput
+
 
 def main() -> NoReturn:
+    if sys.stdout is None:
+        print(
+            "Error: Standard output is closed. To discard the output, send it to /dev/null.", file=sys.stderr
+        )
+        sys.exit(BadInput.exit_status)
+
     from stages.cli.app import invoke
 
     status = invoke(sys.argv[1:])
