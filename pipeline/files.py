@@ -150,5 +150,17 @@ def write_json(path: Path, document: Any) -> None:
 
 def cache_folder(*parts: str) -> Path:
     """Where pipe keeps what it can fetch or make again: data sets, resized photos and kernel timings."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipe"
-    return Path(os.environ.get("PIPE_CACHE") or default).expanduser().absolute().joinpath(*parts)
+    if os.environ.get("PIPE_CACHE"):
+        root = Path(os.environ["PIPE_CACHE"]).expanduser()
+    elif os.environ.get("XDG_CACHE_HOME"):
+        root = Path(os.environ["XDG_CACHE_HOME"], "pipe").expanduser()
+    else:
+        root = _home() / ".cache" / "pipe"
+    return root.absolute().joinpath(*parts)
+
+
+def _home() -> Path:
+    try:
+        return Path.home()
+    except RuntimeError as error:  # a container's user id may have no account
+        raise BadInput("This user has no home folder for the cache. Set PIPE_CACHE to a folder.") from error

@@ -229,6 +229,22 @@ def test_a_read_only_bundle_is_benchmarked_and_left_as_it_was(small, monkeypatch
     assert result_files.open_result(small.path).path == done.saved_as
 
 
+@pytest.mark.parametrize("home", ["read-only", "unknown"])
+def test_a_read_only_bundle_needs_no_home(small, tmp_path, monkeypatch, notes, home):
+    def no_account():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(Path, "home", no_account if home == "unknown" else lambda: tmp_path / "home")
+    monkeypatch.setattr(files, "takes_files", lambda folder: not folder.is_relative_to(tmp_path))
+    assert files.cache_folder() == Path(os.environ["PIPE_CACHE"])
+    monkeypatch.delenv("PIPE_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    copy = workspace.open_bundle(small.path)
+    assert not copy.path.is_relative_to(tmp_path)
+    assert Context(copy).artifacts.onnx(FP32_ONNX).path.is_file()
+    assert "Set PIPE_CACHE" in notes[0]
+
+
 def test_a_damaged_file_is_remade_or_named(digits, notes):
     for name in digits.manifest.files:
         if name.startswith(("results/", "tuning/", "onnx/fp16")):

@@ -1,10 +1,12 @@
 """The `artifacts/` folder: which bundle a command means, and where a new one goes."""
 
+import atexit
 import hashlib
 import itertools
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -94,7 +96,7 @@ def writable(bundle: Bundle) -> Bundle:
     if files.takes_files(bundle.path):
         return bundle
     stamp = hashlib.sha256(os.fsencode(bundle.path) + (bundle.path / MANIFEST).read_bytes()).hexdigest()[:12]
-    path = files.cache_folder("bundles", stamp, bundle.path.name)
+    path = _folder_for_copy(stamp) / bundle.path.name
     for name in bundle.manifest.files:
         if (bundle.path / name).is_file() and not (path / name).exists():
             _link_or_copy(bundle.path / name, path / name)
@@ -102,6 +104,25 @@ def writable(bundle: Bundle) -> Bundle:
         files.write_json(path / MANIFEST, bundle.manifest.to_json())
     events.note(f"{bundle.path} is read-only, so new files go to {path}.")
     return Bundle(path)
+
+
+def _folder_for_copy(stamp: str) -> Path:
+    """Return a folder in the cache or, if there is no writable cache, one that lasts for this process."""
+    with suppress(BadInput):
+        cached = files.cache_folder("bundles", stamp)
+        if files.takes_files(cached):
+            return cached
+    try:
+        temporary = tempfile.mkdtemp(prefix="pipe-")
+    except OSError as error:
+        raise BadInput(
+            "The bundle is read-only, and so is the cache. Set PIPE_CACHE to a writable folder."
+        ) from error
+    atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    events.warn(
+        "The cache cannot be written, so new files last only for this command. Set PIPE_CACHE to keep them."
+    )
+    return Path(temporary)
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:
