@@ -74,7 +74,9 @@ def choose_bundle(path: Path | None) -> Bundle:
     newest = workspace.newest_bundle(lambda bundle: bundle.manifest.data != DIGITS)
     if newest:
         return workspace.writable(newest)
-    events.note(f"There is no bundle for photos here, so {DEFAULT_MODEL} is used. To choose, add --bundle.")
+    events.note(
+        f"There is no bundle for photos here, so pipe is using {DEFAULT_MODEL}. To choose, add --bundle."
+    )
     return load(DEFAULT_MODEL, LoadOptions())
 
 

@@ -33,7 +33,7 @@ def follow(page, folder):
                 [sys.executable, *arguments], cwd=folder, stdout=subprocess.PIPE, text=True
             )
         stdout, stderr = process.communicate()
-        is_noise = arguments[0] == "compare" and "longer" in stderr  # no test asserts a speed
+        is_noise = arguments[0] == "compare" and "slower" in stderr  # no test asserts a speed
         assert process.returncode == 0 or is_noise, f"{arguments}: {stderr}"
         said.append((arguments, Finished(0, stdout, stderr)))
     return said

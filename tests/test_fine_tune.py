@@ -149,7 +149,7 @@ def test_a_folder_of_photos_needs_no_flag(real_data, tmp_path):
         "timm/resnet18.a1_in1k",
         "squash",
     )
-    assert "drawn equally often" in done.stderr
+    assert "sampled equally often" in done.stderr
     assert len(done.json["history"]) < 20
     assert {row["balanced_top1"] for row in done.json["rows"]} == {1}
 
