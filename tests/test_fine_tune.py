@@ -85,6 +85,9 @@ def test_classes_keep_their_numbers_where_they_can():
     assert Labels(("ant", "cat", "dog", "owl")).numbered_like(earlier).names == ("dog", "cat", "ant", "owl")
     fewer = Labels(("cat", "owl"), ("n1", "n2")).numbered_like(earlier)
     assert fewer == Labels(("owl", "cat"), ("n2", "n1"))
+    cranes = Labels(("crane", "hen", "crane"), ("n1", "n2", "n3"))
+    assert Labels(("crane", "crane", "hen"), ("n3", "n1", "n2")).numbered_like(cranes) == cranes
+    assert cranes.numbered_like(Labels(cranes.names)) == cranes
 
 
 def test_the_head_stays_for_the_same_classes(colours, digits):

@@ -34,15 +34,21 @@ class Labels:
 
     def numbered_like(self, earlier: "Labels") -> "Labels":
         """Return these labels, reordered so that a class of `earlier` keeps its number where it can."""
-        position_of = {name: position for position, name in enumerate(self.names)}
+        by_synset = bool(self.synsets and earlier.synsets)  # ImageNet has two classes called crane
+        unclaimed = defaultdict(list)
+        for position, key in enumerate(self._keys(by_synset)):
+            unclaimed[key].append(position)
         kept = {}
-        for number, name in enumerate(earlier.names[: len(self.names)]):
-            if name in position_of:
-                kept[number] = position_of.pop(name)
+        for number, key in enumerate(earlier._keys(by_synset)[: len(self.names)]):
+            if unclaimed[key]:
+                kept[number] = unclaimed[key].pop(0)
         others = iter(sorted(set(range(len(self.names))) - set(kept.values())))
         order = [kept[number] if number in kept else next(others) for number in range(len(self.names))]
         synsets = tuple(self.synsets[position] for position in order) if self.synsets else None
         return Labels(tuple(self.names[position] for position in order), synsets)
+
+    def _keys(self, by_synset: bool) -> tuple[str, ...]:
+        return self.synsets if by_synset and self.synsets else self.names
 
     def indices_of(self, classes: Sequence[str]) -> list[int]:
         """Return the model's index for each class, matched by name, synset or class number."""
