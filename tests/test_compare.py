@@ -180,6 +180,14 @@ def test_two_models_on_different_engines_are_compared_by_their_reference_rows():
     assert "is now missing" in str(compare(base, same_model, Limits()).error())
 
 
+def test_a_retrained_model_on_the_same_engine_must_still_have_every_row():
+    base = run()
+    new = result(TARGETS, row("torch fp32", LABELS, 100, batch_size=16))
+    base.model_sha256 = "first"
+    new.model_sha256 = "second"
+    assert "is now missing" in str(compare(base, new, Limits()).error())
+
+
 def test_a_better_model_that_ruins_one_class_fails():
     labels = np.where((TARGETS == 3) & (EVERY_IMAGE < 5000), 4, TARGETS)
     base = on_images(EVERY_IMAGE, LABELS)

@@ -98,7 +98,7 @@ class Comparison:
             return CheckFailed(f"{first.id}: {first.failures[0]}{more} {remedy}")
         if not any(change.top1 or change.speed for change in self.changes):
             reasons = " ".join(self.not_compared)
-            return BadInput(f"Nothing could be compared. {reasons} Measure both on the same labelled images.")
+            return BadInput(f"Nothing could be compared. {reasons} Measure both in the same way.")
         if self.limits.strict and self.not_compared:
             return BadInput(f"{self.not_compared[0]} Measure both in the same way, or leave out --strict.")
         return None
@@ -144,27 +144,28 @@ class _Gate:
     def _pair_rows(self) -> list[tuple[Row, Row | None]]:
         """Pair each row of the baseline with its counterpart, or with None if that is missing.
 
-        Another model need not run on the same engines, so there the two leading rows are paired instead.
+        Where another model runs on another engine, the two leading rows are paired instead.
         """
         pairs = [(row, pairing.counterpart(row, self._new)) for row in self._base.ran]
         leading_row = self._leading_row
-        if leading_row is None or not self._are_different_models:
+        new_leading_row = pairing.leading_row(self._new)
+        if leading_row is None or new_leading_row is None or not self._are_different_models:
             return pairs
-        if pairing.counterpart(leading_row, self._new):
+        if leading_row.engine == new_leading_row.engine or pairing.counterpart(leading_row, self._new):
             return pairs
         in_both = [(row, new_row) for row, new_row in pairs if new_row]
-        return [(leading_row, pairing.leading_row(self._new)), *in_both]
+        return [(leading_row, new_leading_row), *in_both]
 
     def not_comparable(self) -> list[str]:
         """Return a sentence for each thing that cannot be compared."""
-        reasons = [self._accuracy_limit(), self._speed_limit()]
+        reasons = [self._accuracy_caveat(), self._speed_caveat()]
         paired_ids = {row.id for row, _ in self.pairs}
         left_out = [row.id for row in self._base.ran if row.id not in paired_ids]
         if left_out:
-            reasons.append(f"The new model was not measured as {', '.join(left_out)}.")
+            reasons.append(f"The new result has no row for {', '.join(left_out)}.")
         return [reason for reason in reasons if reason]
 
-    def _accuracy_limit(self) -> str | None:
+    def _accuracy_caveat(self) -> str | None:
         if any(row.top1 is None or new_row.top1 is None for row, new_row in self._ran_in_both):
             return "Accuracy cannot be compared, since the images have no labels."
         if self._images is None and "digests" in self._base.data and "digests" in self._new.data:
@@ -184,7 +185,7 @@ class _Gate:
             )
         return None
 
-    def _speed_limit(self) -> str | None:
+    def _speed_caveat(self) -> str | None:
         if not any(row.images_per_s for row, _ in self._ran_in_both):
             return None
         if self._machine_differences:
