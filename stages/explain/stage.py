@@ -171,7 +171,10 @@ def _diagnose(
 
     is_harmless = not worst.labels_changed and (worst.divergence or 0) < _NEGLIGIBLE_DIVERGENCE
     engine_step = changes[-1]
-    if engine_step.failed_check and (is_harmless or worst.name != "precision"):
+    is_located = worst.name == "precision" and not is_harmless  # the simulation has shown the fault
+    if engine_step.failed_check and config.precision == FP32.name:
+        return _Diagnosis("export", f"The export matters most. {engine_step.reason}", _REMEDIES["export"])
+    if engine_step.failed_check and not is_located:
         sentence = f"The precision (fp32 to {config.precision}) matters most. {engine_step.reason}"
         return _Diagnosis("precision", sentence, _precision_remedy(context, config, layers))
     if is_harmless and engine_step.reason:
