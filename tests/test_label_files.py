@@ -130,6 +130,8 @@ def test_a_faulty_label_file_says_where(tmp_path, name, text, message):
     [
         "id,name\n0,\n1,\n2,\n",
         "0,\r\n1,\r\n2,\r\n",
+        "0,,\n1,,\n2,,\n",
+        "0,cat\n1,\n2,hen\n",
         "id,name\n0,cat\n1,\n2,hen\n",
         "id,name,count\n0,,5\n1,,7\n2,,9\n",
         "index\tlabel\n0\t\n1\t\n2\t\n",

@@ -18,7 +18,8 @@ from pipeline.errors import BadInput
 _MAX_MB = 100
 _KEY_FIRST = re.compile(r"(?P<key>n\d{8}|[0-9]+)(?P<gap>\s*[,;:]\s*|\s+)(?P<name>.+)")
 _KEY_LAST = re.compile(r"(?P<name>.*[^\s,:])(?P<gap>\s*[,:]\s*|\s+)(?P<key>[0-9]+),?")
-_NUMBER_AND_EMPTY_CELL = re.compile(r"^[0-9]+[,;\t]\s*$", re.MULTILINE)
+_NUMBERED_ROW = re.compile(r"^[0-9]+[,;\t]", re.MULTILINE)
+_NUMBER_AND_EMPTY_CELLS = re.compile(r"^([0-9]+)[,;\t][,;\t \r]*$", re.MULTILINE)
 _MIN_DISTINCT_SHARE = 0.9  # ImageNet has two cranes
 _LONGEST_CHANCE_RUN = 9  # names may well begin with 1, 2 and 3, but seldom count further
 
@@ -47,12 +48,13 @@ def _from_text(path: Path, text: str, classes: int | None) -> Labels:
 
 def _require_names_beside_numbers(path: Path, text: str, rows: _Rows) -> None:
     """Refuse a table whose name cells are empty, since its class numbers would be taken for the names."""
-    bare_numbers = [cells[0] for cells in rows if len(cells) == 1 and is_number(cells[0])]
-    if not bare_numbers:
-        return
-    has_name_heading = len(rows[0]) > 1 and LABEL_FILE.count_known(rows[0]) > 1
-    if has_name_heading or len(_NUMBER_AND_EMPTY_CELL.findall(text)) == len(rows):
-        raise _no_name(path, bare_numbers[0])
+    has_heading = bool(rows) and len(rows[0]) > 1 and LABEL_FILE.count_known(rows[0]) > 1
+    is_numbered_table = len(_NUMBERED_ROW.findall(text)) == len(rows)
+    unnamed = _NUMBER_AND_EMPTY_CELLS.findall(text)
+    if has_heading:
+        unnamed += [cells[0] for cells in rows if len(cells) == 1 and is_number(cells[0])]
+    if unnamed and (has_heading or is_numbered_table):
+        raise _no_name(path, unnamed[0])
 
 
 def _no_name(path: Path, number: str) -> BadInput:
