@@ -65,6 +65,22 @@ def test_an_empty_file_or_an_earlier_output_is_replaced(folder, command):
     outputs.require_replaceable(folder / "out.txt", "--save")
 
 
+def test_other_programs_files_are_not_taken_for_pipes(tmp_path):
+    (tmp_path / "bundle.json").write_text('{"name": "a web page"}')
+    (tmp_path / "report.md").write_text("an earlier report")
+    outputs.require_replaceable(tmp_path / "report.md", "--save")
+    (tmp_path / "tasks.json").write_text('{"tasks": [{"command": "make"}]}')
+    with pytest.raises(BadInput, match="not a file that pipe wrote"):
+        outputs.require_replaceable(tmp_path / "tasks.json", "--save")
+
+
+@posix_only
+def test_a_link_to_itself_is_refused(tmp_path):
+    (tmp_path / "loop.json").symlink_to("loop.json")
+    with pytest.raises(BadInput, match="Cannot write"):
+        outputs.require_replaceable(tmp_path / "loop.json", "--save")
+
+
 def test_the_python_api_is_guarded_too(digits):
     with pytest.raises(BadInput, match="part of a bundle"):
         write_report(digits.path, save=digits.path / "bundle.json")

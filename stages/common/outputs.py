@@ -1,5 +1,6 @@
 """The files that the user names for output, as with --save: what they may replace, and how to write them."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import TextIO
 
 from pipeline import events, files
 from pipeline.bundle import workspace
-from pipeline.bundle.manifest import MANIFEST, read_manifest
+from pipeline.bundle.manifest import BEST, FOREIGN_ONNX, LAST, MANIFEST, WEIGHTS, read_manifest
 from pipeline.errors import BadInput
 from pipeline.images import reading
 from pipeline.results.result_files import REPORT
@@ -17,7 +18,7 @@ _LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 _BYTES_TO_RECOGNIZE = 65536
 _WRITTEN_BY_PIPE = re.compile(
     rb"""
-      "command":\ ?"                                 # a JSON document
+      \A\{\s*"format":\s*\d+,\s*"command":           # a JSON document
     | "traceEvents"                                  # a profiler's trace
     | \A\{"image":\ ".*",\ "(top|error)":            # predictions, as JSON Lines
     | \Aimage,label_1,index_1,                       # predictions, as CSV
@@ -33,7 +34,7 @@ def require_replaceable(path: Path, flag: str, inputs: Iterable[Path] = ()) -> N
     """Raise BadInput unless a file can be written at `path` without destroying one that the user needs."""
     if _is_stream(path):
         return
-    if not _can_write(path.resolve()):
+    if not _can_write(Path(os.path.realpath(path))):
         raise BadInput(f"Cannot write a file at {path}. Give {flag} a name such as result.json.")
     reason = _reason_to_keep(path.resolve(), inputs) if path.exists() else None
     if reason:
@@ -81,7 +82,7 @@ def _is_stream(path: Path) -> bool:
 
 
 def _can_write(path: Path) -> bool:
-    if path.exists() and not path.is_file():
+    if os.path.lexists(path) and not path.is_file():  # a folder, or a link that leads back to itself
         return False
     folder = next(parent for parent in path.parents if parent.exists())
     return folder.is_dir() and files.takes_files(folder)
@@ -102,9 +103,16 @@ def _reason_to_keep(path: Path, inputs: Iterable[Path]) -> str | None:
 def _is_part_of_bundle(path: Path) -> bool:
     for folder in filter(workspace.is_bundle, path.parents[:2]):
         name = path.relative_to(folder).as_posix()
-        if name == MANIFEST or (name != REPORT and name in read_manifest(folder).files):
+        if name != REPORT and name in _files_of_bundle(folder):
             return True
     return False
+
+
+def _files_of_bundle(folder: Path) -> list[str]:
+    try:
+        return [MANIFEST, *read_manifest(folder).files]
+    except BadInput:  # it is damaged, or another program's
+        return [MANIFEST, WEIGHTS, FOREIGN_ONNX, LAST, BEST]
 
 
 def _is_empty_or_written_by_pipe(path: Path) -> bool:
