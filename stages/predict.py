@@ -70,10 +70,10 @@ def _walk(paths: Sequence[Path]) -> Iterator[str]:
 
 def choose_bundle(path: Path | None) -> Bundle:
     if path is not None:
-        return workspace.open_bundle(path)
+        return workspace.open_bundle(path, for_inference=True)
     newest = workspace.newest_bundle(lambda bundle: bundle.manifest.data != DIGITS)
     if newest:
-        return workspace.writable(newest)
+        return workspace.writable(newest, for_inference=True)
     events.note(
         f"There is no bundle for photos here, so pipe is using {DEFAULT_MODEL}. To choose, add --bundle."
     )

@@ -239,7 +239,9 @@ def test_a_read_only_bundle_needs_no_home(small, tmp_path, monkeypatch, notes, h
     assert files.cache_folder() == Path(os.environ["PIPE_CACHE"])
     monkeypatch.delenv("PIPE_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    copy = workspace.open_bundle(small.path)
+    with pytest.raises(BadInput, match="Set PIPE_CACHE"):
+        workspace.open_bundle(small.path)
+    copy = workspace.open_bundle(small.path, for_inference=True)
     assert not copy.path.is_relative_to(tmp_path)
     assert Context(copy).artifacts.onnx(FP32_ONNX).path.is_file()
     assert "Set PIPE_CACHE" in notes[0]

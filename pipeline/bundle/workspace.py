@@ -78,25 +78,23 @@ def bundle_containing(path: Path) -> Path | None:
     return None
 
 
-def open_bundle(path: Path | None) -> Bundle:
+def open_bundle(path: Path | None, *, for_inference: bool = False) -> Bundle:
     """Open the bundle that is named, or else the newest."""
-    if path is not None:
-        return writable(Bundle(locate(path)))
-    bundle = newest_bundle()
+    bundle = Bundle(locate(path)) if path is not None else newest_bundle()
     if bundle:
-        return writable(bundle)
+        return writable(bundle, for_inference=for_inference)
     raise BadInput(
         f"There is no bundle under {ARTIFACTS}/. Name one, or make one with `pipe train` or "
         "`pipe load timm/resnet50.a1_in1k`."
     )
 
 
-def writable(bundle: Bundle) -> Bundle:
+def writable(bundle: Bundle, *, for_inference: bool = False) -> Bundle:
     """Return the bundle, or if it is read-only, a copy in the cache that links to its files."""
     if files.takes_files(bundle.path):
         return bundle
     stamp = hashlib.sha256(os.fsencode(bundle.path) + (bundle.path / MANIFEST).read_bytes()).hexdigest()[:12]
-    path = _folder_for_copy(stamp) / bundle.path.name
+    path = _folder_for_copy(stamp, may_be_temporary=for_inference) / bundle.path.name
     for name in bundle.manifest.files:
         if (bundle.path / name).is_file() and not (path / name).exists():
             _link_or_copy(bundle.path / name, path / name)
@@ -106,18 +104,15 @@ def writable(bundle: Bundle) -> Bundle:
     return Bundle(path)
 
 
-def _folder_for_copy(stamp: str) -> Path:
-    """Return a folder in the cache or, if there is no writable cache, one that lasts for this process."""
+def _folder_for_copy(stamp: str, *, may_be_temporary: bool) -> Path:
+    """Return a folder in the cache. If that is not writable, inference can do with a temporary one."""
     with suppress(BadInput):
         cached = files.cache_folder("bundles", stamp)
         if files.takes_files(cached):
             return cached
-    try:
-        temporary = tempfile.mkdtemp(prefix="pipe-")
-    except OSError as error:
-        raise BadInput(
-            "The bundle is read-only, and so is the cache. Set PIPE_CACHE to a writable folder."
-        ) from error
+    if not may_be_temporary:
+        raise BadInput("The bundle is read-only, and so is the cache. Set PIPE_CACHE to a writable folder.")
+    temporary = tempfile.mkdtemp(prefix="pipe-")
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)
     events.warn(
         "The cache cannot be written, so new files last only for this command. Set PIPE_CACHE to keep them."

@@ -86,7 +86,10 @@ class Classifier:
         }
         with api_call():
             # open_bundle tests whether it can write, and sets a read-only bundle up in the cache.
-            opened = workspace.open_bundle(Path(bundle)) if build else Bundle(workspace.locate(Path(bundle)))
+            if build:
+                opened = workspace.open_bundle(Path(bundle), for_inference=True)
+            else:
+                opened = Bundle(workspace.locate(Path(bundle)))
             context = Context(opened, may_build=build)
             values = options_of(RunOptions, TuneOptions).parse({**run_keywords, "objective": objective})
             if tuned:
