@@ -65,7 +65,7 @@ def set_aside(path: Path) -> None:
     names = (f"{path.name}.old{number or ''}" for number in itertools.count())
     free_name = next(name for name in names if not path.with_name(name).exists())
     path.rename(path.with_name(free_name))
-    events.warn(f"{path} is in the way, and pipe did not write it, so it is kept as {free_name}.")
+    events.warn(f"{path} is in the way, and is not recorded as pipe's, so it is kept as {free_name}.")
 
 
 @contextmanager

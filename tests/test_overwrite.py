@@ -73,7 +73,7 @@ def test_a_full_disk_leaves_the_old_bundle(digits, full_disk):
     with pytest.raises((OSError, PipeError), match=r"(?i)space|full"):
         load_over_itself(digits)
     assert visible_files(digits.path) == before
-    assert not (digits.path / ".staging").exists()
+    assert not (digits.path / ".pipe-staging").exists()
 
 
 def test_a_kill_while_loading_leaves_the_old_bundle_or_the_new(digits, killed_copies):
@@ -138,3 +138,11 @@ def test_the_users_own_models_in_a_pack_are_set_aside(digits, tmp_path):
     }
     pack_model(digits.path, precision="fp32", out=pack.path, overwrite=True)
     assert len(list(pack.path.glob("*.old*"))) == 3
+
+
+def test_a_plan_stays_while_its_model_does(digits, tmp_path):
+    pack = pack_model(digits.path, precision="fp32", out=tmp_path / "pack")
+    (pack.path / "model.plan").write_text("built from this model")
+    (pack.path / "README.md").write_text("an older card")
+    pack_model(digits.path, precision="fp32", out=pack.path, overwrite=True)
+    assert (pack.path / "model.plan").is_file()

@@ -15,8 +15,8 @@ from pipeline import files
 from pipeline.bundle.manifest import MANIFEST, TENSORBOARD, inside, manifest_lock, read_manifest
 from pipeline.errors import BadInput
 
-_STAGING = ".staging"
-_COMMITTED = ".committed"
+_STAGING = ".pipe-staging"
+_COMMITTED = ".pipe-committed"
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def write(folder: Path, contents: Contents, *, overwrite: bool) -> None:
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     """Yield a hidden folder for the new files. Removing it also removes what a killed command left there."""
-    staged = folder / ".staging"
+    staged = folder / ".pipe-staging"
     try:
         yield staged
     finally:
@@ -98,7 +98,10 @@ def _users_files_in_the_way(folder: Path, contents: Contents, old_names: list[st
         if _is_file_inside(folder, folder / name) and files.sha256(folder / name) != old_digest:
             names.add(name)
         plan = name.removesuffix(".onnx") + ".plan"  # Triton would go on serving the old model from it
-        if plan not in old_names:
+        is_same_model = name in contents and not _would_change(folder / name, contents[name])
+        scripts = [script for script in contents if script.endswith((".sh", ".pbtxt"))]
+        is_same_build = not any(_would_change(folder / script, contents[script]) for script in scripts)
+        if plan not in old_names and not (is_same_model and is_same_build):
             names.add(plan)
     return [folder / name for name in sorted(names) if _is_file_inside(folder, folder / name)]
 

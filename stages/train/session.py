@@ -46,7 +46,10 @@ def run(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> Path
             saved_in = path if writer.has_saved else None
             raise CheckFailed(progress.describe_divergence(trainer.state, settings, saved_in)) from None
         if was_interrupted and not writer.has_saved:
-            raise Stopped(f"Stopped within the first epoch, so {path} still holds its earlier model.")
+            raise Stopped(
+                f"Stopped within the first epoch, so this run is not saved, and {path} still holds its "
+                "earlier model. A run with a new --out is saved from its first step."
+            )
         if was_interrupted:
             raise Stopped(
                 f"Stopped and saved {progress.describe_position(trainer.state)}. Continue with "
