@@ -94,10 +94,10 @@ class Document(TypedDict, total=False):
     """What was assumed, left out or warned of."""
     keep_accuracy: float
     """The accuracy budget of the verdicts, as a share of the reference's top-1."""
-    strict: bool
-    ship: Recommendation | None
     model_sha256: str | None
     """The hash of the bundle's weights, or of the ONNX file that it was loaded from."""
+    strict: bool
+    ship: Recommendation | None
     """Null if nothing was timed."""
 
     # bench-train, bench-feed and profile
