@@ -18,7 +18,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from pipeline import events
 from pipeline.errors import BadInput, is_disk_full
 
 _TRIES_ON_WINDOWS = 20
@@ -60,12 +59,11 @@ def atomic_rename(temporary: Path, path: Path) -> None:
     temporary.replace(path)
 
 
-def set_aside(path: Path) -> None:
-    """Rename a file of the user's that is in the way to a free name, and say so."""
+def set_aside(path: Path) -> Path:
+    """Rename a file of the user's that is in the way to a free name, and return its new path."""
     names = (f"{path.name}.old{number or ''}" for number in itertools.count())
     free_name = next(name for name in names if not path.with_name(name).exists())
-    path.rename(path.with_name(free_name))
-    events.warn(f"{path} is in the way, and is not recorded as pipe's, so it is kept as {free_name}.")
+    return path.rename(path.with_name(free_name))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline import files
+from pipeline import events, files
 from pipeline.bundle.manifest import MANIFEST, TENSORBOARD, inside, manifest_lock, read_manifest
 from pipeline.errors import BadInput
 
@@ -48,7 +48,8 @@ def _clear_the_way(folder: Path, path: Path) -> None:
     for name, record in read_manifest(folder).files.items():
         target = inside(path, name)
         if target.is_file() and target not in old_paths and files.sha256(target) != record.sha256:
-            files.set_aside(target)
+            kept = files.set_aside(target)
+            events.warn(f"{target} is not in the bundle's manifest, so it is kept as {kept.name}.")
 
 
 def _move_into_place(path: Path) -> None:

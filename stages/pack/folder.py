@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline import files
+from pipeline import events, files
 from pipeline.errors import BadInput
 from pipeline.images.reading import is_hidden
 
@@ -35,7 +35,8 @@ def write(folder: Path, contents: Contents, *, overwrite: bool) -> None:
         if is_replacing:
             old_names = _files_in_index(folder)
             for path in _users_files_in_the_way(folder, contents, old_names):
-                files.set_aside(path)
+                kept = files.set_aside(path)
+                events.warn(f"{path} was not written by `pipe pack`, so it is kept as {kept.name}.")
             _remove(folder, [folder / name for name in old_names if name not in contents])
         # The index goes first, so that running the command again can finish an interrupted pack.
         for name in sorted(contents, key=lambda name: name != INDEX):
