@@ -242,9 +242,9 @@ class _Gate:
 
     def _compare_top1(self, change: Change, row: Row, new_row: Row) -> None:
         pairs = self._paired_counts(row, new_row)
-        if pairs is None:
+        if pairs is None or row.top1 is None or new_row.top1 is None:
             return
-        before, after = _accuracies(pairs)
+        before, after = (row.top1, new_row.top1) if self._is_same_data else _accuracies(pairs)
         change.top1 = Top1Change(
             base=before,
             new=after,
