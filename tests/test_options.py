@@ -23,7 +23,6 @@ from stages.cli.common_options import CONFIG
 from stages.common import option_kinds as kinds
 from stages.common.declarations import Group, OptionSet, option, options_of
 from stages.common.options import (
-    PREPROCESSING,
     BuildOptions,
     DataOptions,
     RowFilter,
@@ -31,6 +30,7 @@ from stages.common.options import (
     Timing,
     TuneOptions,
 )
+from stages.common.preprocess_options import PREPROCESSING
 from stages.compare import Limits
 from stages.load import LoadOptions
 from stages.pack import PackOptions

@@ -9,7 +9,8 @@ from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.training.settings import TrainSettings
 from stages.common.declarations import section, shared
 from stages.common.option_kinds import INTEGER, WORD
-from stages.common.options import AUGMENT, BATCH_SIZE, DEVICE, FEED, PREPROCESSING, ROUNDS, TRAINING_DEVICES
+from stages.common.options import AUGMENT, BATCH_SIZE, DEVICE, FEED, ROUNDS, TRAINING_DEVICES
+from stages.common.preprocess_options import PREPROCESSING
 
 DATALOADER = "dataloader"
 

@@ -12,7 +12,7 @@ from pipeline.engines.tensorrt.builder import DEFAULT_OPTIMIZATION_LEVEL
 from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.feeds.registry import FEEDS
 from pipeline.images import augmentation
-from pipeline.images.preprocessing import CHANNEL_ORDERS, FLOAT32, INPUT_TYPES, INTERPOLATIONS, RESIZE_MODES
+from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.precisions.conversion import SearchSettings
 from pipeline.precisions.registry import PRECISIONS
@@ -81,20 +81,6 @@ ITERATIONS = Option(
     INTEGER, "Batches to time.", Group.TIMING, "iterations", shown_default="chosen from the model's speed"
 )
 ROUNDS = Option(INTEGER, "Interleaved timing rounds.", Group.TIMING, "rounds")
-
-PREPROCESSING = {
-    "size": Option(kinds.ImageSize(), "The model's input size.", Group.PREPROCESSING),
-    "resize": Option(WORD, "How an image is fitted to that size.", Group.PREPROCESSING, choices=RESIZE_MODES),
-    "crop_fraction": Option(REAL, "The input size divided by the resized size.", Group.PREPROCESSING),
-    "interpolation": Option(WORD, "The resize filter.", Group.PREPROCESSING, choices=INTERPOLATIONS),
-    "mean": Option(kinds.PerChannel(), "The mean to subtract from each channel.", Group.PREPROCESSING),
-    "std": Option(kinds.PerChannel(), "The standard deviation to divide by.", Group.PREPROCESSING),
-    "channel_order": Option(WORD, "The model's channel order.", Group.PREPROCESSING, choices=CHANNEL_ORDERS),
-    "pixel_range": Option(
-        kinds.PixelRange(), "The largest pixel value, before --mean and --std apply.", Group.PREPROCESSING
-    ),
-}
-"""The fields of PreprocessChanges."""
 
 
 @dataclass(frozen=True)

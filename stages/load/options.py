@@ -7,7 +7,8 @@ from typing import Any
 from pipeline.images.preprocessing import PreprocessChanges
 from stages.common.declarations import Group, option, section, shared
 from stages.common.option_kinds import PATH, SWITCH, TEXT, LabelSource
-from stages.common.options import ARCH, DATA, MODEL_ARG, PREPROCESSING, Destination
+from stages.common.options import ARCH, DATA, MODEL_ARG, Destination
+from stages.common.preprocess_options import PREPROCESSING
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from pipeline.errors import require_range
 from pipeline.images.preprocessing import PreprocessChanges
 from stages.common.declarations import Group, option, section, shared
 from stages.common.option_kinds import INTEGER
-from stages.common.options import ARCH, MODEL_ARG, PREPROCESSING
+from stages.common.options import ARCH, MODEL_ARG
+from stages.common.preprocess_options import PREPROCESSING
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from stages.common import options as common
 from stages.common.declarations import Group, Option, OptionSet, option, options_of, section, shared
 from stages.common.option_kinds import INTEGER, LOCATION, REAL, SWITCH, SWITCH_WITH_NEGATIVE, WORD
 from stages.common.options import MAX_THREADS, Destination, device_for
+from stages.common.preprocess_options import PREPROCESSING
 
 if TYPE_CHECKING:
     from torch import nn
@@ -163,7 +164,7 @@ class TrainOptions:
     resume: bool = option(SWITCH, "Continue a run from its last checkpoint.", Group.TRAINING, default=False)
     resume_from: Path | None = None
     """A bundle, or a checkpoint of the PyTorch ImageNet example."""
-    preprocess: PreprocessChanges = section(PreprocessChanges, common.PREPROCESSING)
+    preprocess: PreprocessChanges = section(PreprocessChanges, PREPROCESSING)
     destination: Destination = section(Destination)
     keeps_finished: bool = False
     """Whether to reuse a finished run of this same request in `destination`, as `pipe run` does."""

@@ -11,7 +11,8 @@ from stages.cli.tables import Column
 from stages.cli.terminal import Terminal
 from stages.cli.timing_output import print_rows, save_and_print_heading
 from stages.common.declarations import OptionSet, OptionValues, options_of
-from stages.common.options import DATA, PREPROCESSING
+from stages.common.options import DATA
+from stages.common.preprocess_options import PREPROCESSING
 from stages.train.options import STEP_OPTIONS, TrainOptions
 
 _TRAINING = (
