@@ -16,7 +16,7 @@ from pipeline.data.labels import MAX_CLASSES, Labels
 from pipeline.errors import BadInput, summarize
 from pipeline.images.preprocessing import Preprocess
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
 FOREIGN_ONNX = "model.onnx"
@@ -87,10 +87,16 @@ class Manifest:
     def reference_engine(self) -> str:
         return "ort" if self.architecture.is_onnx else "torch"
 
+    @property
+    def format(self) -> int:
+        """The oldest format that holds this bundle, so that older releases open all that they read rightly."""
+        return 2 if self.preprocess.value_range else 1
+
     def to_json(self) -> dict[str, Any]:
         names = self.labels.names if self.labels else None
         synsets = self.labels.synsets if self.labels else None
-        return {"format": FORMAT, **asdict(self), "labels": names, "synsets": synsets}
+        converted = {"labels": names, "synsets": synsets, "preprocess": self.preprocess.to_json()}
+        return {"format": self.format, **asdict(self), **converted}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Manifest":

@@ -39,6 +39,8 @@ class Dataset:
     """The class folders that hold no image."""
     skipped: int = 0
     """How many unreadable files were left out."""
+    groups: NDArray[np.str_] | None = None
+    """Each image's subject, such as a patient. An image whose group is "" is in no group."""
 
     def __len__(self) -> int:
         return len(self.images)
@@ -62,7 +64,8 @@ class Dataset:
         paths = self.paths
         images = np.asarray(self.images)[indices] if paths is None else [paths[index] for index in indices]
         targets = None if self.targets is None else self.targets[indices]
-        subset = replace(self, images=images, targets=targets)
+        groups = None if self.groups is None else self.groups[indices]
+        subset = replace(self, images=images, targets=targets, groups=groups)
         if "digests" in vars(self):  # pass on the cached hashes, so that the files are not read again
             vars(subset)["digests"] = [self.digests[index] for index in indices]
         return subset

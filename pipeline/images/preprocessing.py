@@ -46,6 +46,8 @@ class Preprocess:
     """The order of the model's input channels, and so of `mean` and `std`."""
     pixel_range: int = 1
     """Pixels are scaled to 0..pixel_range before mean and std apply."""
+    value_range: tuple[float, float] | None = None
+    """The values of a 16-bit or float image that become black and white."""
 
     def __post_init__(self) -> None:
         require_choice("--resize", self.resize, RESIZE_MODES)
@@ -71,6 +73,10 @@ class Preprocess:
     def from_json(cls, fields: dict[str, Any]) -> "Preprocess":
         tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("size", "mean", "std")}
         return cls(**fields | tuples)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields that are set, so that a bundle without the newer ones stays in format 1."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     @staticmethod
     def fraction_for(side: int, frame: int) -> float:
@@ -146,7 +152,9 @@ class Preprocess:
 
     def flags(self) -> dict[str, str]:
         """Return each field as the flag and value that set it."""
-        return {name: f"{flag_of(name)} {_format_value(name, value)}" for name, value in asdict(self).items()}
+        return {
+            name: f"{flag_of(name)} {_format_value(name, value)}" for name, value in self.to_json().items()
+        }
 
 
 def _format_value(name: str, value: Any) -> str:
@@ -176,6 +184,7 @@ class PreprocessChanges:
     interpolation: str | None = None
     channel_order: str | None = None
     pixel_range: int | None = None
+    value_range: tuple[float, float] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -1,7 +1,6 @@
 """The tensor names, opset and metadata that all of pipe's ONNX files have."""
 
 import json
-from dataclasses import asdict
 
 from pipeline.bundle.manifest import Manifest
 
@@ -20,5 +19,5 @@ def metadata(manifest: Manifest) -> dict[str, str]:
         "architecture": manifest.architecture.name,
         "labels": json.dumps(manifest.labels.names if manifest.labels else None),
         "synsets": json.dumps(manifest.labels.synsets if manifest.labels else None),
-        "preprocess": json.dumps(asdict(manifest.preprocess)),
+        "preprocess": json.dumps(manifest.preprocess.to_json()),
     }

@@ -119,7 +119,7 @@ def is_current(bundle: Bundle, tuning: Tuning) -> bool:
 
 
 def _settings(bundle: Bundle) -> dict[str, Any]:
-    return {"preprocess": asdict(bundle.preprocess)}
+    return {"preprocess": bundle.preprocess.to_json()}
 
 
 def _provenance(bundle: Bundle, tuning: Tuning) -> Provenance:
