@@ -89,7 +89,7 @@ class Manifest:
 
     @property
     def format(self) -> int:
-        """The oldest format that holds this bundle, so that older releases open all that they read rightly."""
+        """The oldest format that holds this bundle, so that an older release opens it if it can."""
         return 2 if self.preprocess.value_range else 1
 
     def to_json(self) -> dict[str, Any]:
