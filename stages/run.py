@@ -105,6 +105,7 @@ def training_for(training: TrainOptions, data: DataOptions, running: RunOptions)
     return replace(
         training,
         data=data.data,
+        columns=data.columns,
         limit=data.limit,
         feed=_single(data.feeds),
         workers=data.workers,

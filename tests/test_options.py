@@ -21,6 +21,7 @@ from stages.bench_train import Trials
 from stages.cli import config, parser, registry
 from stages.cli.common_options import CONFIG
 from stages.common import option_kinds as kinds
+from stages.common.column_options import Column
 from stages.common.declarations import Group, OptionSet, option, options_of
 from stages.common.options import (
     BuildOptions,
@@ -69,6 +70,7 @@ KEYWORDS_OF = {
 # Values, good and bad, as a config file or a program would give them. A flag gives the same as text.
 SAMPLES = {
     kinds.Kind: ["Net,v2"],
+    Column: ["Dx, final", 2, "2", " "],
     kinds.Location: ["Photos, 2024/a b"],
     kinds.FilePath: ["Out, 2/x.json"],
     kinds.LabelSource: ["Cats, dogs.txt"],

@@ -12,6 +12,7 @@ from filelock import BaseFileLock, FileLock
 
 from pipeline import files
 from pipeline.bundle.architecture import Architecture
+from pipeline.data.column_choice import AUTOMATIC, ColumnChoice
 from pipeline.data.labels import MAX_CLASSES, Labels
 from pipeline.errors import BadInput, summarize
 from pipeline.images.preprocessing import Preprocess
@@ -77,6 +78,8 @@ class Manifest:
     updated: str = field(default_factory=now)
     """When it was last trained or loaded."""
     files: dict[str, Record] = field(default_factory=dict)
+    columns: ColumnChoice = AUTOMATIC
+    """The columns that `data` is read from, if the user named any."""
 
     @property
     def model_file(self) -> str:
@@ -90,13 +93,16 @@ class Manifest:
     @property
     def format(self) -> int:
         """The oldest format that holds this bundle, so that an older release opens it if it can."""
-        return 2 if self.preprocess.value_range else 1
+        return 2 if self.columns or self.preprocess.value_range else 1
 
     def to_json(self) -> dict[str, Any]:
         names = self.labels.names if self.labels else None
         synsets = self.labels.synsets if self.labels else None
         converted = {"labels": names, "synsets": synsets, "preprocess": self.preprocess.to_json()}
-        return {"format": self.format, **asdict(self), **converted}
+        document = {"format": self.format, **asdict(self), **converted}
+        if not self.columns:
+            del document["columns"]
+        return document
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Manifest":
@@ -108,6 +114,7 @@ class Manifest:
             labels=Labels.from_json(document["labels"], document["synsets"]),
             preprocess=Preprocess.from_json(document["preprocess"]),
             files={name: Record.from_json(record) for name, record in document["files"].items()},
+            columns=_from_fields(ColumnChoice, document.get("columns", {})),
             **{name: document[name] for name in ("source", "data", "training", "updated")},
         )
         classes = manifest.architecture.classes

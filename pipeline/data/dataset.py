@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from pipeline.data.column_choice import AUTOMATIC, ColumnChoice
 from pipeline.data.labels import Labels, imagenet_names, is_synset
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Pixels
@@ -123,6 +124,10 @@ class DatasetSplits:
     """Reads the data set's own names for classes that are WordNet ids."""
     validates_on_test: bool = False
     """Whether published results train on all of `train`, so that none of it may be held out."""
+    is_table: bool = False
+    """Whether the labels of any split come from the columns of a table."""
+    columns: ColumnChoice = AUTOMATIC
+    """The columns that were named, which are needed with `source` to open this data again."""
     _cache: dict[str, Dataset] = field(default_factory=dict, repr=False)
 
     def split(self, name: str) -> Dataset:

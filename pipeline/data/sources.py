@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipeline import events
 from pipeline.data import downloads, screening
+from pipeline.data.column_choice import AUTOMATIC, ColumnChoice
 from pipeline.data.dataset import DatasetSplits
 from pipeline.data.readers import cifar, digits, fake, flowers, folders, lists, tiny_imagenet
 from pipeline.errors import BadInput, near_matches
@@ -16,10 +17,14 @@ _BUILT_IN = {DIGITS: digits.read, FAKE: fake.read}
 NAMES = (*_BUILT_IN, *downloads.SETS)
 
 
-def open_data(source: str, *, skip_bad: bool = False) -> DatasetSplits:
+def open_data(source: str, columns: ColumnChoice = AUTOMATIC, *, skip_bad: bool = False) -> DatasetSplits:
     """Open a data set by its name, or a path by its layout."""
-    data = _open(source)
+    data = replace(_open(source), columns=columns)
     return data.map(screening.readable) if skip_bad else data
+
+
+def is_table_file(source: str) -> bool:
+    return source.lower().endswith(lists.SUFFIXES) and not Path(source).is_dir()
 
 
 def _open(source: str) -> DatasetSplits:
@@ -34,7 +39,7 @@ def _open(source: str) -> DatasetSplits:
         events.note(f"Taking '{source}' as the folder of that name, and not as the published data set.")
     if path.is_file() and source.lower().endswith(cifar.ARCHIVE_SUFFIXES):
         return cifar.read_archive(path.resolve())
-    if path.is_file() and source.lower().endswith(lists.SUFFIXES):
+    if path.is_file() and is_table_file(source):
         return lists.read_file(path.resolve())
     if not source or not path.is_dir():
         cause = "is a file" if path.is_file() else "does not exist"

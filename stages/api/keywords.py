@@ -11,6 +11,9 @@ class LoadKeywords(TypedDict, total=False):
     arch: str | None
     labels: StrPath | Sequence[str] | None
     data: StrPath | None
+    image_column: str | int | None
+    label_column: str | int | None
+    group_column: str | int | None
     size: int | tuple[int, int] | str | None
     resize: str | None
     crop_fraction: float | None
@@ -60,6 +63,9 @@ class TrainKeywords(TypedDict, total=False):
     feed: str | None
     workers: int | None
     skip_bad: bool | None
+    image_column: str | int | None
+    label_column: str | int | None
+    group_column: str | int | None
     device: str | None
     threads: int | None
     nproc: int | None

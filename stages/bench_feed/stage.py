@@ -105,7 +105,7 @@ def _decode_devices(feed: str, device: Device) -> tuple[str, ...]:
 def _prepare_workload(options: DataOptions, trials: FeedTrials, device: Device) -> _FeedWorkload:
     from stages.train import defaults
 
-    data = open_data(options.data or FAKE, skip_bad=options.skip_bad)
+    data = open_data(options.data or FAKE, options.columns, skip_bad=options.skip_bad)
     training = data.first_of("train", "val").sample(options.limit)
     test = data.first_of("test", "val").sample(options.limit)
     preprocess = IMAGENET

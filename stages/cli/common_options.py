@@ -9,6 +9,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from stages.cli.terminal import Terminal
 from stages.common import outputs
+from stages.common.column_options import COLUMNS
 from stages.common.context import Context
 from stages.common.declarations import Group, Option, OptionSet, OptionValues, options_of
 from stages.common.inputs import Inputs
@@ -32,7 +33,7 @@ SAVE = Option(PATH, "Also write the result to this JSON file.", Group.OUTPUT, "s
 VERBOSE = Option(SWITCH, "Show every column of the results.", Group.OUTPUT, "verbose", default=False)
 CALIBRATION_DATA = (
     options_of(DataOptions)
-    .only("data", "skip_bad")
+    .only("data", *COLUMNS, "skip_bad")
     .varying(
         "data",
         help="Real images, to check the exported files on and to calibrate int8.",

@@ -1,13 +1,17 @@
 """The data that a command works on: what the user named, or else what the bundle remembers."""
 
+import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from pipeline import events
 from pipeline.bundle import splits
+from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
+from pipeline.data.column_choice import AUTOMATIC, ColumnChoice, ColumnError
 from pipeline.data.dataset import Dataset, DatasetSplits
-from pipeline.data.sources import FAKE, NAMES, open_data
+from pipeline.data.sources import FAKE, NAMES, is_table_file, open_data
 from pipeline.errors import BadInput
 from stages.common.options import BuildOptions, DataOptions
 
@@ -18,18 +22,43 @@ class Inputs:
     def __init__(self, data: DataOptions | None = None, build: BuildOptions | None = None) -> None:
         self.data_options = data or DataOptions()
         self.build_options = build or BuildOptions()
-        self._opened: dict[str, DatasetSplits] = {}
+        self._opened: dict[tuple[str, ColumnChoice], DatasetSplits] = {}
+        self._bundle_source: str | None = None
+        self._bundle_columns = AUTOMATIC
+        with suppress(ColumnError):  # the bundle may remember the columns
+            self._open_named()
+
+    def use_columns_of(self, manifest: Manifest) -> None:
+        """Read the bundle's own data from the columns that it remembers, even where --data names it."""
+        self._bundle_source = manifest.data
+        self._bundle_columns = manifest.columns
+        if not (self.data_options.data or manifest.data):
+            self.data_options.columns.refuse("there is no --data")
+        self._open_named()
+        if manifest.columns.label_column and self.data and self.data.is_table and not self.data.columns:
+            events.note(
+                f"The bundle's own data is read with {manifest.columns.as_flags()}, and {self.data.source} "
+                "is not. If it has the same columns, add that."
+            )
+
+    def open(self, source: str) -> DatasetSplits:
+        key = source, self._columns_for(source)
+        if key not in self._opened:
+            self._opened[key] = open_data(*key, skip_bad=self.data_options.skip_bad)
+        return self._opened[key]
+
+    def _columns_for(self, source: str) -> ColumnChoice:
+        """The column flags apply to the data, and to --calibration if that is a table too."""
+        is_the_data = source == (self.data_options.data or self._bundle_source)
+        columns = self.data_options.columns if is_the_data or is_table_file(source) else AUTOMATIC
+        is_the_bundles = os.path.realpath(os.path.expanduser(source)) == self._bundle_source  # noqa: PTH111
+        return self._bundle_columns | columns if is_the_bundles else columns
+
+    def _open_named(self) -> None:
         self.data = self._open_if_named(self.data_options.data)
         self.calibration = self._open_if_named(self.build_options.calibration)
         if self.data and self.data_options.split:
             self.data.split(self.data_options.split)  # raises if there is no such split
-
-    def open(self, source: str) -> DatasetSplits:
-        if not self.data_options.skip_bad:
-            return open_data(source)
-        if source not in self._opened:  # --skip-bad reads every file, which is worth doing only once
-            self._opened[source] = open_data(source, skip_bad=True)
-        return self._opened[source]
 
     def _open_if_named(self, source: str | None) -> DatasetSplits | None:
         return None if source is None else self.open(source)
@@ -41,6 +70,7 @@ class BundleData:
     def __init__(self, bundle: Bundle, inputs: Inputs) -> None:
         self._bundle = bundle
         self._inputs = inputs
+        inputs.use_columns_of(bundle.manifest)
 
     @cached_property
     def splits(self) -> DatasetSplits | None:
@@ -65,6 +95,8 @@ class BundleData:
         try:
             return self._inputs.open(source)
         except BadInput as error:
+            if self._inputs.data_options.columns and self._inputs.data is None:
+                raise  # the user named columns of this data, so it is not optional
             is_missing = source not in NAMES and not Path(source).exists()
             problem = "is not on this machine." if is_missing else f"cannot be opened. {error}"
             events.warn(f"The bundle names the data {source}, which {problem}")
@@ -73,4 +105,5 @@ class BundleData:
     def remember(self) -> None:
         """Make this the bundle's default data, if the bundle has none and this data has labels."""
         if self._bundle.manifest.data is None and self.test_set and self.test_set.targets is not None:
-            self._bundle.update(data=self.test_set.source)
+            assert self.splits is not None
+            self._bundle.update(data=self.test_set.source, columns=self.splits.columns)

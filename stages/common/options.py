@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pipeline.data import sources
+from pipeline.data.column_choice import ColumnChoice
 from pipeline.engines.base import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, RunConfig
 from pipeline.engines.registry import ENGINES
 from pipeline.engines.tensorrt.builder import DEFAULT_OPTIMIZATION_LEVEL
@@ -19,7 +20,8 @@ from pipeline.precisions.registry import PRECISIONS
 from pipeline.results.tuning import OBJECTIVES, THROUGHPUT
 from pipeline.system.devices import Device
 from stages.common import option_kinds as kinds
-from stages.common.declarations import Group, Option, option, shared
+from stages.common.column_options import COLUMNS
+from stages.common.declarations import Group, Option, option, section, shared
 from stages.common.option_kinds import INTEGER, INTEGERS, LOCATION, PATH, REAL, SWITCH, TEXT, WORD, WORDS
 
 T = TypeVar("T")
@@ -101,6 +103,7 @@ class DataOptions:
     feeds: tuple[str, ...] = shared(FEED)
     workers: int | None = shared(WORKERS)
     skip_bad: bool = shared(SKIP_BAD, default=False)
+    columns: ColumnChoice = section(ColumnChoice, COLUMNS)
 
     def __post_init__(self) -> None:
         for feed in self.feeds:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.column_choice import ColumnChoice
 from pipeline.images.preprocessing import PreprocessChanges
+from stages.common.column_options import COLUMNS
 from stages.common.declarations import Group, option, section, shared
 from stages.common.option_kinds import PATH, SWITCH, TEXT, LabelSource
 from stages.common.options import ARCH, DATA, MODEL_ARG, Destination
@@ -18,6 +20,7 @@ class LoadOptions:
         LabelSource(), "A text or JSON file of class names, or a data set to take them from.", Group.MODEL
     )
     data: str | None = shared(DATA)
+    columns: ColumnChoice = section(ColumnChoice, COLUMNS)
     preprocess: PreprocessChanges = section(PreprocessChanges, PREPROCESSING)
     destination: Destination = section(Destination)
     model_args: dict[str, Any] = shared(MODEL_ARG)

@@ -30,7 +30,9 @@ def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
         model_source = sources.of_module(source, options)
         shown_name = model_source.name
     labels_for = _open_labels(options.labels) if options.labels is not None else None
-    data = open_data(options.data).source if options.data is not None else None
+    if options.data is None:
+        options.columns.refuse("there is no --data")
+    data = open_data(options.data, options.columns).source if options.data is not None else None
     events.begin(f"Loading {shown_name}", minor=True)
     loaded = model_source.open()
     classes = loaded.architecture.classes
@@ -40,7 +42,9 @@ def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
     assumed = [flag for name, flag in loaded.preprocess.flags().items() if name in loaded.assumed]
     if assumed:
         events.warn(f"The model does not record its preprocessing. Assuming {' '.join(assumed)}.")
-    manifest = Manifest(loaded.architecture, labels, loaded.preprocess, model_source.origin, data)
+    manifest = Manifest(
+        loaded.architecture, labels, loaded.preprocess, model_source.origin, data, columns=options.columns
+    )
     return _store(model_source.name, manifest, loaded.content, options)
 
 
@@ -49,7 +53,7 @@ def open_or_load(source: "str | nn.Module", options: LoadOptions, *, is_bundle: 
     if not isinstance(source, str) or not (is_bundle or workspace.is_bundle(workspace.locate(Path(source)))):
         return load(source, options)
     flags = vars(options) | vars(options.preprocess) | vars(options.destination)
-    for name in ("data", "preprocess", "destination", "model_args"):
+    for name in ("data", "columns", "preprocess", "destination", "model_args"):
         del flags[name]  # --data applies to any bundle, and the others are not the names of flags
     reject_flags("only to a new bundle", **flags, model_arg=options.model_args or None)
     return workspace.open_bundle(Path(source))
@@ -85,7 +89,8 @@ def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) 
     if workspace.is_bundle(path) and not options.destination.overwrite:
         events.note(f"{path} already holds this model, so its files are reused.")
         bundle = Bundle(path)
-        bundle.update(updated=now(), data=manifest.data or bundle.manifest.data)
+        with_data = manifest if manifest.data else bundle.manifest
+        bundle.update(updated=now(), data=with_data.data, columns=with_data.columns)
         if not bundle.is_intact(file):
             _write_model(bundle, content)
         return bundle

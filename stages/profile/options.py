@@ -66,8 +66,11 @@ def training_to_profile(
         if values.get(name):
             training[name] = one(flag_of(name), values.get(name))
     data = values.get("data")
+    columns = values.build(DataOptions).columns
     if names_bundle or not names_model:
         bundle = open_bundle()
         training["pretrained"] = str(bundle.path)
-        data = data or bundle.manifest.data
-    return OptionValues(training).build(TrainOptions, data=data or FAKE)
+        if data is None:
+            data = bundle.manifest.data
+            columns = bundle.manifest.columns | columns
+    return OptionValues(training).build(TrainOptions, data=data or FAKE, columns=columns)

@@ -111,7 +111,7 @@ class CheckpointWriter:
         manifest = self._setup.manifest
         if manifest.training:
             bundle = Bundle(self.path)
-            bundle.update(updated=now(), data=manifest.data)
+            bundle.update(updated=now(), data=manifest.data, columns=manifest.columns)
             self._write_splits_and_config(bundle)
             self._write_checkpoint(bundle, checkpoint)
             return bundle
@@ -158,6 +158,7 @@ def _flags_used(setup: TrainingSetup, dist: DistInfo) -> dict[str, Any]:
     is_arch_implied = bool(options.pretrained) or options.module is not None
     return {
         "data": manifest.data,
+        **manifest.columns.as_dict(),
         "arch": options.arch if is_arch_implied else manifest.architecture.name,
         "pretrained": manifest.source if options.pretrained else None,
         "model_arg": options.model_args,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import events
+from pipeline.data.column_choice import ColumnChoice
 from pipeline.data.dataset import DatasetSplits
 from pipeline.data.sources import DIGITS, open_data
 from pipeline.engines.base import MAX_BATCH_SIZE
@@ -19,6 +20,7 @@ from pipeline.training import settings
 from pipeline.training.settings import TrainSettings
 from stages.common import option_kinds as kinds
 from stages.common import options as common
+from stages.common.column_options import COLUMNS
 from stages.common.declarations import Group, Option, OptionSet, option, options_of, section, shared
 from stages.common.option_kinds import INTEGER, LOCATION, REAL, SWITCH, SWITCH_WITH_NEGATIVE, WORD
 from stages.common.options import MAX_THREADS, Destination, device_for
@@ -154,6 +156,7 @@ class TrainOptions:
     feed: str | None = shared(common.FEED, kind=WORD, default=None)
     workers: int | None = shared(common.WORKERS)
     skip_bad: bool = shared(common.SKIP_BAD, default=False)
+    columns: ColumnChoice = section(ColumnChoice, COLUMNS)
     device: str | None = shared(common.DEVICE, kind=WORD, default=None, choices=common.TRAINING_DEVICES)
     threads: int | None = shared(common.THREADS, kind=kinds.OneOf(INTEGER), default=None)
     nproc: int | None = option(INTEGER, "Train in N processes, one per GPU if there are GPUs.", Group.RUNTIME)
@@ -213,6 +216,7 @@ class TrainOptions:
             self.given_settings,
             self.limit,
             self.preprocess.as_dict(),
+            *self.columns.as_dict().items(),
         )
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -226,7 +230,7 @@ class TrainOptions:
 
     def open_data(self) -> DatasetSplits:
         events.begin(f"Reading {self.source}", minor=True)
-        return open_data(self.source, skip_bad=self.skip_bad)
+        return open_data(self.source, self.columns, skip_bad=self.skip_bad)
 
     def device_of(self, local_rank: int) -> Device:
         """Return this rank's device. The ranks of a machine take consecutive GPUs."""

@@ -158,6 +158,7 @@ def _resumed_options(bundle: Bundle, options: TrainOptions) -> TrainOptions:
         pretrained=stored["pretrained"],
         limit=stored["limit"],
         data=options.data or bundle.manifest.data,
+        columns=bundle.manifest.columns | options.columns,
         model_args=stored["model_arg"],
         given_settings=settings | changes,
         skip_bad=options.skip_bad or bool(stored.get("skip_bad")),

@@ -64,7 +64,7 @@ def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> 
         options = defaults.with_default_model(options, splits.training)
     torch.manual_seed(options.given_settings.get("seed", 0))
     init = model_init.create(options, splits.training, labels, group)
-    manifest = replace(init.manifest, data=data.source)
+    manifest = replace(init.manifest, data=data.source, columns=data.columns)
     registry.require_fit(init.model, manifest.architecture, manifest.preprocess)
 
     facts = defaults.RunFacts(

@@ -10,6 +10,7 @@ from stages.cli.common_options import SAVE, require_writable
 from stages.cli.tables import Column
 from stages.cli.terminal import Terminal
 from stages.cli.timing_output import print_rows, save_and_print_heading
+from stages.common.column_options import COLUMNS
 from stages.common.declarations import OptionSet, OptionValues, options_of
 from stages.common.options import DATA
 from stages.common.preprocess_options import PREPROCESSING
@@ -22,6 +23,7 @@ _TRAINING = (
         "limit",
         "workers",
         "skip_bad",
+        *COLUMNS,
         "batch_size",
         "precision",
         "device",

@@ -16,6 +16,7 @@ from stages import predict
 from stages.cli.common_options import BUNDLE, SAVE, argument, inputs_from, require_writable
 from stages.cli.terminal import CLOSED_PIPE, Terminal, discard
 from stages.common import outputs
+from stages.common.column_options import COLUMNS
 from stages.common.context import Context
 from stages.common.declarations import Group, Option, OptionSet, OptionValues, options_of
 from stages.common.option_kinds import INTEGER, WORD, FilePaths
@@ -37,7 +38,8 @@ FORMAT = Option(
 OPTIONS = (
     OptionSet(IMAGES, BUNDLE, TOP, FORMAT, SAVE.variant(help="Write the predictions to this file."))
     | options_of(RunOptions).with_single_values()
-    | options_of(DataOptions).only("feed", "workers", "data").with_single_values().hiding("data")
+    | options_of(DataOptions).only("feed", "workers").with_single_values()
+    | options_of(DataOptions).only("data", *COLUMNS).all_hidden()
     | options_of(BuildOptions).all_hidden()
 )
 

@@ -19,6 +19,7 @@ from stages.cli.common_options import (
 from stages.cli.tables import Column
 from stages.cli.terminal import Terminal, plain, short
 from stages.cli.timing_output import print_rows, save_and_print_heading
+from stages.common.column_options import COLUMNS
 from stages.common.declarations import Group, Option, OptionValues, options_of
 from stages.common.option_kinds import INTEGER
 from stages.common.options import BuildOptions, DataOptions, RunOptions
@@ -30,7 +31,7 @@ TRACE = options_of(profile.ProfileOptions)["trace"]
 OPTIONS = (
     BUNDLE_OPTIONS
     | options_of(RunOptions).with_single_values().hiding("cuda_graphs")
-    | options_of(DataOptions).only("data", "feed").with_single_values()
+    | options_of(DataOptions).only("data", *COLUMNS, "feed").with_single_values()
     | TRAIN
     | TRAINING_ONLY.varying(*TRAINING_ONLY.names, group=Group.TRAINING)
     | options_of(profile.ProfileOptions)
