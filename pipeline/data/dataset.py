@@ -15,7 +15,7 @@ from PIL import Image
 from pipeline.data.column_choice import AUTOMATIC, ColumnChoice
 from pipeline.data.labels import Labels, imagenet_names, is_synset
 from pipeline.errors import BadInput
-from pipeline.images.preprocessing import Pixels
+from pipeline.images.preprocessing import Pixels, ValueRange
 from pipeline.images.reading import read_image, unreadable
 
 T = TypeVar("T")
@@ -51,10 +51,10 @@ class Dataset:
         """The images' files, or None if the images are pixels in memory."""
         return self.images if isinstance(self.images, list) else None
 
-    def read(self, index: int, min_side: int | None = None) -> Image.Image:
+    def read(self, index: int, value_range: ValueRange | None, min_side: int | None = None) -> Image.Image:
         """Return one image as upright RGB. With `min_side`, a large JPEG is decoded at a reduced size."""
         image = self.images[index]
-        return read_image(image, min_side) if isinstance(image, str) else Image.fromarray(image)
+        return read_image(image, min_side, value_range) if isinstance(image, str) else Image.fromarray(image)
 
     def classes_for(self, outputs: int) -> tuple[str, ...]:
         """Return the classes in ImageFolder's order, with the empty ones if that makes `outputs` of them."""

@@ -12,7 +12,7 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.feeds.base import is_fitted
 from pipeline.images import augmentation
 from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, AugmentParams
-from pipeline.images.preprocessing import Preprocess
+from pipeline.images.preprocessing import Preprocess, ValueRange
 from pipeline.images.reading import UnreadableImage
 
 
@@ -31,7 +31,7 @@ class TorchLoader:
         self._device = device
         self._order: list[int] = []
         self._loader = data.DataLoader(
-            _TransformedDataset(dataset, _transform(dataset, preprocess, kinds)),
+            _TransformedDataset(dataset, preprocess.value_range, _transform(dataset, preprocess, kinds)),
             batch_size,
             sampler=self._order,
             num_workers=workers,
@@ -57,13 +57,14 @@ def _collate(samples: list[Tensor | UnreadableImage]) -> Any:
 
 
 class _TransformedDataset(data.Dataset[Tensor | UnreadableImage]):
-    def __init__(self, dataset: Dataset, transform: Any) -> None:
+    def __init__(self, dataset: Dataset, value_range: ValueRange | None, transform: Any) -> None:
         self._dataset = dataset
+        self._value_range = value_range
         self._transform = transform
 
     def __getitem__(self, index: int) -> Tensor | UnreadableImage:
         try:
-            image = self._dataset.read(index)
+            image = self._dataset.read(index, self._value_range)
         except UnreadableImage as error:
             return error
         tensor: Tensor = self._transform(image)

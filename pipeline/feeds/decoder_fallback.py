@@ -33,7 +33,7 @@ def bytes_for_dali(path: str, preprocess: Preprocess, *, use_pillow: bool = Fals
             content = file.read()
     if _is_plain_jpeg(content) or _is_plain_png(content):
         return content
-    image = read_image(path)
+    image = read_image(path, value_range=preprocess.value_range)
     if image.width * image.height > _MAX_PIXELS:
         rows, columns = preprocess.axes(image.height, image.width)
         if rows.resized * columns.resized < _MAX_PIXELS:

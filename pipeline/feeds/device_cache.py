@@ -156,7 +156,7 @@ def _decode_all(
 
     def decode(index: int) -> BadInput | None:
         try:
-            image = dataset.read(index, min_side)
+            image = dataset.read(index, preprocess.value_range, min_side)
         except BadInput as error:
             return error
         interior[index] = fit(image, preprocess)

@@ -98,7 +98,7 @@ class PillowFeed(Feed):
         else:
             for position, index in enumerate(indices.tolist()):
                 try:
-                    image = self.dataset.read(index)
+                    image = self.dataset.read(index, self.preprocess.value_range)
                     pixels[position] = self._transform(image, augmentation.select(augment, position))
                 except UnreadableImage as error:
                     pixels[position] = 0

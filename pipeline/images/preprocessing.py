@@ -21,6 +21,7 @@ INPUT_TYPES = (FLOAT32, UINT8)
 
 Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+ValueRange = tuple[float, float]
 
 
 class CropAxis(NamedTuple):
@@ -46,7 +47,7 @@ class Preprocess:
     """The order of the model's input channels, and so of `mean` and `std`."""
     pixel_range: int = 1
     """Pixels are scaled to 0..pixel_range before mean and std apply."""
-    value_range: tuple[float, float] | None = None
+    value_range: ValueRange | None = None
     """The values of a 16-bit or float image that become black and white."""
 
     def __post_init__(self) -> None:
@@ -61,6 +62,8 @@ class Preprocess:
         for flag, values in (("--mean", self.mean), ("--std", self.std)):
             if len(values) != 3 or not all(map(math.isfinite, values)):
                 raise BadInput(f"{flag} takes three numbers, one for each channel, as in 0.5,0.5,0.5.")
+        if self.value_range is not None and not _is_range(self.value_range):
+            raise BadInput("--value-range takes a lower and then a higher number, as in 0,4095 or -1000,400.")
         if min(self.std) <= 0:
             raise BadInput("--std must be above zero for every channel.")
         if max(self.mean) > self.pixel_range:
@@ -72,6 +75,8 @@ class Preprocess:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Preprocess":
         tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("size", "mean", "std")}
+        if fields.get("value_range") is not None:
+            tuples["value_range"] = tuple(fields["value_range"])
         return cls(**fields | tuples)
 
     def to_json(self) -> dict[str, Any]:
@@ -157,7 +162,17 @@ class Preprocess:
         }
 
 
+def _is_range(bounds: tuple[float, ...]) -> bool:
+    return len(bounds) == 2 and 0 < bounds[1] - bounds[0] < math.inf
+
+
+def format_range(value_range: ValueRange) -> str:
+    return ",".join(f"{bound:.15g}" for bound in value_range)
+
+
 def _format_value(name: str, value: Any) -> str:
+    if name == "value_range":
+        return format_range(value)
     if isinstance(value, str):
         return value
     if name == "size":
@@ -184,7 +199,7 @@ class PreprocessChanges:
     interpolation: str | None = None
     channel_order: str | None = None
     pixel_range: int | None = None
-    value_range: tuple[float, float] | None = None
+    value_range: ValueRange | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

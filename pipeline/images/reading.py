@@ -3,20 +3,27 @@
 import io
 import os
 import struct
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 
 from pipeline import events
 from pipeline.errors import BadInput
+from pipeline.images import deep, heif
+from pipeline.images.deep import DeepValues
+from pipeline.images.preprocessing import ValueRange
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
     *(".tif", ".tiff", ".avif", ".ppm", ".pgm"),
+    *heif.SUFFIXES,
 )
 # Some of Pillow's other formats run a program, as EPS does.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
@@ -25,21 +32,29 @@ _DECODE_ERRORS = (
     *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError),
     *(struct.error, Image.DecompressionBombError),
 )
+_OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
+_GREY_ALPHA_16 = "LA;16B"
+
+Decoded = Image.Image | DeepValues
+"""An upright image: RGB if it has 8 bits, and otherwise the values that its file holds."""
 
 
 class UnreadableImage(BadInput):
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(name, cause)  # both, so that it can be pickled
+    def __init__(self, name: str, cause: str, remedy: str = "Replace it") -> None:
+        super().__init__(name, cause, remedy)  # all, so that it can be pickled
         self.name = name
         self.cause = cause
+        self.remedy = remedy
 
     def __str__(self) -> str:
-        return f"Cannot read {self.name}: {self.cause}. Replace it, or leave such files out with --skip-bad."
+        return (
+            f"Cannot read {self.name}: {self.cause}. {self.remedy}, or leave such files out with --skip-bad."
+        )
 
     @property
     def single_image_message(self) -> str:
         """The message for an image that is not in a data set, where --skip-bad does not apply."""
-        return f"Cannot read {self.name}: {self.cause}. Replace it."
+        return f"Cannot read {self.name}: {self.cause}. {self.remedy}."
 
 
 def allow_large_images() -> None:
@@ -53,6 +68,8 @@ def is_hidden(name: str) -> bool:
 
 
 def is_image_name(name: str) -> bool:
+    if name.lower().endswith(heif.SUFFIXES) and not heif.has_plugin():
+        return False
     return name.lower().endswith(SUFFIXES) and not is_hidden(name)
 
 
@@ -64,9 +81,12 @@ def warn_of_other_files(folder: Path, other_suffixes: Counter[str]) -> None:
     if not other_suffixes:
         return
     kinds = [f"{count:,} {suffix or 'with no suffix'}" for suffix, count in other_suffixes.most_common(5)]
+    advice = "If they are images, convert them to JPEG or PNG"
+    if not other_suffixes.keys().isdisjoint(heif.SUFFIXES):
+        advice = heif.INSTALL_ADVICE
     events.warn(
         f"Left out {other_suffixes.total():,} file(s) in {folder} that are not of an image type that pipe "
-        f"reads: {', '.join(kinds)}. If they are images, convert them to JPEG or PNG."
+        f"reads: {', '.join(kinds)}. {advice}."
     )
 
 
@@ -100,23 +120,48 @@ def walk_images(folder: Path, other_suffixes: Counter[str] | None = None) -> Ite
                 other_suffixes[Path(name).suffix.lower()] += 1
 
 
-def read_image(path: str, min_side: int | None = None) -> Image.Image:
+def read_image(path: str, min_side: int | None = None, value_range: ValueRange | None = None) -> Image.Image:
     """Read upright RGB. With `min_side`, a JPEG is decoded faster, at a scale with no side under that."""
+    return to_rgb(decode(path, path, min_side), value_range)
+
+
+def read_stretched(path: str, min_side: int | None = None) -> Image.Image:
+    """Read upright RGB to look at, with no model at hand. A deep image is scaled by its own range."""
+    decoded = decode(path, path, min_side)
+    if isinstance(decoded, Image.Image):
+        return decoded
+    return to_rgb(decoded, deep.choose_range([deep.sample_values(decoded)]))
+
+
+def read_deep_values(path: str) -> DeepValues | None:
+    """Return the values of a deep image, or None, from the header alone, for an 8-bit one."""
     with _opened(path, path) as image:
-        if min_side:
+        return _deep_values(image)
+
+
+def decode(source: str | io.BytesIO, name: str, min_side: int | None = None) -> Decoded:
+    with _opened(source, name) as image:
+        # For HEIC a draft is the embedded thumbnail, which can be whole in a damaged file.
+        if min_side and image.format != heif.FORMAT:
             image.draft(None, (min_side, min_side))
-        return _upright(image)
+        values = _deep_values(image)
+        return _converted_to_rgb(_upright(image)) if values is None else values
 
 
-def decode_image(content: bytes, name: str) -> Image.Image:
-    with _opened(io.BytesIO(content), name) as image:
-        return _upright(image)
-
-
-def upright_rgb(image: Image.Image, name: str) -> Image.Image:
-    """Return an upright RGB copy, and leave the caller's image as it is."""
+def decode_opened(image: Image.Image, name: str) -> Decoded:
+    """Return an upright copy, and leave the caller's image as it is."""
     with _reporting_unreadable(name, image):
-        return _to_rgb(ImageOps.exif_transpose(image))
+        if _has_16_bit_color(image):
+            return _color_values(image)
+        upright = ImageOps.exif_transpose(image)
+        return np.asarray(upright) if _is_deep_grey(upright) else _converted_to_rgb(upright)
+
+
+def to_rgb(decoded: Decoded, value_range: ValueRange | None) -> Image.Image:
+    """Return 8-bit RGB. The range applies only to a deep image."""
+    if isinstance(decoded, Image.Image):
+        return decoded
+    return _converted_to_rgb(Image.fromarray(deep.to_bytes(decoded, value_range)))
 
 
 def stored_size(path: str) -> tuple[int, int]:
@@ -128,13 +173,82 @@ def stored_size(path: str) -> tuple[int, int]:
 def _upright(image: Image.Image) -> Image.Image:
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
-    return _to_rgb(image)
+    return image
+
+
+def _converted_to_rgb(image: Image.Image) -> Image.Image:
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _deep_values(image: Image.Image) -> DeepValues | None:
+    if _is_deep_grey(image):
+        return np.asarray(_upright(image))
+    return _color_values(image) if _has_16_bit_color(image) else None
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _has_16_bit_color(image: Image.Image) -> bool:
+    """Whether it is a PNG or TIFF, not yet loaded, of whose samples Pillow would keep only the high bytes."""
+    if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA"):
+        return False
+    tiles = cast(ImageFile, image).tile
+    return bool(tiles) and _raw_mode(tiles[0].args).endswith(tuple(_OTHER_BYTE_ORDER))
+
+
+def _color_values(image: Image.Image) -> DeepValues:
+    """Return 16-bit colour. Pillow gives the low bytes when it is told the opposite byte order."""
+    file = cast(ImageFile, image)
+    if file.fp is None:
+        raise ValueError("it is closed")
+    file.fp.seek(0)
+    content = file.fp.read()
+
+    def unpacked_as(raw_mode: str) -> DeepValues:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as copy:
+            arguments = raw_mode if copy.format == "PNG" else (raw_mode, *cast(Any, copy.tile[0].args)[1:])
+            copy.tile = [tile._replace(args=arguments) for tile in copy.tile]
+            return np.asarray(_upright(copy), np.uint16)
+
+    raw_mode = _raw_mode(file.tile[0].args)
+    if raw_mode == _GREY_ALPHA_16:  # its four bytes fit one RGBA pixel
+        pixel_bytes = unpacked_as("RGBA")
+        return pixel_bytes[..., 0] << 8 | pixel_bytes[..., 1]
+    swapped = raw_mode[:-4] + _OTHER_BYTE_ORDER[raw_mode[-4:]]
+    return (unpacked_as(raw_mode) << 8 | unpacked_as(swapped))[..., :3]
+
+
+def _raw_mode(decoder_arguments: Any) -> str:
+    return decoder_arguments if isinstance(decoder_arguments, str) else str(decoder_arguments[0])
 
 
 @contextmanager
 def _opened(source: str | io.BytesIO, name: str) -> Iterator[Image.Image]:
-    with _reporting_unreadable(name, source), Image.open(source, formats=_FORMATS) as image:
+    with _reporting_unreadable(name, source), _open(source, name) as image:
         yield image
+
+
+def _open(source: str | io.BytesIO, name: str) -> Image.Image:
+    try:
+        return Image.open(source, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if not heif.is_heif(_header(source)):
+            raise
+    if not heif.has_plugin():
+        raise UnreadableImage(name, "it is a HEIC photo", heif.INSTALL_ADVICE)
+    heif.register_plugin()
+    return Image.open(source, formats=(heif.FORMAT,))
+
+
+def _header(source: str | io.BytesIO) -> bytes:
+    if isinstance(source, io.BytesIO):
+        return source.getvalue()[: heif.HEADER_BYTES]
+    if not Path(source).is_file():  # a pipe can be read only once
+        return b""
+    with Path(source).open("rb") as file:
+        return file.read(heif.HEADER_BYTES)
 
 
 @contextmanager
@@ -154,14 +268,4 @@ def unreadable(path: str, error: Exception) -> UnreadableImage:
     if isinstance(error, Image.DecompressionBombError):
         megapixels = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
         return UnreadableImage(path, f"it has over {megapixels} megapixels")
-    return UnreadableImage(path, getattr(error, "strerror", None) or str(error).rstrip("."))
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":  # floats, which usually run from 0 to 1
-        values = np.nan_to_num(np.asarray(image))
-        scale = 255 if values.max() <= 1 else 1
-        image = Image.fromarray((values * scale).clip(0, 255).round().astype(np.uint8))
-    elif image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return UnreadableImage(path, getattr(error, "strerror", None) or str(error).strip().rstrip("."))

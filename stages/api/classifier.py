@@ -1,5 +1,6 @@
 """A bundle's model, open for a service to call. On ONNX Runtime it never imports torch."""
 
+import io
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -20,9 +21,10 @@ from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, reject_flags, require_range
 from pipeline.feeds.base import Batch
 from pipeline.feeds.pillow import fit
-from pipeline.images import reading
+from pipeline.images import deep, reading
+from pipeline.images.deep_sample import DeepSample
 from pipeline.images.preprocessing import UINT8, Floats, Pixels
-from pipeline.images.reading import UnreadableImage
+from pipeline.images.reading import Decoded, UnreadableImage
 from pipeline.measure.accuracy import require_finite
 from pipeline.runtime.predictions import Prediction, top_classes
 from pipeline.system.devices import CPU
@@ -34,8 +36,11 @@ from stages.common.declarations import options_of
 from stages.common.options import RunOptions, TuneOptions
 
 T = TypeVar("T")
-ImageInput = StrPath | bytes | bytearray | memoryview | Image.Image | NDArray[np.uint8]
-"""A file's path or content, a Pillow image, or RGB bytes as height x width x 3 (or grey, or RGBA)."""
+ImageInput = StrPath | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
+"""A file's path or content, a Pillow image, or RGB bytes as height x width x 3 (or grey, or RGBA).
+
+A model with a value range also takes arrays of wider integers or of floats.
+"""
 
 _CHANNELS = (1, 3, 4)
 _PILLOW_LOAD_LOCK = threading.Lock()  # Pillow loads a file lazily, which is not thread-safe
@@ -52,6 +57,7 @@ class Classifier:
         self.engine = config.engine
         self.device = str(config.device)
         self.precision = config.precision
+        self._has_warned_of_flat_image = False
         self._free_streams = threading.Semaphore(config.streams)
         # A GPU's context is bound to the thread that opened it.
         self._device_thread = None if config.device == CPU else ThreadPoolExecutor(1)
@@ -128,7 +134,13 @@ class Classifier:
     def _prepare(self, index: int, image: Any) -> tuple[str, Pixels]:
         """Decode and resize an image now, because an iterator may close or overwrite it when it advances."""
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"images[{index}]"
-        return name, fit(_read(image, name), self._bundle.preprocess)
+        preprocess = self._bundle.preprocess
+        decoded = _decode(image, name, takes_deep_arrays=preprocess.value_range is not None)
+        if isinstance(decoded, np.ndarray) and not self._has_warned_of_flat_image:
+            sample = DeepSample({name: deep.sample_values(decoded)})
+            with api_call():
+                self._has_warned_of_flat_image |= sample.warn_if_flat(preprocess.value_range)
+        return name, fit(reading.to_rgb(decoded, preprocess.value_range), preprocess)
 
     def _infer(self, pixels: Pixels) -> Floats:
         images = pixels if self._config.input_type == UINT8 else self._bundle.preprocess.normalize(pixels)
@@ -161,32 +173,36 @@ def _is_encoded(image: Any) -> bool:
     return is_byte_vector or isinstance(image, bytes | bytearray | memoryview)
 
 
-def _read(image: Any, name: str) -> Image.Image:
+def _decode(image: Any, name: str, *, takes_deep_arrays: bool) -> Decoded:
     try:
         if isinstance(image, str | os.PathLike):
-            return reading.read_image(name)
+            return reading.decode(name, name)
         if hasattr(image, "read"):
-            return reading.decode_image(image.read(), name)
+            return reading.decode(io.BytesIO(image.read()), name)
         if _is_encoded(image):
-            return reading.decode_image(bytes(image), name)
+            return reading.decode(io.BytesIO(bytes(image)), name)
         if isinstance(image, Image.Image):
             with _PILLOW_LOAD_LOCK:
-                return reading.upright_rgb(image, name)
+                return reading.decode_opened(image, name)
     except UnreadableImage as error:
         raise BadInput(error.single_image_message) from error
-    return _from_array(image, name)
+    return _from_array(image, name, takes_deep_arrays=takes_deep_arrays)
 
 
-def _from_array(image: Any, name: str) -> Image.Image:
+def _from_array(image: Any, name: str, *, takes_deep_arrays: bool) -> Decoded:
     if not hasattr(image, "__array__"):
         raise BadInput(f"{name} is a {type(image).__name__}. Pass a path, bytes, a Pillow image or an array.")
     pixels = np.asarray(image)
     has_image_shape = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)
-    if pixels.dtype != np.uint8 or not has_image_shape or not pixels.size:
+    is_bytes = pixels.dtype == np.uint8
+    is_deep = takes_deep_arrays and not is_bytes and pixels.dtype.kind in "iuf"
+    if not (is_bytes or is_deep) or not has_image_shape or not pixels.size:
         raise BadInput(
             f"{name} is {pixels.dtype} of shape {pixels.shape}. Pass RGB as uint8 of shape (height, width, "
-            "3), without normalizing it."
+            "3), without normalizing it. Only a model with a value range takes other types of number."
         )
     if pixels.shape[2:] == (1,):
         pixels = pixels[..., 0]
+    if is_deep:
+        return pixels[..., :3] if pixels.ndim == 3 else pixels
     return Image.fromarray(pixels).convert("RGB")

@@ -22,6 +22,7 @@ class LoadKeywords(TypedDict, total=False):
     std: float | Sequence[float] | str | None
     channel_order: str | None
     pixel_range: int | None
+    value_range: Sequence[float] | str | None
     out: StrPath | None
     overwrite: bool | None
     model_arg: Mapping[str, Any] | str | Sequence[str] | None
@@ -79,6 +80,7 @@ class TrainKeywords(TypedDict, total=False):
     std: float | Sequence[float] | str | None
     channel_order: str | None
     pixel_range: int | None
+    value_range: Sequence[float] | str | None
     out: StrPath | None
     overwrite: bool | None
 

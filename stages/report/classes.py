@@ -14,7 +14,7 @@ from pipeline.data import downloads
 from pipeline.data.dataset import content_digest
 from pipeline.data.sources import open_data
 from pipeline.errors import PipeError
-from pipeline.images.reading import read_image
+from pipeline.images.reading import read_stretched
 from pipeline.results.fields import ChangedImage
 from pipeline.results.records import Result, Row
 
@@ -130,7 +130,7 @@ def _pictures_from_files(changed: list[ChangedImage]) -> dict[str, Image.Image]:
     for image in changed:
         with suppress(OSError, PipeError):
             if image["path"] and content_digest(image["path"]) == image["digest"]:
-                pictures[image["digest"]] = read_image(image["path"], min_side=_THUMBNAIL_SIZE)
+                pictures[image["digest"]] = read_stretched(image["path"], min_side=_THUMBNAIL_SIZE)
     return pictures
 
 
