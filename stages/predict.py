@@ -16,6 +16,7 @@ from pipeline.engines.registry import ENGINES, require_supported
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS
+from pipeline.images.deep_sample import DeepSample
 from pipeline.images.reading import has_images, walk_images, warn_of_other_files
 from pipeline.results.tuning import Tuning
 from pipeline.runtime.predictions import Prediction, top_classes
@@ -45,6 +46,7 @@ class ImagePaths:
             raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
         for path in paths:
             if path.is_dir() and not has_images(path):
+                list(_walk([path]))  # which warns of the files that it holds instead
                 raise BadInput(f"There are no images in {path}. Name image files, or folders of them.")
         self._remaining = _walk(paths)
         self._first_chunk = list(islice(self._remaining, _CHUNK_SIZE))
@@ -106,7 +108,10 @@ def predict(context: Context, images: ImagePaths, how: PredictConfig, top: int =
     bundle = context.bundle
     FEEDS[how.feed].require()
     streams = Streams(how.config, bundle, context.artifacts.for_config(how.config).path)
+    has_warned = False
     for paths in images.chunks():
+        if not has_warned:
+            has_warned = DeepSample.of_files(paths).warn_if_flat(bundle.preprocess.value_range)
         feed = streams.feed(how.feed, Dataset("images", ALL_SPLIT, paths), context.data_options.workers)
         for batch, batch_logits in streams.infer(feed.batches()):
             for index, logits in zip(batch.indices, batch_logits, strict=True):

@@ -1,8 +1,8 @@
 """Deep images, which hold 16-bit or 32-bit integers or floats: their conversion to bytes, and their range."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,13 @@ _NO_DATA_MAGNITUDE = 1e30
 _MAX_FLAT_LEVELS = 16  # what is left of 12 bits that are read as 16
 
 
+class ImageSample(NamedTuple):
+    values: DeepValues
+    """Some of an image's values, without those that stand for missing data."""
+    default_range: ValueRange
+    """The range by which a model that has none scales this image."""
+
+
 def to_bytes(values: DeepValues, value_range: ValueRange | None) -> Pixels:
     """Map the range to 0..255, and clip what lies outside it. NaN becomes black."""
     with np.errstate(over="ignore"):
@@ -26,26 +33,31 @@ def to_bytes(values: DeepValues, value_range: ValueRange | None) -> Pixels:
             low, high = value_range
             levels = (values.astype(np.float64) - low) * (255 / (high - low))
         elif values.dtype.kind == "f":
-            levels = values * 255 if np.nan_to_num(values).max() <= 1 else values
+            levels = values * (255 / _default_range(values)[1])
         else:
             levels = values.clip(0, 65535) >> 8
     pixels: Pixels = np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8)
     return pixels
 
 
-def sample_values(values: DeepValues) -> DeepValues:
-    """Return a seeded sample of the image's values, without those that stand for missing data."""
+def _default_range(values: DeepValues) -> ValueRange:
+    if values.dtype.kind != "f":
+        return 0, 65535
+    return (0, 255) if (values > 1).any() else (0, 1)
+
+
+def sample_values(values: DeepValues) -> ImageSample:
     sample = values.ravel()
     if sample.size > _SAMPLED_VALUES:
         sample = sample[np.random.default_rng(0).integers(sample.size, size=_SAMPLED_VALUES)]
-    is_measured = (np.abs(sample.astype(np.float64)) < _NO_DATA_MAGNITUDE) & ~np.isin(sample, _NO_DATA)
-    measured: DeepValues = sample[is_measured]
-    return measured
+    sample = sample.astype(np.float64)
+    is_measured = (np.abs(sample) < _NO_DATA_MAGNITUDE) & ~np.isin(sample, _NO_DATA)
+    return ImageSample(sample[is_measured], _default_range(values))
 
 
-def choose_range(samples: Sequence[DeepValues]) -> ValueRange | None:
+def choose_range(samples: Iterable[ImageSample]) -> ValueRange | None:
     """Return a range that holds the sampled values but for outliers, or None if they are all alike."""
-    values = np.concatenate([np.empty(0), *samples])
+    values = np.concatenate([np.empty(0), *(sample.values for sample in samples)])
     if not values.size or values.min() == values.max():
         return None
     first, last = np.percentile(values, (1, 99))
@@ -62,14 +74,14 @@ def choose_range(samples: Sequence[DeepValues]) -> ValueRange | None:
     return round(math.floor(low / step) * step, decimals), round(math.ceil(high / step) * step, decimals)
 
 
-def loses_contrast(sample: DeepValues, value_range: ValueRange | None) -> bool:
-    """Whether an image with these sampled values comes out flat, or mostly clipped."""
-    if not sample.size:
+def loses_contrast(sample: ImageSample, value_range: ValueRange | None) -> bool:
+    """Whether the image comes out flat, or mostly clipped."""
+    # Each value counts once, so that a plain background is neither flat nor clipped.
+    distinct = np.unique(sample.values)
+    if len(distinct) < 2:
         return False
-    distinct = np.unique(sample)
-    levels = to_bytes(distinct, value_range)
-    # Distinct values are counted, so that a plain background outside the range is no loss.
-    is_clipped = np.mean((levels == 0) | (levels == 255)) > 0.5 and len(np.unique(levels)) < len(distinct)
-    first, last = np.percentile(levels, (1, 99))  # without hot pixels
-    is_flat = last - first < _MAX_FLAT_LEVELS and len(distinct) > 1
+    low, high = value_range or sample.default_range
+    is_clipped = np.mean((distinct < low) | (distinct > high)) > 0.5
+    first, last = np.percentile(distinct, (1, 99))  # without hot pixels
+    is_flat = (last - first) * 255 / (high - low) < _MAX_FLAT_LEVELS
     return bool(is_clipped or is_flat)

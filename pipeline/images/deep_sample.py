@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline import events
 from pipeline.images import deep
-from pipeline.images.deep import DeepValues
+from pipeline.images.deep import ImageSample
 from pipeline.images.preprocessing import ValueRange, format_range
 from pipeline.images.reading import UnreadableImage, read_deep_values
 
@@ -20,8 +20,8 @@ _TOLERATED_FRACTION = 0.02  # many sets have a blank frame or two
 
 @dataclass(frozen=True)
 class DeepSample:
-    values: dict[str, DeepValues]
-    """Some of the values of each sampled image, by its name. It is empty for a set of 8-bit images."""
+    images: dict[str, ImageSample]
+    """By name. It is empty for a set of 8-bit images."""
 
     @classmethod
     def of_files(cls, paths: Sequence[str] | None) -> "DeepSample":
@@ -30,19 +30,17 @@ class DeepSample:
 
     @property
     def value_range(self) -> ValueRange | None:
-        return deep.choose_range(list(self.values.values()))
+        return deep.choose_range(self.images.values())
 
     def warn_if_flat(self, value_range: ValueRange | None) -> bool:
         """Warn if the images lose their contrast under this range, and return whether they do."""
-        flat = {
-            name: values for name, values in self.values.items() if deep.loses_contrast(values, value_range)
-        }
-        if len(flat) <= _TOLERATED_FRACTION * len(self.values):
+        flat = {name: image for name, image in self.images.items() if deep.loses_contrast(image, value_range)}
+        if len(flat) <= _TOLERATED_FRACTION * len(self.images):
             return False
         in_use = f"--value-range {format_range(value_range)}" if value_range else "no --value-range"
         flat_range = DeepSample(flat).value_range
         assert flat_range  # an image that loses contrast has some
-        if len(flat) == len(self.values) or self.value_range != value_range:
+        if len(flat) == len(self.images) or self.value_range != value_range:
             better_range = format_range(self.value_range or flat_range)
             advice = f"Give --value-range {better_range} to `pipe train` or `pipe load`."
         else:
@@ -50,13 +48,13 @@ class DeepSample:
                 f"Their values fit {format_range(flat_range)}. If the others' scale differs, convert them."
             )
         events.warn(
-            f"{len(flat)} of {len(self.values)} sampled 16-bit or float image(s), such as {min(flat)}, come "
+            f"{len(flat)} of {len(self.images)} sampled 16-bit or float image(s), such as {min(flat)}, come "
             f"out flat or mostly clipped, as the model has {in_use}. {advice}"
         )
         return True
 
 
-def _sampled_files(paths: Sequence[str]) -> Iterator[tuple[str, DeepValues]]:
+def _sampled_files(paths: Sequence[str]) -> Iterator[tuple[str, ImageSample]]:
     for index in np.random.default_rng(0).permutation(len(paths))[:_MAX_HEADERS]:
         path = paths[index]
         if not Path(path).is_file():  # a pipe can be read only once

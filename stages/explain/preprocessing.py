@@ -14,6 +14,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import PipeError
 from pipeline.feeds.base import is_fitted
+from pipeline.images.deep_sample import DeepSample
 from pipeline.images.preprocessing import IMAGENET, INTERPOLATIONS, Floats, Preprocess, PreprocessChanges
 from pipeline.measure.accuracy import log_softmax
 from pipeline.measure.paired import ALPHA, PairedCounts
@@ -69,6 +70,7 @@ class _PreprocessingSearch:
         self._targets = targets
         self._original = _Alternative(bundle.preprocess, "", baseline)
         self._published = _published_preprocess(bundle)
+        self._value_range = DeepSample.of_files(images.paths).value_range
         self._trials: dict[Preprocess, PreprocessingTrial] = {}
 
     def run(self) -> list[PreprocessingTrial]:
@@ -102,6 +104,8 @@ class _PreprocessingSearch:
         names = {
             preprocess: prefix + name for name, preprocess in _corrections(current.preprocess, self._images)
         }
+        if self._value_range:
+            names[replace(current.preprocess, value_range=self._value_range)] = f"{prefix}the value range"
         if self._published:
             names[self._published] = "it differs from the published preprocessing"
         return {
@@ -167,7 +171,7 @@ class _PreprocessingSearch:
 
     def _changed_flags(self, alternative: _Alternative) -> list[str]:
         original = self._original.preprocess.flags()
-        return [flag for name, flag in alternative.preprocess.flags().items() if flag != original[name]]
+        return [flag for name, flag in alternative.preprocess.flags().items() if flag != original.get(name)]
 
 
 def _published_preprocess(bundle: Bundle) -> Preprocess | None:
@@ -182,7 +186,7 @@ def _published_preprocess(bundle: Bundle) -> Preprocess | None:
             _, preprocess = registry.describe(manifest.architecture.name, manifest.architecture.classes)
     except PipeError:
         return None
-    return replace(preprocess, size=bundle.preprocess.size)
+    return replace(preprocess, size=bundle.preprocess.size, value_range=bundle.preprocess.value_range)
 
 
 def _corrections(current: Preprocess, images: Dataset) -> Iterator[tuple[str, Preprocess]]:

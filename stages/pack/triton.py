@@ -22,7 +22,7 @@ ENCODED = "encoded"
 
 
 class TritonModelNames(NamedTuple):
-    """The names of the repository's models. Without DALI there is only the classifier."""
+    """The names of the repository's models. There may be only the classifier."""
 
     classifier: str
     preprocess: str | None = None
@@ -31,6 +31,12 @@ class TritonModelNames(NamedTuple):
     @classmethod
     def of(cls, bundle: Bundle) -> "TritonModelNames":
         name = re.sub(r"[^A-Za-z0-9_-]+", "_", bundle.path.name).strip("_-") or "model"
+        if bundle.preprocess.value_range:
+            events.warn(
+                "DALI would not scale 16-bit and float images by this model's value range, so the pack has "
+                "no ensemble that takes encoded images. Send tensors, prepared as the pack's README.md says."
+            )
+            return cls(f"{name}_classifier")
         if not environment.version("dali"):
             events.warn(
                 "DALI is not installed, so the pack has no ensemble that takes encoded images. To get one, "

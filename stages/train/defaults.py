@@ -14,7 +14,8 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.sources import DIGITS
 from pipeline.errors import BadInput
 from pipeline.images import augmentation
-from pipeline.images.preprocessing import Preprocess
+from pipeline.images.deep_sample import DeepSample
+from pipeline.images.preprocessing import Preprocess, format_range
 from pipeline.images.reading import stored_size
 from pipeline.system import environment
 from pipeline.system.distributed.process_group import ProcessGroup
@@ -70,6 +71,17 @@ def preprocess_from_scratch(
     if _is_cifar_resnet(architecture) and max(size) <= _MAX_SMALL_SIDE:
         return replace(preprocess, size=size)
     return preprocess
+
+
+def with_value_range(preprocess: Preprocess, deep_images: DeepSample) -> Preprocess:
+    """Return the preprocessing with the range of the training set's deep images, if it has any."""
+    value_range = deep_images.value_range
+    if value_range:
+        events.note(
+            f"Chose --value-range {format_range(value_range)} from {len(deep_images.images)} 16-bit or float "
+            "training image(s). Those values become black and white. It does not apply to 8-bit files."
+        )
+    return replace(preprocess, value_range=value_range)
 
 
 def without_center_crop(preprocess: Preprocess) -> Preprocess:

@@ -10,7 +10,7 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
 from pipeline.feeds import device_cache
 from pipeline.feeds.registry import default_feed, open_feed
-from pipeline.feeds.resize_cache import shrink
+from pipeline.feeds.resize_cache import RecoveringLoader, shrink
 from pipeline.feeds.tensors import StreamingLoader, TensorFeed
 from pipeline.images.augmentation import RESIZED_CROP
 from pipeline.images.preprocessing import Preprocess
@@ -114,6 +114,12 @@ def open_tensor_feed(
     workers = max(workers, 1)
     if name == MEMORY:
         return device_cache.DeviceCachedLoader(dataset, preprocess, batch_size, device, workers, augment)
-    resized = shrink(dataset, preprocess, workers, start=dist.local_rank / dist.local_world_size)
     decode_device = CPU if decode_on_cpu else Device(device.type, device.index or 0)
-    return StreamingLoader(open_feed(name, resized, preprocess, batch_size, decode_device, workers), device)
+
+    def open_loader() -> TensorFeed:
+        resized = shrink(dataset, preprocess, workers, start=dist.local_rank / dist.local_world_size)
+        return StreamingLoader(
+            open_feed(name, resized, preprocess, batch_size, decode_device, workers), device
+        )
+
+    return RecoveringLoader(open_loader)

@@ -17,6 +17,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
+from pipeline.images.deep_sample import DeepSample
 from pipeline.models import heads, state_dicts, weights
 from pipeline.models.checkpoints import checkpoint
 from pipeline.models.zoo import patchvae, registry
@@ -43,12 +44,23 @@ class ModelInit:
     settings: dict[str, Any] = field(default_factory=dict)
     """The settings that a checkpoint of the PyTorch ImageNet example was trained with."""
     fine_tunes: bool = False
+    is_from_bundle: bool = False
     serialize: Callable[[state_dicts.State], bytes] = weights.serialize
     """Converts a state dict to the content of the bundle's weights file."""
 
 
 def create(options: TrainOptions, images: Dataset, labels: Labels | None, group: ProcessGroup) -> ModelInit:
     """Return the model to start with. `labels` is None for a task that has none, as in `pipe pretrain`."""
+    init = _create(options, images, labels, group)
+    preprocess = init.manifest.preprocess
+    deep_images = DeepSample.of_files(images.paths)
+    if not (preprocess.value_range or init.checkpoint or init.is_from_bundle):
+        preprocess = defaults.with_value_range(preprocess, deep_images)
+    deep_images.warn_if_flat(preprocess.value_range)
+    return replace(init, manifest=replace(init.manifest, preprocess=preprocess))
+
+
+def _create(options: TrainOptions, images: Dataset, labels: Labels | None, group: ProcessGroup) -> ModelInit:
     if options.module is not None:
         assert labels is not None
         return _from_user_module(options.module, options, images, labels, group)
@@ -158,7 +170,11 @@ def _from_pretrained(source: str, options: TrainOptions, labels: Labels) -> Mode
         if pretrained.labels:
             labels = labels.numbered_like(pretrained.labels)
         init = _for_fine_tuning(pretrained, str(path.resolve()), options, labels)
-        return replace(init, inherited_digests=splits.recorded(parent, splits.TRAINING, splits.INHERITED))
+        return replace(
+            init,
+            is_from_bundle=True,
+            inherited_digests=splits.recorded(parent, splits.TRAINING, splits.INHERITED),
+        )
     if path.is_file():
         return _for_fine_tuning(_load_from_file(path, options), str(path.resolve()), options, labels)
     pretrained = _load_from_hub(source, path, options)
@@ -174,7 +190,9 @@ def _from_pretrained_trunk(parent: Bundle, options: TrainOptions, labels: Labels
     patchvae.copy_trunk(weights.restore(parent), model)
     preprocess = options.preprocess.apply(parent.preprocess)
     manifest = Manifest(architecture, labels, preprocess, str(parent.path.resolve()))
-    return ModelInit(model, manifest, inherited_digests=splits.recorded(parent, splits.TRAINING))
+    return ModelInit(
+        model, manifest, is_from_bundle=True, inherited_digests=splits.recorded(parent, splits.TRAINING)
+    )
 
 
 def _for_fine_tuning(pretrained: Pretrained, source: str, options: TrainOptions, labels: Labels) -> ModelInit:

@@ -10,6 +10,7 @@ import math
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,28 +18,77 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 File = str | Path | bytes
 HERE = Path(__file__).parent
 PACK = json.loads((HERE / "pack.json").read_bytes())
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
+HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
+OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 
-def read(source: File) -> Image.Image:
+def open_image(content: bytes) -> Any:
+    try:
+        return Image.open(io.BytesIO(content), formats=FORMATS)
+    except UnidentifiedImageError:
+        if content[4:8] != b"ftyp" or content[8:12] not in HEIF_BRANDS:
+            raise UnidentifiedImageError("it is not an image of a known kind") from None
+    try:
+        import pillow_heif
+    except ImportError:
+        raise OSError("to read HEIC photos, run `pip install pillow-heif`") from None
+    pillow_heif.register_heif_opener()
+    return Image.open(io.BytesIO(content), formats=("HEIF",))
+
+
+def color_values(content: bytes, raw_mode: str) -> NDArray[Any]:
+    """Return 16-bit colour. Pillow keeps the high bytes, or the low ones if told the opposite byte order."""
+
+    def unpacked_as(mode: str) -> NDArray[Any]:
+        image = open_image(content)
+        arguments = mode if image.format == "PNG" else (mode, *image.tile[0].args[1:])
+        image.tile = [tile._replace(args=arguments) for tile in image.tile]
+        return np.asarray(ImageOps.exif_transpose(image), np.uint16)
+
+    if raw_mode == "LA;16B":  # the four bytes of grey and alpha fit one RGBA pixel
+        pixel_bytes = unpacked_as("RGBA")
+        return pixel_bytes[..., 0] << 8 | pixel_bytes[..., 1]
+    swapped = raw_mode[:-4] + OTHER_BYTE_ORDER[raw_mode[-4:]]
+    return (unpacked_as(raw_mode) << 8 | unpacked_as(swapped))[..., :3]
+
+
+def to_bytes(values: NDArray[Any], value_range: Sequence[float] | None) -> NDArray[np.uint8]:
+    """Map a 16-bit or float image's range to 0..255, and clip what lies outside it. NaN becomes black."""
+    if value_range:
+        low, high = value_range
+        levels = (values.astype(np.float64) - low) * (255 / (high - low))
+    elif values.dtype.kind == "f":  # of 0..255 or 0..1
+        levels = values if (values > 1).any() else values * 255
+    else:
+        levels = values.clip(0, 65535) >> 8
+    pixels: NDArray[np.uint8] = np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8)
+    if np.ptp(pixels) < 16 and values.min() != values.max():
+        warnings.warn("A 16-bit or float image comes out flat. Check the model's value range.", stacklevel=1)
+    return pixels
+
+
+def read(source: File, value_range: Sequence[float] | None = None) -> Image.Image:
     """Decode an image to 8-bit RGB, with its EXIF orientation applied."""
-    file = io.BytesIO(source) if isinstance(source, bytes) else source
-    with Image.open(file, formats=FORMATS) as opened:
-        image = ImageOps.exif_transpose(opened)
-    if image.mode == "F":  # floats, of 0..1 or 0..255
-        values = np.nan_to_num(np.asarray(image))
-        values = values * 255 if values.max() <= 1 else values
-        image = Image.fromarray(values.clip(0, 255).round().astype(np.uint8))
-    elif image.mode.startswith("I"):  # 16-bit grey
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    return image.convert("RGB")
+    content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    image = open_image(content)
+    raw_mode = ""
+    if image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA") and image.tile:
+        raw_mode = image.tile[0].args if image.format == "PNG" else image.tile[0].args[0]
+    if raw_mode.endswith(tuple(OTHER_BYTE_ORDER)):
+        values = color_values(content, raw_mode)
+    elif image.mode == "F" or image.mode.startswith("I"):
+        values = np.asarray(ImageOps.exif_transpose(image))
+    else:
+        return ImageOps.exif_transpose(image).convert("RGB")
+    return Image.fromarray(to_bytes(values, value_range)).convert("RGB")
 
 
 def resized_size(image: Image.Image, preprocess: dict[str, Any]) -> tuple[int, int]:
@@ -142,7 +192,9 @@ class Classifier:
         return predictions
 
     def _logits(self, files: Sequence[File]) -> NDArray[Any]:
-        batch = np.array([prepare(read(file), PACK["preprocess"], PACK["input_type"]) for file in files])
+        preprocess = PACK["preprocess"]
+        images = (read(file, preprocess["value_range"]) for file in files)
+        batch = np.array([prepare(image, preprocess, PACK["input_type"]) for image in images])
         with self._lock:
             logits = np.asarray(self._run(batch), np.float64)
         if not np.isfinite(logits).all():
@@ -170,7 +222,7 @@ def main() -> int:
     for image in arguments.images:
         try:
             print(json.dumps({"image": image, "top": classifier.predict([image], arguments.top)[0]}))
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
             print(json.dumps({"image": image, "error": f"Cannot read it: {error}"}))
             status = 2
     return status
