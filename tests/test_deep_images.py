@@ -90,14 +90,14 @@ COLOR_WRITERS = {
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("deep")
     data = stripe_folders(root / "data", twelve_bits)
-    pipe_classifier.train(data=data, arch="cifar_resnet8", out=root / "bundle", **TRAINING)
+    pipe_classifier.train_model(data=data, arch="cifar_resnet8", out=root / "bundle", **TRAINING)
     return Bundle(root / "bundle")
 
 
 @pytest.fixture(scope="module")
 def script(trained):
     out = trained.path.parent / "pack"
-    pipe_classifier.pack(trained.path, engine="ort", precision="fp32", out=out)
+    pipe_classifier.pack_model(trained.path, engine="ort", precision="fp32", out=out)
     return runpy.run_path(str(out / "predict.py"))
 
 
@@ -153,7 +153,7 @@ def test_16_bit_colour_keeps_its_low_bytes(tmp_path, script, name):
     write(path, values)
     np.testing.assert_array_equal(read_deep_values(str(path)), values[..., 0 if channels == 2 else slice(3)])
     with Image.open(path) as image:
-        assert read_image(str(path)) == image.convert("RGB")
+        assert read_image(str(path)).tobytes() == image.convert("RGB").tobytes()
     assert script["read"](path, (0, 40000)) == read_image(str(path), value_range=(0, 40000))
 
 
@@ -205,30 +205,34 @@ def test_files_on_two_scales_are_named(tmp_path, notes):
 @pytest.mark.parametrize("text", ["5", "9,1", "3,3", "0,1,2", "0,inf", "nan,1", "low,high"])
 def test_a_bad_range_is_refused(trained, tmp_path, text):
     with pytest.raises(BadInput, match="--value-range takes"):
-        pipe_classifier.load(trained.path / "weights.safetensors", value_range=text, out=tmp_path / "loaded")
+        pipe_classifier.load_model(
+            trained.path / "weights.safetensors", value_range=text, out=tmp_path / "loaded"
+        )
 
 
 def test_the_range_travels_with_the_weights(trained, tmp_path):
     assert trained.preprocess.value_range == (0, 4095)
     assert json.loads((trained.path / "bundle.json").read_text())["format"] == 2
-    pipe_classifier.export(trained.path, precision="fp32")
-    pipe_classifier.load(trained.path / "onnx/fp32.onnx", out=tmp_path / "loaded")
+    pipe_classifier.export_onnx(trained.path, precision="fp32")
+    pipe_classifier.load_model(trained.path / "onnx/fp32.onnx", out=tmp_path / "loaded")
     assert Bundle(tmp_path / "loaded").preprocess == trained.preprocess
 
 
 def test_fine_tuning_and_resuming_keep_the_range_and_warn_of_other_data(trained, tmp_path, caplog):
     data = stripe_folders(tmp_path / "data", lambda unit: (unit * 255).astype(np.uint16))
-    pipe_classifier.train(data=data, pretrained=trained.path, out=tmp_path / "tuned", **TRAINING)
+    pipe_classifier.train_model(data=data, pretrained=trained.path, out=tmp_path / "tuned", **TRAINING)
     assert caplog.text.count("Give --value-range 0,255 ") == 1
-    pipe_classifier.train(resume=True, out=tmp_path / "tuned", epochs=2)
+    pipe_classifier.train_model(resume=True, out=tmp_path / "tuned", epochs=2)
     assert Bundle(tmp_path / "tuned").preprocess.value_range == (0, 4095)
 
 
 def test_a_range_is_the_users_own_or_absent_for_8_bit_images(trained, tmp_path):
     options = {"arch": "cifar_resnet8", **TRAINING}
-    pipe_classifier.train(data=colour_folders(tmp_path / "data", 10), out=tmp_path / "plain", **options)
+    pipe_classifier.train_model(data=colour_folders(tmp_path / "data", 10), out=tmp_path / "plain", **options)
     assert "value_range" not in (tmp_path / "plain/bundle.json").read_text()
-    pipe_classifier.train(data=trained.manifest.data, value_range=(-5, 5000), out=tmp_path / "own", **options)
+    pipe_classifier.train_model(
+        data=trained.manifest.data, value_range=(-5, 5000), out=tmp_path / "own", **options
+    )
     assert Bundle(tmp_path / "own").preprocess.value_range == (-5, 5000)
 
 
@@ -261,6 +265,8 @@ def test_a_classifier_warns_once_of_flat_images(trained, caplog):
 
 
 def test_a_triton_pack_takes_no_files_that_dali_would_misread(trained, tmp_path, caplog):
-    pipe_classifier.pack(trained.path, target="triton", device="cpu", precision="fp32", out=tmp_path / "pack")
+    pipe_classifier.pack_model(
+        trained.path, target="triton", device="cpu", precision="fp32", out=tmp_path / "pack"
+    )
     assert [path.name for path in (tmp_path / "pack").iterdir() if path.is_dir()] == ["bundle_classifier"]
     assert "value range" in caplog.text

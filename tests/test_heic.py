@@ -55,7 +55,7 @@ def test_a_classifier_a_pack_and_a_report_read_it(heic, digits, tmp_path):
         [read_image(str(heic)), heic, heic.read_bytes(), misnamed]
     )
     np.testing.assert_allclose(logits, logits[[0] * 4], atol=1e-5)
-    pipe_classifier.pack(digits.path, engine="ort", precision="fp32", out=tmp_path / "pack")
+    pipe_classifier.pack_model(digits.path, engine="ort", precision="fp32", out=tmp_path / "pack")
     read = runpy.run_path(str(tmp_path / "pack/predict.py"))["read"]
     for image in (read(heic), read(heic.read_bytes()), read_stretched(str(heic), 8)):
         assert_upright(image)

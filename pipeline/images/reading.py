@@ -208,8 +208,7 @@ def _color_values(image: Image.Image) -> DeepValues:
 
     def unpacked_as(raw_mode: str) -> DeepValues:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as copy:
-            arguments = raw_mode if copy.format == "PNG" else (raw_mode, *cast(Any, copy.tile[0].args)[1:])
-            copy.tile = [tile._replace(args=arguments) for tile in copy.tile]
+            copy.tile = [tile._replace(args=_with_raw_mode(tile.args, raw_mode)) for tile in copy.tile]
             return np.asarray(_upright(copy), np.uint16)
 
     raw_mode = _raw_mode(file.tile[0].args)
@@ -222,6 +221,10 @@ def _color_values(image: Image.Image) -> DeepValues:
 
 def _raw_mode(decoder_arguments: Any) -> str:
     return decoder_arguments if isinstance(decoder_arguments, str) else str(decoder_arguments[0])
+
+
+def _with_raw_mode(decoder_arguments: Any, raw_mode: str) -> Any:
+    return raw_mode if isinstance(decoder_arguments, str) else (raw_mode, *decoder_arguments[1:])
 
 
 @contextmanager

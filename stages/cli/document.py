@@ -13,6 +13,7 @@ from pipeline.images.preprocessing import (
     INTERPOLATIONS,
     RESIZE_MODES,
     Preprocess,
+    ValueRange,
 )
 from pipeline.int8.recipe import RANGES, ROUNDINGS, Int8Recipe
 from pipeline.measure.budget import AccuracyEstimate, BudgetStatus
@@ -27,7 +28,7 @@ from pipeline.results.fields import (
     Speedup,
 )
 from pipeline.results.records import FORMAT, Row
-from pipeline.results.schema_hints import Constraints, Fraction, Inlined, JsonOf
+from pipeline.results.schema_hints import AddedLater, Constraints, Fraction, Inlined, JsonOf
 from pipeline.results.tuning import OBJECTIVES, Tuning
 from pipeline.runtime.predictions import Guess
 from pipeline.training.history import Epoch
@@ -55,6 +56,11 @@ class PredictionRecord(TypedDict):
 _TOP_OR_ERROR = Constraints(oneOf=[{"required": ["top"]}, {"required": ["error"]}])
 
 
+class _PreprocessRecord(Preprocess):
+    value_range: Annotated[ValueRange | None, AddedLater]
+    """The values of a 16-bit or float image that become black and white."""
+
+
 class Document(TypedDict, total=False):
     format: Annotated[int, Constraints(const=FORMAT)]
     command: str
@@ -67,7 +73,7 @@ class Document(TypedDict, total=False):
     architecture: str
     labels: Sequence[str] | None
     """Class names in the model's order."""
-    preprocess: Annotated[Json, JsonOf(Preprocess)]
+    preprocess: Annotated[Json, JsonOf(_PreprocessRecord)]
     history: list[Annotated[Json, JsonOf(Epoch)]]
     """Empty for a model that was loaded."""
     parameters: int
@@ -218,7 +224,7 @@ DEFINITIONS = {
     "judgement": _EstimateRecord,
     "tuning": Tuning,
     "epoch": Epoch,
-    "preprocess": Preprocess,
+    "preprocess": _PreprocessRecord,
 }
 """The records under the schema's $defs. Their public names do not change when a class is renamed."""
 
@@ -272,8 +278,12 @@ REFINEMENTS: dict[str, Refinement | str] = {
     "preprocess.std": "For each input channel, in the units of pixel_range.",
     "preprocess.resize": _one_of(*RESIZE_MODES),
     "preprocess.interpolation": _one_of(*INTERPOLATIONS),
-    "preprocess.channel_order": _one_of(*CHANNEL_ORDERS),
-    "preprocess.pixel_range": _one_of(1, 255),
+    "preprocess.channel_order": _one_of(
+        *CHANNEL_ORDERS, description="The order of the model's input channels, and so of `mean` and `std`."
+    ),
+    "preprocess.pixel_range": _one_of(
+        1, 255, description="Pixels are scaled to 0..pixel_range before mean and std apply."
+    ),
     "epoch.epoch": "From 1. A run that continues the ImageNet example's checkpoint starts later.",
     "epoch.lr": "The learning rate of the epoch's last step.",
     "epoch.train_loss": "Mean cross-entropy with label smoothing, in nats. In pretraining, PatchVAE's loss.",

@@ -49,8 +49,8 @@ def color_values(content: bytes, raw_mode: str) -> NDArray[Any]:
 
     def unpacked_as(mode: str) -> NDArray[Any]:
         image = open_image(content)
-        arguments = mode if image.format == "PNG" else (mode, *image.tile[0].args[1:])
-        image.tile = [tile._replace(args=arguments) for tile in image.tile]
+        is_png = image.format == "PNG"
+        image.tile = [tile._replace(args=mode if is_png else (mode, *tile.args[1:])) for tile in image.tile]
         return np.asarray(ImageOps.exif_transpose(image), np.uint16)
 
     if raw_mode == "LA;16B":  # the four bytes of grey and alpha fit one RGBA pixel
