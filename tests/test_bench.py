@@ -7,7 +7,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from pipeline.bundle import splits
+from pipeline.bundle import image_lists
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
@@ -120,7 +120,7 @@ def test_without_data_there_is_speed_and_no_accuracy(digits, notes):
 def test_no_row_is_scored_on_calibration_images(digits, digit_folders):
     both = replace(ORT, precisions=("fp32", "int8"))
     result = evaluate(context(digits, str(digit_folders), data=str(digit_folders)), both).result
-    assert len(splits.recorded(digits, splits.CALIBRATION, splits.PRECISION_VALIDATION)) == 10
+    assert len(image_lists.recorded(digits, image_lists.CALIBRATION, image_lists.PRECISION_VALIDATION)) == 10
     assert [row.images for row in result.rows] == [40, 40]
     assert min(row.top1 for row in result.rows) > 0.9
 

@@ -10,7 +10,8 @@ from onnx import numpy_helper
 from PIL import Image
 
 from pipeline import files
-from pipeline.bundle import splits
+from pipeline.bundle import image_lists
+from pipeline.bundle.image_lists import ImageList
 from pipeline.bundle.store import Bundle
 from pipeline.convert import to_onnx
 from pipeline.convert.byte_input import add_uint8_input
@@ -188,7 +189,9 @@ def test_a_fixed_batch_size_fails_the_check(digits, tmp_path):
 
 
 def test_int8_is_never_calibrated_on_nothing(digits, notes):
-    records = {name: record for name, record in digits.manifest.files.items() if name != splits.CALIBRATION}
+    records = {
+        name: record for name, record in digits.manifest.files.items() if name != image_lists.CALIBRATION
+    }
     digits.update(data=None, files=records)
     assert [artifact.precision for artifact in export(Context(digits))] == ["fp32", "fp16"]
     assert "Left out int8" in notes[0]
@@ -200,13 +203,13 @@ def test_int8_is_never_calibrated_on_nothing(digits, notes):
 def test_int8_is_remade_from_the_very_images_or_not_at_all(digits, tmp_path):
     form, folder = OnnxVariant("int8", "cpu"), digit_files(tmp_path / "calibration")
     remade(digits, ["int8"], calibration=str(folder))
-    before = digits.hashes(splits.CALIBRATION, form.file)
+    before = digits.hashes(image_lists.CALIBRATION, form.file)
     other_data = Inputs(DataOptions("digits"), BuildOptions())
 
     Image.new("RGB", (8, 8)).save(folder / "added.png")
     (digits.path / form.file).unlink()
     assert not Context(digits, other_data).artifacts.onnx(form).reused
-    assert digits.hashes(splits.CALIBRATION, form.file) == before
+    assert digits.hashes(image_lists.CALIBRATION, form.file) == before
 
     for image in folder.glob("[0-2]*.png"):
         image.unlink()
@@ -225,7 +228,7 @@ def test_only_labelled_data_becomes_the_bundles_own(digits):
 def test_int8_is_not_recorded_against_images_that_another_command_chose(digits, tmp_path, monkeypatch):
     def export_while_another_command_records(*arguments):
         other = Bundle(digits.path)
-        splits.record(other, splits.CALIBRATION, open_data("digits").split("test").sample(20))
+        ImageList.of(open_data("digits").split("test").sample(20)).store(other, image_lists.CALIBRATION)
         return real(*arguments)
 
     real = to_onnx.to_onnx

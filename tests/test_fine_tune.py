@@ -5,7 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from pipeline.bundle import splits
+from pipeline.bundle import image_lists
 from pipeline.bundle.manifest import BEST, WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.data.labels import Labels
@@ -61,7 +61,7 @@ def test_what_trained_the_first_bundle_is_not_scored_after_the_folder_grows(colo
     for number in range(9):
         photo(16, 16, number).save(tmp_path / f"colours/blue/0-{number}.png")
     second = tuned(colours, first.path)
-    assert splits.recorded(first, splits.TRAINING).isdisjoint(Context(second).data.test_set.digests)
+    assert image_lists.recorded(first, image_lists.TRAINING).isdisjoint(Context(second).data.test_set.digests)
 
 
 def test_the_same_command_resumes_a_fine_tuning_and_another_model_does_not(colours, digits):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.bundle import splits, targets
+from pipeline.bundle import image_lists, splits, targets
 from pipeline.bundle.architecture import Architecture
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
@@ -124,7 +124,7 @@ def test_training_skips_bad_files_and_warns_of_images_in_both_splits(colours, tm
         colour_folders(tmp_path / "both" / split, 8)
     add_bad_files(tmp_path / "both/train")
     bundle = train(choosing(replace(colours, data="both", skip_bad=True), epochs=1))
-    assert len(splits.recorded(bundle, splits.TRAINING)) == 24
+    assert len(image_lists.recorded(bundle, image_lists.TRAINING)) == 24
     assert [note for note in notes if "Left out 3 of 27" in note]
     assert [note for note in notes if "24 of the 24 validation images are also in the training set" in note]
 

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import distributions
 
 from pipeline import events
-from pipeline.bundle import splits, workspace
+from pipeline.bundle import image_lists, workspace
 from pipeline.bundle.architecture import AUTOENCODER
 from pipeline.bundle.store import Bundle
 from pipeline.engines.tensorrt import library as tensorrt_library
@@ -128,7 +128,9 @@ def test_it_learns_draws_and_gives_its_trunk_to_a_classifier(pretraining, tmp_pa
     assert bundle.manifest.training["history"][-1]["val_top1"] == 1
     trunks = (weights.restore(source).features.state_dict() for source in (parent, bundle))
     torch.testing.assert_close(*trunks, atol=0, rtol=0)
-    assert splits.recorded(bundle, splits.INHERITED) == splits.recorded(parent, splits.TRAINING)
+    assert image_lists.recorded(bundle, image_lists.INHERITED) == image_lists.recorded(
+        parent, image_lists.TRAINING
+    )
     context = Context(bundle)
     assert [artifact.details["check"]["agreement"] for artifact in export(context)] == [1] * 4
     if tensorrt_library.installed():

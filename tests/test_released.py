@@ -13,7 +13,7 @@ import typer
 
 import pipeline
 import stages
-from pipeline.bundle import splits
+from pipeline.bundle import image_lists
 from pipeline.bundle.store import Bundle
 from pipeline.data.sources import open_data
 from pipeline.results import result_files
@@ -44,7 +44,7 @@ def test_its_bundle_opens_whole(bundle):
     stored = json.loads((bundle.path / "bundle.json").read_bytes())
     assert all(map(bundle.is_intact, stored["files"]))
     assert stored.items() <= json.loads(json.dumps(bundle.manifest.to_json())).items()
-    assert len(splits.recorded(bundle, splits.TRAINING)) > 1000
+    assert len(image_lists.recorded(bundle, image_lists.TRAINING)) > 1000
     (tuned,) = (json.loads(path.read_bytes()) for path in bundle.path.glob("tuning/*.json"))
     assert tuned.items() <= ({"format": 1} | Tuning.from_json(tuned).to_json()).items()
 

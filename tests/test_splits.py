@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.bundle import splits
+from pipeline.bundle import image_lists, splits
 from pipeline.bundle.architecture import Architecture
+from pipeline.bundle.image_lists import ImageList
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for
@@ -25,8 +26,8 @@ def test_the_splits_of_one_folder_hold_when_it_moves_and_grows(bundle, tmp_path,
     training, validation, is_held_out = splits.for_training(
         open_data(str(colour_folders(tmp_path / "a", 20)))
     )
-    splits.record(bundle, splits.TRAINING, training, is_held_out=is_held_out)
-    splits.record(bundle, splits.VALIDATION, validation, is_held_out=is_held_out)
+    ImageList.of(training, is_held_out=is_held_out).store(bundle, image_lists.TRAINING)
+    ImageList.of(validation, is_held_out=is_held_out).store(bundle, image_lists.VALIDATION)
     assert "42 training, 6 validation and 12 test images" in notes[0]
 
     moved = shutil.move(tmp_path / "a", tmp_path / "b")

@@ -1,30 +1,20 @@
-"""Chooses the training, validation, calibration and test images, so that the test images stay unseen.
-
-The bundle lists the content hash of every image that has influenced the model, under `roles/`.
-"""
+"""Chooses the training, validation, calibration and test images, so that the test images stay unseen."""
 
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipeline import events
-from pipeline.bundle.manifest import Provenance
+from pipeline.bundle import image_lists
+from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import Dataset, DatasetSplits, ranks_within_class
+from pipeline.data import holdout
+from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.data.readers import fake
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput
-
-TRAINING = "roles/training.txt"
-VALIDATION = "roles/judging.txt"
-CALIBRATION = "roles/calibration.txt"
-INHERITED = "roles/inherited.txt"
-"""The training images of the bundle that this one was fine-tuned from."""
-PRECISION_VALIDATION = "roles/precision-judging.txt"
-"""The validation images that choose between int8 recipes."""
 
 CALIBRATION_IMAGES = 256
 _INT8_VALIDATION_IMAGES = 512
@@ -32,8 +22,6 @@ _MIN_UNSEEN_VALIDATION_IMAGES = 100
 _CALIBRATION_FRACTION = 0.6  # of a pool that is too small for both calibration and validation
 # More than are needed, but not the whole split: each candidate is hashed to learn whether it is a test image.
 _CANDIDATES = 8 * CALIBRATION_IMAGES
-_VALIDATION_FRACTION = 0.1
-_TEST_FRACTION = 0.2
 
 
 class TrainingSplits(NamedTuple):
@@ -48,35 +36,6 @@ class CalibrationSplits(NamedTuple):
     validation: Dataset
     is_held_out: bool
     """Whether both were taken from the test images, for lack of any others."""
-
-
-def record(bundle: Bundle, list_name: str, images: Dataset, *, is_held_out: bool = False) -> None:
-    """Store the images' hashes in the bundle, with where they came from."""
-    settings = {
-        "source": images.source,
-        "split": images.split,
-        "images": len(images),
-        "carved": is_held_out,
-        "fingerprint": images.fingerprint,
-    }
-    write(bundle, list_name, images.digests, Provenance(settings=settings))
-
-
-def write(bundle: Bundle, list_name: str, digests: list[str], made_from: Provenance) -> None:
-    """Store a list of hashes in the bundle, unless it is there already."""
-    if not bundle.is_current(list_name, made_from.settings):
-        with bundle.writing(list_name, made_from) as (temporary, _):
-            temporary.write_bytes("".join(f"{digest}\n" for digest in digests).encode())
-
-
-def recorded(bundle: Bundle, *list_names: str) -> set[str]:
-    """Return the hashes in any of these lists. A list that the bundle lacks counts as empty."""
-    present = [name for name in list_names if name in bundle.manifest.files]
-    return {digest for name in present for digest in _read_list(bundle, name)}
-
-
-def _read_list(bundle: Bundle, list_name: str) -> list[str]:
-    return bundle.verified(list_name).read_text().split()
 
 
 def for_training(data: DatasetSplits, *, needs_labels: bool = True) -> TrainingSplits:
@@ -103,14 +62,15 @@ def _with_one_class(images: Dataset) -> Dataset:
 
 
 def _hold_out(source: str, images: Dataset, *, needs_test_set: bool) -> TrainingSplits:
-    """Split off validation images. Test images are only left out: `for_scoring` finds them by elimination."""
-    no_images = np.zeros(len(images), np.bool_)
-    is_validation = _stratified_mask(images, _VALIDATION_FRACTION, excluded=no_images)
-    is_test = (
-        _stratified_mask(images, _TEST_FRACTION, excluded=is_validation) if needs_test_set else no_images
-    )
+    """Split off validation images. Test images are only left out: `for_testing` finds them by elimination."""
+    is_validation, is_test = holdout.choose(images, needs_test_set=needs_test_set)
     if not is_validation.any() or (needs_test_set and not is_test.any()):
-        raise BadInput(f"{source} has too few images in each class to hold some out. Add more.")
+        if images.groups is None:
+            raise BadInput(f"{source} has too few images in each class to hold some out. Add more.")
+        raise BadInput(
+            f"{source} has too few groups in each class to hold some out. Add more, or if the images of a "
+            "group are independent, add --group-column none."
+        )
     training = images.take(np.flatnonzero(~(is_validation | is_test)))
     validation = images.take(np.flatnonzero(is_validation))
 
@@ -118,22 +78,11 @@ def _hold_out(source: str, images: Dataset, *, needs_test_set: bool) -> Training
         counts = f"{len(training):,} training, {len(validation):,} validation and {is_test.sum():,} test"
     else:
         counts = f"{len(training):,} training and {len(validation):,} validation"
-    events.note(f"{source} has no validation split, so one is held out with a fixed seed: {counts} images.")
+    by_group = "" if images.groups is None else " Each group is in one split."
+    events.note(
+        f"{source} has no validation split, so one is held out with a fixed seed: {counts} images.{by_group}"
+    )
     return TrainingSplits(training, validation, is_held_out=True)
-
-
-def _stratified_mask(images: Dataset, fraction: float, excluded: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Pick a seeded fraction of each class: at least one image, but never the last that is not excluded."""
-    assert images.targets is not None
-    order = images.stratified_order()
-    available = order[~excluded[order]]
-    available_targets = images.targets[available]
-    class_sizes = np.bincount(images.targets)
-    quotas = np.maximum(np.round(class_sizes * fraction), 1)
-    quotas = np.minimum(quotas, np.bincount(available_targets, minlength=len(class_sizes)) - 1)
-    mask = np.zeros_like(excluded)
-    mask[available] = ranks_within_class(available_targets) < quotas[available_targets]
-    return mask
 
 
 def for_testing(bundle: Bundle, data: DatasetSplits, split: str | None = None) -> Dataset:
@@ -141,12 +90,26 @@ def for_testing(bundle: Bundle, data: DatasetSplits, split: str | None = None) -
     if split:
         return data.split(split)
     images = data.first_of("test", "val")
-    training = bundle.manifest.files.get(TRAINING)
-    if training and training.made_from.settings["carved"] and len(data.readers) == 1:
-        # Each step is skipped if it would leave no images.
-        unused = images.without(recorded(bundle, TRAINING, VALIDATION)) or images
-        return unused.without(recorded(bundle, INHERITED)) or unused
-    return images
+    if not is_split_by_elimination(bundle, data):
+        return images
+    # Each step is skipped if it would leave no images.
+    unused = images.without(image_lists.recognized(bundle, images, TRAINING, VALIDATION)) or images
+    if unused.source == image_lists.settings_of(bundle, TRAINING)["source"]:
+        unused = _without_training_groups(bundle, unused) or unused
+    return unused.without(image_lists.recognized(bundle, unused, INHERITED)) or unused
+
+
+def is_split_by_elimination(bundle: Bundle, data: DatasetSplits) -> bool:
+    """Whether the test images of this data are those that training did not use."""
+    return len(data.readers) == 1 and bool(image_lists.settings_of(bundle, TRAINING).get("carved"))
+
+
+def _without_training_groups(bundle: Bundle, images: Dataset) -> Dataset:
+    """Leave out the other images of the subjects in training, which were added later or cut by --limit."""
+    training = image_lists.identities_in(bundle, TRAINING) if images.groups is not None else None
+    if images.groups is None or training is None:
+        return images
+    return images.take(np.flatnonzero(~training.shares_group_with(images.groups)))
 
 
 def for_int8(bundle: Bundle, data: DatasetSplits, test_set: Dataset | None) -> CalibrationSplits:
@@ -169,7 +132,7 @@ def for_int8(bundle: Bundle, data: DatasetSplits, test_set: Dataset | None) -> C
     if pool.split == "train" and "val" in data.readers:
         unseen = data.split("val").sample(_CANDIDATES).without(test_digests | set(pool.digests))
     else:
-        unseen = pool.without(set(pool.digests) - recorded(bundle, VALIDATION))
+        unseen = pool.without(set(pool.digests) - image_lists.recognized(bundle, pool, VALIDATION))
     rest = pool.without(set(unseen.digests))
     if len(unseen) >= _MIN_UNSEEN_VALIDATION_IMAGES and rest:
         calibration = rest.sample(CALIBRATION_IMAGES)
@@ -193,8 +156,8 @@ def _warn_of_overlap(candidates: Dataset, overlap: int) -> None:
 
 def find_recorded(bundle: Bundle, list_name: str, data: DatasetSplits) -> Dataset | None:
     """Return the images of a stored list in its order, or None if `data` no longer has them all."""
-    digests = _read_list(bundle, list_name)
-    split = data.first_of(bundle.manifest.files[list_name].made_from.settings["split"])
+    digests = image_lists.digests_in(bundle, list_name)
+    split = data.first_of(image_lists.settings_of(bundle, list_name)["split"])
     for pool in (split.sample(_CANDIDATES), split):  # the sample first, since it is quicker to hash
         index_of = {digest: index for index, digest in enumerate(pool.digests)}
         if index_of.keys() >= set(digests):

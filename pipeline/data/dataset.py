@@ -73,15 +73,9 @@ class Dataset:
 
     def stratified_order(self, seed: int = 0) -> Indices:
         """Return a seeded shuffle in which every prefix holds the classes in proportion."""
-        rng = np.random.default_rng(seed)
-        shuffled = rng.permutation(len(self))
         if self.targets is None:
-            return shuffled
-        targets = self.targets[shuffled]
-        counts = np.bincount(targets)
-        class_offsets = rng.random(len(counts))
-        quantiles = (ranks_within_class(targets) + class_offsets[targets]) / counts[targets]
-        return shuffled[np.argsort(quantiles, kind="stable")]
+            return np.random.default_rng(seed).permutation(len(self))
+        return stratified_order(self.targets, seed)
 
     def sample(self, count: int | None, seed: int = 0) -> "Dataset":
         """Return a seeded, stratified subset of at most `count` images, in their original order."""
@@ -99,14 +93,14 @@ class Dataset:
     def digests(self) -> list[str]:
         """A hash of each image's content, which identifies it after a move or a copy."""
         if self.paths is None:
-            return [_digest(pixels.tobytes()) for pixels in np.asarray(self.images)]
+            return [short_digest(pixels.tobytes()) for pixels in np.asarray(self.images)]
         return list(map_files(content_digest, self.paths))
 
     @property
     def fingerprint(self) -> str:
         """A hash of the images, their order and their class names."""
         names = [] if self.targets is None else [self.classes[target] for target in self.targets]
-        return _digest("\n".join(self.digests + names).encode(errors="surrogateescape"))
+        return short_digest("\n".join(self.digests + names).encode(errors="surrogateescape"))
 
     def describe(self) -> str:
         return self.source if self.split == ALL_SPLIT else f"{self.source} ({self.split})"
@@ -169,6 +163,18 @@ def map_files(function: Callable[[str], T], paths: list[str]) -> Iterator[T]:
             yield from pool.map(function, paths[start : start + _FILES_AT_ONCE])
 
 
+def stratified_order(targets: Indices, seed: int = 0) -> Indices:
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(targets))
+    shuffled_targets = targets[shuffled]
+    counts = np.bincount(targets)
+    class_offsets = rng.random(len(counts))
+    quantiles = (ranks_within_class(shuffled_targets) + class_offsets[shuffled_targets]) / counts[
+        shuffled_targets
+    ]
+    return shuffled[np.argsort(quantiles, kind="stable")]
+
+
 def ranks_within_class(targets: Indices) -> Indices:
     """Return, for each image, how many earlier images have the same class."""
     by_class = np.argsort(targets, kind="stable")
@@ -185,5 +191,5 @@ def content_digest(path: str) -> str:
         raise unreadable(path, error) from error
 
 
-def _digest(content: bytes) -> str:
+def short_digest(content: bytes) -> str:
     return hashlib.blake2b(content, digest_size=_DIGEST_BYTES).hexdigest()

@@ -120,6 +120,8 @@ class EvaluationData(TypedDict):
     """A hash of each image's content."""
     changed: NotRequired[list[ChangedImage]]
     """Up to 24 images for each row whose label is not the reference's."""
+    leakage: NotRequired[list[str]]
+    """Warnings that the model has seen some of the images, or near duplicates of them."""
 
 
 class Environment(TypedDict):

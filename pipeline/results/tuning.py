@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, TypedDict
 
 from pipeline import events, files
-from pipeline.bundle import splits
+from pipeline.bundle import image_lists
+from pipeline.bundle.image_lists import ImageList
 from pipeline.bundle.manifest import FORMAT, Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
@@ -80,7 +81,7 @@ class Tuning:
 def store(bundle: Bundle, tuning: Tuning, validation_set: Dataset | None = None) -> None:
     """Store the tuning, and list the images on which its accuracy was checked, if it was."""
     if validation_set:
-        splits.record(bundle, _validation_list_name(tuning.objective), validation_set)
+        ImageList.of(validation_set).store(bundle, _validation_list_name(tuning.objective))
     with bundle.writing(_file_name(tuning.objective), _provenance(bundle, tuning)) as (temporary, _):
         temporary.write_text(files.to_json({"format": FORMAT} | tuning.to_json()), encoding="utf-8")
 
@@ -102,8 +103,10 @@ def validation_digests(bundle: Bundle, tuning: Tuning) -> set[str]:
     """Return the hashes of the images on which the tuning's accuracy was checked. fp32 needs none."""
     if tuning.config.precision == "fp32":
         return set()
-    own_list = splits.recorded(bundle, _validation_list_name(tuning.objective))
-    return own_list or splits.recorded(bundle, splits.PRECISION_VALIDATION)  # where format 1 lists them
+    own_list = image_lists.recorded(bundle, _validation_list_name(tuning.objective))
+    return own_list or image_lists.recorded(
+        bundle, image_lists.PRECISION_VALIDATION
+    )  # where format 1 lists them
 
 
 def is_current(bundle: Bundle, tuning: Tuning) -> bool:

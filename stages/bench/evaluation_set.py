@@ -1,17 +1,20 @@
 """The test set of a result: the images to leave out, warnings of data leakage, and its record."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle import splits
+from pipeline.bundle import image_lists, leakage, splits
+from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION, ImageList
 from pipeline.bundle.store import Bundle
-from pipeline.data.dataset import Dataset, Indices
+from pipeline.data.dataset import ALL_SPLIT, Dataset, Indices
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput
 from pipeline.results.fields import ChangedImage, EvaluationData
 from pipeline.results.records import Result, Row
+from stages.common.context import Context
 
 _MAX_CHANGED_PER_ROW = 24
 
@@ -30,27 +33,70 @@ def without_calibration(images: Dataset, calibrated_on: set[str]) -> Dataset:
     return remaining
 
 
-def note_missing_labels(images: Dataset) -> None:
+def _note_missing_labels(images: Dataset) -> None:
     cause = "These are generated images" if images.source == FAKE else "These images have no labels"
     events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
 
 
-def warn_of_leakage(bundle: Bundle, images: Dataset) -> None:
-    """Warn if any of the test images were used to train the model, or to choose its best epoch."""
-    training_set = splits.recorded(bundle, splits.TRAINING, splits.INHERITED)
-    in_training = sum(digest in training_set for digest in images.digests)
-    if in_training:
-        events.warn(
-            f"Data leakage: {in_training:,} of the {len(images):,} test images are also in the training set, "
-            "so accuracy is overestimated."
-        )
-    validation_set = splits.recorded(bundle, splits.VALIDATION)
+def check(context: Context, images: Dataset) -> list[str]:
+    """Say what makes the accuracy on these images doubtful, and return the warnings of data leakage."""
+    if images.targets is None:
+        _note_missing_labels(images)
+        return []
+    bundle = context.bundle
+    training = ImageList.read(bundle, TRAINING, INHERITED)
+    warnings = leakage.describe(training, images, "test")
+    warnings += _of_unmatched_images(context, training)
+    for warning in warnings:
+        events.warn(warning)
+
+    validation_set = image_lists.recognized(bundle, images, VALIDATION)
     in_validation = sum(digest in validation_set for digest in images.digests)
     if in_validation:
         events.note(
             f"{in_validation:,} of the test images are also in the validation set that chose the best epoch, "
             "so accuracy is slightly overestimated."
         )
+    return warnings
+
+
+def _of_unmatched_images(context: Context, training: ImageList) -> list[str]:
+    """Say where data with one split cannot be told apart from the training images. Return any warning."""
+    bundle = context.bundle
+    data = context.data.splits
+    test_set = context.data.test_set
+    assert data is not None
+    assert test_set is not None
+    if not training.digests:
+        is_users_file = Path(bundle.manifest.source or "").is_absolute()
+        if is_users_file and test_set.split == ALL_SPLIT:
+            events.note(
+                "The bundle has no record of the model's training images. If any of them are in "
+                f"{test_set.source}, accuracy is overestimated."
+            )
+        return []
+    if context.data_options.split or not splits.is_split_by_elimination(bundle, data):
+        return []
+
+    used = image_lists.recorded(bundle, TRAINING, VALIDATION)
+    left_out = len(data.first_of()) - len(test_set)
+    missing = len(used) - left_out - len(used.intersection(test_set.digests))
+    if test_set.source == training.settings["source"] or left_out > missing:
+        if missing <= 0:
+            return []
+        return [
+            f"Possible data leakage: {missing:,} of the {len(used):,} training and validation images are no "
+            f"longer in the data as they were. If they were edited and not removed, they are now among the "
+            "test images, and accuracy is overestimated."
+        ]
+    if left_out:
+        events.note(f"Left out {left_out:,} image(s) of {test_set.source} that were used in training.")
+    if training.identities is None and test_set.paths:
+        events.note(
+            "This bundle knows its training images only by their bytes. If any were saved again into "
+            f"{test_set.source}, accuracy is overestimated."
+        )
+    return []
 
 
 def warn_of_chance(result: Result, classes: int) -> None:

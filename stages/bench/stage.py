@@ -118,6 +118,8 @@ def measure_rows(
         targets_for(bundle, context.data.test_set_or_fake)  # mismatched classes fail before the long work
         pending_rows, reference = _prepare_rows(context, options, tuned, row_filter, is_eval=is_eval)
         images = _choose_test_images(context, pending_rows, tuned)
+        has_working_rows = any(pending.is_ok for pending in pending_rows)
+        leakage = evaluation_set.check(context, images) if has_working_rows else []
         targets = targets_for(bundle, images)
 
         workload = schedule.Workload(
@@ -135,6 +137,7 @@ def measure_rows(
         reference_row = reference.row if reference and reference.is_ok else None
         data = evaluation_set.describe(bundle, images, targets, rows, reference_row)
         data["limit"] = context.data_options.limit
+        data["leakage"] = leakage
         result = Result(
             command=command,
             bundle=str(bundle.path),
@@ -200,12 +203,7 @@ def _choose_test_images(context: Context, rows: list[PendingRow], tuned: Sequenc
         for tuning in tuned:
             used |= validation_digests(context.bundle, tuning)
         images = evaluation_set.without_calibration(images, used)
-    images = images.sample(context.data_options.limit)
-    if working and images.targets is None:
-        evaluation_set.note_missing_labels(images)
-    elif working:
-        evaluation_set.warn_of_leakage(context.bundle, images)
-    return images
+    return images.sample(context.data_options.limit)
 
 
 def _require_same_work(ranks: Ranks, rows: list[PendingRow], images: Dataset) -> None:

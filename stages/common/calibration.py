@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import events
-from pipeline.bundle import splits
-from pipeline.bundle.splits import CALIBRATION, PRECISION_VALIDATION
+from pipeline.bundle import image_lists, splits
+from pipeline.bundle.image_lists import CALIBRATION, PRECISION_VALIDATION, ImageList
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset, Indices
+from pipeline.data.identities import Identities
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput, Unavailable
 from pipeline.feeds.base import Feed
@@ -65,9 +66,12 @@ class Calibration:
 
     def digests(self) -> set[str]:
         """Return the hashes of the images in both sets. None of them may be a test image for int8."""
-        if self._keeps_stored:
-            return splits.recorded(self._bundle, *IMAGE_LISTS)
-        return {*self.calibration_set.digests, *self.validation_set.digests}
+        if not self._keeps_stored:
+            return {*self.calibration_set.digests, *self.validation_set.digests}
+        test_set = self._data.test_set
+        if test_set and image_lists.settings_of(self._bundle, CALIBRATION)["carved"]:
+            return image_lists.recognized(self._bundle, test_set, *IMAGE_LISTS)
+        return image_lists.recorded(self._bundle, *IMAGE_LISTS)
 
     def record(self) -> None:
         """List newly chosen images in the bundle. Files that were calibrated on others become stale."""
@@ -75,7 +79,11 @@ class Calibration:
             return
         calibration, validation, from_test_set = self._chosen
         for list_name, images in ((CALIBRATION, calibration), (PRECISION_VALIDATION, validation)):
-            splits.record(self._bundle, list_name, images, is_held_out=from_test_set)
+            # Only those taken from the test set could come back as test images, once they are saved again.
+            identities = Identities.of(images) if from_test_set else None
+            ImageList.of(images, is_held_out=from_test_set, identities=identities).store(
+                self._bundle, list_name
+            )
             self._list_hashes |= self._bundle.hashes(list_name)
         events.note(_describe(calibration, validation, from_test_set=from_test_set))
 
@@ -134,7 +142,7 @@ class Calibration:
         return splits.for_int8(self._bundle, source, self._data.test_set)
 
     def _find_stored(self, list_name: str) -> Dataset:
-        source = self._bundle.manifest.files[list_name].made_from.settings["source"]
+        source = image_lists.settings_of(self._bundle, list_name)["source"]
         data = self._data.reopen(source)
         images = splits.find_recorded(self._bundle, list_name, data) if data else None
         if not images:

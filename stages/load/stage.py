@@ -1,6 +1,7 @@
 """`pipe load`: a bundle from a published model, a checkpoint, the user's own model or an ONNX file."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from pipeline.data.sources import NAMES, open_data
 from pipeline.data.tabular import label_files
 from pipeline.errors import BadInput, reject_flags
 from stages.load import sources
+from stages.load.inheritance import Inheritance
 from stages.load.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -24,9 +26,12 @@ if TYPE_CHECKING:
 
 def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
     if isinstance(source, str):
+        inheritance = Inheritance.of(Path(os.path.expanduser(source)))  # noqa: PTH111 (pathlib may raise)
+        options = inheritance.fill_in(options)
         model_source = sources.identify(source, options)
         shown_name = source
     else:
+        inheritance = Inheritance()
         model_source = sources.of_module(source, options)
         shown_name = model_source.name
     labels_for = _open_labels(options.labels) if options.labels is not None else None
@@ -45,7 +50,7 @@ def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
     manifest = Manifest(
         loaded.architecture, labels, loaded.preprocess, model_source.origin, data, columns=options.columns
     )
-    return _store(model_source.name, manifest, loaded.content, options)
+    return _store(model_source.name, inheritance.complete(manifest), loaded.content, inheritance, options)
 
 
 def open_or_load(source: "str | nn.Module", options: LoadOptions, *, is_bundle: bool = False) -> Bundle:
@@ -70,14 +75,16 @@ def _require_label_count(labels: Labels, classes: int, options: LoadOptions) -> 
     )
 
 
-def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) -> Bundle:
+def _store(
+    name: str, manifest: Manifest, content: bytes, inheritance: Inheritance, options: LoadOptions
+) -> Bundle:
     """Write the model to a new bundle, or reuse the bundle that already holds it."""
     digest = hashlib.sha256(content).hexdigest()
     file = manifest.model_file
 
     def is_same(bundle: Bundle) -> bool:
         old = bundle.manifest
-        was_interrupted = not old.files and not old.training and old.source == manifest.source
+        was_interrupted = file not in old.files and not old.training and old.source == manifest.source
         has_same_file = file in old.files and old.files[file].sha256 == digest
         has_same_description = all(
             getattr(old, field) == getattr(manifest, field)
@@ -91,10 +98,13 @@ def _store(name: str, manifest: Manifest, content: bytes, options: LoadOptions) 
         bundle = Bundle(path)
         with_data = manifest if manifest.data else bundle.manifest
         bundle.update(updated=now(), data=with_data.data, columns=with_data.columns)
+        if not bundle.manifest.training:
+            inheritance.store(bundle)
         if not bundle.is_intact(file):
             _write_model(bundle, content)
         return bundle
     with Bundle.creating(path, manifest) as new_bundle:
+        inheritance.store(new_bundle)  # first, so that the model is never there without it
         _write_model(new_bundle, content)
     return Bundle(path)
 

@@ -16,7 +16,7 @@ from stages.common import budget
 from stages.pack import templates
 from stages.pack.selection import PackedModel
 from stages.pack.triton import TritonModelNames
-from stages.report.tables import escaped, markdown_table
+from stages.report.tables import escaped, leakage_warnings, markdown_table
 
 _MAX_LABELS_LISTED = 20
 
@@ -117,7 +117,9 @@ def _benchmark_paragraphs(model: PackedModel) -> list[str]:
         return ["**This file has not been evaluated or timed.**"]
     result = model.evidence.result
     rows = [row for row in result.ran if row.id == result.reference or row in model.rows]
-    paragraphs = [_test_conditions(result), markdown_table([replace(result, rows=rows)]), _legend(result)]
+    warnings = [f"**{escaped(warning)}**" for warning in leakage_warnings([result])]
+    table = markdown_table([replace(result, rows=rows)])
+    paragraphs = [_test_conditions(result), *warnings, table, _legend(result)]
     config = model.config
     if not any(
         row.engine == config.engine and row.config.device.kind == config.device.kind for row in model.rows

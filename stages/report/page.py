@@ -35,6 +35,7 @@ def render(stored: Sequence[Stored]) -> str:
     history = _training_history(stored[0])
     return templates.get_template("report.html").render(
         title=PureWindowsPath(results[0].bundle).name,
+        leakage=tables.leakage_warnings(results),
         recommendations=tables.recommendations(results),
         ran=ran,
         did_not_run=[entry for entry in entries if entry.row.status != "ok"],

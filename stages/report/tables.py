@@ -130,7 +130,12 @@ def _best_of_all(results: list[Result]) -> list[Paragraph]:
 
 def markdown(results: list[Result]) -> str:
     paragraphs = [escaped(str(paragraph)) for paragraph in recommendations(results)]
-    return "\n\n".join([*paragraphs, markdown_table(results)]) + "\n"
+    warnings = map(escaped, leakage_warnings(results))
+    return "\n\n".join([*paragraphs, *warnings, markdown_table(results)]) + "\n"
+
+
+def leakage_warnings(results: list[Result]) -> list[str]:
+    return list(dict.fromkeys(warning for result in results for warning in result.data.get("leakage", [])))
 
 
 def markdown_table(results: list[Result]) -> str:

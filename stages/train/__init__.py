@@ -8,7 +8,7 @@ In reading order:
     session             what each rank runs: the epochs, with validation and checkpoints
     training_setup      chooses the splits, the task, the model (model_init), the settings (defaults)
                         and the feed (feeding)
-    checkpoint_writer   writes the run into its bundle
+    checkpoint_writer   writes the run into its bundle, with the lists of its images (split_records)
     progress            what the run prints
 
 The step itself is in pipeline/training/loop.py, and the loss in pipeline/tasks/.

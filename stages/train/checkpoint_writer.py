@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from pipeline import events
-from pipeline.bundle import splits, workspace
+from pipeline.bundle import workspace
 from pipeline.bundle.manifest import BEST, LAST, TENSORBOARD, Provenance, now
 from pipeline.bundle.store import Bundle
-from pipeline.errors import BadInput
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.models import weights
@@ -25,6 +24,7 @@ from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import TrainState
 from pipeline.training.tensorboard import TensorBoardLogger
 from stages.train.options import TrainOptions
+from stages.train.split_records import SplitRecords
 from stages.train.training_setup import TrainingSetup
 
 CONFIG = "train.toml"
@@ -56,7 +56,8 @@ class CheckpointWriter:
         # A resumed run keeps its id and its first command's options. Only the settings in use are renewed.
         self._training_record: dict[str, Any] = new_run | resumed_run
         self._training_record["settings"] = _flags_used(setup, group.dist)
-        group.run_on_rank0(self._require_same_images)
+        self._split_records = SplitRecords(setup)
+        group.run_on_rank0(self._split_records.check)
         self._replaces_model = not resumed_run and group.run_on_rank0(lambda: workspace.has_model(path))
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -83,19 +84,6 @@ class CheckpointWriter:
     def close(self) -> None:
         if self._tensorboard is not None:
             self._tensorboard.close()
-
-    def _require_same_images(self) -> None:
-        """Refuse to resume on other images than the bundle lists. A new run has no lists yet."""
-        manifest = self._setup.manifest
-        training, validation, _ = self._setup.splits
-        for file, images in ((splits.TRAINING, training), (splits.VALIDATION, validation)):
-            fingerprint = images.fingerprint
-            record = manifest.files.get(file)
-            if record and record.made_from.settings["fingerprint"] != fingerprint:
-                raise BadInput(
-                    f"The images in {manifest.data} have changed since this run started. Give the original "
-                    f"images with --data, or start a new run with --pretrained {self.path}."
-                )
 
     def _write(self, checkpoint: Checkpoint) -> None:
         if self._bundle is None or self._tensorboard is None:
@@ -132,12 +120,7 @@ class CheckpointWriter:
         bundle.update(training=self._training_record_at(checkpoint.state))
 
     def _write_splits_and_config(self, bundle: Bundle) -> None:
-        training, validation, is_held_out = self._setup.splits
-        splits.record(bundle, splits.TRAINING, training, is_held_out=is_held_out)
-        splits.record(bundle, splits.VALIDATION, validation, is_held_out=is_held_out)
-        inherited = self._setup.init.inherited_digests
-        if inherited:
-            splits.write(bundle, splits.INHERITED, sorted(inherited), Provenance())
+        self._split_records.write(bundle)
         config = _as_toml(self._training_record["settings"], bundle.preprocess)
         with bundle.writing(CONFIG, Provenance()) as (temporary, _):
             temporary.write_text(config, encoding="utf-8", errors="replace")

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from pipeline import events
-from pipeline.bundle import splits, workspace
+from pipeline.bundle import workspace
 from pipeline.bundle.architecture import PATCHVAE
 from pipeline.bundle.manifest import BEST, LAST, Manifest
 from pipeline.bundle.store import Bundle
@@ -37,8 +37,6 @@ class ModelInit:
     manifest: Manifest
     new_head: list[str] = field(default_factory=list)
     """The state-dict keys of a head that replaces the pretrained one."""
-    inherited_digests: set[str] = field(default_factory=set)
-    """The hashes of the images that a pretrained bundle was trained on. They must not become test images."""
     checkpoint: Checkpoint | None = None
     """The checkpoint to resume."""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -170,11 +168,7 @@ def _from_pretrained(source: str, options: TrainOptions, labels: Labels) -> Mode
         if pretrained.labels:
             labels = labels.numbered_like(pretrained.labels)
         init = _for_fine_tuning(pretrained, str(path.resolve()), options, labels)
-        return replace(
-            init,
-            is_from_bundle=True,
-            inherited_digests=splits.recorded(parent, splits.TRAINING, splits.INHERITED),
-        )
+        return replace(init, is_from_bundle=True)
     if path.is_file():
         return _for_fine_tuning(_load_from_file(path, options), str(path.resolve()), options, labels)
     pretrained = _load_from_hub(source, path, options)
@@ -190,9 +184,7 @@ def _from_pretrained_trunk(parent: Bundle, options: TrainOptions, labels: Labels
     patchvae.copy_trunk(weights.restore(parent), model)
     preprocess = options.preprocess.apply(parent.preprocess)
     manifest = Manifest(architecture, labels, preprocess, str(parent.path.resolve()))
-    return ModelInit(
-        model, manifest, is_from_bundle=True, inherited_digests=splits.recorded(parent, splits.TRAINING)
-    )
+    return ModelInit(model, manifest, is_from_bundle=True)
 
 
 def _for_fine_tuning(pretrained: Pretrained, source: str, options: TrainOptions, labels: Labels) -> ModelInit:

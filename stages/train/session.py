@@ -3,9 +3,8 @@
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from pipeline import events, formatting
+from pipeline import formatting
 from pipeline.bundle import workspace
-from pipeline.bundle.splits import TrainingSplits
 from pipeline.data.dataset import DatasetSplits
 from pipeline.errors import CheckFailed, Stopped
 from pipeline.system.distributed.process_group import ProcessGroup
@@ -26,7 +25,6 @@ def run(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> Path
     with ExitStack() as stack:
         path = group.run_on_rank0(lambda: _claim_bundle_folder(setup, stack))
         writer = stack.enter_context(closing(CheckpointWriter(path, setup, group, requested=options)))
-        group.run_on_rank0(lambda: _warn_of_leakage(setup.splits))
         progress.report_start(path, setup, group)
 
         stack.enter_context(runtime.prepared(setup.threads, deterministic=settings.deterministic))
@@ -91,16 +89,6 @@ def _train_epochs(
                 writer.save_visualizations()
             reporter.report_epoch()
         return any(group.all_gather(stop.is_set()))  # a signal may have come during the last save
-
-
-def _warn_of_leakage(splits: TrainingSplits) -> None:
-    training_digests = set(splits.training.digests)
-    leaked = sum(digest in training_digests for digest in splits.validation.digests)
-    if leaked:
-        events.warn(
-            f"Data leakage: {leaked:,} of the {len(splits.validation):,} validation images are also in the "
-            "training set, so accuracy is overestimated."
-        )
 
 
 def _claim_bundle_folder(setup: TrainingSetup, stack: ExitStack) -> Path:

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from pipeline.bundle import image_lists
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.splits import TrainingSplits, for_training
+from pipeline.bundle.store import Bundle
 from pipeline.data import screening
 from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.labels import Labels
@@ -98,6 +100,8 @@ def _split_data(
     data: DatasetSplits, options: TrainOptions, *, needs_labels: bool
 ) -> tuple[TrainingSplits, Labels | None]:
     """Return the training and validation sets, cut to --limit, and the labels if the task has any."""
+    if options.resumed_bundle and not _was_split_by_group(options.resumed_bundle):
+        data = data.map(lambda images: replace(images, groups=None))
     if needs_labels:
         splits = for_training(data)
         labels = data.labels(_training_classes(splits))
@@ -108,6 +112,11 @@ def _split_data(
     training = splits.training.sample(options.limit)
     validation = splits.validation.sample(options.limit)
     return TrainingSplits(training, validation, splits.is_held_out), labels
+
+
+def _was_split_by_group(bundle_path: Path) -> bool:
+    """A run that an older release started keeps its splits, which ignore groups."""
+    return "grouped" in image_lists.settings_of(Bundle(bundle_path), image_lists.TRAINING)
 
 
 def _training_classes(splits: TrainingSplits) -> tuple[str, ...]:

@@ -1,0 +1,55 @@
+"""Holds validation and test images out of a training set: seeded, by class, and with each group whole."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.dataset import Dataset, Indices, ranks_within_class, stratified_order
+
+Mask = NDArray[np.bool_]
+
+_VALIDATION_FRACTION = 0.1
+_TEST_FRACTION = 0.2
+
+
+def choose(images: Dataset, *, needs_test_set: bool) -> tuple[Mask, Mask]:
+    """Return which images are for validation, and which for testing."""
+    assert images.targets is not None
+    units = _units(images)
+    unit_targets = _rarest_class_of_each(units, images.targets)
+    nothing = np.zeros(len(unit_targets), np.bool_)
+    is_validation = _stratified_mask(unit_targets, _VALIDATION_FRACTION, excluded=nothing)
+    if not needs_test_set:
+        return is_validation[units], nothing[units]
+    is_test = _stratified_mask(unit_targets, _TEST_FRACTION, excluded=is_validation)
+    return is_validation[units], is_test[units]
+
+
+def _units(images: Dataset) -> Indices:
+    """Number what goes to a split as a whole: each group, and each image that is in no group."""
+    positions = np.arange(len(images))
+    if images.groups is None:
+        return positions
+    _, first_positions, group_numbers = np.unique(images.groups, return_index=True, return_inverse=True)
+    leaders = np.where(images.groups == "", positions, first_positions[group_numbers])
+    return np.unique(leaders, return_inverse=True)[1]
+
+
+def _rarest_class_of_each(units: Indices, targets: Indices) -> Indices:
+    """A group may hold several classes. Stratifying by its rarest spreads that one over the splits."""
+    class_sizes = np.bincount(targets)
+    order = np.lexsort((class_sizes[targets], units))
+    _, starts = np.unique(units[order], return_index=True)
+    return targets[order[starts]]
+
+
+def _stratified_mask(targets: Indices, fraction: float, excluded: Mask) -> Mask:
+    """Pick a seeded fraction of each class: at least one, but never the last that is not excluded."""
+    order = stratified_order(targets)
+    available = order[~excluded[order]]
+    available_targets = targets[available]
+    class_sizes = np.bincount(targets)
+    quotas = np.maximum(np.round(class_sizes * fraction), 1)
+    quotas = np.minimum(quotas, np.bincount(available_targets, minlength=len(class_sizes)) - 1)
+    mask = np.zeros_like(excluded)
+    mask[available] = ranks_within_class(available_targets) < quotas[available_targets]
+    return mask

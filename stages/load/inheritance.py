@@ -1,0 +1,61 @@
+"""What a model file takes over from the bundle that it came from."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pipeline import events
+from pipeline.bundle import lineage
+from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION, ImageList
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.store import Bundle
+from pipeline.images.preprocessing import PreprocessChanges
+from pipeline.models.checkpoints import file_kinds
+from stages.load.options import LoadOptions
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """It is read into memory, since the new bundle may replace the parent."""
+
+    parent: Manifest | None = None
+    is_state_dict: bool = False
+    """Whether the file has only the weights, of an architecture that can be built by name."""
+    image_lists: dict[str, ImageList] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, path: Path) -> "Inheritance":
+        bundle = lineage.bundle_of(path) if path.is_file() else None
+        if bundle is None:
+            return cls()
+        names = [name for name in (TRAINING, VALIDATION, INHERITED) if name in bundle.manifest.files]
+        kept = "settings and its record of the training images are" if names else "settings are"
+        events.note(f"{path} comes from the bundle {bundle.path}, whose {kept} kept.")
+        is_onnx_file = file_kinds.kind_of(path) == file_kinds.ONNX
+        return cls(
+            parent=bundle.manifest,
+            is_state_dict=not is_onnx_file and not bundle.manifest.architecture.is_graph,
+            image_lists={name: ImageList.read(bundle, name) for name in names},
+        )
+
+    def fill_in(self, options: LoadOptions) -> LoadOptions:
+        """Return the options with what a state dict does not say of itself. The user's flags win."""
+        if self.parent is None or not self.is_state_dict:
+            return options
+        architecture = self.parent.architecture
+        preprocess = options.preprocess.apply(self.parent.preprocess)
+        options = replace(options, preprocess=PreprocessChanges(**vars(preprocess)))
+        if options.arch not in (None, architecture.name):
+            return options
+        return replace(options, arch=architecture.name, model_args=architecture.args | options.model_args)
+
+    def complete(self, manifest: Manifest) -> Manifest:
+        """Return the manifest with the parent's labels and data, where it has none of its own."""
+        if self.parent is None:
+            return manifest
+        with_data = manifest if manifest.data else self.parent
+        labels = manifest.labels or self.parent.labels
+        return replace(manifest, labels=labels, data=with_data.data, columns=with_data.columns)
+
+    def store(self, bundle: Bundle) -> None:
+        for list_name, image_list in self.image_lists.items():
+            image_list.store(bundle, list_name)
