@@ -30,11 +30,12 @@ def build(
     tensorrt_library.target(device)  # a missing TensorRT then fails before the export
     configs = [
         RunConfig("trt", device, precision, batch_size, input_type=input_type)
-        for precision in context.precisions_to_make(precisions)
+        for precision in context.precisions_to_make(context.artifacts.narrow(precisions))
         if precision in supported
         for input_type in input_types or [FLOAT32]
         for batch_size in batch_sizes or [DEFAULT_BATCH_SIZE]
     ]
     artifacts = [context.artifacts.plan(config) for config in configs]
+    context.artifacts.warn_if_not_fp32()
     context.data.remember()
     return artifacts

@@ -20,7 +20,8 @@ def export(
     _require_exportable(precisions)
     # Unlike `bench`, an export is decided by its flags alone, and not by those of the previous export.
     context = context.calibrating_on_data(keeps_stored_options=False)
-    wanted = context.precisions_to_make(precisions)
+    wanted = context.precisions_to_make(context.artifacts.narrow(precisions))
+    context.artifacts.warn_if_not_fp32()
     artifacts = [
         context.artifacts.onnx(variant._replace(input_type=input_type))
         for variant in all_variants()

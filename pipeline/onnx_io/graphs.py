@@ -84,6 +84,14 @@ def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
             yield from attr.graphs
 
 
+def nodes_in(graph: GraphProto) -> Iterator[NodeProto]:
+    """Yield every node, including those of subgraphs."""
+    for node in graph.node:
+        yield node
+        for subgraph in _subgraphs(node):
+            yield from nodes_in(subgraph)
+
+
 def names_read_by(node: NodeProto) -> Iterator[str]:
     """Yield the names of the tensors that the node reads, including those read in its subgraphs."""
     yield from filter(None, node.input)

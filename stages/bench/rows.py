@@ -11,7 +11,7 @@ from pipeline.engines.registry import unsupported_reason
 from pipeline.errors import PipeError, Unavailable, attempt
 from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.measure.budget import BudgetStatus
-from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.registry import PRECISIONS, precisions_with_files
 from pipeline.results.records import Row
 from pipeline.results.tuning import THROUGHPUT, Tuning
 from stages.bench import selection
@@ -68,6 +68,7 @@ class PendingRow:
             return
         with self.recording_failure():
             artifact = context.artifacts.for_config(self.config)
+            context.artifacts.warn_if_not_fp32()
             self.artifact = artifact.path
             self.row.artifact = {
                 "path": str(artifact.path),
@@ -130,11 +131,11 @@ def new_reference(context: Context, rows: list[PendingRow], *, only_tuned: bool)
 def _precisions_to_leave_out(
     context: Context, options: RunOptions, *, everything: bool, is_eval: bool
 ) -> list[str]:
-    """Return the calibrated precisions, if they cannot be made or would use up needed test images."""
+    """Return the precisions that cannot be made, or whose calibration would use up needed test images."""
     calibrated = [name for name, precision in PRECISIONS.items() if precision.needs_calibration]
-    to_make = context.precisions_to_make(options.precisions)
+    to_make = context.precisions_to_make(context.artifacts.narrow(options.precisions))
     if set(calibrated).isdisjoint(to_make):
-        return calibrated
+        return [name for name in precisions_with_files() if name not in to_make]
     if options.precisions or everything:  # the user asked for them, even if that costs test images
         return []
     images = context.data.test_set_or_fake

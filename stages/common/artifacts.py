@@ -5,25 +5,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
 
 from pipeline import events, formatting
-from pipeline.bundle.manifest import WEIGHTS, Provenance
+from pipeline.bundle.manifest import FOREIGN_ONNX, WEIGHTS, Provenance
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, onnx_variant, require
 from pipeline.errors import CheckFailed, OutOfMemory, PipeError, Unavailable
 from pipeline.images.preprocessing import Preprocess
-from pipeline.precisions.registry import FP32
+from pipeline.precisions.registry import FP16, FP32, precisions_with_files
 from pipeline.precisions.variants import OnnxVariant
 from pipeline.system.devices import nvidia_gpus
 from stages.common import budget
 from stages.common.onnx_files import OnnxExporter
 from stages.common.plans import Plan
 from stages.common.stored_options import EffectiveOptions
+
+if TYPE_CHECKING:
+    from pipeline.onnx_io.stored_precision import StoredPrecision
 
 _BATCHES_IN_MEMORY = 4  # a feed prepares a few ahead
 
@@ -69,6 +72,41 @@ class ArtifactStore:
     def supports(self, engine: str) -> bool:
         """Whether the bundle can give the kind of file that this engine reads."""
         return ENGINES[engine].reads != "weights" or not self._bundle.manifest.architecture.is_onnx
+
+    def narrow(self, named: Sequence[str]) -> Sequence[str]:
+        """Return the named precisions. With none named, return those that an imported graph is limited to.
+
+        It is empty, which means all, for a model that can be converted to any.
+        """
+        stored = self._stored_precision
+        if named or stored is None or (stored.name == FP32.name and stored.has_plain_layers):
+            return named
+        if stored.name == FP32.name:
+            cause = "this graph has no layers that pipe can convert"
+        else:
+            cause = f"this model is in {stored.name} already"
+        kept = [FP32.name, FP16.name] if stored.name == FP16.name and stored.has_plain_layers else [FP32.name]
+        left_out = [name for name in precisions_with_files() if name not in kept]
+        events.note(f"Left out {' and '.join(left_out)}: {cause}.")
+        return kept
+
+    def warn_if_not_fp32(self) -> None:
+        """Say what fp32 stands for in a table, if the model was loaded in a narrower precision."""
+        stored = self._stored_precision
+        if stored and stored.name != FP32.name:
+            events.warn(f"Here fp32 means the model as it was loaded, whose weights are in {stored.name}.")
+
+    @cached_property
+    def _stored_precision(self) -> "StoredPrecision | None":
+        if not self._bundle.manifest.architecture.is_onnx:
+            return None
+        import onnx
+
+        from pipeline.onnx_io.stored_precision import stored_precision
+
+        return stored_precision(
+            onnx.load(self._bundle.verified(FOREIGN_ONNX), load_external_data=False).graph
+        )
 
     def provided(self) -> list[Artifact]:
         """Return the ONNX files and TensorRT engines that this store has made or reused so far."""

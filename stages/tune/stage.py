@@ -190,8 +190,8 @@ class _Tuner:
 
 def _checkable_precisions(context: Context, named: RunOptions) -> tuple[str, ...]:
     """Return the precisions to try. Any but fp32 needs real images to check its accuracy on."""
-    precisions = named.precisions or tuple(PRECISIONS)
-    if context.calibration.is_possible:
+    precisions = tuple(context.artifacts.narrow(named.precisions) or PRECISIONS)
+    if context.calibration.is_possible or precisions == ("fp32",):
         return precisions
     if "fp32" not in precisions:
         raise NothingToTune(
