@@ -17,7 +17,12 @@ from pipeline.errors import BadInput
 from pipeline.models import weights
 from pipeline.models.checkpoints import checkpoint
 from pipeline.models.zoo import registry
+from stages.common.context import Context
+from stages.common.inputs import Inputs
+from stages.common.options import BuildOptions
+from stages.export import export
 from stages.load import LoadOptions, load
+from tests.helpers import colour_folders
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 RESNET8 = LoadOptions(arch="cifar_resnet8")
@@ -150,6 +155,83 @@ def test_an_architecture_is_recognized_only_where_one_fits(name, expected):
             checkpoint.load_checkpoint(Path("m.pt"), None)
 
 
+def with_head(state, head, body=""):
+    return {
+        key.replace("linear.", head) if key.startswith("linear.") else body + key: tensor
+        for key, tensor in state.items()
+    }
+
+
+TRAINING_STATE = {
+    "criterion.weight": torch.ones(3),
+    "loss_fn.pos_weight": torch.ones(3),
+    "val_acc.tp": torch.zeros(3),
+    "metrics.best.value": torch.tensor(torch.nan),
+    "class_weights": torch.ones(3),
+}
+ARRANGEMENTS = {
+    "mmpretrain": (lambda state: with_head(state, "head.fc.", "backbone."), "head.fc as the head, linear"),
+    "encoder": (lambda state: with_head(state, "model.classifier.", "model.encoder."), "classifier as the"),
+    "nested": (lambda state: with_head(state, "net.head.2.", "net.backbone."), "Removed 'net.backbone.'"),
+    "dropout": (lambda state: with_head(state, "linear.1."), "linear.1 as the head"),
+    "loss": (
+        lambda state: with_prefix("model.", state) | TRAINING_STATE,
+        "class_weights, criterion.weight and 3",
+    ),
+    "all": (lambda state: with_head(state, "head.1.", "backbone.") | TRAINING_STATE, "Left out"),
+}
+
+
+@pytest.mark.parametrize("options", [RESNET8, LoadOptions()])
+@pytest.mark.parametrize("kind", ARRANGEMENTS)
+def test_a_renamed_head_and_a_losss_weights_give_the_plain_model(kind, options, notes):
+    model = random_model()
+    arrange, note = ARRANGEMENTS[kind]
+    torch.save({"state_dict": arrange(model.state_dict())}, "m.pt")
+    assert torch.equal(weights.restore(load("m.pt", options))(IMAGES), model(IMAGES))
+    assert sum(note in text for text in notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "first", "second"),
+    [
+        ("", "linear.0.", "linear.2."),
+        ("", "linear.", "metric_fc."),
+        ("backbone.", "backbone.linear.", "linear."),
+        ("backbone.", "backbone.linear.", "head."),
+        ("backbone.", "neck.", "head."),
+    ],
+)
+def test_a_head_of_two_layers_is_refused(body, first, second):
+    state = with_head(random_model(classes=64).state_dict(), first, body)
+    torch.save(state | with_prefix(second, torch.nn.Linear(64, 3).state_dict()), "m.pt")
+    with pytest.raises(BadInput, match=r"left over: .*name its class"):
+        load("m.pt", RESNET8)
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"meta": {"dataset_meta": {"classes": ["c", "a", "b"]}}},
+        {"meta": {"CLASSES": ("c", "a", "b")}},
+        {"class_to_idx": {"a": 1, "b": 2, "c": 0}},
+    ],
+)
+def test_class_names_beside_the_weights_are_taken(extras):
+    torch.save({"state_dict": random_model().state_dict()} | extras, "m.pt")
+    assert load("m.pt", RESNET8).manifest.labels.names == ("c", "a", "b")
+
+
+def test_one_logit_becomes_two_classes_and_is_quantized(tmp_path):
+    model = random_model(classes=1)
+    torch.save(model.state_dict(), "m.pt")
+    bundle = load("m.pt", LoadOptions(labels=("no", "yes")))
+    torch.testing.assert_close(weights.restore(bundle)(IMAGES).softmax(1)[:, 1:], model(IMAGES).sigmoid())
+    options = BuildOptions(str(colour_folders(tmp_path / "data", 10)), search_time=0)
+    int8, _ = export(Context(bundle, Inputs(build=options)), ["int8"])
+    assert int8.details["check"]["relative_error"] < 0.2
+
+
 class Calls:
     def __init__(self, *call):
         self.call = call
@@ -183,7 +265,7 @@ def test_a_file_that_is_not_a_checkpoint(content, message):
         load("m.pt", RESNET8)
 
 
-def test_weights_that_diverged_and_a_sigmoid_head_are_refused():
+def test_weights_that_diverged_and_one_output_with_no_labels_are_refused():
     torch.save(random_model(classes=1).state_dict(), "m.pt")
     with pytest.raises(BadInput, match="one output"):
         load("m.pt", RESNET8)

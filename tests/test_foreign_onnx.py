@@ -151,6 +151,7 @@ def test_a_batch_size_that_cannot_be_made_dynamic_runs_an_image_at_a_time(notes)
     kind = {"batch": 2, "flatten": TANGLED}
     bundle = load(classifier("m.onnx", **kind), LoadOptions(preprocess=PLAIN))
     assert "an image at a time" in notes[0]
+    assert [artifact.precision for artifact in export(Context(bundle))] == ["fp32"]
     assert_same_probabilities(bundle, kind)
     with pytest.raises(Unavailable, match="no weights that can be put in fp16"):
         export(Context(bundle), ["fp16"])
@@ -161,7 +162,7 @@ def test_onnx_runtime_is_the_reference_and_torch_is_never_imported(tmp_path):
     stderr = pipe(
         "load", classifier("m.onnx", layout="NHWC"), "--labels", data, "--data", data, cwd=tmp_path
     ).stderr
-    assert "Assuming --size 8 --mean 0,0,0 --std 1,1,1" in stderr
+    assert "Assuming --mean 0,0,0 --std 1,1,1" in stderr
     arguments = (
         "--engine",
         "torch,ort",

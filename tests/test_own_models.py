@@ -206,11 +206,11 @@ torch.utils._pytree._register_namedtuple(Outputs, serialized_type_name="tests.Ou
 
 @pytest.fixture(params=["live", "pt2"])
 def loaded(request, tmp_path, monkeypatch):
-    def load_as(model):
+    def load_as(model, labels=None):
         if request.param == "live":
-            return load(model, LoadOptions(preprocess=SMALL))
+            return load(model, LoadOptions(labels=labels, preprocess=SMALL))
         torch.export.save(torch.export.export(model.eval(), (IMAGES[:2],)), "m.pt2")
-        return load("m.pt2", LoadOptions())
+        return load("m.pt2", LoadOptions(labels=labels))
 
     monkeypatch.chdir(tmp_path)
     return load_as
@@ -245,6 +245,20 @@ def test_a_sigmoid_may_be_indexed(loaded, end):
     model = WithEnding(end)
     probabilities = weights.restore(loaded(model))(IMAGES).softmax(1)
     torch.testing.assert_close(probabilities[:, 1], model(IMAGES).flatten())
+
+
+@pytest.mark.parametrize("end", [lambda _, z: z[:, 0], lambda _, z: z[:, 1:2]])
+def test_one_logit_is_two_classes_if_they_are_named(loaded, end):
+    model = WithEnding(end)
+    with pytest.raises(BadInput, match=r"one output.*--labels"):
+        loaded(model)
+    probabilities = weights.restore(loaded(model, ("no", "yes")))(IMAGES).softmax(1)
+    torch.testing.assert_close(probabilities[:, 1], model(IMAGES).flatten().sigmoid())
+
+
+def test_one_probability_is_not_taken_for_a_logit(loaded):
+    with pytest.raises(BadInput, match="could be a probability"):
+        loaded(WithEnding(lambda _, z: z.softmax(1)[:, 1]), ("no", "yes"))
 
 
 def test_a_batch_size_that_cannot_be_made_dynamic_is_named_with_a_remedy_that_works(tmp_path, monkeypatch):

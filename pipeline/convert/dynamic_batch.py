@@ -16,12 +16,18 @@ _LOOP_NAME = "each_image"
 
 def candidates(model: onnx.ModelProto, fixed_batch: int | None) -> Iterator[onnx.ModelProto]:
     """Yield models that may take any batch size, the best first. The caller must check their outputs."""
-    with suppress(Exception):  # ONNX Runtime's exceptions share no base class
-        yield simplify.fold_constants(model)
+    if not quantizes_by_batch(model):
+        with suppress(Exception):  # ONNX Runtime's exceptions share no base class
+            yield simplify.fold_constants(model)
+        with suppress(Exception):
+            yield simplify.fold_constants(_with_dynamic_shapes(model, fixed_batch or 1))
     with suppress(Exception):
-        yield simplify.fold_constants(_with_dynamic_shapes(model, fixed_batch or 1))
-    with suppress(Exception):
-        yield _with_loop(model, fixed_batch or 1)
+        yield _with_loop(simplify.without_dead_nodes(model), fixed_batch or 1)
+
+
+def quantizes_by_batch(model: onnx.ModelProto) -> bool:
+    """Return whether it takes its int8 scales from the whole batch, as dynamic quantization does."""
+    return any(node.op_type.startswith("DynamicQuantize") for node in model.graph.node)
 
 
 def is_looped(model: onnx.ModelProto) -> bool:

@@ -39,12 +39,7 @@ class FinalActivation(NamedTuple):
 
 def find_final_activation(graph: GraphProto, output: str, scores: NDArray[Any]) -> FinalActivation | None:
     """Look back from `output`, whose values are `scores`, past the nodes that reshape, index or round."""
-    producers = producers_in(graph)
-    following_nodes: list[NodeProto] = []
-    node = producers.get(output)
-    while node and node.op_type in (*_RESHAPE_OPS, *_INDEXING_OPS, *_ROUNDING_OPS):
-        following_nodes.insert(0, node)
-        node = producers.get(node.input[0])
+    node, following_nodes = _last_computing_node(graph, output)
     if node is None or node.op_type.removeprefix("QLinear") not in ("Softmax", "Sigmoid"):
         return None
 
@@ -54,6 +49,23 @@ def find_final_activation(graph: GraphProto, output: str, scores: NDArray[Any]) 
     is_indexed = any(later.op_type in _INDEXING_OPS for later in following_nodes)
     has_every_class = probing.are_probabilities(scores) or (step != 0 and not is_indexed)
     return FinalActivation(node, is_sigmoid, following_nodes, step) if is_sigmoid or has_every_class else None
+
+
+def last_op_type(graph: GraphProto, output: str) -> str:
+    """Return the operator that computes the values of `output`."""
+    node, _ = _last_computing_node(graph, output)
+    return node.op_type if node else ""
+
+
+def _last_computing_node(graph: GraphProto, output: str) -> tuple[NodeProto | None, list[NodeProto]]:
+    """Return that node, and those after it, which only reshape, index or round."""
+    producers = producers_in(graph)
+    following_nodes: list[NodeProto] = []
+    node = producers.get(output)
+    while node and node.op_type in (*_RESHAPE_OPS, *_INDEXING_OPS, *_ROUNDING_OPS):
+        following_nodes.insert(0, node)
+        node = producers.get(node.input[0])
+    return node, following_nodes
 
 
 def _quantization_step(graph: GraphProto, nodes: list[NodeProto]) -> float:

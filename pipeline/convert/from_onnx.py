@@ -1,8 +1,5 @@
 """Imports an ONNX classifier from another tool, and gives it the input and output of pipe's own files."""
 
-import json
-from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,23 +9,18 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from pipeline import events
-from pipeline.convert import dynamic_batch, simplify
-from pipeline.convert.final_activation import FinalActivation, find_final_activation
+from pipeline.convert import dynamic_batch, onnx_metadata, simplify
+from pipeline.convert.final_activation import FinalActivation, find_final_activation, last_op_type
+from pipeline.convert.legacy_ops import replace_legacy_ops
+from pipeline.convert.onnx_input import InputSpec, input_adapter, input_spec
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, near_matches, summarize
-from pipeline.images.preprocessing import FLOAT32, Floats, Preprocess, PreprocessChanges
+from pipeline.images.preprocessing import Floats, Preprocess, PreprocessChanges
 from pipeline.models.capture import probing
-from pipeline.onnx_io.contract import BATCH_AXIS, INPUT, OUTPUT
+from pipeline.onnx_io.contract import BATCH_AXIS, INPUT, OPSET, OUTPUT
 from pipeline.onnx_io.graphs import Chain, rename
 from pipeline.onnx_io.ort_session import open_session
-
-_NUMPY_TYPES: dict[int, Any] = {
-    TensorProto.FLOAT: np.float32,
-    TensorProto.FLOAT16: np.float16,
-    TensorProto.DOUBLE: np.float64,
-    TensorProto.UINT8: np.uint8,
-}
-_MAX_FIXED_BATCH = 4096
+from pipeline.onnx_io.stored_precision import stored_precision
 
 
 class ImportedOnnx(NamedTuple):
@@ -36,48 +28,22 @@ class ImportedOnnx(NamedTuple):
     preprocess: Preprocess
     classes: int
     labels: Labels | None
-    has_preprocess: bool
-    """Whether the file records its preprocessing, as pipe's own files do."""
+    """The names that the file holds, which may be too few or too many."""
+    known: frozenset[str]
+    """The fields of the preprocessing that the file decides."""
+    is_pipes_own: bool
 
 
-@dataclass(frozen=True)
-class _InputSpec:
-    """The input of the original file. A dynamic axis is None."""
-
-    name: str
-    elem_type: int
-    batch: int | None
-    channels: int
-    size: tuple[int | None, ...]
-    layout: str
-    """NCHW, NHWC, or NHW for grayscale."""
-
-    def convert(self, images: Floats) -> NDArray[Any]:
-        """Convert NCHW RGB floats to this input. It is the reference for what `_input_adapter` builds."""
-        if self.channels == 1:
-            images = probing.to_grayscale(images)
-        if self.layout == "NHWC":
-            images = images.transpose(0, 2, 3, 1)
-        elif self.layout == "NHW":
-            images = images[:, 0]
-        if self.elem_type == TensorProto.UINT8:
-            images = images.round()
-        return np.ascontiguousarray(images, _NUMPY_TYPES[self.elem_type])
-
-
-def import_onnx(path: Path, changes: PreprocessChanges, output: str | None = None) -> ImportedOnnx:
+def import_onnx(
+    path: Path, changes: PreprocessChanges, output: str | None = None, *, has_labels: bool = False
+) -> ImportedOnnx:
     """Read an ONNX classifier, adapt it to pipe's input and output, and check it against the original."""
     original = _read(path)
-    spec = _input_spec(original, path)
-    metadata = {entry.key: entry.value for entry in original.metadata_props}
-    recorded = _recorded_preprocess(metadata)
-    preprocess = probing.preprocess_for(
-        PreprocessChanges(**vars(changes.apply(recorded))) if recorded else changes,
-        spec.size,
-        channels=spec.channels,
-        keras_layout=spec.layout != "NCHW",
-        takes_bytes=spec.elem_type == TensorProto.UINT8,
-    )
+    onnx_metadata.require_classifier(original, path)
+    labels = onnx_metadata.stored_labels(original)
+    replace_legacy_ops(original)
+    spec = input_spec(original, path, changes.size)
+    preprocess, known = onnx_metadata.choose_preprocess(original, path, spec, changes)
     images = probing.images_for(preprocess)
     if spec.channels == 1:  # so that rounding the grayscale value to uint8 changes nothing
         images = images[:, :1].repeat(3, axis=1)
@@ -85,7 +51,12 @@ def import_onnx(path: Path, changes: PreprocessChanges, output: str | None = Non
     _warn_if_reduced_precision(original, path)
 
     activation = find_final_activation(original.graph, output, scores)
-    probing.require_classes(scores, ends_in_sigmoid=activation is not None and activation.is_sigmoid)
+    probing.require_classes(
+        scores,
+        ends_in_sigmoid=activation is not None and activation.is_sigmoid,
+        last_op=last_op_type(original.graph, output),
+        has_labels=has_labels or labels is not None,
+    )
     adapted = _adapt(original, spec, preprocess, output, scores)
     candidates = dynamic_batch.candidates(adapted, spec.batch)
     model = next((model for model in candidates if _matches(model, images, scores, activation)), None)
@@ -94,15 +65,20 @@ def import_onnx(path: Path, changes: PreprocessChanges, output: str | None = Non
             f"The output of {path} for an image depends on the rest of its batch, or changes between runs. "
             "Export it in eval mode."
         )
-    if dynamic_batch.is_looped(model):
+    if dynamic_batch.quantizes_by_batch(original):
+        events.warn(
+            f"{path} is quantized dynamically, so it runs an image at a time: in a batch, each image would "
+            "change the others' scores. For speed, load the fp32 model and let pipe quantize it."
+        )
+    elif dynamic_batch.is_looped(model):
         events.warn(
             f"The batch size is built into {path}, so it runs an image at a time. "
             "For speed, export it with a dynamic batch."
         )
     simplify.make_padding_explicit(model)
-    classes = max(scores.shape[1], 2)
-    labels = _recorded_labels(metadata, classes)
-    return ImportedOnnx(model, preprocess, classes, labels, has_preprocess=recorded is not None)
+    return ImportedOnnx(
+        model, preprocess, max(scores.shape[1], 2), labels, known, onnx_metadata.is_pipes_own(original)
+    )
 
 
 def _read(path: Path) -> onnx.ModelProto:
@@ -126,36 +102,14 @@ def _read(path: Path) -> onnx.ModelProto:
     inputs = [info for info in model.graph.input if info.name not in weights]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
+    if not any(opset.domain in ("", "ai.onnx") for opset in model.opset_import):  # only ONNX-ML operators
+        model.opset_import.append(helper.make_opsetid("", OPSET))
     model.ir_version = max(model.ir_version, 8)
     return model
 
 
-def _input_spec(model: onnx.ModelProto, path: Path) -> _InputSpec:
-    def not_a_classifier(cause: str) -> BadInput:
-        return BadInput(
-            f"{path} is not an image classifier: {cause}. "
-            "pipe needs a model that takes one batch of images and returns class scores."
-        )
-
-    if len(model.graph.input) != 1:
-        raise not_a_classifier(f"it has {len(model.graph.input)} inputs")
-    info = model.graph.input[0]
-    elem_type = info.type.tensor_type.elem_type
-    shape = [dim.dim_value if dim.dim_value > 0 else None for dim in info.type.tensor_type.shape.dim]
-    if elem_type not in _NUMPY_TYPES or len(shape) not in (3, 4) or (shape[0] or 1) > _MAX_FIXED_BATCH:
-        raise not_a_classifier(f"its input is {helper.printable_value_info(info)}")
-    batch = shape[0]
-    if len(shape) == 3:
-        return _InputSpec(info.name, elem_type, batch, channels=1, size=tuple(shape[1:]), layout="NHW")
-    if shape[1] in (1, 3) or (shape[1] is None and shape[3] not in (1, 3)):
-        return _InputSpec(info.name, elem_type, batch, shape[1] or 3, size=tuple(shape[2:]), layout="NCHW")
-    if shape[3] in (1, 3):
-        return _InputSpec(info.name, elem_type, batch, shape[3] or 3, size=tuple(shape[1:3]), layout="NHWC")
-    raise not_a_classifier(f"its input {shape} has neither one channel nor three")
-
-
 def _run_original(
-    model: onnx.ModelProto, path: Path, spec: _InputSpec, images: NDArray[Any], requested_output: str | None
+    model: onnx.ModelProto, path: Path, spec: InputSpec, images: NDArray[Any], requested_output: str | None
 ) -> tuple[str, NDArray[Any]]:
     """Return the name of the output that holds the class scores, and the scores for these images."""
     names = [info.name for info in model.graph.output]
@@ -180,7 +134,10 @@ def _run_original(
     def run(batch: NDArray[Any]) -> NDArray[Any]:
         return _as_rows(session.run([output], {spec.name: batch})[0], len(batch))
 
-    scores = probing.run_in_batches(run, images, spec.batch)
+    if dynamic_batch.quantizes_by_batch(model):  # each image alone, repeated to fill a fixed batch
+        scores = np.concatenate([probing.run_in_batches(run, image[None], spec.batch) for image in images])
+    else:
+        scores = probing.run_in_batches(run, images, spec.batch)
     return output, scores.reshape(len(images), -1)
 
 
@@ -228,14 +185,14 @@ def _matches(
 
 
 def _adapt(
-    original: onnx.ModelProto, spec: _InputSpec, preprocess: Preprocess, output: str, scores: NDArray[Any]
+    original: onnx.ModelProto, spec: InputSpec, preprocess: Preprocess, output: str, scores: NDArray[Any]
 ) -> onnx.ModelProto:
     """Return a copy with pipe's input and output. Its batch size may still be fixed inside."""
     model = simplify.upgrade_opset(original)
     graph = model.graph
     renamed = {INPUT: f"{INPUT}/original", OUTPUT: f"{OUTPUT}/original"}
     rename(graph, renamed)
-    head = _input_adapter(graph, renamed.get(spec.name, spec.name), spec, preprocess)
+    head = input_adapter(graph, renamed.get(spec.name, spec.name), spec, preprocess)
     tail = _output_adapter(graph, renamed.get(output, output), scores)
     classes = max(scores.shape[1], 2)
     adapted = helper.make_graph(
@@ -248,25 +205,6 @@ def _adapt(
     graph.CopyFrom(adapted)
     del model.metadata_props[:]
     return model
-
-
-def _input_adapter(
-    graph: onnx.GraphProto, original_input: str, spec: _InputSpec, preprocess: Preprocess
-) -> list[onnx.NodeProto]:
-    """Return the nodes that turn pipe's input into the original's."""
-    chain = Chain(graph, INPUT, "input")
-    if spec.channels == 1:
-        chain.then("Conv", probing.LUMA)
-    if spec.layout == "NHWC":
-        chain.then("Transpose", perm=[0, 2, 3, 1])
-    elif spec.layout == "NHW":
-        chain.then("Reshape", np.array([-1, *preprocess.size]))
-    if spec.elem_type != TensorProto.FLOAT and not simplify.is_cast_before_use(graph, original_input):
-        if spec.elem_type == TensorProto.UINT8:
-            chain.then("Add", np.array(0.5, np.float32))  # a cast rounds down
-        chain.then("Cast", to=spec.elem_type)
-    chain.end_as(original_input)
-    return chain.nodes
 
 
 def _output_adapter(
@@ -288,35 +226,9 @@ def _output_adapter(
 
 
 def _warn_if_reduced_precision(model: onnx.ModelProto, path: Path) -> None:
-    graph = model.graph
-    if any("Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in graph.node):
-        precision = "int8"
-    elif any(
-        tensor.data_type == TensorProto.FLOAT16 and len(tensor.dims) > 1 for tensor in graph.initializer
-    ):
-        precision = "fp16"
-    else:
-        return
-    events.warn(
-        f"{path} is already in {precision}, so the rows labelled fp32 run in {precision} too. "
-        "To measure the accuracy that this cost, load the fp32 model."
-    )
-
-
-def _recorded_preprocess(metadata: dict[str, str]) -> Preprocess | None:
-    try:
-        preprocess = Preprocess.from_json(json.loads(metadata["preprocess"]))
-    except (BadInput, ValueError, KeyError, TypeError):
-        return None
-    if metadata.get("input_type", FLOAT32) == FLOAT32:
-        return preprocess
-    # A file with uint8 input normalizes inside its graph.
-    return replace(preprocess, mean=(0.0,) * 3, std=(1.0,) * 3, pixel_range=255, channel_order="rgb")
-
-
-def _recorded_labels(metadata: dict[str, str], classes: int) -> Labels | None:
-    with suppress(BadInput, ValueError, KeyError, TypeError):
-        labels = Labels.from_json(json.loads(metadata["labels"]), json.loads(metadata.get("synsets", "null")))
-        if labels and len(labels.names) == classes:
-            return labels
-    return None
+    precision = stored_precision(model.graph).name
+    if precision != "fp32":
+        events.warn(
+            f"{path} is already in {precision}, so the rows labelled fp32 run in {precision} too. "
+            "To measure the accuracy that this cost, load the fp32 model."
+        )

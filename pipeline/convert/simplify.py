@@ -38,7 +38,7 @@ def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     """Fold constants, fuse batch norms and biases into their layers, and remove redundant transposes."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "folded.onnx")
-        ort_session.save_folded(_without_dead_nodes(model).SerializeToString(), path)
+        ort_session.save_folded(without_dead_nodes(model).SerializeToString(), path)
         folded = onnx.load(path)
     domains = {"", *(opset.domain for opset in model.opset_import)}  # ONNX Runtime adds all that it knows
     opsets = [opset for opset in folded.opset_import if opset.domain in domains]
@@ -48,7 +48,7 @@ def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     return folded
 
 
-def _without_dead_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
+def without_dead_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
     graph = model.graph
     needed = {graph.output[0].name}
     nodes = []
@@ -56,7 +56,8 @@ def _without_dead_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
         if not needed.isdisjoint(node.output):
             needed.update(names_read_by(node))
             nodes.append(node)
-    live_graph = helper.make_graph(nodes[::-1], graph.name, graph.input, graph.output, graph.initializer)
+    weights = [tensor for tensor in graph.initializer if tensor.name in needed]
+    live_graph = helper.make_graph(nodes[::-1], graph.name, graph.input, graph.output, weights)
     return helper.make_model(live_graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 

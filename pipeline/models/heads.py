@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from pipeline.bundle.architecture import Architecture
@@ -20,6 +21,15 @@ def new_layers(model: nn.Module, architecture: Architecture) -> list[str]:
     """Return the keys that are always trained: the head's, and those under the model's `NEW_LAYERS`."""
     prefixes = getattr(model, "NEW_LAYERS", ())
     return [key for key in model.state_dict() if key.startswith(prefixes)] + head_of(model, architecture)
+
+
+def with_zero_logit(state: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
+    """Put a row of zeros in front of a head of one output: a softmax over 0 and z is the sigmoid of z."""
+    head = head_of(registry.build_meta(architecture), architecture)
+    return {
+        key: torch.cat([torch.zeros_like(tensor), tensor]) if key in head else tensor
+        for key, tensor in state.items()
+    }
 
 
 def count_classes(state: Mapping[str, Tensor], architecture: Architecture) -> int:

@@ -1,4 +1,4 @@
-"""Loads a state dict into a model, and matches its keys to the model's."""
+"""Loads a state dict into a model, and describes the keys that do not fit."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -28,39 +28,18 @@ def mismatched_keys(state: Mapping[str, Tensor], expected: Mapping[str, Tensor])
         "left over": state.keys() - expected.keys(),
         "of another shape": {key for key in shared if state[key].shape != expected[key].shape},
     }
-    return "; ".join(f"{problem}: {_abbreviate(keys)}" for problem, keys in mismatches.items() if keys)
-
-
-def align_keys(state: State, expected: State) -> State:
-    """Rename the keys to the expected ones wherever they differ only by wrappers, and drop the counters."""
-    expected_keys = {strip_wrappers(key): key for key in expected}
-    weights = _without_counters(state)
-    stripped = {strip_wrappers(key): tensor for key, tensor in weights.items()}
-    if len(stripped) < len(weights) or len(expected_keys) < len(expected):
-        return state  # two keys would become one
-    if expected_keys and expected_keys.keys().isdisjoint(stripped):
-        # The model may have been an attribute of another module, as in backbone.conv1.weight.
-        first_key = next(iter(expected_keys))
-        prefixes = [key.removesuffix(first_key) for key in stripped if key.endswith(f".{first_key}")]
-        prefix = min(prefixes, key=len, default="")
-        stripped = {key.removeprefix(prefix): tensor for key, tensor in stripped.items()}
-    return {expected_keys.get(key, key): tensor for key, tensor in stripped.items()}
+    return "; ".join(f"{problem}: {abbreviate(keys)}" for problem, keys in mismatches.items() if keys)
 
 
 def strip_wrappers(key: str) -> str:
     return _LIGHTNING_PREFIX.sub("", _WRAPPER_NAMES.sub("", key))
 
 
-def fits(state: State, expected: State) -> bool:
-    expected = _without_counters(expected)
-    return not mismatched_keys(align_keys(state, expected), expected)
-
-
-def _without_counters(state: State) -> State:
+def without_counters(state: State) -> State:
     return {key: tensor for key, tensor in state.items() if not key.endswith(COUNTERS)}
 
 
-def _abbreviate(keys: Iterable[str]) -> str:
+def abbreviate(keys: Iterable[str]) -> str:
     names = sorted(keys)
     shown = ", ".join(names[:2])
     return f"{shown} and {len(names) - 2} more" if len(names) > 2 else shown

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline import events
 from pipeline.bundle import workspace
 from pipeline.bundle.architecture import CAPTURED, ONNX, Architecture
 from pipeline.data.labels import Labels
@@ -160,8 +161,29 @@ def _from_checkpoint(path: Path, options: LoadOptions) -> LoadedModel:
             _reject_other_flags(options, f"{path}, which holds a whole model", "key")
             return _from_module(_stem(path), whole_model, options)
     args = _model_args_for_size(options.arch, options) if options.arch else options.model_args
-    loaded = _from_pretrained(checkpoint.model_in(path, content, options.arch, args, options.key), options)
-    return replace(loaded, assumed=_assumed_fields(loaded.preprocess, options))
+    stored_labels = checkpoint.stored_labels(content)
+    has_labels = options.labels is not None or stored_labels is not None
+    pretrained = checkpoint.model_in(path, content, options.arch, args, options.key, has_labels=has_labels)
+    loaded = _from_pretrained(pretrained, options)
+    labels = _usable_labels(stored_labels, loaded.architecture.classes, path, options)
+    return replace(loaded, labels=labels, assumed=_assumed_fields(loaded.preprocess, options))
+
+
+def _usable_labels(
+    stored: Labels | None, classes: int, path: Path, options: LoadOptions, *, quiet: bool = False
+) -> Labels | None:
+    """Return the class names that the file holds, if they fit the model and the user gave none."""
+    if stored is None or options.labels is not None:
+        return None
+    if len(stored.names) != classes:
+        events.warn(
+            f"{path} holds {len(stored.names):,} class names for {classes:,} outputs, so they are not used. "
+            "Give the right ones with --labels."
+        )
+        return None
+    if not quiet:
+        events.note(f"Taking the {classes:,} class names from {path}, starting with '{stored.names[0]}'.")
+    return stored
 
 
 def _model_args_for_size(name: str, options: LoadOptions) -> dict[str, object]:
@@ -223,13 +245,15 @@ def _from_transformers(name: str, options: LoadOptions) -> LoadedModel:
 def _from_module(name: str, model: "nn.Module", options: LoadOptions) -> LoadedModel:
     from pipeline.models.capture import custom_model
 
-    return _from_program(name, custom_model.from_module(model, options.preprocess), options)
+    captured = custom_model.from_module(model, options.preprocess, has_labels=options.labels is not None)
+    return _from_program(name, captured, options)
 
 
 def _from_archive(path: Path, options: LoadOptions) -> LoadedModel:
     from pipeline.models.capture import custom_model
 
-    return _from_program(_stem(path), custom_model.from_archive(path, options.preprocess), options)
+    captured = custom_model.from_archive(path, options.preprocess, has_labels=options.labels is not None)
+    return _from_program(_stem(path), captured, options)
 
 
 def _from_program(name: str, captured: "Captured", options: LoadOptions) -> LoadedModel:
@@ -244,9 +268,12 @@ def _from_program(name: str, captured: "Captured", options: LoadOptions) -> Load
 def _from_onnx(path: Path, options: LoadOptions) -> LoadedModel:
     from pipeline.convert.from_onnx import import_onnx
 
-    imported = import_onnx(path, options.preprocess, options.onnx_output)
-    assumed = () if imported.has_preprocess else _assumed_fields(imported.preprocess, options)
-    architecture = Architecture(ONNX + _stem(path), imported.classes)
-    return LoadedModel(
-        imported.model.SerializeToString(), architecture, imported.preprocess, imported.labels, assumed
+    imported = import_onnx(
+        path, options.preprocess, options.onnx_output, has_labels=options.labels is not None
     )
+    assumed = tuple(
+        name for name in _assumed_fields(imported.preprocess, options) if name not in imported.known
+    )
+    labels = _usable_labels(imported.labels, imported.classes, path, options, quiet=imported.is_pipes_own)
+    architecture = Architecture(ONNX + _stem(path), imported.classes)
+    return LoadedModel(imported.model.SerializeToString(), architecture, imported.preprocess, labels, assumed)

@@ -28,7 +28,7 @@ _VIEW_AND_COPY_OPS = (
 )
 
 
-def from_module(model: nn.Module, changes: PreprocessChanges) -> Captured:
+def from_module(model: nn.Module, changes: PreprocessChanges, *, has_labels: bool = False) -> Captured:
     """Capture a module. It is left in eval mode, on the CPU and in fp32."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
@@ -47,12 +47,12 @@ def from_module(model: nn.Module, changes: PreprocessChanges) -> Captured:
         ) from error
     _require_scores(scores)
     program = tracing.capture(model, (channels, *preprocess.size))
-    if captured := _first_matching([program], scores, preprocess, channels):
+    if captured := _first_matching([program], scores, preprocess, channels, has_labels=has_labels):
         return captured
     raise BadInput(f"{_NOT_REPRODUCIBLE} Turn off any randomness, and any step that mixes a batch's images.")
 
 
-def from_archive(path: Path, changes: PreprocessChanges) -> Captured:
+def from_archive(path: Path, changes: PreprocessChanges, *, has_labels: bool = False) -> Captured:
     """Capture a `.pt2` file."""
     program, shape = from_pt2.read(path)
     if len(shape) != 4 or shape[1] not in (1, 3):
@@ -76,7 +76,7 @@ def from_archive(path: Path, changes: PreprocessChanges) -> Captured:
     candidates = [program]
     if fixed_batch:
         candidates.append(from_pt2.with_dynamic_batch(program, fixed_batch))
-    if captured := _first_matching(candidates, scores, preprocess, channels):
+    if captured := _first_matching(candidates, scores, preprocess, channels, has_labels=has_labels):
         return captured
 
     if fixed_batch:
@@ -92,13 +92,19 @@ def from_archive(path: Path, changes: PreprocessChanges) -> Captured:
 
 
 def _first_matching(
-    candidates: list[Program], scores: NDArray[Any], preprocess: Preprocess, channels: int
+    candidates: list[Program],
+    scores: NDArray[Any],
+    preprocess: Preprocess,
+    channels: int,
+    *,
+    has_labels: bool,
 ) -> Captured | None:
     """Return the first candidate that reproduces `scores`, for a whole batch and for single images."""
     scores = scores.reshape(len(scores), -1)
     images = probing.images_for(preprocess)
-    is_sigmoid = _last_computing_step(candidates[0]).get("op", "").startswith("sigmoid")
-    probing.require_classes(scores, ends_in_sigmoid=is_sigmoid)
+    last_op = _last_computing_step(candidates[0]).get("op", "").partition(".")[0]
+    is_sigmoid = last_op.startswith("sigmoid")
+    probing.require_classes(scores, ends_in_sigmoid=is_sigmoid, last_op=last_op, has_labels=has_labels)
     for candidate in candidates:
         program = _adapt(candidate, scores, channels, is_sigmoid=is_sigmoid)
         module = program.module()

@@ -1,5 +1,6 @@
 """Runs an imported model on synthetic images, to learn what its output means and to check a copy of it."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ MIN_PROBABILITY = 1e-37
 DEFAULT_SIZE = (224, 224)
 _MAX_UNCROPPED_SIDE = 64
 _IMAGE_COUNT = 5
+# Parts of the names, in ONNX and in PyTorch, of the operators that a logit comes from.
+_LINEAR_OPS = re.compile(r"linear|mm|matmul|conv|add|sub|pool|mean|sum|norm", re.IGNORECASE)
 
 
 def preprocess_for(
@@ -95,15 +98,29 @@ def are_probabilities(scores: NDArray[Any]) -> bool:
     return scores.shape[1] > 1 and bool((scores >= 0).all() and np.allclose(scores.sum(axis=1), 1, atol=5e-3))
 
 
-def require_classes(scores: NDArray[Any], *, ends_in_sigmoid: bool) -> None:
+def accept_single_logit(*, has_labels: bool) -> None:
+    """One number may as well be a regression, so it counts as a logit only if the classes are named."""
+    if not has_labels:
+        raise BadInput(
+            "The model has one output, so it may not be a classifier. If that is the logit of two classes, "
+            "name them with `pipe load --labels`, the negative class first."
+        )
+    events.note(
+        "The model has one output. Taking it as a logit: its sigmoid is the second class's probability."
+    )
+
+
+def require_classes(scores: NDArray[Any], *, ends_in_sigmoid: bool, last_op: str, has_labels: bool) -> None:
     """Raise unless the scores can be read as a choice between two or more classes."""
     if not np.isfinite(scores).all():
         raise BadInput("The model's outputs are not finite. Check its weights, and --mean and --std.")
     if scores.shape[1] == 1 and not ends_in_sigmoid:
-        raise BadInput(
-            "The model returns one number for each image, so it may not be a classifier. "
-            "If that number is a logit, end the model in a sigmoid."
-        )
+        if scores.min() >= 0 and scores.max() <= 1 and not _LINEAR_OPS.search(last_op):
+            raise BadInput(
+                f"The model has one output, from {last_op}, which could be a probability or a logit. "
+                "End the model in its last linear layer, or in a sigmoid."
+            )
+        accept_single_logit(has_labels=has_labels)
     if ends_in_sigmoid and scores.shape[1] > 1:
         events.warn(
             "The model ends in a sigmoid for each class. pipe predicts one label for each image, "
@@ -122,7 +139,7 @@ def logits_match(
     elif quantization_step or are_probabilities(scores):
         actual = np.exp(log_softmax(logits))
     else:
-        actual = logits
+        actual = logits[:, -scores.shape[1] :]  # a single logit has a zero in front
     if quantization_step:  # quantization also clips
         actual = actual.clip(max=scores.max())
     relative_tolerance = 2e-2 if scores.dtype == np.float16 else 1e-3

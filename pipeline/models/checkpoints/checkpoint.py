@@ -8,9 +8,12 @@ import safetensors.torch
 import torch
 
 from pipeline import events
+from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, near_matches
-from pipeline.models import heads, state_dicts
+from pipeline.models import class_names, heads, state_dicts
+from pipeline.models.capture import probing
 from pipeline.models.checkpoints import file_kinds, unpickle
+from pipeline.models.checkpoints.key_matching import is_training_state, match_keys
 from pipeline.models.checkpoints.recognize import recognize, without_unused_heads
 from pipeline.models.state_dicts import State
 from pipeline.models.zoo import registry
@@ -29,7 +32,8 @@ _USUAL_KEYS = (
 
 
 def load_checkpoint(path: Path, arch: str | None, args: dict[str, Any] | None = None) -> Pretrained:
-    return model_in(path, read(path), arch, args or {})
+    """Load a checkpoint to train or describe. A head of one output needs no labels for that."""
+    return model_in(path, read(path), arch, args or {}, has_labels=True)
 
 
 def read(path: Path) -> Any:
@@ -59,7 +63,13 @@ def read(path: Path) -> Any:
 
 
 def model_in(
-    path: Path, content: Any, arch: str | None, args: dict[str, Any], key: str | None = None
+    path: Path,
+    content: Any,
+    arch: str | None,
+    args: dict[str, Any],
+    key: str | None = None,
+    *,
+    has_labels: bool = False,
 ) -> Pretrained:
     """Build a model and load the checkpoint's weights. With no `arch`, recognize it from the checkpoint."""
     state = state_in(path, content, key)
@@ -69,19 +79,20 @@ def model_in(
     architecture, preprocess = registry.describe(arch, classes=2)
     architecture = replace(architecture, args=architecture.args | args)
     state = without_unused_heads(state, architecture)
-    state = state_dicts.align_keys(state, registry.build_meta(architecture).state_dict())
-    architecture = replace(architecture, classes=heads.count_classes(state, architecture))
-    if architecture.classes < 2:
-        raise BadInput(
-            f"{path} has one output, and pipe takes a softmax over two or more. For a sigmoid head, put a "
-            "row of zeros in front of its weight and bias, which gives the same probabilities."
-        )
+    state = _matched(state, registry.build_meta(architecture).state_dict())
+    classes = heads.count_classes(state, architecture)
+    if classes == 1:
+        probing.accept_single_logit(has_labels=has_labels)
+        state = heads.with_zero_logit(state, architecture)
+    architecture = replace(architecture, classes=max(classes, 2))
     if "transform_input" in architecture.args and "transform_input" not in args:
         events.note(f"Assuming that {arch} was made with transform_input=True, as its published weights are.")
     model = registry.build(architecture)
-    load_strict(
-        model, state, f"{path} does not fit {architecture.name}", "Check --arch, --model-arg and --size."
+    remedy = (
+        "Check --arch, --model-arg and --size. If it has layers of its own, such as a deeper head, name its "
+        f"class: `pipe load my_net.py:Net --weights {path}`."
     )
+    load_strict(model, state, f"{path} does not fit {architecture.name}", remedy)
     return Pretrained(model.eval(), architecture, preprocess, labels=None)
 
 
@@ -89,7 +100,7 @@ def load_strict(model: torch.nn.Module, state: State, problem: str, remedy: str)
     """Load the weights strictly. If they do not fit, the error gives `problem`, the keys and `remedy`."""
     expected = model.state_dict()
     counters = {key: tensor for key, tensor in expected.items() if key.endswith(state_dicts.COUNTERS)}
-    state = state_dicts.align_keys(state, expected) | counters
+    state = _matched(state, expected) | counters
     if mismatches := state_dicts.mismatched_keys(state, expected):
         raise BadInput(f"{problem}. Keys {mismatches}. {remedy}")
     state_dicts.load(model, state)
@@ -111,7 +122,7 @@ def state_in(path: Path, content: Any, key: str | None = None) -> State:
         raise BadInput(f"{path} has no state dict, at the top or under any key. Save model.state_dict().")
     state = states[_choose_key(path, states) if key is None else key]
     for name, tensor in state.items():
-        if tensor.is_floating_point() and tensor.isnan().any():
+        if tensor.is_floating_point() and tensor.isnan().any() and not is_training_state(name, tensor):
             raise BadInput(
                 f"{name} in {path} holds NaN, so training may have diverged. Use an earlier checkpoint."
             )
@@ -125,6 +136,24 @@ def whole_model_in(content: Any, key: str | None = None) -> Any:
         keys = [key] if key else _USUAL_KEYS
         candidates += [content.get(name) for name in keys]
     return next(filter(unpickle.is_module, candidates), None)
+
+
+def stored_labels(content: Any) -> Labels | None:
+    """Return the class names beside the weights, or where mmpretrain and Lightning keep them."""
+    for keys in ((), ("meta",), ("meta", "dataset_meta"), ("hyper_parameters",)):
+        entries = content
+        for key in keys:
+            entries = entries.get(key) if isinstance(entries, dict) else None
+        if isinstance(entries, dict) and (labels := class_names.labels_in(entries)):
+            return labels
+    return None
+
+
+def _matched(state: State, expected: State) -> State:
+    match = match_keys(state, expected)
+    for note in match.notes:
+        events.note(note)
+    return match.state
 
 
 def _choose_key(path: Path, states: dict[str, State]) -> str:

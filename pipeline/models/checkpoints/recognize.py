@@ -10,6 +10,7 @@ from pipeline import events
 from pipeline.bundle.architecture import Architecture
 from pipeline.errors import BadInput
 from pipeline.models import heads, state_dicts
+from pipeline.models.checkpoints.key_matching import match_keys
 from pipeline.models.state_dicts import State
 from pipeline.models.zoo import registry
 
@@ -132,10 +133,10 @@ def _fits(state: State, name: str, args: dict[str, Any]) -> bool:
         return False
     architecture = replace(default, args=default.args | args)
     expected = _expected_state(architecture)
-    state = state_dicts.align_keys(without_unused_heads(state, architecture), expected)
+    state = match_keys(without_unused_heads(state, architecture), expected).state
     if not expected or not state.keys() <= expected.keys():
         return False
     if sum(tensor.shape != expected[key].shape for key, tensor in state.items()) > _MAX_HEAD_TENSORS:
         return False
     architecture = replace(architecture, classes=heads.count_classes(state, architecture))
-    return state_dicts.fits(state, _expected_state(architecture))
+    return not state_dicts.mismatched_keys(state, state_dicts.without_counters(_expected_state(architecture)))
