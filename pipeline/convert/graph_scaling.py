@@ -100,7 +100,8 @@ def _constant(model: onnx.ModelProto, name: str) -> NDArray[Any] | None:
 
         node = producers[tensor]
         inputs = {source: evaluate(source) for source in node.input if source}
-        return np.asarray(ReferenceEvaluator(node, opsets=opsets).run([tensor], inputs)[0])
+        (value,) = ReferenceEvaluator(node, opsets=opsets).run([tensor], inputs)
+        return np.asarray(value)
 
     try:
         return evaluate(name)
