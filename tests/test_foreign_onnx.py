@@ -198,7 +198,10 @@ def test_onnx_runtime_is_the_reference_and_torch_is_never_imported(tmp_path):
 
 
 def test_pipes_own_file_brings_its_labels_and_preprocessing(digits, notes):
-    bundle = load(str(digits.path / FP32_ONNX.file), LoadOptions())
+    model = onnx.load(digits.path / FP32_ONNX.file)
+    model.doc_string = "Changed, so that its bundle is not found by its hash."
+    onnx.save(model, "m.onnx")
+    bundle = load("m.onnx", LoadOptions())
     assert (bundle.preprocess, bundle.manifest.labels, notes) == (
         digits.preprocess,
         digits.manifest.labels,
