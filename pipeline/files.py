@@ -7,11 +7,12 @@ import itertools
 import json
 import os
 import re
+import shutil
 import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from filelock import FileLock, Timeout
 from pipeline.errors import BadInput, is_disk_full
 
 _TRIES_ON_WINDOWS = 20
+_IN_USE = ".in-use"
 _NUMBERS = re.compile(r"\[\n([-+.,e\d\s]+)\]")  # no string holds a bare newline
 
 
@@ -31,19 +33,44 @@ def sha256(path: Path) -> str:
 
 @contextmanager
 def temporary_beside(path: Path) -> Iterator[Path]:
-    """Yield a hidden path beside `path` to write to. It is deleted afterwards unless it was renamed."""
+    """Yield a hidden path beside `path` for a file or a folder. It is deleted unless it was renamed."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(path.parent)
     temporary = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
-    try:
+    with _owning(temporary):
         yield temporary
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
-def remove_temporaries_of(path: Path) -> None:
-    """Delete the temporary files that a killed process left. The caller must hold the lock on `path`."""
-    for temporary in path.parent.glob(f".draft-{'?' * 8}-{glob.escape(path.name)}"):
-        temporary.unlink(missing_ok=True)
+def remove_abandoned(folder: Path) -> None:
+    """Delete the temporary files that killed processes left. Those still in use are locked."""
+    for leftover in list(folder.glob(f".draft-{'[0-9a-f]' * 8}-*")):
+        temporary = leftover.with_name(leftover.name.removesuffix(_IN_USE))
+        with suppress(OSError), _owning(temporary):  # a Timeout is an OSError
+            pass
+
+
+@contextmanager
+def _owning(temporary: Path) -> Iterator[None]:
+    """Lock a temporary file or folder, and delete it afterwards."""
+    with _passing_lock(temporary.with_name(temporary.name + _IN_USE)):
+        try:
+            yield
+        finally:
+            if temporary.is_dir() and not temporary.is_symlink():
+                shutil.rmtree(temporary, ignore_errors=True)
+            else:
+                temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _passing_lock(lock_path: Path) -> Iterator[None]:
+    """Hold a lock that leaves no file behind. Raises Timeout at once if another holds it."""
+    with FileLock(lock_path).acquire(blocking=False):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, releasing the lock deletes it
+                lock_path.unlink()
 
 
 def atomic_rename(temporary: Path, path: Path) -> None:
@@ -68,18 +95,13 @@ def set_aside(path: Path) -> Path:
 
 @contextmanager
 def only_writer(path: Path) -> Iterator[None]:
-    """Raise BadInput if another command is writing `path`. The lock leaves no file behind."""
-    lock_path = path.with_name(f".{path.name}.lock")
-    try:
-        lock = FileLock(lock_path).acquire(blocking=False)
-    except Timeout:
-        raise BadInput(f"Another command is writing {path}. Wait for it, or give another name.") from None
-    with lock:
+    """Raise BadInput if another command is writing `path`."""
+    with ExitStack() as stack:
         try:
-            yield
-        finally:
-            with suppress(OSError):  # on Windows, releasing the lock deletes it
-                lock_path.unlink()
+            stack.enter_context(_passing_lock(path.with_name(f".{path.name}.lock")))
+        except Timeout:
+            raise BadInput(f"Another command is writing {path}. Wait for it, or give another name.") from None
+        yield
 
 
 def read_bytes(path: Path, most_mb: int) -> bytes:

@@ -79,7 +79,7 @@ def at_each_write(monkeypatch, action):
 def assert_sound(path):
     bundle = Bundle(path)
     assert all(map(bundle.is_intact, bundle.manifest.files))
-    assert not [temporary for temporary in path.rglob(".draft-*") if "results" not in temporary.parts]
+    assert not list(path.rglob(".draft-*"))
 
 
 def test_after_a_kill_at_any_write_the_same_commands_finish_the_job(small, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from pipeline import files
 from pipeline.errors import BadInput
 from stages import write_report
 from stages.common import outputs
@@ -118,3 +119,15 @@ def test_a_second_command_cannot_write_the_same_file(folder):
     assert "Another command is writing out/labels.csv" in second.stderr
     assert [path.name for path in (folder / "out").iterdir()] == ["labels.csv"]
     assert (folder / "out/labels.csv").read_text() == "the first command's\n"
+
+
+def test_writing_removes_what_a_kill_left_in_the_folder_and_nothing_in_use(tmp_path):
+    (tmp_path / ".draft-0123abcd-old.json").write_text("half")
+    (tmp_path / ".draft-0123abcd-old.json.in-use").touch()
+    (tmp_path / ".draft-89abcdef-pack/1").mkdir(parents=True)
+    (tmp_path / ".draft-notes.txt").write_text("the user's")
+    with files.temporary_beside(tmp_path / "slow.json") as in_use:
+        in_use.write_text("{}")
+        files.write_bytes(tmp_path / "quick.json", b"{}")
+        files.atomic_rename(in_use, tmp_path / "slow.json")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".draft-notes.txt", "quick.json", "slow.json"]

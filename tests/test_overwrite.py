@@ -82,7 +82,11 @@ def test_a_kill_while_loading_leaves_the_old_bundle_or_the_new(digits, killed_co
     stop_copying()
     opened = [Bundle(copy) for copy in copies]
     assert all(map(is_whole, opened))
-    assert {len(bundle.manifest.files) for bundle in opened} == {len(digits.manifest.files), 1}
+    new_files = frozenset({"weights.safetensors", "roles/training.txt", "roles/judging.txt"})
+    assert {frozenset(bundle.manifest.files) for bundle in opened} == {
+        frozenset(digits.manifest.files),
+        new_files,
+    }
     assert not list((digits.path / "checkpoints").iterdir())
 
 

@@ -118,7 +118,6 @@ class Bundle:
         path = inside(self.path, name)
         lock = nullcontext() if is_result(name) else self._lock_file(name)
         with lock, files.temporary_beside(path) as temporary:
-            files.remove_temporaries_of(path)
             yield temporary, details
             record = Record(files.sha256(temporary), temporary.stat().st_size, made_from, details)
             with self._locked_manifest() as latest:
@@ -155,9 +154,11 @@ class Bundle:
             yield read_manifest(self.path)
 
     def _save(self, manifest: Manifest) -> None:
-        files.remove_temporaries_of(self.path / MANIFEST)
         files.write_json(self.path / MANIFEST, manifest.to_json())
         self.manifest = manifest
+        for folder in {(self.path / name).parent for name in manifest.files}:
+            if not folder.is_symlink():
+                files.remove_abandoned(folder)
 
     def _missing_error(self, name: str) -> BadInput:
         return BadInput(

@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import tarfile
-import tempfile
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -140,7 +139,7 @@ def _download_error(name: str, url: str, cause: str) -> BadInput:
 def _unpack(archive: Path, content: str) -> None:
     """Unpack the folder `content` beside the archive, atomically: if it exists, it is complete."""
     events.begin(f"Unpacking {archive.name}")
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=archive.parent) as temporary:
+    with files.temporary_beside(archive.parent / content) as temporary:
         if archive.suffix == ".zip":
             with zipfile.ZipFile(archive) as zipped:
                 zipped.extractall(temporary)

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def write(folder: Path, contents: Contents, *, overwrite: bool) -> None:
     is_replacing = any(_would_change(folder / name, content) for name, content in contents.items())
     if is_replacing and not overwrite:
         raise BadInput(f"{folder} already holds another pack. Add --overwrite, or choose another --out.")
-    with files.only_writer(folder / INDEX), _staging(folder) as staged:
+    with files.only_writer(folder / INDEX), files.temporary_beside(folder / "pack") as staged:
         for name, content in contents.items():
             _write_file(staged / name, content)
         if is_replacing:
@@ -41,17 +41,8 @@ def write(folder: Path, contents: Contents, *, overwrite: bool) -> None:
         # The index goes first, so that running the command again can finish an interrupted pack.
         for name in sorted(contents, key=lambda name: name != INDEX):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            files.remove_abandoned((folder / name).parent)
             files.atomic_rename(staged / name, folder / name)
-
-
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """Yield a hidden folder for the new files. Removing it also removes what a killed command left there."""
-    staged = folder / ".pipe-staging"
-    try:
-        yield staged
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
 
 
 def _write_file(path: Path, content: str | bytes | Path) -> None:
