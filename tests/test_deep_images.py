@@ -63,13 +63,14 @@ def write_png(path, values):
     path.write_bytes(content)
 
 
-def write_tiff(path, values, order="<", *, deflate=False):
+def write_tiff(path, values, order="<", *, deflate=False, planar=False):
     height, width, channels = values.shape
     strip = values.astype(values.dtype.newbyteorder(order)).tobytes()
     strip = zlib.compress(strip) if deflate else strip
     tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 8 if deflate else 1}
     tags |= {262: 2 if channels == 3 else 1, 273: 8, 277: channels, 278: height, 279: len(strip)}
-    tags[339] = 2 if values.dtype.kind == "i" else 1
+    tags[284] = 2 if planar else 1
+    tags[339] = {"u": 1, "i": 2, "f": 3}[values.dtype.kind]
     entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
     header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(strip))
     path.write_bytes(header + strip + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
@@ -143,6 +144,24 @@ def test_signed_16_bits_are_read_as_signed(tmp_path, script):
     write_tiff(path, np.array([[[-2000], [-1000], [-800], [20], [3000]]], np.int16))
     for image in (read_image(str(path), value_range=(-1000, 20)), script["read"](path, (-1000, 20))):
         assert np.asarray(image)[0, :, 0].tolist() == [0, 0, 50, 255, 255]
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize("dtype", ["<i2", ">i2", ">u2", "<i4", ">i4", "<u4", "<f4", ">f4"])
+def test_a_grey_tiff_gives_its_true_values(tmp_path, script, dtype, deflate):
+    values = np.array([[-1000, 0, 3, 2000]]).astype(dtype)
+    path = tmp_path / "a.tif"
+    write_tiff(path, values[..., None], dtype[0], deflate=deflate)
+    np.testing.assert_array_equal(read_deep_values(str(path)), values)
+    assert script["read"](path, (-2000, 2000)) == read_image(str(path), value_range=(-2000, 2000))
+
+
+def test_colour_planes_that_pillow_would_misread_are_refused(tmp_path, script):
+    write_tiff(tmp_path / "a.tif", np.zeros((4, 4, 3), np.uint16), planar=True)
+    with pytest.raises(BadInput, match="separate planes"):
+        read_image(str(tmp_path / "a.tif"))
+    with pytest.raises(ValueError, match="separate planes"):
+        script["read"](tmp_path / "a.tif")
 
 
 @pytest.mark.parametrize("name", COLOR_WRITERS)

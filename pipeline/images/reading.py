@@ -3,20 +3,16 @@
 import io
 import os
 import struct
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
 
-import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
-from PIL.ImageFile import ImageFile
 
 from pipeline import events
 from pipeline.errors import BadInput
-from pipeline.images import deep, heif
+from pipeline.images import deep, deep_decoding, heif
 from pipeline.images.deep import DeepValues
 from pipeline.images.preprocessing import ValueRange
 
@@ -32,8 +28,6 @@ _DECODE_ERRORS = (
     *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError),
     *(struct.error, Image.DecompressionBombError),
 )
-_OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
-_GREY_ALPHA_16 = "LA;16B"
 
 Decoded = Image.Image | DeepValues
 """An upright image: RGB if it has 8 bits, and otherwise the values that its file holds."""
@@ -136,7 +130,7 @@ def read_stretched(path: str, min_side: int | None = None) -> Image.Image:
 def read_deep_values(path: str) -> DeepValues | None:
     """Return the values of a deep image, or None, from the header alone, for an 8-bit one."""
     with _opened(path, path) as image:
-        return _deep_values(image)
+        return deep_decoding.values_of(image)
 
 
 def decode(source: str | io.BytesIO, name: str, min_side: int | None = None) -> Decoded:
@@ -144,17 +138,19 @@ def decode(source: str | io.BytesIO, name: str, min_side: int | None = None) -> 
         # For HEIC a draft is the embedded thumbnail, which can be whole in a damaged file.
         if min_side and image.format != heif.FORMAT:
             image.draft(None, (min_side, min_side))
-        values = _deep_values(image)
-        return _converted_to_rgb(_upright(image)) if values is None else values
+        values = deep_decoding.values_of(image)
+        if values is not None:
+            return values
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _converted_to_rgb(image)
 
 
 def decode_opened(image: Image.Image, name: str) -> Decoded:
     """Return an upright copy, and leave the caller's image as it is."""
     with _reporting_unreadable(name, image):
-        if _has_16_bit_color(image):
-            return _color_values(image)
-        upright = ImageOps.exif_transpose(image)
-        return np.asarray(upright) if _is_deep_grey(upright) else _converted_to_rgb(upright)
+        values = deep_decoding.values_of(image)
+        return _converted_to_rgb(ImageOps.exif_transpose(image)) if values is None else values
 
 
 def to_rgb(decoded: Decoded, value_range: ValueRange | None) -> Image.Image:
@@ -170,61 +166,8 @@ def stored_size(path: str) -> tuple[int, int]:
         return image.size
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    image.load()
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
-
-
 def _converted_to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _deep_values(image: Image.Image) -> DeepValues | None:
-    if _is_deep_grey(image):
-        return np.asarray(_upright(image))
-    return _color_values(image) if _has_16_bit_color(image) else None
-
-
-def _is_deep_grey(image: Image.Image) -> bool:
-    return image.mode == "F" or image.mode.startswith("I")
-
-
-def _has_16_bit_color(image: Image.Image) -> bool:
-    """Whether it is a PNG or TIFF, not yet loaded, of whose samples Pillow would keep only the high bytes."""
-    if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA"):
-        return False
-    tiles = cast(ImageFile, image).tile
-    return bool(tiles) and _raw_mode(tiles[0].args).endswith(tuple(_OTHER_BYTE_ORDER))
-
-
-def _color_values(image: Image.Image) -> DeepValues:
-    """Return 16-bit colour. Pillow gives the low bytes when it is told the opposite byte order."""
-    file = cast(ImageFile, image)
-    if file.fp is None:
-        raise ValueError("it is closed")
-    file.fp.seek(0)
-    content = file.fp.read()
-
-    def unpacked_as(raw_mode: str) -> DeepValues:
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as copy:
-            copy.tile = [tile._replace(args=_with_raw_mode(tile.args, raw_mode)) for tile in copy.tile]
-            return np.asarray(_upright(copy), np.uint16)
-
-    raw_mode = _raw_mode(file.tile[0].args)
-    if raw_mode == _GREY_ALPHA_16:  # its four bytes fit one RGBA pixel
-        pixel_bytes = unpacked_as("RGBA")
-        return pixel_bytes[..., 0] << 8 | pixel_bytes[..., 1]
-    swapped = raw_mode[:-4] + _OTHER_BYTE_ORDER[raw_mode[-4:]]
-    return (unpacked_as(raw_mode) << 8 | unpacked_as(swapped))[..., :3]
-
-
-def _raw_mode(decoder_arguments: Any) -> str:
-    return decoder_arguments if isinstance(decoder_arguments, str) else str(decoder_arguments[0])
-
-
-def _with_raw_mode(decoder_arguments: Any, raw_mode: str) -> Any:
-    return raw_mode if isinstance(decoder_arguments, str) else (raw_mode, *decoder_arguments[1:])
 
 
 @contextmanager

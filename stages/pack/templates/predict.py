@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 File = str | Path | bytes
 HERE = Path(__file__).parent
@@ -26,6 +26,7 @@ PACK = json.loads((HERE / "pack.json").read_bytes())
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 OTHER_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
+NATIVE_RAW_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
@@ -44,20 +45,33 @@ def open_image(content: bytes) -> Any:
     return Image.open(io.BytesIO(content), formats=("HEIF",))
 
 
-def color_values(content: bytes, raw_mode: str) -> NDArray[Any]:
-    """Return 16-bit colour. Pillow keeps the high bytes, or the low ones if told the opposite byte order."""
+def deep_values(image: Any, content: bytes) -> NDArray[Any] | None:
+    """Return the upright values of a 16-bit, 32-bit or float image, or None for an 8-bit one."""
+    is_png = image.format == "PNG"
+    raw_mode = ""
+    if image.format in ("PNG", "TIFF") and image.tile:
+        raw_mode = image.tile[0].args if is_png else image.tile[0].args[0]
 
     def unpacked_as(mode: str) -> NDArray[Any]:
-        image = open_image(content)
-        is_png = image.format == "PNG"
-        image.tile = [tile._replace(args=mode if is_png else (mode, *tile.args[1:])) for tile in image.tile]
-        return np.asarray(ImageOps.exif_transpose(image), np.uint16)
+        copy = open_image(content)
+        copy.tile = [tile._replace(args=mode if is_png else (mode, *tile.args[1:])) for tile in copy.tile]
+        return np.asarray(ImageOps.exif_transpose(copy))
 
+    if raw_mode in NATIVE_RAW_MODES and image.use_load_libtiff:  # Pillow would swap their bytes twice
+        return unpacked_as(NATIVE_RAW_MODES[raw_mode])
+    if image.mode == "F" or image.mode.startswith("I"):
+        values = np.asarray(ImageOps.exif_transpose(image))
+        return values.view(np.uint32) if raw_mode == "I;32N" else values
+    if raw_mode == "R" and 16 in image.tag_v2[ExifTags.Base.BitsPerSample]:
+        raise ValueError("its 16-bit colours are in separate planes")
     if raw_mode == "LA;16B":  # the four bytes of grey and alpha fit one RGBA pixel
         pixel_bytes = unpacked_as("RGBA")
-        return pixel_bytes[..., 0] << 8 | pixel_bytes[..., 1]
-    swapped = raw_mode[:-4] + OTHER_BYTE_ORDER[raw_mode[-4:]]
-    return (unpacked_as(raw_mode) << 8 | unpacked_as(swapped))[..., :3]
+        return np.asarray(pixel_bytes[..., 0].astype(np.uint16) << 8 | pixel_bytes[..., 1])
+    if image.mode in ("RGB", "RGBA") and raw_mode[-4:] in OTHER_BYTE_ORDER:
+        # Pillow keeps the high byte of each sample, or the low byte if it is told the opposite byte order.
+        low = unpacked_as(raw_mode[:-4] + OTHER_BYTE_ORDER[raw_mode[-4:]])
+        return np.asarray(unpacked_as(raw_mode).astype(np.uint16) << 8 | low)[..., :3]
+    return None
 
 
 def to_bytes(values: NDArray[Any], value_range: Sequence[float] | None) -> NDArray[np.uint8]:
@@ -79,14 +93,8 @@ def read(source: File, value_range: Sequence[float] | None = None) -> Image.Imag
     """Decode an image to 8-bit RGB, with its EXIF orientation applied."""
     content = source if isinstance(source, bytes) else Path(source).read_bytes()
     image = open_image(content)
-    raw_mode = ""
-    if image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA") and image.tile:
-        raw_mode = image.tile[0].args if image.format == "PNG" else image.tile[0].args[0]
-    if raw_mode.endswith(tuple(OTHER_BYTE_ORDER)):
-        values = color_values(content, raw_mode)
-    elif image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(ImageOps.exif_transpose(image))
-    else:
+    values = deep_values(image, content)
+    if values is None:
         return ImageOps.exif_transpose(image).convert("RGB")
     return Image.fromarray(to_bytes(values, value_range)).convert("RGB")
 
