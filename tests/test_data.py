@@ -103,7 +103,7 @@ def test_a_folder_with_no_images_is_no_class(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("splits", "message"), [(("seg_train", "seg_test"), "If they are splits"), (("train", "dev"), ": dev. ")]
+    ("splits", "message"), [(("learn", "check"), "If they are splits"), (("train", "dev"), ": dev. ")]
 )
 def test_splits_under_other_names_get_a_warning(tmp_path, notes, splits, message):
     for split in splits:
@@ -117,8 +117,8 @@ def test_files_that_are_passed_over_are_counted(tmp_path, notes):
     first_class = next(root.iterdir())
     (root / "phone").mkdir()
     for path in (
-        first_class / "a.HEIC",
-        root / "phone/b.heic",
+        first_class / "a.XCF",
+        root / "phone/b.xcf",
         first_class / "notes",
         first_class / ".DS_Store",
     ):
@@ -127,4 +127,4 @@ def test_files_that_are_passed_over_are_counted(tmp_path, notes):
     assert ImagePaths([root]).count == 6
     counted = [note for note in notes if "Left out 3 file(s)" in note]
     assert counted
-    assert all("2 .heic, 1 with no suffix" in note for note in counted)
+    assert all("2 .xcf, 1 with no suffix" in note for note in counted)

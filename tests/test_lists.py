@@ -2,12 +2,13 @@
 
 import csv
 import io
+import re
 import tempfile
 import unicodedata
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pipeline.bundle import targets
@@ -61,6 +62,8 @@ def test_a_list_names_each_files_class(tmp_path, name, text):
     NAMES, st.sampled_from(",;\t"), st.sampled_from(["\n", "\r\n"]), ENCODINGS, st.booleans(), st.booleans()
 )
 def test_any_table_reads_back_as_it_was_written(names, delimiter, newline, encoding, has_heading, is_spaced):
+    words = [word for name in names for word in set(re.split(r"[\s,;|]+", name.casefold()))]
+    assume(len(set(words)) == len(words))  # names that share words may be lists of tags
     rows = [(f"{number}.jpg", name) for number, name in enumerate(names)]
     text = io.StringIO()
     table = csv.writer(text, delimiter=delimiter, lineterminator=newline * 2 if is_spaced else newline)
@@ -121,7 +124,7 @@ def test_row_and_class_numbers_are_not_taken_for_numbered_images(tmp_path, text)
 @pytest.mark.parametrize("text", ["0,1\n1,0", "a,b,label\n0,1,cat\n1,0,dog"])
 def test_two_columns_that_could_be_the_images_are_refused(tmp_path, text):
     touch(tmp_path, "0.jpg", "1.jpg")
-    with pytest.raises(BadInput, match="heading 'file'"):
+    with pytest.raises(BadInput, match="Name it with --image-column"):
         listed(tmp_path, text)
 
 

@@ -26,6 +26,10 @@ class ColumnChoice:
     def __or__(self, other: "ColumnChoice") -> "ColumnChoice":
         return replace(self, **other.as_dict())
 
+    @property
+    def names_groups(self) -> bool:
+        return (self.group_column or NO_GROUPS).lower() != NO_GROUPS
+
     def as_dict(self) -> dict[str, str]:
         """Return the columns that are named."""
         return {name: column for name, column in asdict(self).items() if column is not None}

@@ -2,16 +2,18 @@
 
 import os
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from pipeline import events
 from pipeline.bundle import splits
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
-from pipeline.data.column_choice import AUTOMATIC, ColumnChoice, ColumnError
+from pipeline.data import screening
+from pipeline.data.column_choice import AUTOMATIC, ColumnError
 from pipeline.data.dataset import Dataset, DatasetSplits
-from pipeline.data.sources import FAKE, NAMES, is_table_file, open_data
+from pipeline.data.readers import file_names
+from pipeline.data.sources import FAKE, NAMES, is_table_file, open_data, open_layout
 from pipeline.errors import BadInput
 from stages.common.options import BuildOptions, DataOptions
 
@@ -22,46 +24,71 @@ class Inputs:
     def __init__(self, data: DataOptions | None = None, build: BuildOptions | None = None) -> None:
         self.data_options = data or DataOptions()
         self.build_options = build or BuildOptions()
-        self._opened: dict[tuple[str, ColumnChoice], DatasetSplits] = {}
-        self._bundle_source: str | None = None
-        self._bundle_columns = AUTOMATIC
+        self._open_layout = cache(open_layout)
+        self._opened: dict[str, DatasetSplits] = {}
+        self._manifest: Manifest | None = None
         with suppress(ColumnError):  # the bundle may remember the columns
-            self._open_named()
+            self._check_named()
 
-    def use_columns_of(self, manifest: Manifest) -> None:
-        """Read the bundle's own data from the columns that it remembers, even where --data names it."""
-        self._bundle_source = manifest.data
-        self._bundle_columns = manifest.columns
+    def read_for(self, manifest: Manifest) -> None:
+        """Read the data for this bundle: its own from the columns that it remembers, even as --data."""
+        self._manifest = manifest
+        self._opened.clear()
         if not (self.data_options.data or manifest.data):
             self.data_options.columns.refuse("there is no --data")
-        self._open_named()
+        self._check_named()
         if manifest.columns.label_column and self.data and self.data.is_table and not self.data.columns:
             events.note(
                 f"The bundle's own data is read with {manifest.columns.as_flags()}, and {self.data.source} "
                 "is not. If it has the same columns, add that."
             )
 
+    @property
+    def data(self) -> DatasetSplits | None:
+        return self._open_if_named(self.data_options.data)
+
+    @property
+    def calibration(self) -> DatasetSplits | None:
+        return self._open_if_named(self.build_options.calibration)
+
     def open(self, source: str) -> DatasetSplits:
-        key = source, self._columns_for(source)
-        if key not in self._opened:
-            self._opened[key] = open_data(*key, skip_bad=self.data_options.skip_bad)
-        return self._opened[key]
-
-    def _columns_for(self, source: str) -> ColumnChoice:
-        """The column flags apply to the data, and to --calibration if that is a table too."""
-        is_the_data = source == (self.data_options.data or self._bundle_source)
-        columns = self.data_options.columns if is_the_data or is_table_file(source) else AUTOMATIC
-        is_the_bundles = os.path.realpath(os.path.expanduser(source)) == self._bundle_source  # noqa: PTH111
-        return self._bundle_columns | columns if is_the_bundles else columns
-
-    def _open_named(self) -> None:
-        self.data = self._open_if_named(self.data_options.data)
-        self.calibration = self._open_if_named(self.build_options.calibration)
-        if self.data and self.data_options.split:
-            self.data.split(self.data_options.split)  # raises if there is no such split
+        if source not in self._opened:
+            layout = self._layout(source)
+            data = file_names.labelled(layout, self._are_model_labels)
+            if self.data_options.split in layout.readers.keys() - data.readers.keys():
+                data = layout  # the split that was asked for has no classes in its names
+            self._opened[source] = data.map(screening.readable) if self.data_options.skip_bad else data
+        return self._opened[source]
 
     def _open_if_named(self, source: str | None) -> DatasetSplits | None:
         return None if source is None else self.open(source)
+
+    def _check_named(self) -> None:
+        options = self.data_options
+        if options.data is not None:
+            layout = self._layout(options.data)
+            if options.split:
+                layout.split(options.split)  # raises if there is no such split
+        if self.build_options.calibration is not None:
+            self._layout(self.build_options.calibration)
+
+    def _layout(self, source: str) -> DatasetSplits:
+        """The column flags apply to the data, and to --calibration if that is a table too."""
+        bundle_source = self._manifest.data if self._manifest else None
+        is_the_data = source == (self.data_options.data or bundle_source)
+        columns = self.data_options.columns if is_the_data or is_table_file(source) else AUTOMATIC
+        if self._manifest and os.path.realpath(os.path.expanduser(source)) == bundle_source:  # noqa: PTH111
+            columns = self._manifest.columns | columns
+        return self._open_layout(source, columns)
+
+    def _are_model_labels(self, classes: tuple[str, ...]) -> bool:
+        if not (self._manifest and self._manifest.labels):
+            return False
+        try:
+            self._manifest.labels.indices_of(classes)
+        except BadInput:
+            return False
+        return True
 
 
 class BundleData:
@@ -70,7 +97,7 @@ class BundleData:
     def __init__(self, bundle: Bundle, inputs: Inputs) -> None:
         self._bundle = bundle
         self._inputs = inputs
-        inputs.use_columns_of(bundle.manifest)
+        inputs.read_for(bundle.manifest)
 
     @cached_property
     def splits(self) -> DatasetSplits | None:

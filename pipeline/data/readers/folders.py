@@ -20,8 +20,19 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_SPLIT_LIKE = re.compile(
+    rf"((seg|images?|imgs?)[ _-]?)?(?P<split>{'|'.join(SPLIT_NAMES)})"
+    r"[ _-]?(images?|imgs?|set|data|dataset|jpe?g|png)?[ _-]?\d*"
+)
+_PART_OF_A_DATA_SET = re.compile(
+    r"(.*[ _-])?(test(ing)?|val|valid|validation|dev|eval|evaluation|holdout|unlabell?ed|pred|predict)\d*"
+)
 _MIXED_FOLDER_PREFIXES = ("image", "img", "train_", "val_", "test_")  # these hold images of every class
 _SHARD = re.compile(r"(images?|imgs?|part|shard|chunk|batch|fold)[ _-]?\d+", re.IGNORECASE)
+
+
+class Unlabelled(DatasetSplits):
+    """Folders whose names give no classes: flat ones, or a single one such as `images`."""
 
 
 def read(root: Path) -> DatasetSplits | None:
@@ -38,13 +49,14 @@ def read(root: Path) -> DatasetSplits | None:
         split: partial(read_split, root, split, folder, classes, by_class[split])
         for split, folder in splits.items()
     }
-    return DatasetSplits(str(root), readers)
+    splits_type = DatasetSplits if len(classes) > 1 or any(map(could_be_class, classes)) else Unlabelled
+    return splits_type(str(root), readers)
 
 
 def unwrapped(root: Path) -> Path:
     """Step into the single folder that an archive wraps around its splits, if there is one."""
     inner = subfolders(root)
-    is_wrapper = len(inner) == 1 and not _is_split(inner[0]) and not _count_loose_images(root)
+    is_wrapper = len(inner) == 1 and not split_like(inner[0].name) and not _count_loose_images(root)
     return inner[0] if is_wrapper and named_splits(inner[0]) else root
 
 
@@ -54,12 +66,35 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def named_splits(root: Path) -> dict[str, Path]:
-    return {SPLIT_NAMES[folder.name.lower()]: folder for folder in _all_subfolders(root) if _is_split(folder)}
+    """Return the folder of each split, by its exact name or, as with training_set and test1, a like one."""
+    exact = {
+        SPLIT_NAMES[folder.name.lower()]: folder for folder in _all_subfolders(root) if _is_split(folder)
+    }
+    splits = exact
+    if "train" not in exact or not subfolders(_innermost(exact["train"])):
+        folders = subfolders(root)
+        alike = {split: folder for folder in folders if (split := split_like(folder.name))}
+        if len(alike) == len(folders):
+            splits = exact | alike
+    return {split: _innermost(folder) for split, folder in splits.items()}
+
+
+def split_like(name: str) -> str | None:
+    """Return the split that a folder's name suggests, as train, val_images and test1 do."""
+    match = _SPLIT_LIKE.fullmatch(name.lower())
+    return SPLIT_NAMES[match["split"]] if match else None
+
+
+def _innermost(split_folder: Path) -> Path:
+    """Step into train/train, which an archive unpacked into a folder of its own name leaves."""
+    inner = split_folder / split_folder.name
+    is_doubled = inner.is_dir() and subfolders(split_folder) == [inner]
+    return inner if is_doubled and not _count_loose_images(split_folder) else split_folder
 
 
 def has_classes(folder: Path) -> bool:
     """Whether at least two of its subfolders have names that could be classes."""
-    return sum(_could_be_class(subfolder.name.lower()) for subfolder in subfolders(folder)) > 1
+    return sum(could_be_class(subfolder.name) for subfolder in subfolders(folder)) > 1
 
 
 def read_split(
@@ -96,8 +131,9 @@ def _is_split(folder: Path) -> bool:
     return folder.name.lower() in SPLIT_NAMES
 
 
-def _could_be_class(name: str) -> bool:
-    return not (name in SPLIT_NAMES or name.startswith(_MIXED_FOLDER_PREFIXES) or _SHARD.fullmatch(name))
+def could_be_class(name: str) -> bool:
+    name = name.lower()
+    return not (split_like(name) or name.startswith(_MIXED_FOLDER_PREFIXES) or _SHARD.fullmatch(name))
 
 
 def _by_class_name(folders: list[Path], spellings: dict[str, str]) -> dict[str, Path]:
@@ -134,14 +170,18 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 def _split_folders(root: Path) -> dict[str, Path]:
     """Return the folder of each split. Empty if the subfolders of `root` are classes."""
     folders = subfolders(root)
-    named = [folder for folder in folders if _is_split(folder)]
-    splits = {SPLIT_NAMES[folder.name.lower()]: folder for folder in named}
-    # Beside "bus" and "car", a "train" folder that holds images directly is a class.
-    if len(splits) == 1 and len(folders) > 1 and not subfolders(named[0]):
-        return {}
-    if len(splits) < len(named):
-        names = ", ".join(folder.name for folder in named)
+    exact = [folder for folder in folders if _is_split(folder)]
+    if len({SPLIT_NAMES[folder.name.lower()] for folder in exact}) < len(exact):
+        names = ", ".join(folder.name for folder in exact)
         raise BadInput(f"{root} has two folders for one split ({names}). Merge or rename them.")
+    splits = {split: folder for split, folder in named_splits(root).items() if has_images(folder)}
+    # Beside "bus" and "car", a "train" folder that holds images directly is a class.
+    if len(splits) == 1 and len(folders) > 1 and not subfolders(*splits.values()):
+        splits = {}
+    named = [root / folder.relative_to(root).parts[0] for folder in splits.values()]
+    renamed = [f"{folder.name} as {split}" for split, folder in splits.items() if not _is_split(folder)]
+    if renamed:
+        events.note(f"Taking the folders of {root} as splits: {', '.join(renamed)}.")
     others = ", ".join(folder.name for folder in folders if folder not in named)
     if splits and others:
         events.warn(f"Left out of {root}: {others}. The splits must be called train, val and test.")
@@ -150,7 +190,17 @@ def _split_folders(root: Path) -> dict[str, Path]:
             f"Taking {others} as the classes of {root}, though each holds the same folders. "
             "If they are splits, call them train, val and test."
         )
+    elif not splits and (split_names := [folder.name for folder in folders if is_no_class(folder.name)]):
+        events.warn(
+            f"Taking the folders in {root} as the classes, {' and '.join(split_names)} included. If they are "
+            "splits, call them train, val and test, and give each its class folders or a table of labels."
+        )
     return splits
+
+
+def is_no_class(name: str) -> bool:
+    """Whether a name belongs to a part of a data set. A train may be a vehicle."""
+    return name.lower() != "train" and bool(split_like(name) or _PART_OF_A_DATA_SET.fullmatch(name.lower()))
 
 
 def _look_like_splits(folders: list[Path]) -> bool:

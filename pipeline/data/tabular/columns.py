@@ -1,181 +1,146 @@
-"""Works out from the first rows of an image list where its content starts, and what each column holds."""
+"""Works out which columns of an image list hold the class, the split and the group."""
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
+from pipeline.data.column_choice import NO_GROUPS, ColumnChoice, ColumnError
 from pipeline.data.labels import fold, is_number
-from pipeline.data.tabular import headings
-from pipeline.data.tabular.headings import IMAGE_LIST, find_columns
+from pipeline.data.tabular import headings, label_studio
+from pipeline.data.tabular.headings import find_columns
+from pipeline.data.tabular.list_sample import ListSample, NotAList
 from pipeline.data.tabular.tables import whole_number
-from pipeline.errors import BadInput
-from pipeline.images.reading import SUFFIXES
 
-SAMPLE_ROWS = 200
-
-_Rows = list[list[str]]
-
-
-class NotAList(BadInput):
-    """The file is not a list of images and their labels."""
-
-
-class ListSample(NamedTuple):
-    """The start of an image list."""
-
-    path: Path
-    title_rows: int
-    """How many rows come before the images, the heading included."""
-    heading: list[str]
-    """The normalized column headings. Empty if there are none."""
-    rows: _Rows
-    """The first rows after the titles."""
-    file_column: int
-
-    @property
-    def has_label_heading(self) -> bool:
-        return any(headings.matches(word, headings.LABEL) for word in self.heading)
+_BITS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
 class Columns(NamedTuple):
     """The index of each column that is read."""
 
     file: int
-    label: int
+    labels: list[int]
+    """The one column of classes, or a one-hot column for each class. None in a table of only groups."""
     number: int | None
-    """The class number, where `label` is the class name."""
+    """The class number, where the label is the class name."""
     split: int | None
+    group: int | None
 
 
-def parse_sample(path: Path, rows: _Rows, find_anywhere: Callable[[str], str | None]) -> ListSample:
-    """Find the titles and the image column. `find_anywhere` looks up an image by its name or bare id."""
-    rows_with_suffix = sum(any(map(_has_suffix, cells)) for cells in rows)
-    has_suffixes = rows_with_suffix > 0 and 2 * rows_with_suffix >= len(rows) - IMAGE_LIST.max_title_rows
+def columns_of(sample: ListSample, choice: ColumnChoice, *, needs_labels: bool = True) -> Columns:
+    """Raises NotAList if there are no labels, unless a table of the named groups alone will do."""
+    named_labels = _named_labels(sample, choice.label_column) if choice.label_column else []
+    others = [column for column in sample.every_column if column not in (sample.file_column, *named_labels)]
+    split = next(iter(find_columns(sample.heading, others, headings.SPLIT)), None)
+    group = _group_column(sample, others, choice.group_column)
+    if named_labels:
+        return Columns(sample.file_column, named_labels, None, split, group)
 
-    def is_image(cell: str) -> bool:
-        return _has_suffix(cell) if has_suffixes else bool(cell and find_anywhere(cell))
-
-    def has_image(cells: list[str]) -> bool:
-        return (has_suffixes or len(cells) > 1) and any(map(is_image, cells))
-
-    not_a_list = NotAList(
-        f"{path} does not start with images that are in {path.parent}. Give each line a file and its class."
-    )
-    first_image_row = next((index for index, cells in enumerate(rows) if has_image(cells)), None)
-    if first_image_row is None:
-        raise not_a_list
-    title_rows = _count_title_rows(rows, first_image_row, has_suffixes=has_suffixes)
-    if title_rows > IMAGE_LIST.max_title_rows:
-        raise not_a_list
-
-    width = len(rows[first_image_row])
-    has_heading = title_rows > 0 and len(rows[title_rows - 1]) >= width
-    heading = IMAGE_LIST.words(rows[title_rows - 1]) if has_heading else []
-    body = rows[title_rows:]
-    candidates = [
-        column for column in range(len(heading) or width) if any(map(is_image, _values(body, column)))
-    ]
-    file_columns = _file_columns(candidates, heading, body, has_suffixes=has_suffixes)
-    if not file_columns:
-        raise not_a_list
-    if len(file_columns) > 1:
-        raise BadInput(f"Cannot tell which column of {path} has the image. Give that one the heading 'file'.")
-    return ListSample(path, title_rows, heading, body, file_columns[0])
+    others = [column for column in others if column != split and any(sample.values(column))]
+    if label_studio.is_export(sample.heading):
+        others = _without(sample, others, label_studio.BOOKKEEPING)
+    if choice.names_groups:
+        others = [column for column in others if column != group]
+        if not needs_labels and not _without(sample, others, headings.ROW_NUMBER):
+            return Columns(sample.file_column, [], None, split, group)
+    labels, number = _guess_labels(sample, others)
+    return Columns(sample.file_column, labels, number, split, None if group in labels else group)
 
 
-def columns_of(sample: ListSample) -> Columns:
-    """Find the label, class number and split columns. Raises NotAList if there are no labels."""
-    path, _, heading, rows, file_column = sample
-    every_column = range(len(heading or rows[0]))
-    split_columns = find_columns(heading, every_column, headings.SPLIT)
-    split_column = split_columns[0] if split_columns else None
-    ignored = (file_column, split_column, *find_columns(heading, every_column, headings.ROW_NUMBER))
-    candidates = [column for column in every_column if column not in ignored and any(_values(rows, column))]
+def bit_of(cell: str) -> bool | None:
+    """Return a one-hot cell's value, or None if it is neither 0 nor 1."""
+    return _BITS.get(whole_number(cell).lower())
+
+
+def _named_labels(sample: ListSample, name: str) -> list[int]:
+    """Return the one named column, or those of a comma-separated list of one-hot columns."""
+    names = [name] if sample.columns_called(name) else [part.strip() for part in name.split(",")]
+    columns = list(dict.fromkeys(sample.named_column("--label-column", part) for part in names))
+    if sample.file_column in columns:
+        raise ColumnError(
+            f"Column '{name}' of {sample.path} has the images. Give --label-column the one with the classes. "
+            f"{sample.describe_columns()}"
+        )
+    return columns
+
+
+def _group_column(sample: ListSample, candidates: list[int], name: str | None) -> int | None:
+    if name is None:
+        return next(iter(find_columns(sample.heading, candidates, *headings.GROUPS)), None)
+    if name.lower() == NO_GROUPS:
+        return None
+    column = sample.named_column("--group-column", name)
+    if column not in candidates:
+        raise ColumnError(
+            f"Column '{name}' of {sample.path} has the images or the classes. Give --group-column another. "
+            f"{sample.describe_columns()}"
+        )
+    return column
+
+
+def _guess_labels(sample: ListSample, columns: list[int]) -> tuple[list[int], int | None]:
+    """Return the label columns, and that of the class numbers if the labels are their names."""
+    heading = sample.heading
+    candidates = _without(sample, columns, headings.ROW_NUMBER)
     headed = find_columns(heading, candidates, headings.LABEL)
-
     labels_are_blank = (
-        sample.has_label_heading and not headed and not headings.matches(heading[file_column], headings.LABEL)
+        sample.has_label_heading
+        and not headed
+        and not headings.matches(heading[sample.file_column], headings.LABEL)
     )
-    is_saved_predictions = "probability 1" in heading  # as `pipe predict` writes it
+    is_saved_predictions = "probability 1" in heading or heading[:2] == ["image", "top"]  # by `pipe predict`
     if not candidates or labels_are_blank or is_saved_predictions:
-        raise NotAList(f"{path} lists images, but no labels. Put each image's class beside it.")
+        raise NotAList(f"{sample.path} lists images, but no labels. Put each image's class beside it.")
 
-    if headed and _map_one_to_one(rows, headed):
-        numbers = [column for column in headed if _is_numeric(rows, column)]
+    candidates = _without(sample, candidates, *headings.GROUPS) or candidates
+    one_hot = _one_hot_columns(sample, columns, candidates, headed)
+    if one_hot:
+        return one_hot, None
+    if headed and _map_one_to_one(sample, headed):
+        numbers = [column for column in headed if _is_numeric(sample, column)]
         names = [column for column in headed if column not in numbers]
         if names:
-            return Columns(file_column, names[0], numbers[0] if numbers else None, split_column)
-        headed = _drop_duplicates(rows, headed)
+            return names[:1], numbers[0] if numbers else None
+        headed = sample.without_duplicates(headed)
     label_columns = find_columns(heading, headed, "label") or headed or candidates
     if len(label_columns) > 1:
-        raise BadInput(
-            f"Cannot tell which column of {path} has the class. Give that one the heading 'label'."
+        bits = [column for column in label_columns if _has_only_bits(sample, column)]
+        hint = " For one-hot columns, list them all, as in 2,3,4." if heading and len(bits) > 1 else ""
+        raise ColumnError(
+            f"Cannot tell which column of {sample.path} has the class. Name it with --label-column.{hint} "
+            f"{sample.describe_columns()}"
         )
-    return Columns(file_column, label_columns[0], None, split_column)
+    return label_columns, None
 
 
-def _count_title_rows(rows: _Rows, first_image_row: int, *, has_suffixes: bool) -> int:
-    for index in reversed(range(min(first_image_row, IMAGE_LIST.max_title_rows))):
-        if len(rows[index]) >= len(rows[first_image_row]) and IMAGE_LIST.count_known(rows[index]):
-            return index + 1
-    if has_suffixes:
-        return first_image_row
-
-    # With bare ids, the rows before the first image that exists may be images that are missing.
-    later_cells = {pair for cells in rows[first_image_row:] for pair in enumerate(cells)}
-
-    def looks_like_content(cells: list[str]) -> bool:
-        if len(cells) != len(rows[first_image_row]):
-            return False
-        return any(is_number(cell) or (column, cell) in later_cells for column, cell in enumerate(cells))
-
-    start = first_image_row
-    while start > 0 and looks_like_content(rows[start - 1]):
-        start -= 1
-    return start
+def _one_hot_columns(
+    sample: ListSample, columns: list[int], candidates: list[int], headed: list[int]
+) -> list[int]:
+    """Return the columns of 0 and 1, if no other could be the label. A class may be called 'no' or 'y'."""
+    if not sample.heading:
+        return []
+    bits = [column for column in columns if sample.heading[column] and _has_only_bits(sample, column)]
+    if len(bits) < 2 or not set(candidates) <= set(bits):
+        return []
+    rows = zip(*map(sample.values, bits), strict=True)
+    has_one_in_each_row = all(sum(bool(bit_of(cell)) for cell in cells) == 1 for cells in rows)
+    if headed:
+        return bits if has_one_in_each_row and len(bits) > 2 else []
+    return bits if has_one_in_each_row or len(candidates) > 1 else []
 
 
-def _file_columns(candidates: list[int], heading: list[str], rows: _Rows, *, has_suffixes: bool) -> list[int]:
-    """Narrow down the columns that name images. Beside 0.jpg and 1.jpg, row and class numbers do too."""
-    if heading:
-        candidates = _narrow_by_heading(candidates, heading, has_suffixes=has_suffixes)
-    if has_suffixes:  # of a path and a name, or of an image and its mask, take the first that is no URL
-        return sorted(candidates, key=lambda column: "://" in "".join(_values(rows, column)))[:1]
-    unique = [column for column in candidates if len(set(_values(rows, column))) == len(rows)]
-    return _drop_duplicates(rows, unique or candidates)
+def _without(sample: ListSample, columns: list[int], *patterns: str) -> list[int]:
+    unwanted = find_columns(sample.heading, columns, "|".join(patterns))
+    return [column for column in columns if column not in unwanted]
 
 
-def _narrow_by_heading(candidates: list[int], heading: list[str], *, has_suffixes: bool) -> list[int]:
-    named = find_columns(heading, candidates, "file", headings.IMAGE, headings.IMAGE_ID)
-    if named:
-        return named
-    not_labels = [column for column in candidates if not headings.matches(heading[column], headings.LABEL)]
-    others = [column for column in not_labels if not headings.matches(heading[column], headings.ROW_NUMBER)]
-    if others:
-        return others
-    has_image_heading = any(headings.matches(word, headings.IMAGE, headings.IMAGE_ID) for word in heading)
-    return [] if has_image_heading and not has_suffixes else not_labels
-
-
-def _drop_duplicates(rows: _Rows, columns: list[int]) -> list[int]:
-    """Keep one of each set of columns that have the same values."""
-    return list({tuple(_values(rows, column)): column for column in columns}.values())
-
-
-def _map_one_to_one(rows: _Rows, columns: list[int]) -> bool:
+def _map_one_to_one(sample: ListSample, columns: list[int]) -> bool:
     """Whether each of these columns determines the others, as a class's name and number do."""
-    folded = [list(map(fold, _values(rows, column))) for column in columns]
+    folded = [list(map(fold, sample.values(column))) for column in columns]
     combinations = len(set(zip(*folded, strict=True)))
     return all(len(set(values)) == combinations for values in folded)
 
 
-def _is_numeric(rows: _Rows, column: int) -> bool:
-    return all(is_number(whole_number(cell)) for cell in _values(rows, column))
+def _is_numeric(sample: ListSample, column: int) -> bool:
+    return all(is_number(whole_number(cell)) for cell in sample.values(column))
 
 
-def _values(rows: _Rows, column: int) -> list[str]:
-    return [cells[column] if column < len(cells) else "" for cells in rows]
-
-
-def _has_suffix(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
+def _has_only_bits(sample: ListSample, column: int) -> bool:
+    return all(bit_of(cell) is not None for cell in sample.values(column))

@@ -18,10 +18,6 @@ _NameIndex = dict[str, list[str]]
 """Image paths by normalized file name, both with and without the suffix, since contests list bare ids."""
 
 _ROOT: _Folder = ()
-_SPLIT_FOLDER = re.compile(
-    rf"((seg|images?|imgs?)[ _-]?)?(?P<split>{'|'.join(folders.SPLIT_NAMES)})"
-    r"[ _-]?(images?|imgs?|set|data|jpe?g|png)?[ _-]?\d*"
-)
 
 
 class ImageFinder:
@@ -132,9 +128,9 @@ def _within_split(candidates: list[_Folder], listed_depth: int, split: str) -> t
 def _split_of(folder: _Folder) -> str | None:
     """Return the outermost split that the path names, since a class may be called "train" too."""
     for part in folder:
-        match = _SPLIT_FOLDER.fullmatch(part)
-        if match:
-            return folders.SPLIT_NAMES[match["split"]]
+        split = folders.split_like(part)
+        if split:
+            return split
     return None
 
 

@@ -14,6 +14,12 @@ IMAGE_ID = r"id( ?code)?|uu?id|name"
 LABEL = rf"(class|labels?|category|target|synset|wnid|species|breed|y)( ?(name|{_NUMBER}))?"
 ROW_NUMBER = r"|#|row( ?(id|number|num|no))?|index|idx|no|unnamed: 0"  # pandas leaves it empty
 SPLIT = r"split|set|subset"
+GROUPS = (  # the widest first, since a patient may have several lesions
+    rf"(patient|subject|participant)( ?({_NUMBER}|name|code|uid))?",
+    rf"(person|individual|animal|case) ?{_NUMBER}",
+    rf"(study|lesion|slide|specimen|video) ?({_NUMBER}|uid)",
+    rf"group( ?{_NUMBER})?",
+)
 
 # The columns of a label file. Of each pair of patterns, the first is preferred.
 _CLASS = r"(class(es)?|labels?|categor(y|ies)|target)"

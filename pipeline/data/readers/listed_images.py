@@ -1,0 +1,120 @@
+"""Turns a parsed list into a Dataset for each of its splits."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from pipeline import events
+from pipeline.data.column_choice import NO_GROUPS
+from pipeline.data.dataset import ALL_SPLIT, Dataset
+from pipeline.data.labels import fold, is_number
+from pipeline.data.readers import folders
+from pipeline.data.tabular import label_studio, multi_label
+from pipeline.data.tabular.image_list import Entry, ImageList, split_of
+from pipeline.errors import BadInput
+
+Readers = dict[str, Callable[[], Dataset]]
+
+
+def readers(source: Path, image_list: ImageList) -> Readers:
+    labels = dict.fromkeys(entry.label for entry in image_list.all_entries())
+    multi_label.require_single_labels(image_list.path, labels)
+    has_groups = takes_groups(image_list)
+    return {
+        split: partial(_read_split, source, image_list, split, has_groups) for split in image_list.entries
+    }
+
+
+def takes_groups(image_list: ImageList) -> bool:
+    """Whether the list has groups of images. A column that was picked by its heading gets a note."""
+    entries = [entry for entry in image_list.all_entries() if entry.group]
+    heading = image_list.guessed_group_heading
+    if not entries or heading is None:
+        return bool(entries)
+    groups = {entry.group for entry in entries}
+    labels = {entry.label for entry in entries}
+    groups_classes = len({(entry.label, entry.group) for entry in entries}) == len(labels)
+    if groups_classes or all(group.lower() in folders.SPLIT_NAMES for group in groups):
+        events.note(
+            f"Ignoring the column '{heading}' of {image_list.path}, since it groups whole classes or splits. "
+            "If it names subjects, give it as --group-column."
+        )
+        return False
+    events.note(
+        f"Taking the column '{heading}' of {image_list.path} as {len(groups):,} groups, each of which "
+        f"belongs in one split. --group-column names another column, or {NO_GROUPS}."
+    )
+    return True
+
+
+def _read_split(source: Path, image_list: ImageList, split: str, has_groups: bool) -> Dataset:
+    labels = dict.fromkeys(entry.label for entry in image_list.entries[split])
+    first_spellings: dict[str, str] = {}
+    class_of_label = {label: first_spellings.setdefault(fold(label), label) for label in labels}
+    entry_of_image = _locate_images(image_list, split, class_of_label)
+
+    # A list's numeric labels are class numbers, whereas ImageFolder sorts numeric folders as text.
+    is_numeric = all(map(is_number, first_spellings.values()))
+    classes = sorted(first_spellings.values(), key=int if is_numeric else str)
+    classes.sort(key=lambda name: image_list.class_numbers.get(fold(name), 0))
+    index_of = {name: index for index, name in enumerate(classes)}
+    entries = entry_of_image.values()
+    targets = np.array([index_of[class_of_label[entry.label]] for entry in entries], np.int64)
+    groups = np.array([entry.group for entry in entries]) if has_groups else None
+    return Dataset(str(source), split, list(entry_of_image), targets, tuple(classes), groups=groups)
+
+
+def _locate_images(image_list: ImageList, split: str, class_of_label: dict[str, str]) -> dict[str, Entry]:
+    """Return the entry of each image of the split, by its path."""
+    path = image_list.path
+    finder = image_list.finder
+    entries = image_list.entries[split]
+    searched_split = split_of(path) if split == ALL_SPLIT else split
+    original_names = _original_names(image_list)
+    entry_of_image: dict[str, Entry] = {}
+    any_exists = False
+    for entry in entries:
+        image = finder.find(entry.file, searched_split)
+        if image is None and image_list.fallback_split:
+            image = finder.find(entry.file, image_list.fallback_split)
+        if image is None:
+            spellings = _other_spellings(entry.file, original_names.get(entry.file))
+            image = next(filter(None, (finder.find(name, searched_split) for name in spellings)), None)
+        if image is None:
+            image = finder.path_of_missing(entry.file)
+        else:
+            any_exists = True
+        earlier = entry_of_image.setdefault(image, entry)
+        if class_of_label[earlier.label] != class_of_label[entry.label]:
+            raise BadInput(
+                f"{path} gives {entry.file} two classes, '{earlier.label}' and '{entry.label}'. Keep one: "
+                "pipe does not train or score multi-label data."
+            )
+
+    first_name = entries[0].file
+    elsewhere = None if any_exists else finder.find_anywhere(first_name)
+    if elsewhere:
+        raise BadInput(
+            f"No image of {path} is at its listed path or in its split's folder, though '{first_name}' may "
+            f"be {elsewhere}. If so, list each image with its path from {path.parent}."
+        )
+    return entry_of_image
+
+
+def _original_names(image_list: ImageList) -> dict[str, str]:
+    """Return the name that each upload had before, unless two had the same and cannot be told apart."""
+    uploads = {entry.file for entry in image_list.all_entries() if "upload/" in entry.file}
+    names = {upload: label_studio.name_before_upload(upload) for upload in uploads}
+    counts = Counter(names.values())
+    return {upload: name for upload, name in names.items() if name and counts[name] == 1}
+
+
+def _other_spellings(listed: str, original_name: str | None) -> list[str]:
+    """Return what a file that is listed by its URL may be called on disk."""
+    path = label_studio.path_of_url(listed)
+    if original_name is None:
+        return [path]
+    return [path, path.rpartition("/")[2], original_name, original_name.replace("_", " ")]

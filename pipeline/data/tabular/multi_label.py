@@ -1,0 +1,66 @@
+"""Tells labels that list several tags from class names that only contain a comma or a space."""
+
+import ast
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from pipeline import events
+from pipeline.data.column_choice import ColumnError
+
+CANNOT_TRAIN = "That is multi-label data, and pipe trains and scores only one class for each image."
+_RARE_IN_NAMES = re.compile(r"\s*[|;]\s*|,(?=\S)")
+_COMMA = re.compile(r"\s*,\s*")
+_SPACE = re.compile(r"\s+")
+_BRACKETED = re.compile(r'\[(.*)\]|\{"choices": ?\[(.*)\]\}|[({](\s*[\'"].*)[)}]')
+
+
+def tags_in(cell: str) -> list[str]:
+    """Return the items of a cell that is written as a list, such as ['a', 'b']. Any other cell is one tag."""
+    match = _BRACKETED.fullmatch(cell)
+    if not match:
+        return [cell] if cell else []
+    inside = next(group for group in match.groups() if group is not None)
+    if "]" in inside and not inside.startswith(("'", '"')):  # a name such as "[a] or [b]"
+        return [cell]
+    try:
+        items = ast.literal_eval("[" + re.sub(r"'\s+'", "', '", inside) + "]")  # NumPy prints no commas
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        items = re.split(r"[,;|]", inside) if "," in inside else [cell]
+    return list(dict.fromkeys(str(item).strip() for item in items))
+
+
+def require_single_labels(path: Path, labels: Collection[str]) -> None:
+    """Raise ColumnError if the labels are tags joined by a separator, and warn if they may be."""
+    doubtful = None
+    for separator in (_RARE_IN_NAMES, _COMMA, _SPACE):
+        tags_of = {label: separator.split(label.casefold()) for label in labels}
+        joined = [label for label, tags in tags_of.items() if len(tags) > 1]
+        # A tag can stand alone, or at either end. A word of a name keeps its place.
+        ends = [(tags[0], tags[-1]) for tags in tags_of.values() if len(set(tags)) == len(tags)]
+        free = {first for first, _ in ends} & {last for _, last in ends}
+        partly_free = [label for label in joined if free.intersection(tags_of[label])]
+        wholly_free = [label for label in joined if free.issuperset(tags_of[label])]
+        lists = partly_free if separator is _RARE_IN_NAMES else wholly_free
+        if 2 * len(lists) > len(joined) or _are_combinations(list(tags_of.values())):
+            raise ColumnError(
+                f"{path} has labels that list several tags, such as '{(lists or joined)[0]}'. {CANNOT_TRAIN} "
+                "Keep one tag for each image, or name another column with --label-column. If it is one "
+                "class, join its words with '_'."
+            )
+        is_doubtful = separator is _RARE_IN_NAMES or (
+            separator is _COMMA and 2 * len(partly_free) > len(joined)
+        )
+        if joined and is_doubtful:
+            doubtful = doubtful or (partly_free or joined)[0]
+    if doubtful:
+        events.warn(
+            f"Taking '{doubtful}' in {path} as the name of one class. If it lists several tags, this is "
+            "multi-label data, which pipe does not train or score."
+        )
+
+
+def _are_combinations(tag_lists: list[list[str]]) -> bool:
+    """Whether few tags make many labels, of many lengths."""
+    tag_count = len({tag for tags in tag_lists for tag in tags})
+    return len(tag_lists) > 1.5 * tag_count and len(set(map(len, tag_lists))) > 2
