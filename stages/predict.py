@@ -17,7 +17,7 @@ from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.deep_sample import DeepSample
-from pipeline.images.reading import has_images, walk_images, warn_of_other_files
+from pipeline.images.reading import has_images, walk_images, warn_of_other_files, warn_of_other_files_under
 from pipeline.results.tuning import Tuning
 from pipeline.runtime.predictions import Prediction, top_classes
 from stages.common import tunings
@@ -46,7 +46,7 @@ class ImagePaths:
             raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
         for path in paths:
             if path.is_dir() and not has_images(path):
-                list(_walk([path]))  # which warns of the files that it holds instead
+                warn_of_other_files_under(path)
                 raise BadInput(f"There are no images in {path}. Name image files, or folders of them.")
         self._remaining = _walk(paths)
         self._first_chunk = list(islice(self._remaining, _CHUNK_SIZE))

@@ -84,6 +84,13 @@ def warn_of_other_files(folder: Path, other_suffixes: Counter[str]) -> None:
     )
 
 
+def warn_of_other_files_under(folder: Path) -> None:
+    """Say what a folder that has no images holds instead."""
+    other_suffixes: Counter[str] = Counter()
+    find_images(folder, other_suffixes)
+    warn_of_other_files(folder, other_suffixes)
+
+
 def has_images(folder: Path) -> bool:
     return any(walk_images(folder))
 
