@@ -254,3 +254,8 @@ def test_a_doubtful_name_gets_a_warning(tmp_path, notes):
 def test_a_broken_json_line_is_named(tmp_path):
     with pytest.raises(BadInput, match="Line 2 is not"):
         table(tmp_path, '{"file": "a.jpg", "label": 1}\n{"file": "b.jpg", ', "l.jsonl")
+
+
+def test_subjects_do_not_stand_in_for_an_empty_column_of_classes(tmp_path):
+    with pytest.raises(BadInput, match="no labels"):
+        table(tmp_path, "file,dx,patient_id\na.jpg,,1\nb.jpg,,2")

@@ -9,7 +9,7 @@ from pipe_classifier import BadInput, train_model
 from pipeline.bundle.store import Bundle
 from pipeline.data.column_choice import ColumnChoice
 from stages.common.inputs import BundleData, Inputs
-from stages.common.options import DataOptions
+from stages.common.options import BuildOptions, DataOptions
 from stages.train import resume
 from stages.train.options import TrainOptions
 from tests.helpers import photo
@@ -55,3 +55,9 @@ def test_a_wrong_column_of_the_bundles_data_is_an_error(bundle):
 def test_classes_in_file_names_are_used_only_if_the_model_has_them(bundle, tmp_path, words, expected):
     touch(tmp_path, *(f"{word}_{number}.jpg" for word in words for number in (1, 2)))
     assert classes(bundle, data=str(tmp_path)) == expected
+
+
+def test_a_folder_calibrates_even_if_its_table_gives_no_single_class(tmp_path):
+    touch(tmp_path, "a.jpg", "b.jpg")
+    (tmp_path / "l.csv").write_text("file,desert,sea\na.jpg,1,0\nb.jpg,1,1")
+    assert len(Inputs(build=BuildOptions(calibration=str(tmp_path))).calibration.first_of()) == 2

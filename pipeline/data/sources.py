@@ -43,6 +43,11 @@ def open_layout(source: str, columns: ColumnChoice) -> DatasetSplits:
     return replace(data, columns=columns)
 
 
+def open_images(folder: Path) -> DatasetSplits | None:
+    """Open a folder's images, whatever its tables say."""
+    return folders.read(folders.unwrapped(folder.resolve()))
+
+
 def is_table_file(source: str) -> bool:
     return source.lower().endswith(list_rows.SUFFIXES) and not Path(source).is_dir()
 

@@ -13,7 +13,7 @@ from pipeline.data import screening
 from pipeline.data.column_choice import AUTOMATIC, ColumnError
 from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.data.readers import file_names
-from pipeline.data.sources import FAKE, NAMES, is_table_file, open_data, open_layout
+from pipeline.data.sources import FAKE, NAMES, is_table_file, open_data, open_images, open_layout
 from pipeline.errors import BadInput
 from stages.common.options import BuildOptions, DataOptions
 
@@ -79,7 +79,14 @@ class Inputs:
         columns = self.data_options.columns if is_the_data or is_table_file(source) else AUTOMATIC
         if self._manifest and os.path.realpath(os.path.expanduser(source)) == bundle_source:  # noqa: PTH111
             columns = self._manifest.columns | columns
-        return self._open_layout(source, columns)
+        try:
+            return self._open_layout(source, columns)
+        except ColumnError:
+            # Calibration needs no labels, so a folder's images serve even if its table does not.
+            images = None if is_the_data or is_table_file(source) else open_images(Path(source).expanduser())
+            if images is None:
+                raise
+            return images
 
     def _are_model_labels(self, classes: tuple[str, ...]) -> bool:
         if not (self._manifest and self._manifest.labels):

@@ -48,7 +48,12 @@ def read(root: Path, choice: ColumnChoice) -> DatasetSplits | None:
         else:
             paths = [path for path in paths if split_of(path) not in (ALL_SPLIT, *with_class_folders)]
 
-    image_lists = _parse_lists({path: split_of(path) for path in paths}, {root: finder}, choice)
+    try:
+        image_lists = _parse_lists({path: split_of(path) for path in paths}, {root: finder}, choice)
+    except NoSuchColumn:
+        if not any(inner_paths.values()):
+            raise
+        image_lists = []  # the column may be one of the tables inside the splits
     labelled = with_class_folders.union(*(image_list.entries for image_list in image_lists))
     if ALL_SPLIT not in labelled:
         splits = {path: split for split in inner_paths.keys() - labelled for path in inner_paths[split]}

@@ -35,7 +35,8 @@ def columns_of(sample: ListSample, choice: ColumnChoice, *, needs_labels: bool =
 
     others = [column for column in others if column != split and any(sample.values(column))]
     if label_studio.is_export(sample.heading):
-        others = _without(sample, others, label_studio.BOOKKEEPING)
+        others = _without(sample, others, label_studio.BOOKKEEPING, *headings.GROUPS)
+        others = find_columns(sample.heading, others, label_studio.CHOICE) or others
     if choice.names_groups:
         others = [column for column in others if column != group]
         if not needs_labels and not _without(sample, others, headings.ROW_NUMBER):
@@ -86,10 +87,12 @@ def _guess_labels(sample: ListSample, columns: list[int]) -> tuple[list[int], in
         and not headings.matches(heading[sample.file_column], headings.LABEL)
     )
     is_saved_predictions = "probability 1" in heading or heading[:2] == ["image", "top"]  # by `pipe predict`
+    # A column such as person_id can be the class, but not in place of one that was left empty.
+    has_empty_column = any(not any(sample.values(column)) for column in sample.every_column)
+    candidates = _without(sample, candidates, *headings.GROUPS) or ([] if has_empty_column else candidates)
     if not candidates or labels_are_blank or is_saved_predictions:
         raise NotAList(f"{sample.path} lists images, but no labels. Put each image's class beside it.")
 
-    candidates = _without(sample, candidates, *headings.GROUPS) or candidates
     one_hot = _one_hot_columns(sample, columns, candidates, headed)
     if one_hot:
         return one_hot, None

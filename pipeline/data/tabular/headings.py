@@ -9,7 +9,7 @@ from pipeline.data.labels import fold
 _NUMBER = r"(id|index|idx|number|num|no)"
 
 # The columns of an image list. Every pattern is matched against a heading that `HeadingRules.words` gave.
-IMAGE = r"((file|image|img|photo|picture|path) ?)+(name|id|number|num|no)?|fname|(rel(ative)?|full) ?path"
+IMAGE = r"((file|image|img|photo|picture|path) ?)+(names?|id|number|num|no)?|fname|(rel(ative)?|full) ?path"
 IMAGE_ID = r"id( ?code)?|uu?id|name"
 LABEL = rf"(class|labels?|category|target|synset|wnid|species|breed|y)( ?(name|{_NUMBER}))?"
 ROW_NUMBER = r"|#|row( ?(id|number|num|no))?|index|idx|no|unnamed: 0"  # pandas leaves it empty

@@ -7,6 +7,8 @@ from urllib.parse import unquote
 
 BOOKKEEPING = r"id|annotation id|annotator|agreement|lead time|(created|updated) at"
 """The headings of the columns that Label Studio adds to those of the project."""
+CHOICE = "choice"
+"""The name of the class column in its template for image classification."""
 JSON_EXPORT = re.compile(r'\s*\[\s*\{.*"(annotations|annotation_id)"', re.DOTALL)
 _LOCAL_FILE = re.compile(r".*/data/local-files/?\?d=(.+)")
 _UPLOAD = re.compile(r"(?:^|/)upload/(?:\d+/)?[0-9a-f]{8}-([^/]+)$")
