@@ -42,8 +42,9 @@ def run(
 ) -> Run:
     """A file or row that fails is reported, and the rest go on."""
     context = context.calibrating_on_data(keeps_stored_options=True)
-    context.precisions_to_make(options.precisions)  # unusable calibration images fail before the long work
-    targets_for(context.bundle, context.data.test_set_or_fake)  # and so do classes that do not match
+    # Unusable calibration images, and classes that do not match, fail before the long work.
+    context.precisions_to_make(context.artifacts.narrow(options.precisions))
+    targets_for(context.bundle, context.data.test_set_or_fake)
     context.data.remember()
 
     tuning, tuning_error = _tune(context, options, tune_options)

@@ -71,7 +71,10 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
     data = str(colour_folders(tmp_path / "data", 30))
     size = PreprocessChanges(size=(32, 32))
     bundle = load(
-        str(tmp_path / "model.pt"), LoadOptions(arch, None, data, size, Destination(tmp_path / "out"), args)
+        str(tmp_path / "model.pt"),
+        LoadOptions(
+            arch, data=data, preprocess=size, destination=Destination(tmp_path / "out"), model_args=args
+        ),
     )
     engines = build(
         Context(bundle, Inputs(build=BuildOptions(search_time=0, optimization_level=0))),

@@ -11,6 +11,7 @@ from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
 from pipeline.engines.registry import ENGINES
 from pipeline.errors import BadInput, CheckFailed, PipeError, most_severe
+from pipeline.images.deep_sample import DeepSample
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.precisions.registry import PRECISIONS
 from pipeline.results import recommendation, result_files, verdict
@@ -121,6 +122,7 @@ def measure_rows(
         has_working_rows = any(pending.is_ok for pending in pending_rows)
         leakage = evaluation_set.check(context, images) if has_working_rows else []
         targets = targets_for(bundle, images)
+        DeepSample.of_files(images.paths).warn_if_flat(bundle.preprocess.value_range)
 
         workload = schedule.Workload(
             bundle.path, images, targets, context.data_options.workers, row_filter.timeout

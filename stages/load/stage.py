@@ -46,7 +46,7 @@ def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
         _require_label_count(labels, classes, options)
     assumed = [flag for name, flag in loaded.preprocess.flags().items() if name in loaded.assumed]
     if assumed:
-        events.warn(f"The model does not record its preprocessing. Assuming {' '.join(assumed)}.")
+        events.warn(f"The model does not record all of its preprocessing. Assuming {' '.join(assumed)}.")
     manifest = Manifest(
         loaded.architecture, labels, loaded.preprocess, model_source.origin, data, columns=options.columns
     )

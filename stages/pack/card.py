@@ -94,8 +94,15 @@ def _preprocessing_steps(preprocess: Preprocess, input_type: str) -> list[str]:
         "pad": f"keeping its aspect ratio, to the largest size that fits in {frame}",
         "squash": f"ignoring its aspect ratio, to {frame}",
     }[preprocess.resize]
+    decoding = "Apply the image's EXIF orientation, and convert it to 8-bit RGB."
+    if preprocess.value_range:
+        low, high = preprocess.value_range
+        decoding += (
+            f" In a 16-bit or float image, map {low:.15g} to 0 and {high:.15g} to 255, then clip and round. "
+            "Leave an 8-bit image as it is."
+        )
     steps = [
-        "Apply the image's EXIF orientation, and convert it to 8-bit RGB.",
+        decoding,
         f"Resize it, {resize}, with Pillow's antialiased {preprocess.interpolation} filter.",
     ]
     if preprocess.resize != "squash" or preprocess.frame_size != (height, width):

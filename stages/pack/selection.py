@@ -41,6 +41,7 @@ def select_model(context: Context, options: PackOptions) -> PackedModel:
     if not options.running.precisions:
         config = _best_measured_config(bundle, results, options, requested=config)
     require_supported(config)
+    context.artifacts.warn_if_not_fp32()
     variant = onnx_variant(config)
     onnx = context.artifacts.onnx(variant)
     evidence = best_evidence(results, config, _digests_with_plans(bundle, variant.file))
