@@ -37,7 +37,8 @@ def temporary_beside(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(path.parent)
     temporary = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
-    with _owning(temporary):
+    # The name is new, so only a `remove_abandoned` that has just seen the lock's file can hold it.
+    with _owning(temporary, blocking=True):
         yield temporary
 
 
@@ -45,14 +46,14 @@ def remove_abandoned(folder: Path) -> None:
     """Delete the temporary files that killed processes left. Those still in use are locked."""
     for leftover in list(folder.glob(f".draft-{'[0-9a-f]' * 8}-*")):
         temporary = leftover.with_name(leftover.name.removesuffix(_IN_USE))
-        with suppress(OSError), _owning(temporary):  # a Timeout is an OSError
+        with suppress(OSError), _owning(temporary, blocking=False):  # a Timeout is an OSError
             pass
 
 
 @contextmanager
-def _owning(temporary: Path) -> Iterator[None]:
+def _owning(temporary: Path, *, blocking: bool) -> Iterator[None]:
     """Lock a temporary file or folder, and delete it afterwards."""
-    with _passing_lock(temporary.with_name(temporary.name + _IN_USE)):
+    with _passing_lock(temporary.with_name(temporary.name + _IN_USE), blocking=blocking):
         try:
             yield
         finally:
@@ -63,9 +64,9 @@ def _owning(temporary: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _passing_lock(lock_path: Path) -> Iterator[None]:
-    """Hold a lock that leaves no file behind. Raises Timeout at once if another holds it."""
-    with FileLock(lock_path).acquire(blocking=False):
+def _passing_lock(lock_path: Path, *, blocking: bool = False) -> Iterator[None]:
+    """Hold a lock that leaves no file behind. Unless `blocking`, raises Timeout if another holds it."""
+    with FileLock(lock_path).acquire(blocking=blocking):
         try:
             yield
         finally:

@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -131,3 +132,14 @@ def test_writing_removes_what_a_kill_left_in_the_folder_and_nothing_in_use(tmp_p
         files.write_bytes(tmp_path / "quick.json", b"{}")
         files.atomic_rename(in_use, tmp_path / "slow.json")
     assert sorted(path.name for path in tmp_path.iterdir()) == [".draft-notes.txt", "quick.json", "slow.json"]
+
+
+def test_writers_in_one_folder_do_not_trip_over_each_others_cleaning(tmp_path):
+    def write(number):
+        with files.temporary_beside(tmp_path / str(number)) as temporary:
+            temporary.write_text(str(number))
+            return int(temporary.read_text())
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(write, range(300))) == list(range(300))
+    assert not list(tmp_path.iterdir())
