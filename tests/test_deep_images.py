@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 import pipe_classifier
 from pipeline.bundle.store import Bundle
@@ -19,7 +19,7 @@ from pipeline.feeds.dataloader import TorchLoader
 from pipeline.feeds.registry import open_feed
 from pipeline.images.deep_sample import DeepSample
 from pipeline.images.preprocessing import Preprocess
-from pipeline.images.reading import read_deep_values, read_image, read_stretched
+from pipeline.images.reading import decode_opened, read_deep_values, read_image, read_stretched
 from stages.train.feeding import open_tensor_feed
 from tests.helpers import FEEDS, colour_folders, photo, pipe
 
@@ -289,3 +289,15 @@ def test_a_triton_pack_takes_no_files_that_dali_would_misread(trained, tmp_path,
     )
     assert [path.name for path in (tmp_path / "pack").iterdir() if path.is_dir()] == ["bundle_classifier"]
     assert "value range" in caplog.text
+
+
+def test_an_opened_stack_gives_the_page_that_it_is_on(tmp_path):
+    pages = [np.full((4, 4, 3), value, np.uint16) for value in (1000, 3000)]
+    with TiffImagePlugin.AppendingTiffWriter(str(tmp_path / "stack.tif"), new=True) as stack:
+        for page in pages:
+            write_tiff(tmp_path / "page.tif", page)
+            stack.write((tmp_path / "page.tif").read_bytes())
+            stack.newFrame()
+    with Image.open(tmp_path / "stack.tif") as image:
+        image.seek(1)
+        np.testing.assert_array_equal(decode_opened(image, "stack"), pages[1])

@@ -70,6 +70,7 @@ def _unpacked_as(image: Any, raw_mode: str) -> DeepValues:
         raise ValueError("it is closed")
     image.fp.seek(0)
     copy: Any = Image.open(io.BytesIO(image.fp.read()), formats=(image.format,))
+    copy.seek(image.tell())
     is_png = image.format == "PNG"
     copy.tile = [tile._replace(args=raw_mode if is_png else (raw_mode, *tile.args[1:])) for tile in copy.tile]
     return _upright_values(copy)
