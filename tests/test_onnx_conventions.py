@@ -302,3 +302,11 @@ def test_a_file_in_fp16_runs_without_int8_and_its_result_says_what_fp32_means(tm
     done = pipe("run", channel_means(dtype=np.float16), "--data", data, *flags, "--json", cwd=tmp_path)
     assert "int8" not in {row["precision"] for row in done.json["rows"]}
     assert "Here fp32 means the model as it was loaded, whose weights are in fp16." in done.json["notes"]
+
+
+def test_a_bundles_imported_file_keeps_its_preprocessing_when_it_is_loaded_again():
+    changes = PreprocessChanges(mean=(0.3,) * 3, std=(0.2,) * 3, channel_order="bgr", value_range=(0, 4095))
+    first = load(channel_means(), LoadOptions(preprocess=changes))
+    second = load(str(first.path / "model.onnx"), LoadOptions())
+    assert second.path != first.path
+    assert second.preprocess == first.preprocess

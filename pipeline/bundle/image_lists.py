@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline import events
 from pipeline.bundle.manifest import Provenance
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
@@ -60,6 +61,18 @@ class ImageList:
         if self.identities and not bundle.is_current(identities_name, {}):
             with bundle.writing(identities_name, Provenance(bundle.hashes(list_name))) as (temporary, _):
                 self.identities.save(temporary)
+
+
+def inheritable(parent: Bundle, *list_names: str) -> list[str]:
+    """Return those of these lists that the parent has. A lost one is no reason to refuse its weights."""
+    listed = [name for name in list_names if name in parent.manifest.files]
+    intact = [name for name in listed if parent.is_intact(name)]
+    if intact != listed:
+        events.warn(
+            f"The record of the training images in {parent.path} is missing or damaged, so they may get "
+            "into the test set. Restore its roles folder, or test on other images."
+        )
+    return intact
 
 
 def settings_of(bundle: Bundle, list_name: str) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pipeline import events
-from pipeline.bundle import lineage
+from pipeline import events, files
+from pipeline.bundle import image_lists, lineage
 from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION, ImageList
-from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.manifest import FOREIGN_ONNX, Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.checkpoints import file_kinds
@@ -20,6 +20,8 @@ class Inheritance:
     parent: Manifest | None = None
     is_state_dict: bool = False
     """Whether the file has only the weights, of an architecture that can be built by name."""
+    is_imported_onnx: bool = False
+    """Whether the file is the parent's model.onnx, which has no metadata, unlike its exported files."""
     image_lists: dict[str, ImageList] = field(default_factory=dict)
 
     @classmethod
@@ -27,24 +29,26 @@ class Inheritance:
         bundle = lineage.bundle_of(path) if path.is_file() else None
         if bundle is None:
             return cls()
-        names = [name for name in (TRAINING, VALIDATION, INHERITED) if name in bundle.manifest.files]
-        kept = "settings and its record of the training images are" if names else "settings are"
+        names = image_lists.inheritable(bundle, TRAINING, VALIDATION, INHERITED)
+        kept = "settings and its record of the training images are" if TRAINING in names else "settings are"
         events.note(f"{path} comes from the bundle {bundle.path}, whose {kept} kept.")
         is_onnx_file = file_kinds.kind_of(path) == file_kinds.ONNX
+        imported = bundle.manifest.files.get(FOREIGN_ONNX)
         return cls(
             parent=bundle.manifest,
             is_state_dict=not is_onnx_file and not bundle.manifest.architecture.is_graph,
+            is_imported_onnx=imported is not None and imported.sha256 == files.sha256(path),
             image_lists={name: ImageList.read(bundle, name) for name in names},
         )
 
     def fill_in(self, options: LoadOptions) -> LoadOptions:
-        """Return the options with what a state dict does not say of itself. The user's flags win."""
-        if self.parent is None or not self.is_state_dict:
+        """Return the options with what the file does not say of itself. The user's flags win."""
+        if self.parent is None or not (self.is_state_dict or self.is_imported_onnx):
             return options
         architecture = self.parent.architecture
         preprocess = options.preprocess.apply(self.parent.preprocess)
         options = replace(options, preprocess=PreprocessChanges(**vars(preprocess)))
-        if options.arch not in (None, architecture.name):
+        if self.is_imported_onnx or options.arch not in (None, architecture.name):
             return options
         return replace(options, arch=architecture.name, model_args=architecture.args | options.model_args)
 

@@ -67,6 +67,7 @@ class SplitRecords:
         source = Path(self._setup.manifest.source or "")
         is_from_file = source.is_absolute() and not self._setup.options.resumed_bundle
         parent = lineage.bundle_of(source) if is_from_file else None
-        if parent is None:
+        list_names = image_lists.inheritable(parent, TRAINING, INHERITED) if parent else []
+        if parent is None or not list_names:
             return ImageList([])
-        return replace(ImageList.read(parent, TRAINING, INHERITED), settings={})
+        return replace(ImageList.read(parent, *list_names), settings={})
