@@ -83,6 +83,22 @@ def test_images_that_cannot_be_matched_get_a_warning(trained, tmp_path):
     assert "40 of the 40 training and validation images are no longer in the data as they were" in warning
 
 
+def test_an_edited_copy_of_the_folder_gets_a_note(trained, tmp_path):
+    copy = shutil.copytree(tmp_path / "data", tmp_path / "copy")
+    for path in copy.rglob("*.png"):
+        Image.open(path).rotate(90).save(path)
+    notes = " ".join(pipe_classifier.evaluate(trained, data=copy, **ON_TORCH).notes)
+    assert f"36 image(s) of {copy} have the names of training images" in notes
+
+
+def test_weights_are_still_loaded_and_fine_tuned_if_their_record_is_lost(trained, caplog):
+    shutil.rmtree(trained / "roles")
+    loaded = pipe_classifier.load_model(trained / "weights.safetensors")
+    assert Bundle(loaded).manifest.labels.names == ("a", "b")
+    pipe_classifier.train_model(data="data", pretrained=str(trained / "weights.safetensors"), **QUICK)
+    assert caplog.text.count("is missing or damaged, so they may get into the test set") == 2
+
+
 def test_a_bundle_that_knows_only_bytes_says_so(trained, tmp_path):
     for path in (trained / "roles").glob("*.npz"):
         path.unlink()

@@ -9,7 +9,7 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.data.identities import Identities
 from pipeline.data.near_duplicates import NO_MATCH
 
-_MAX_SEARCHED = 5000
+MAX_SEARCHED = 5000
 _EXAMPLES = 3
 
 
@@ -38,10 +38,10 @@ def describe(training: ImageList, images: Dataset, role: str) -> list[str]:
 
 def _to_search(images: Dataset, leaked: set[str]) -> Dataset:
     """Return a sample to decode, with a few of the known copies in it so that they can be named."""
-    if len(images) <= _MAX_SEARCHED:
+    if len(images) <= MAX_SEARCHED:
         return images
     copies = [index for index, digest in enumerate(images.digests) if digest in leaked][:_EXAMPLES]
-    return images.take(np.union1d(images.stratified_order()[:_MAX_SEARCHED], np.array(copies, np.int64)))
+    return images.take(np.union1d(images.stratified_order()[:MAX_SEARCHED], np.array(copies, np.int64)))
 
 
 def _of_same_images(images: Dataset, leaked: set[str], role: str, examples: str) -> list[str]:

@@ -55,12 +55,10 @@ class Identities:
         pixel_digests, thumbnails = zip(
             *events.track(decoded, "Looking for duplicates", len(paths)), strict=True
         )
-        source = Path(images.source)
-        root = source.parent if source.is_file() else source
         return cls(
             digests=np.array(images.digests),
             pixel_digests=np.array(pixel_digests),
-            names=np.array([_name_within(root, path) for path in paths]),
+            names=_names_of(images),
             groups=np.full(len(paths), "") if images.groups is None else images.groups,
             thumbnails=np.stack(thumbnails),
         )
@@ -89,8 +87,8 @@ class Identities:
         same = _indices_in(self.digests, images.digests)
         same = np.where(same == NO_MATCH, _indices_in(self.pixel_digests, images.pixel_digests), same)
 
-        known_stems = self._stems()
-        stems = images._stems()
+        known_stems = _stems(self.names)
+        stems = _stems(images.names)
         is_searched = same == NO_MATCH
         if not wants_near:
             is_searched &= np.isin(stems, known_stems)
@@ -103,11 +101,24 @@ class Identities:
 
     def shares_group_with(self, groups: Texts) -> NDArray[np.bool_]:
         """Return whether each of these groups is also the group of one of the images."""
-        return np.isin(groups, self.groups) & (groups != "")
+        is_shared: NDArray[np.bool_] = np.isin(groups, self.groups) & (groups != "")
+        return is_shared
 
-    def _stems(self) -> Texts:
-        """Return each name with no suffix."""
-        return np.array([str(PurePosixPath(name).with_suffix("")) for name in self.names])
+    def count_namesakes(self, images: Dataset) -> int:
+        """Count the other files among `images` that have the name of one of these, but for the suffix."""
+        others = images.without(set(self.digests.tolist()))
+        return int(np.isin(_stems(_names_of(others)), _stems(self.names)).sum())
+
+
+def _stems(names: Texts) -> Texts:
+    """Return each name with no suffix."""
+    return np.array([str(PurePosixPath(name).with_suffix("")) for name in names], np.str_)
+
+
+def _names_of(images: Dataset) -> Texts:
+    source = Path(images.source)
+    root = source.parent if source.is_file() else source
+    return np.array([_name_within(root, path) for path in images.paths or ()], np.str_)
 
 
 def _indices_in(known: Texts, wanted: Texts) -> Indices:
@@ -118,7 +129,8 @@ def _indices_in(known: Texts, wanted: Texts) -> Indices:
 def _name_within(root: Path, path: str) -> str:
     """Return a name that reveals no folder outside the data, since a model card may quote it."""
     file = PurePath(path)
-    return file.relative_to(root).as_posix() if file.is_relative_to(root) else "/".join(file.parts[-2:])
+    name = file.relative_to(root).as_posix() if file.is_relative_to(root) else "/".join(file.parts[-2:])
+    return name.encode(errors="replace").decode()  # a name that is not UTF-8 could not be written there
 
 
 @lru_cache(maxsize=_REMEMBERED_FILES)  # test images are decoded to choose them, and again to check them

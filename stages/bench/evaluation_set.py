@@ -50,7 +50,7 @@ def check(context: Context, images: Dataset) -> list[str]:
     for warning in warnings:
         events.warn(warning)
 
-    validation_set = image_lists.recognized(bundle, images, VALIDATION)
+    validation_set = image_lists.recognized(bundle, images.sample(leakage.MAX_SEARCHED), VALIDATION)
     in_validation = sum(digest in validation_set for digest in images.digests)
     if in_validation:
         events.note(
@@ -95,6 +95,12 @@ def _of_unmatched_images(context: Context, training: ImageList) -> list[str]:
         events.note(
             "This bundle knows its training images only by their bytes. If any were saved again into "
             f"{test_set.source}, accuracy is overestimated."
+        )
+    namesakes = training.identities.count_namesakes(test_set) if training.identities else 0
+    if namesakes:
+        events.note(
+            f"{namesakes:,} image(s) of {test_set.source} have the names of training images, and other "
+            "pixels. If they are edited copies, accuracy is overestimated."
         )
     return []
 
