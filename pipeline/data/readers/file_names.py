@@ -22,6 +22,7 @@ _NO_CLASS = re.compile(
     r"input|left|right|id|patient|subject|case|batch|unknown|unlabell?ed)s?"
 )
 _MAX_SHOWN = 5
+_PROBED_NAMES = 1000
 
 
 def labelled(data: DatasetSplits, suits_model: Callable[[tuple[str, ...]], bool] = bool) -> DatasetSplits:
@@ -57,6 +58,9 @@ def labelled(data: DatasetSplits, suits_model: Callable[[tuple[str, ...]], bool]
 
 def classes_in(paths: list[str]) -> dict[str, str] | None:
     """Return each file's class, if every name is a word and a number, and several words each recur."""
+    probed = paths[:: len(paths) // _PROBED_NAMES + 1]
+    if not any(map(_class_in, probed)):
+        return None
     words = {path: _class_in(path) for path in paths}
     spellings: dict[str, str] = {}
     class_of = {path: spellings.setdefault(fold(word), word) for path, word in words.items() if word}

@@ -40,7 +40,7 @@ def read(root: Path) -> DatasetSplits | None:
     class_folders = {split: subfolders(folder) for split, folder in splits.items()}
     if any(class_folders.values()):  # drop a test folder with no labels, as contests have
         splits = {split: folder for split, folder in splits.items() if class_folders[split]}
-    elif not any(map(_count_loose_images, splits.values())):
+    elif not any(map(_has_loose_images, splits.values())):
         return None
     spellings: dict[str, str] = {}
     by_class = {split: _by_class_name(folders, spellings) for split, folders in class_folders.items()}
@@ -56,20 +56,25 @@ def read(root: Path) -> DatasetSplits | None:
 def unwrapped(root: Path) -> Path:
     """Step into the single folder that an archive wraps around its splits, if there is one."""
     inner = subfolders(root)
-    is_wrapper = len(inner) == 1 and not split_like(inner[0].name) and not _count_loose_images(root)
+    is_wrapper = len(inner) == 1 and not split_like(inner[0].name) and not _has_loose_images(root)
     return inner[0] if is_wrapper and named_splits(inner[0]) else root
 
 
 def subfolders(folder: Path) -> list[Path]:
     """Return the subfolders that hold an image at some depth. Only those can be splits or classes."""
-    return [subfolder for subfolder in _all_subfolders(folder) if has_images(subfolder)]
+    return [
+        subfolder
+        for subfolder in _all_subfolders(folder)
+        if _has_loose_images(subfolder) or has_images(subfolder)
+    ]
 
 
 def named_splits(root: Path) -> dict[str, Path]:
     """Return the folder of each split, by its exact name or, as with training_set and test1, a like one."""
-    exact = {
-        SPLIT_NAMES[folder.name.lower()]: folder for folder in _all_subfolders(root) if _is_split(folder)
-    }
+    candidates = _all_subfolders(root)
+    if not any(split_like(folder.name) for folder in candidates):
+        return {}
+    exact = {SPLIT_NAMES[folder.name.lower()]: folder for folder in candidates if _is_split(folder)}
     splits = exact
     if "train" not in exact or not subfolders(_innermost(exact["train"])):
         folders = subfolders(root)
@@ -89,7 +94,7 @@ def _innermost(split_folder: Path) -> Path:
     """Step into train/train, which an archive unpacked into a folder of its own name leaves."""
     inner = split_folder / split_folder.name
     is_doubled = inner.is_dir() and subfolders(split_folder) == [inner]
-    return inner if is_doubled and not _count_loose_images(split_folder) else split_folder
+    return inner if is_doubled and not _has_loose_images(split_folder) else split_folder
 
 
 def has_classes(folder: Path) -> bool:
@@ -155,7 +160,7 @@ def _all_subfolders(folder: Path) -> list[Path]:
     """Return the visible subfolders, without links that lead back up."""
     real = folder.resolve()
     paths = [
-        Path(entry.path) for entry in os.scandir(folder) if not is_hidden(entry.name) and _is_folder(entry)
+        Path(entry.path) for entry in os.scandir(folder) if _is_folder(entry) and not is_hidden(entry.name)
     ]
     return sorted(path for path in paths if not real.is_relative_to(path.resolve()))
 
@@ -212,4 +217,14 @@ def _look_like_splits(folders: list[Path]) -> bool:
 
 
 def _count_loose_images(folder: Path) -> int:
-    return sum(is_image_name(entry.name) and not _is_folder(entry) for entry in os.scandir(folder))
+    return sum(map(_is_image, os.scandir(folder)))
+
+
+def _has_loose_images(folder: Path) -> bool:
+    """Stops at the first image, whereas a walk lists and sorts the whole folder."""
+    with os.scandir(folder) as entries:
+        return any(map(_is_image, entries))
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    return is_image_name(entry.name) and not _is_folder(entry)
