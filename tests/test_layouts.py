@@ -1,9 +1,12 @@
 """Benchmarks with split lists of their own, folders named like splits, and classes in file names."""
 
+from contextlib import suppress
+
 import pytest
 
 from pipeline.data.sources import open_data
 from pipeline.errors import BadInput
+from pipeline.images import heif
 from tests.test_lists import pairs, touch
 
 
@@ -87,3 +90,31 @@ def test_a_splits_name_is_never_a_class_in_silence(tmp_path, notes, names):
     touch(tmp_path, *(f"{name}/1.jpg" for name in names))
     open_data(str(tmp_path))
     assert "If they are splits" in notes[0]
+
+
+CUB_LISTS = {
+    "images.txt": "1 cat/a.jpg",
+    "image_class_labels.txt": "1 1",
+    "classes.txt": "1 cat",
+    "train_test_split.txt": "1 1",
+}
+
+
+@pytest.mark.parametrize(
+    ("names", "lists"),
+    [
+        (["cat/x.heic"], {}),
+        (["train/cat/a.jpg", "train/dog/b.jpg", "val/cat/x.heic"], {}),
+        (["train/a.jpg", "train/x.heic"], {"train/metadata.csv": "file_name,label\na.jpg,cat"}),
+        (["cat/a.jpg", "dog/b.jpg", "dog/x.heic"], {"train.txt": "cat/a.jpg", "test.txt": "dog/b.jpg"}),
+        (["images/cat/a.jpg", "images/cat/x.heic"], CUB_LISTS),
+    ],
+)
+def test_files_that_are_passed_over_are_counted(tmp_path, monkeypatch, notes, names, lists):
+    monkeypatch.setattr(heif, "has_plugin", lambda: False)
+    touch(tmp_path, *names)
+    for name, text in lists.items():
+        (tmp_path / name).write_text(text)
+    with suppress(BadInput):  # the first has no images
+        by_split(tmp_path)
+    assert sum(f"1 .heic. {heif.INSTALL_ADVICE}" in note for note in notes) == 1

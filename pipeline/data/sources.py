@@ -22,6 +22,7 @@ from pipeline.data.readers import (
 )
 from pipeline.data.tabular import list_rows
 from pipeline.errors import BadInput, near_matches
+from pipeline.images.reading import warn_of_other_files_under
 
 DIGITS = digits.NAME
 FAKE = fake.NAME
@@ -92,5 +93,6 @@ def _read_folder(root: Path, columns: ColumnChoice = AUTOMATIC) -> DatasetSplits
         return from_lists
     data = split_lists.read(root) or from_lists or folders.read(unwrapped)
     if data is None:
+        warn_of_other_files_under(root)
         raise BadInput(f"There are no images in {root}. Put them in one folder for each class.")
     return data

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline import files
 from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.errors import BadInput
+from pipeline.images.reading import warn_of_other_files_under
 
 _IMAGES = "images.txt"
 _LABELS = "image_class_labels.txt"
@@ -30,6 +31,7 @@ def read(root: Path) -> DatasetSplits | None:
             raise BadInput(f"{root / _LABELS} gives image {image} no class that is in {_CLASSES}. Add one.")
         if flags.get(image) not in _SPLIT_FLAGS.values():
             raise BadInput(f"{root / _SPLITS} must give image {image} a 1 for training or a 0 for testing.")
+    warn_of_other_files_under(root / "images")
     used_labels = {labels[image] for image in paths}
     index_of = {label: index for index, label in enumerate(filter(used_labels.__contains__, names))}
     classes = tuple(names[label] for label in index_of)

@@ -13,7 +13,14 @@ from pipeline import events
 from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.labels import fold
 from pipeline.errors import BadInput
-from pipeline.images.reading import find_images, has_images, is_hidden, is_image_name, warn_of_other_files
+from pipeline.images.reading import (
+    find_images,
+    has_images,
+    is_hidden,
+    is_image_name,
+    warn_of_other_files,
+    warn_of_other_files_under,
+)
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -62,11 +69,7 @@ def unwrapped(root: Path) -> Path:
 
 def subfolders(folder: Path) -> list[Path]:
     """Return the subfolders that hold an image at some depth. Only those can be splits or classes."""
-    return [
-        subfolder
-        for subfolder in _all_subfolders(folder)
-        if _has_loose_images(subfolder) or has_images(subfolder)
-    ]
+    return [subfolder for subfolder in _all_subfolders(folder) if _holds_images(subfolder)]
 
 
 def named_splits(root: Path) -> dict[str, Path]:
@@ -179,10 +182,19 @@ def _split_folders(root: Path) -> dict[str, Path]:
     if len({SPLIT_NAMES[folder.name.lower()] for folder in exact}) < len(exact):
         names = ", ".join(folder.name for folder in exact)
         raise BadInput(f"{root} has two folders for one split ({names}). Merge or rename them.")
-    splits = {split: folder for split, folder in named_splits(root).items() if has_images(folder)}
+    splits = {}
+    without_images = []
+    for split, folder in named_splits(root).items():
+        if _holds_images(folder):
+            splits[split] = folder
+        else:
+            without_images.append(folder)
     # Beside "bus" and "car", a "train" folder that holds images directly is a class.
     if len(splits) == 1 and len(folders) > 1 and not subfolders(*splits.values()):
         splits = {}
+    if splits:
+        for folder in without_images:
+            warn_of_other_files_under(folder)
     named = [root / folder.relative_to(root).parts[0] for folder in splits.values()]
     renamed = [f"{folder.name} as {split}" for split, folder in splits.items() if not _is_split(folder)]
     if renamed:
@@ -218,6 +230,10 @@ def _look_like_splits(folders: list[Path]) -> bool:
 
 def _count_loose_images(folder: Path) -> int:
     return sum(map(_is_image, os.scandir(folder)))
+
+
+def _holds_images(folder: Path) -> bool:
+    return _has_loose_images(folder) or has_images(folder)
 
 
 def _has_loose_images(folder: Path) -> bool:

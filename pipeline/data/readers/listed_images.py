@@ -12,9 +12,10 @@ from pipeline.data.column_choice import NO_GROUPS
 from pipeline.data.dataset import ALL_SPLIT, Dataset
 from pipeline.data.labels import fold, is_number
 from pipeline.data.readers import folders
-from pipeline.data.tabular import label_studio, multi_label
+from pipeline.data.tabular import label_studio, list_rows, multi_label
 from pipeline.data.tabular.image_list import Entry, ImageList, split_of
 from pipeline.errors import BadInput
+from pipeline.images.reading import find_images, warn_of_other_files
 
 Readers = dict[str, Callable[[], Dataset]]
 
@@ -50,7 +51,18 @@ def takes_groups(image_list: ImageList) -> bool:
     return True
 
 
+def warn_of_files_besides_lists(folder: Path) -> None:
+    """Count the files under a folder that are neither images nor lists."""
+    other_suffixes: Counter[str] = Counter()
+    find_images(folder, other_suffixes)
+    for suffix in list_rows.SUFFIXES:
+        del other_suffixes[suffix]
+    warn_of_other_files(folder, other_suffixes)
+
+
 def _read_split(source: Path, image_list: ImageList, split: str, has_groups: bool) -> Dataset:
+    if image_list.is_inside_split:
+        warn_of_files_besides_lists(image_list.path.parent)
     labels = dict.fromkeys(entry.label for entry in image_list.entries[split])
     first_spellings: dict[str, str] = {}
     class_of_label = {label: first_spellings.setdefault(fold(label), label) for label in labels}

@@ -114,7 +114,10 @@ def _parse_lists(
         events.note(f"Taking the labels from {' and '.join(map(str, chosen.values()))}.")
     lists = {split: parse(path, finders[path.parent], choice, split) for split, path in chosen.items()}
     if is_inside_splits:
-        return [table._replace(entries={split: table.all_entries()}) for split, table in lists.items()]
+        return [
+            table._replace(entries={split: table.all_entries()}, is_inside_split=True)
+            for split, table in lists.items()
+        ]
     if {"train", "val"} <= lists.keys() and lists["train"].file_names().isdisjoint(lists["val"].file_names()):
         lists["val"] = lists["val"]._replace(fallback_split="train")
     return list(lists.values())

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline import events, files
 from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
-from pipeline.data.readers import file_names, folders
+from pipeline.data.readers import file_names, folders, listed_images
 from pipeline.data.tabular.finder import ImageFinder
 from pipeline.data.tabular.image_list import MAX_MB, split_of
 from pipeline.errors import BadInput
@@ -45,6 +45,8 @@ def read(root: Path) -> DatasetSplits | None:
     classes = tuple(sorted(set(class_of.values())))
     index_of = {name: index for index, name in enumerate(classes)}
     events.note(f"Taking the splits from {' and '.join(map(str, lists.values()))}.")
+    parents = {image.rpartition(os.sep)[0] for image in class_of}
+    listed_images.warn_of_files_besides_lists(Path(os.path.commonpath(list(parents))))
 
     def read_split(split: str) -> Dataset:
         targets = np.array([index_of[class_of[image]] for image in images[split]], np.int64)

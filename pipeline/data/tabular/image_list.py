@@ -43,6 +43,8 @@ class ImageList(NamedTuple):
     guessed_group_heading: str | None = None
     fallback_split: str | None = None
     """Another split whose folder is searched too, since this list was held out from its images."""
+    is_inside_split: bool = False
+    """Whether the list lies in the folder of its split."""
 
     def all_entries(self) -> list[Entry]:
         return list(chain.from_iterable(self.entries.values()))
