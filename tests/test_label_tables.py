@@ -224,6 +224,10 @@ def test_several_tags_in_a_cell_are_named_as_multi_label(tmp_path, cell):
         ("l.csv", "file,desert,sea\na.jpg,1,0\nb.jpg,1,1"),
         ("l.csv", "file,desert,sea\n" + "a.jpg,1,0\n" * 300 + "b.jpg,1,1"),
         ("l.csv", "file,tag\na.jpg,desert\na.jpg,sea"),
+        ("l.csv", "file,label\na.jpg,desert\nb.jpg,sea\nc.jpg,desert,sea"),
+        ("l.csv", "a.jpg,desert\nb.jpg,sea\nc.jpg,desert,sea"),
+        ("l.csv", "file,label\na.jpg,desert|sea\nb.jpg,sea\nc.jpg,sea|hills"),
+        ("l.csv", "a.jpg,desert;sea\nb.jpg,sea\nc.jpg,sea;hills"),
         ("l.jsonl", '{"file": "a.jpg", "labels": [0, 3]}'),
     ],
 )
@@ -259,3 +263,9 @@ def test_a_broken_json_line_is_named(tmp_path):
 def test_subjects_do_not_stand_in_for_an_empty_column_of_classes(tmp_path):
     with pytest.raises(BadInput, match="no labels"):
         table(tmp_path, "file,dx,patient_id\na.jpg,,1\nb.jpg,,2")
+
+
+def test_cells_after_the_last_column_get_a_warning(tmp_path, notes):
+    assert pairs(table(tmp_path, "file,label\na.jpg,cat,\nb.jpg,dog,hills")) == TRUTH[:2]
+    assert "on 1 line(s)" in notes[0]
+    assert "multi-label" in notes[0]

@@ -12,7 +12,7 @@ from pipeline.data.column_choice import NO_GROUPS
 from pipeline.data.dataset import ALL_SPLIT, Dataset
 from pipeline.data.labels import fold, is_number
 from pipeline.data.readers import folders
-from pipeline.data.tabular import label_studio, list_rows, multi_label
+from pipeline.data.tabular import label_studio, list_rows
 from pipeline.data.tabular.image_list import Entry, ImageList, split_of
 from pipeline.errors import BadInput
 from pipeline.images.reading import find_images, warn_of_other_files
@@ -21,8 +21,6 @@ Readers = dict[str, Callable[[], Dataset]]
 
 
 def readers(source: Path, image_list: ImageList) -> Readers:
-    labels = dict.fromkeys(entry.label for entry in image_list.all_entries())
-    multi_label.require_single_labels(image_list.path, labels)
     has_groups = takes_groups(image_list)
     return {
         split: partial(_read_split, source, image_list, split, has_groups) for split in image_list.entries

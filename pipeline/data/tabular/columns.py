@@ -106,6 +106,8 @@ def _guess_labels(sample: ListSample, columns: list[int]) -> tuple[list[int], in
     if len(label_columns) > 1:
         bits = [column for column in label_columns if _has_only_bits(sample, column)]
         hint = " For one-hot columns, list them all, as in 2,3,4." if heading and len(bits) > 1 else ""
+        if not heading and len(set(map(len, sample.rows))) > 1:
+            hint = " If the longer lines list several tags, this is multi-label data, which pipe cannot use."
         raise ColumnError(
             f"Cannot tell which column of {sample.path} has the class. Name it with --label-column.{hint} "
             f"{sample.describe_columns()}"

@@ -107,6 +107,7 @@ def parse(
     entries = defaultdict(list)
     labels_and_numbers = set()
     unlabelled_files = []
+    surplus_cells = {}
     for line, written_cells in chain(first_rows[sample.title_rows :], rows):
         cells = written_cells + [""] * (width - len(written_cells))
         if not cells[column.file]:
@@ -115,6 +116,8 @@ def parse(
         if label is None:
             unlabelled_files.append(cells[column.file])
             continue
+        if any(cells[width:]):
+            surplus_cells[line] = cells[width:]
         split = default_split if column.split is None else _parse_split(path, line, cells[column.split])
         group = "" if column.group is None else _parse_group(cells[column.group])
         entries[split].append(Entry(cells[column.file], label, group))
@@ -127,6 +130,11 @@ def parse(
             f"Left out {len(unlabelled_files):,} image(s) of {path} that are not labelled yet, such as "
             f"{unlabelled_files[0]}."
         )
+
+    if needs_labels:
+        labels = dict.fromkeys(entry.label for entry in chain.from_iterable(entries.values()))
+        multi_label.require_single_labels(path, labels)
+        multi_label.require_no_surplus_tags(path, surplus_cells, labels)
 
     class_numbers = _class_numbers(path, labels_and_numbers)
     if len(column.labels) > 1:

@@ -60,6 +60,23 @@ def require_single_labels(path: Path, labels: Collection[str]) -> None:
         )
 
 
+def require_no_surplus_tags(path: Path, surplus_cells: dict[int, list[str]], labels: Collection[str]) -> None:
+    """Check the cells past the last column, by line. An unquoted `1.jpg,desert,sea` leaves a tag there."""
+    for line, cells in surplus_cells.items():
+        tag = next((cell for cell in cells if cell in labels), None)
+        if tag:
+            raise ColumnError(
+                f"Line {line} of {path} has a second label, '{tag}', after its last column. {CANNOT_TRAIN} "
+                "Keep one label for each image."
+            )
+    if surplus_cells:
+        events.warn(
+            f"Ignoring the cells after the last column on {len(surplus_cells):,} line(s) of {path}, such as "
+            f"line {min(surplus_cells)}. Put a name that has a comma in quotes. If they are further tags, "
+            "this is multi-label data, which pipe does not train or score."
+        )
+
+
 def _are_combinations(tag_lists: list[list[str]]) -> bool:
     """Whether few tags make many labels, of many lengths."""
     tag_count = len({tag for tags in tag_lists for tag in tags})
