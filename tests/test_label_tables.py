@@ -269,3 +269,34 @@ def test_cells_after_the_last_column_get_a_warning(tmp_path, notes):
     assert pairs(table(tmp_path, "file,label\na.jpg,cat,\nb.jpg,dog,hills")) == TRUTH[:2]
     assert "on 1 line(s)" in notes[0]
     assert "multi-label" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train/_classes.csv", "filename,desert,sea\na.jpg,1,0\nb.jpg,1,1"),
+        ("train/metadata.csv", "file_name,label\na.jpg,desert\nb.jpg,desert|sea"),
+        ("train/metadata.csv", "file_name,label\na.jpg,desert\na.jpg,sea"),
+        ("metadata.jsonl", '{"file_name": "train/a.jpg", "labels": ["desert", "sea"]}'),
+    ],
+)
+def test_a_folder_with_multi_label_metadata_opens_without_labels(tmp_path, notes, name, text):
+    touch(tmp_path / "train", *FILES)
+    (tmp_path / name).write_text(text)
+    images = open_data(str(tmp_path)).first_of()
+    assert (len(images), images.targets) == (4, None)
+    assert any("multi-label" in note for note in notes)
+
+
+def test_other_metadata_leaves_the_class_folders_as_they_are(tmp_path, notes):
+    names = [f"{label}/{file}" for file, label in TRUTH]
+    touch(tmp_path / "train", *names)
+    rows = "".join(
+        f"{name},{light}\n" for name, light in zip(names, ("day", "day", "dusk", "dusk"), strict=True)
+    )
+    (tmp_path / "train/metadata.csv").write_text("file_name,light\n" + rows)
+    assert sorted(pairs(open_data(str(tmp_path)).first_of())) == TRUTH
+    assert "--label-column" in notes[-1]
+    (tmp_path / "train/metadata.csv").write_text("file_name,label\n" + rows)
+    with pytest.raises(BadInput, match="different classes"):
+        open_data(str(tmp_path)).first_of()

@@ -14,6 +14,7 @@ from pipeline.data.labels import fold, is_number
 from pipeline.data.readers import folders, listed_images
 from pipeline.data.tabular.finder import ImageFinder
 from pipeline.data.tabular.image_list import Entry, ImageList, parse, read_sample
+from pipeline.data.tabular.list_rows import is_json
 from pipeline.data.tabular.list_sample import NotAList
 from pipeline.errors import BadInput
 
@@ -32,7 +33,8 @@ def read_split(
         return dataset
     for path, finder in finders.items():
         try:
-            if read_sample(path, finder, choice) is None:
+            sample = read_sample(path, finder, choice)
+            if sample is None:
                 continue
             image_list = parse(path, finder, choice, dataset.split, needs_labels=False)
         except NotAList:
@@ -41,7 +43,13 @@ def read_split(
             events.warn(f"Taking the folders in {folder} as the classes, and not {path.name}. {error}")
             continue
         conflict = _find_conflict(image_list, folder, dataset.split)
-        if conflict:
+        may_serve_another_task = is_json(path) or (dataset.split != ALL_SPLIT and path.parent == folder)
+        if conflict and may_serve_another_task and not sample.has_label_heading:
+            events.warn(
+                f"Taking the folders in {folder} as the classes, and not {path.name}, by which {conflict}. "
+                "To use the table, name its column with --label-column."
+            )
+        elif conflict:
             raise BadInput(
                 f"{path} and the folders in {folder} give different classes: {conflict}. To use the list, "
                 "name it as --data. To use the folders, move the list elsewhere. If it lists subjects, name "

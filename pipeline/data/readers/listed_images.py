@@ -99,10 +99,7 @@ def _locate_images(image_list: ImageList, split: str, class_of_label: dict[str, 
             any_exists = True
         earlier = entry_of_image.setdefault(image, entry)
         if class_of_label[earlier.label] != class_of_label[entry.label]:
-            raise BadInput(
-                f"{path} gives {entry.file} two classes, '{earlier.label}' and '{entry.label}'. Keep one: "
-                "pipe does not train or score multi-label data."
-            )
+            raise _two_classes(path, earlier, entry)
 
     first_name = entries[0].file
     elsewhere = None if any_exists else finder.find_anywhere(first_name)
@@ -112,6 +109,23 @@ def _locate_images(image_list: ImageList, split: str, class_of_label: dict[str, 
             f"be {elsewhere}. If so, list each image with its path from {path.parent}."
         )
     return entry_of_image
+
+
+def require_one_class_for_each_name(image_list: ImageList) -> None:
+    """Find a row for each tag early, without looking for the images."""
+    for entries in image_list.entries.values():
+        entry_of_name: dict[str, Entry] = {}
+        for entry in entries:
+            earlier = entry_of_name.setdefault(entry.file, entry)
+            if earlier.label != entry.label and fold(earlier.label) != fold(entry.label):
+                raise _two_classes(image_list.path, earlier, entry)
+
+
+def _two_classes(path: Path, earlier: Entry, entry: Entry) -> BadInput:
+    return BadInput(
+        f"{path} gives {entry.file} two classes, '{earlier.label}' and '{entry.label}'. Keep one: "
+        "pipe does not train or score multi-label data."
+    )
 
 
 def _original_names(image_list: ImageList) -> dict[str, str]:

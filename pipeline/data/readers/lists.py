@@ -49,7 +49,7 @@ def read(root: Path, choice: ColumnChoice) -> DatasetSplits | None:
             paths = [path for path in paths if split_of(path) not in (ALL_SPLIT, *with_class_folders)]
 
     try:
-        image_lists = _parse_lists({path: split_of(path) for path in paths}, {root: finder}, choice)
+        image_lists = _usable_lists({path: split_of(path) for path in paths}, {root: finder}, choice)
     except NoSuchColumn:
         if not any(inner_paths.values()):
             raise
@@ -58,7 +58,7 @@ def read(root: Path, choice: ColumnChoice) -> DatasetSplits | None:
     if ALL_SPLIT not in labelled:
         splits = {path: split for split in inner_paths.keys() - labelled for path in inner_paths[split]}
         finders = {path.parent: ImageFinder(path.parent) for path in splits}
-        image_lists += _parse_lists(dict(sorted(splits.items())), finders, choice, is_inside_splits=True)
+        image_lists += _usable_lists(dict(sorted(splits.items())), finders, choice, is_inside_splits=True)
     for image_list in image_lists:
         for split, reader in listed_images.readers(root, image_list).items():
             if split not in with_class_folders:
@@ -96,12 +96,26 @@ def _tables_in(folder: Path) -> list[Path]:
     return [path for path in tables if path.is_file() and not _PREDICTIONS_NAME.search(path.stem)]
 
 
-def _parse_lists(
+def _usable_lists(
     splits: dict[Path, str],
     finders: dict[Path, ImageFinder],
     choice: ColumnChoice,
     *,
     is_inside_splits: bool = False,
+) -> list[ImageList]:
+    """A JSON file or a list inside a split may serve another task, so its faults only cost the labels."""
+    try:
+        return _parse_lists(splits, finders, choice, is_inside_splits=is_inside_splits)
+    except BadInput as error:
+        required = [path for path in splits if not (is_inside_splits or list_rows.is_json(path))]
+        if choice or any(read_sample(path, finders[path.parent], choice) for path in required):
+            raise
+        events.warn(f"{error} Until then, these tables give no labels.")
+        return []
+
+
+def _parse_lists(
+    splits: dict[Path, str], finders: dict[Path, ImageFinder], choice: ColumnChoice, *, is_inside_splits: bool
 ) -> list[ImageList]:
     """Parse those of the files that label images. `splits` has each one's split, and `finders` its folder."""
     samples = list(filter(None, (read_sample(path, finders[path.parent], choice) for path in splits)))
@@ -113,6 +127,9 @@ def _parse_lists(
     if chosen:
         events.note(f"Taking the labels from {' and '.join(map(str, chosen.values()))}.")
     lists = {split: parse(path, finders[path.parent], choice, split) for split, path in chosen.items()}
+    for table in lists.values():
+        if is_inside_splits or list_rows.is_json(table.path):
+            listed_images.require_one_class_for_each_name(table)
     if is_inside_splits:
         return [
             table._replace(entries={split: table.all_entries()}, is_inside_split=True)
