@@ -118,3 +118,12 @@ def test_files_that_are_passed_over_are_counted(tmp_path, monkeypatch, notes, na
     with suppress(BadInput):  # the first has no images
         by_split(tmp_path)
     assert sum(f"1 .heic. {heif.INSTALL_ADVICE}" in note for note in notes) == 1
+
+
+@pytest.mark.parametrize("listed", ["1.jpg", "cat/1.jpg\nbird/1.jpg"])
+def test_lists_that_do_not_fit_leave_the_class_folders(tmp_path, notes, listed):
+    touch(tmp_path, "cat/1.jpg", "dog/1.jpg")
+    (tmp_path / "train.txt").write_text(listed)
+    (tmp_path / "test.txt").write_text("dog/1.jpg")
+    assert by_split(tmp_path) == {"all": [("1.jpg", "cat"), ("1.jpg", "dog")]}
+    assert any("not its lists" in note for note in notes)

@@ -38,7 +38,13 @@ def read(root: Path) -> DatasetSplits | None:
     names = {split: _listed_names(path) for split, path in lists.items()}
     if not all(any(map(finder.find_anywhere, listed[:_PROBED_LINES])) for listed in names.values()):
         return None
-    images = {split: _locate(lists[split], listed, finder) for split, listed in names.items()}
+    try:
+        images = {split: _locate(lists[split], listed, finder) for split, listed in names.items()}
+    except BadInput as error:
+        if not folders.has_classes(root):
+            raise
+        events.warn(f"Taking the class folders in {root} as one split, and not its lists. {error}")
+        return None
     class_of = _classes(list(chain.from_iterable(images.values())))
     if class_of is None:
         return None
