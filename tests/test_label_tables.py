@@ -224,6 +224,9 @@ def test_several_tags_in_a_cell_are_named_as_multi_label(tmp_path, cell):
         ("l.csv", "file,desert,sea\na.jpg,1,0\nb.jpg,1,1"),
         ("l.csv", "file,desert,sea\n" + "a.jpg,1,0\n" * 300 + "b.jpg,1,1"),
         ("l.csv", "file,tag\na.jpg,desert\na.jpg,sea"),
+        ("l.txt", "a.jpg desert|sea\nb.jpg desert|hills\nc.jpg sea|hills"),
+        ("l.txt", "a.jpg desert,sea\nb.jpg desert,hills\nc.jpg desert"),
+        ("l.csv", "file,label\na.jpg,0 1\nb.jpg,2\nc.jpg,5 7 9"),
         ("l.csv", "file,label\na.jpg,desert\nb.jpg,sea\nc.jpg,desert,sea"),
         ("l.csv", "a.jpg,desert\nb.jpg,sea\nc.jpg,desert,sea"),
         ("l.csv", "file,label\na.jpg,desert|sea\nb.jpg,sea\nc.jpg,sea|hills"),
@@ -300,3 +303,9 @@ def test_other_metadata_leaves_the_class_folders_as_they_are(tmp_path, notes):
     (tmp_path / "train/metadata.csv").write_text("file_name,label\n" + rows)
     with pytest.raises(BadInput, match="different classes"):
         open_data(str(tmp_path)).first_of()
+
+
+@pytest.mark.parametrize("cell", ["desert+sea", "desert/sea", "desert & sea"])
+def test_a_name_that_joins_other_classes_gets_a_warning(tmp_path, notes, cell):
+    assert cell in with_labels(tmp_path, ["desert", "sea", cell]).classes
+    assert "multi-label" in notes[0]

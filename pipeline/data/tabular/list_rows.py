@@ -35,9 +35,17 @@ def rows(path: Path, text: str, *, has_named_columns: bool) -> Iterator[Numbered
     delimited = tables.rows(path, text, "\t;,|")
     start = list(islice(delimited, 2 * IMAGE_LIST.max_title_rows + 1))
     numbered = chain(start, delimited)
+    if 2 * sum(_is_split_inside_label(cells) for _, cells in start) > len(start):
+        return _spaced_rows(tables.rows(path, text, "\t"), has_named_columns)
     if 2 * sum(len(cells) == 1 for _, cells in start) > len(start):
         return _spaced_rows(numbered, has_named_columns)
     return ((number, _file_and_rest(cells)) for number, cells in numbered)
+
+
+def _is_split_inside_label(cells: list[str]) -> bool:
+    """Whether a space follows the file, and the delimiter is the label's own, as in `1.jpg desert|sea`."""
+    has_file_cell = any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells)
+    return len(cells) > 1 and not has_file_cell and bool(_FILE_AND_REST.fullmatch(cells[0]))
 
 
 def _file_and_rest(cells: list[str]) -> list[str]:

@@ -12,6 +12,8 @@ CANNOT_TRAIN = "That is multi-label data, and pipe trains and scores only one cl
 _RARE_IN_NAMES = re.compile(r"\s*[|;]\s*|,(?=\S)")
 _COMMA = re.compile(r"\s*,\s*")
 _SPACE = re.compile(r"\s+")
+_JOINER = re.compile(r"\s*[+/&]\s*")
+_NUMBERS = re.compile(r"[0-9]+( [0-9]+)*")
 _BRACKETED = re.compile(r'\[(.*)\]|\{"choices": ?\[(.*)\]\}|[({](\s*[\'"].*)[)}]')
 
 
@@ -32,7 +34,7 @@ def tags_in(cell: str) -> list[str]:
 
 def require_single_labels(path: Path, labels: Collection[str]) -> None:
     """Raise ColumnError if the labels are tags joined by a separator, and warn if they may be."""
-    doubtful = None
+    doubtful = _joins_other_labels(labels)
     for separator in (_RARE_IN_NAMES, _COMMA, _SPACE):
         tags_of = {label: separator.split(label.casefold()) for label in labels}
         joined = [label for label, tags in tags_of.items() if len(tags) > 1]
@@ -42,7 +44,9 @@ def require_single_labels(path: Path, labels: Collection[str]) -> None:
         partly_free = [label for label in joined if free.intersection(tags_of[label])]
         wholly_free = [label for label in joined if free.issuperset(tags_of[label])]
         lists = partly_free if separator is _RARE_IN_NAMES else wholly_free
-        if 2 * len(lists) > len(joined) or _are_combinations(list(tags_of.values())):
+        tag_lists = list(tags_of.values())
+        are_numbers = all(map(_NUMBERS.fullmatch, labels)) and len(set(map(len, tag_lists))) > 1
+        if 2 * len(lists) > len(joined) or are_numbers or _are_combinations(tag_lists):
             raise ColumnError(
                 f"{path} has labels that list several tags, such as '{(lists or joined)[0]}'. {CANNOT_TRAIN} "
                 "Keep one tag for each image, or name another column with --label-column. If it is one "
@@ -75,6 +79,15 @@ def require_no_surplus_tags(path: Path, surplus_cells: dict[int, list[str]], lab
             f"line {min(surplus_cells)}. Put a name that has a comma in quotes. If they are further tags, "
             "this is multi-label data, which pipe does not train or score."
         )
+
+
+def _joins_other_labels(labels: Collection[str]) -> str | None:
+    """Return a label such as 'desert+sea' whose parts are all labels too."""
+    for label in labels:
+        parts = _JOINER.split(label)
+        if len(parts) > 1 and all(part in labels for part in parts):
+            return label
+    return None
 
 
 def _are_combinations(tag_lists: list[list[str]]) -> bool:
