@@ -128,5 +128,5 @@ def _seeded_resnet50(path: Path, side: int) -> Bundle:
         if isinstance(module, torch.nn.BatchNorm2d):
             module.weight.data.clamp_(min=0.1)  # but not so that an exporter could drop the block
     bundle = Bundle.create(path, Manifest(architecture, None, replace(preprocess, size=(side, side))))
-    weights.store(bundle, weights.serialize(model.state_dict()))
+    bundle.write_model(weights.serialize(model.state_dict()))
     return bundle

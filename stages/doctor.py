@@ -133,7 +133,7 @@ class _TinyModel:
             architecture, preprocess = registry.describe("cifar_resnet8", classes=10)
             model = registry.build(architecture).eval()
             bundle = Bundle.create(self._path, Manifest(architecture, None, preprocess))
-            weights.store(bundle, weights.serialize(model.state_dict()))
+            bundle.write_model(weights.serialize(model.state_dict()))
             self._images = open_data(FAKE).first_of().sample(_BATCH_SIZE)
             feed = open_feed("pillow", self._images, preprocess, _BATCH_SIZE)
             batch = np.asarray(next(feed.batches()).images)

@@ -16,7 +16,7 @@ from stages import bench, load, report, train, tune
 from stages.common.artifacts import Artifact, check_budgets
 from stages.common.context import Context
 from stages.common.declarations import OptionValues, options_of
-from stages.common.options import DataOptions, RowFilter, RunOptions, Timing, TuneOptions
+from stages.common.options import AUTO, DataOptions, RowFilter, RunOptions, Timing, TuneOptions
 from stages.train import TrainOptions
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _TRAIN_OPTIONS = options_of(TrainOptions)
 _LOAD_OPTIONS = options_of(load.LoadOptions)
 # The benchmark's options are left out: `training_for` decides which of them also apply to training.
-TRAINING_OPTIONS = _TRAIN_OPTIONS - options_of(DataOptions, RunOptions)
+TRAINING_OPTIONS = _TRAIN_OPTIONS - options_of(DataOptions, RunOptions, TuneOptions)
 _ONLY_TO_TRAIN = TRAINING_OPTIONS - _LOAD_OPTIONS
 _ONLY_TO_LOAD = _LOAD_OPTIONS - _TRAIN_OPTIONS
 
@@ -93,6 +93,8 @@ def train_or_load(source: str | None, bundle: Path | None, values: OptionValues)
 
     values.reject(_ONLY_TO_LOAD, "only to a model that is loaded")
     training = values.only(TRAINING_OPTIONS).build(TrainOptions, resume_from=model)
+    if training.pretrained == AUTO:  # no configuration can meet a latency that the backbone cannot
+        training = replace(training, max_latency_ms=values.get("max_latency"))
     return train.train(training_for(training, values.build(DataOptions), values.build(RunOptions)))
 
 

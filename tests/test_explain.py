@@ -65,7 +65,7 @@ def test_an_overflow_of_fp16_is_found_and_its_flag_fixes_it(digits, tmp_path):
         block.bn1.weight *= 4e4
         block.bn1.bias *= 4e4
         block.conv2.weight /= 4e4
-    weights.store(digits, weights.serialize(model.state_dict()))
+    digits.write_model(weights.serialize(model.state_dict()))
     explanation = explain(Context(digits, Inputs(DataOptions(limit=64))), RunConfig("ort", CPU, "fp16"))
     assert (explanation.cause, explanation.layers[0].name) == ("precision", "layer2.0.bn1")
     assert "overflows fp16" in explanation.sentence

@@ -157,7 +157,7 @@ def test_new_weights_or_preprocessing_make_every_file_stale(digits, monkeypatch)
     digits.update(preprocess=original)
     model = weights.restore(digits)
     model.linear.bias.data += 1
-    weights.store(digits, weights.serialize(model.state_dict()))
+    digits.write_model(weights.serialize(model.state_dict()))
     with pytest.raises(Remaking):
         remade(digits, ["int8"])
 

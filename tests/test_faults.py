@@ -207,8 +207,8 @@ def test_tune_fails_if_it_cannot_store_its_result(small, monkeypatch):
 def test_after_new_weights_no_tuning_is_current(digits):
     (found,) = tuning.stored(digits)
     assert tuning.is_current(digits, found)
-    weights.store(
-        digits, weights.serialize({key: t + 1 for key, t in weights.restore(digits).state_dict().items()})
+    digits.write_model(
+        weights.serialize({key: t + 1 for key, t in weights.restore(digits).state_dict().items()})
     )
     assert not tuning.is_current(digits, found)
 

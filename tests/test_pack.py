@@ -222,7 +222,7 @@ def test_results_of_other_weights_are_neither_followed_nor_shown(digits):
 
     rewrite_result(digits, make_int8_fastest("kept"))
     state = weights.restore(digits).state_dict()
-    weights.store(digits, weights.serialize(state | {"linear.bias": state["linear.bias"] + 0.01}))
+    digits.write_model(weights.serialize(state | {"linear.bias": state["linear.bias"] + 0.01}))
     pack = pack_model(digits.path)
     assert (pack.precision, pack.measured) == ("fp32", [])
     assert "has not been evaluated" in (pack.path / "README.md").read_text()

@@ -130,7 +130,7 @@ def test_a_stale_tuning_is_not_used(digits, monkeypatch, change):
     if change == "weights":
         model = weights.restore(digits)
         model.linear.bias.data += 1
-        weights.store(digits, weights.serialize(model.state_dict()))
+        digits.write_model(weights.serialize(model.state_dict()))
     elif change == "preprocess":
         digits.update(preprocess=replace(digits.preprocess, channel_order="bgr"))
     elif change == "machine":

@@ -126,6 +126,10 @@ class Bundle:
                 files.atomic_rename(temporary, path)
                 self._save(replace(latest, files=latest.files | {name: record}))
 
+    def write_model(self, content: bytes) -> None:
+        with self.writing(self.manifest.model_file, Provenance()) as (temporary, _):
+            temporary.write_bytes(content)
+
     def require_unchanged(self) -> None:
         """Raise BadInput if another command has replaced the model since this bundle was opened."""
         self._require_same_model(read_manifest(self.path))

@@ -24,6 +24,17 @@ def choose(images: Dataset, *, needs_test_set: bool) -> tuple[Mask, Mask]:
     return is_validation[units], is_test[units]
 
 
+def folds(images: Dataset, count: int) -> Indices:
+    """Return each image's fold for cross-validation. The folds share each class, and split no group."""
+    assert images.targets is not None
+    units = _units(images)
+    if units.max() + 1 < count:  # too few groups to fill the folds
+        units = np.arange(len(images))
+    unit_targets = _rarest_class_of_each(units, images.targets)
+    positions = np.argsort(np.argsort(unit_targets, kind="stable"))
+    return positions[units] % count
+
+
 def _units(images: Dataset) -> Indices:
     """Number what goes to a split as a whole: each group, and each image that is in no group."""
     positions = np.arange(len(images))

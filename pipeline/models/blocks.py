@@ -1,10 +1,13 @@
 """Divides a model into blocks, such as a ResNet's stem and four stages, so that the first can be frozen."""
 
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
 
 from torch import nn
 
 from pipeline.errors import BadInput
+from pipeline.models.graph_classifier import ProgramClassifier
 
 # torchvision's and timm's names for modules that only hold a sequence of blocks.
 _CONTAINERS = ("features", "blocks", "stages", "layers", "encoder", "trunk_output", "classifier", "head")
@@ -14,8 +17,8 @@ def block_numbers(model: nn.Module, head: Collection[str]) -> dict[str, int]:
     """Return the block number, from 1, of each parameter outside the head."""
     block_of: dict[str, int] = {}
     block = 0
-    for prefix, module in _top_level_modules(model, ""):
-        parameters = {prefix + name: p for name, p in module.named_parameters() if prefix + name not in head}
+    for layer in _layers(model):
+        parameters = {name: parameter for name, parameter in layer if name not in head}
         if not parameters:
             continue
         is_norm = all(parameter.ndim <= 1 for parameter in parameters.values())
@@ -49,6 +52,22 @@ def set_training(model: nn.Module, *, freeze_bn: bool) -> None:
             is_frozen = not any(parameter.requires_grad for parameter in parameters)
         if (is_frozen or freeze_bn) and hasattr(module, "running_mean"):
             module.eval()
+
+
+def _layers(model: nn.Module) -> Iterator[Iterable[tuple[str, nn.Parameter]]]:
+    """Yield the named parameters of each top-level layer in turn."""
+    if isinstance(model, ProgramClassifier):
+        for _, layer in groupby(model.parameters_in_order(), key=lambda named: _layer_in_graph(named[0])):
+            yield layer
+    else:
+        for prefix, module in _top_level_modules(model, ""):
+            yield module.named_parameters(prefix.removesuffix("."))
+
+
+def _layer_in_graph(key: str) -> str:
+    """A graph has no modules, only its weights' names. A layer is a name up to its first number."""
+    numbered = re.match(r".*?\.\d+\.", key)
+    return numbered[0] if numbered else key.rpartition(".")[0]
 
 
 def _top_level_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

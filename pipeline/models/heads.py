@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.bundle.architecture import Architecture
+from pipeline.models.graph_classifier import HEAD_KEYS, GraphClassifier
 from pipeline.models.zoo import registry
 
 
 def head_of(model: nn.Module, architecture: Architecture) -> list[str]:
     """Return the head's keys: those whose shape changes with the number of classes."""
+    if architecture.is_graph:
+        return list(HEAD_KEYS) if isinstance(model, GraphClassifier) else []
     other_classes = 3 if architecture.classes == 2 else 2
     other = registry.build_meta(replace(architecture, classes=other_classes)).state_dict()
     return [key for key, tensor in model.state_dict().items() if tensor.shape != other[key].shape]

@@ -1,10 +1,12 @@
 """Stores a model's weights in a bundle, and restores the model from them."""
 
+import json
+
 import safetensors.torch
 import torch
 from torch import nn
 
-from pipeline.bundle.manifest import WEIGHTS, Provenance
+from pipeline.bundle.manifest import WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, is_out_of_memory, summarize
 from pipeline.models import state_dicts
@@ -12,6 +14,7 @@ from pipeline.models.capture.program import Program
 from pipeline.models.zoo import registry
 
 _PROGRAM_KEY = "program"
+_LENGTH_BYTES = 8
 
 
 def serialize(state: dict[str, torch.Tensor], program: Program | None = None) -> bytes:
@@ -24,9 +27,12 @@ def serialize(state: dict[str, torch.Tensor], program: Program | None = None) ->
     return safetensors.torch.save(tensors, metadata)
 
 
-def store(bundle: Bundle, weights: bytes) -> None:
-    with bundle.writing(WEIGHTS, Provenance()) as (temporary, _):
-        temporary.write_bytes(weights)
+def program_in(content: bytes) -> Program:
+    """Return the program in a captured model's weights file. safetensors reads metadata only from a path."""
+    state = safetensors.torch.load(content)
+    header_end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    metadata = json.loads(content[_LENGTH_BYTES:header_end])["__metadata__"]
+    return Program.from_text(metadata[_PROGRAM_KEY], state)
 
 
 def restore(bundle: Bundle) -> nn.Module:
@@ -34,12 +40,10 @@ def restore(bundle: Bundle) -> nn.Module:
     path = bundle.verified(WEIGHTS)
     architecture = bundle.manifest.architecture
     try:
-        state = safetensors.torch.load_file(path)
         if architecture.is_graph:
-            with safetensors.safe_open(path, "pt") as file:
-                return Program.from_text(file.metadata()[_PROGRAM_KEY], state).module()
+            return program_in(path.read_bytes()).module()
         model = registry.build(architecture)
-        state_dicts.load(model, state)
+        state_dicts.load(model, safetensors.torch.load_file(path))
     except (
         safetensors.SafetensorError,
         RuntimeError,

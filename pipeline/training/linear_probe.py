@@ -1,30 +1,42 @@
-"""Fits a new head to the pretrained features before any other weight moves.
+"""Fits a head to the features of a frozen backbone: as the whole training, or before any other weight moves.
 
 A random head's first gradients would distort those features: see Kumar et al., "Fine-Tuning can Distort
 Pretrained Features and Underperform Out-of-Distribution" (2022).
 """
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pipeline import events
 from pipeline.data.dataset import Indices, ranks_within_class
-from pipeline.feeds.tensors import TensorFeed
 from pipeline.images import augmentation
 from pipeline.images.augmentation import AugmentParams
+from pipeline.measure.accuracy import Accuracy, Scorer
 from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.training.logistic_regression import Examples, Fit, Solver
 from pipeline.training.loop import LabelledFeed
 from pipeline.training.settings import TrainSettings
 
-_SAMPLE_SIZE = 2000
+_SAMPLE_BEFORE_FINE_TUNING = 2000
+_MAX_SAMPLE = 50_000
 _MIN_IMAGES_PER_CLASS = 20
-_L2_PENALTY = 10.0
+_MIN_VALIDATION_IMAGES = 20
+"""Fewer would choose the penalty by chance."""
+
+
+class HeadFit(NamedTuple):
+    penalty: float
+    is_penalty_chosen: bool
+    images: int
+    images_per_s: float
+    accuracy: Accuracy
+    """On the images that it was fitted to."""
 
 
 class _Sample(NamedTuple):
@@ -38,65 +50,99 @@ def fit_head(
     model: nn.Module,
     head: Collection[str],
     training: LabelledFeed,
+    validation: LabelledFeed | None,
     settings: TrainSettings,
     group: ProcessGroup,
-) -> None:
-    """Fit each layer of the head to its inputs by logistic regression. `head` has the state-dict keys."""
-    sample = _sample_images(training, settings)
-    indices = sample.indices[group.dist.share]
-    augment_params = augmentation.select(sample.augment_params, group.dist.share)
+) -> HeadFit | None:
+    """Fit each layer of the head to its inputs by logistic regression. `head` has the state-dict keys.
+
+    With `validation` it uses every image, and chooses the penalty. Returns None if no layer can be fitted.
+    """
+    share = group.dist.share
+
+    def examples_of(
+        batches: Iterable[Tensor], targets: Indices, all_targets: Indices, copies: int, activity: str
+    ) -> dict[str, Examples]:
+        with torch.autocast(group.device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
+            features = head_inputs(model, head, batches, activity, len(targets))
+        features_by_rank, targets_by_rank = zip(*group.all_gather((features, targets)), strict=True)
+        gathered = torch.from_numpy(np.concatenate(targets_by_rank))
+        weights = _sample_weights(gathered, all_targets, copies, balance=settings.balance)
+        return {
+            name: Examples(torch.cat([part[name] for part in features_by_rank if part]), gathered, weights)
+            for name in features_by_rank[0]
+        }
+
+    sample = _sample_images(training, settings, _MAX_SAMPLE if validation else _SAMPLE_BEFORE_FINE_TUNING)
+    indices = sample.indices[share]
+    batches = training.feed.tensors(indices, augmentation.select(sample.augment_params, share))
+    started = time.perf_counter()
+    examples = examples_of(
+        batches, training.targets[indices], training.targets, sample.copies, "Computing features"
+    )
+    images_per_s = len(sample.indices) / (time.perf_counter() - started)
+
+    held_out = {}
+    if validation and len(validation.targets) >= _MIN_VALIDATION_IMAGES:
+        targets = validation.targets[share]
+        batches = validation.feed.tensors(np.arange(len(targets)))
+        held_out = examples_of(batches, targets, validation.targets, 1, "Computing validation features")
+
+    events.begin("Fitting the head", minor=True)
+    result = None
+    for name, layer_examples in examples.items():
+        fit = _fit_layer(model.get_submodule(name), layer_examples, held_out.get(name), group)
+        if fit:
+            images = len(sample.indices) // sample.copies
+            result = HeadFit(
+                fit.penalty, bool(held_out), images, images_per_s, _accuracy(fit, layer_examples)
+            )
+    return result
+
+
+def head_inputs(
+    model: nn.Module, head: Collection[str], batches: Iterable[Tensor], activity: str, images: int
+) -> dict[str, Tensor]:
+    """Run the model, and return the average-pooled input of each layer of the head that ran."""
+    recorded: dict[str, Tensor] = {}
+    done = 0
+
+    def record(name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        features = inputs[0]
+        if features.ndim > 2:
+            features = features.flatten(2).mean(2)
+        if name not in recorded:  # in one piece, since a small tensor kept from each batch fragments the heap
+            recorded[name] = torch.empty(images, features.shape[1])
+        recorded[name][done : done + len(features)] = features
+
     layer_names = sorted({key.rpartition(".")[0] for key in head})
-    layer_inputs = _record_inputs(model, layer_names, training.feed, indices, augment_params)
+    hooks = [
+        model.get_submodule(name).register_forward_pre_hook(partial(record, name)) for name in layer_names
+    ]
+    model.eval()  # in which an auxiliary head does not run
+    with torch.no_grad():
+        for batch in batches:
+            events.emit(events.Progress(activity, done, images))
+            model(batch)
+            done += len(batch)
+    for hook in hooks:
+        hook.remove()
+    return recorded
 
-    by_rank = group.all_gather((layer_inputs, training.targets[indices]))
-    inputs_by_rank, targets_by_rank = zip(*by_rank, strict=True)
-    targets = torch.from_numpy(np.concatenate(targets_by_rank))
-    sample_weights = _sample_weights(targets, training.targets, sample.copies, balance=settings.balance)
-    for name in layer_names:
-        batches = [batch for inputs in inputs_by_rank for batch in inputs[name]]
-        if batches:  # an auxiliary head does not run in eval mode
-            _fit_layer(model.get_submodule(name), torch.cat(batches), targets, sample_weights, group)
 
-
-def _sample_images(training: LabelledFeed, settings: TrainSettings) -> _Sample:
+def _sample_images(training: LabelledFeed, settings: TrainSettings, size: int) -> _Sample:
     rng = np.random.default_rng([settings.seed, 0])
-    shuffled = rng.permutation(len(training.targets))
-    per_class = max(_MIN_IMAGES_PER_CLASS, _SAMPLE_SIZE // len(np.unique(training.targets)))
-    indices = shuffled[ranks_within_class(training.targets[shuffled]) < per_class]
-    adds_flips = augmentation.MIRROR in settings.augment and 2 * len(indices) <= _SAMPLE_SIZE
+    indices = rng.permutation(len(training.targets))
+    if len(indices) > size:
+        per_class = max(_MIN_IMAGES_PER_CLASS, size // len(np.unique(training.targets)))
+        indices = indices[ranks_within_class(training.targets[indices]) < per_class]
+    adds_flips = augmentation.MIRROR in settings.augment and 2 * len(indices) <= _SAMPLE_BEFORE_FINE_TUNING
     copies = 2 if adds_flips else 1
     augment_params = augmentation.draw(settings.augment, copies * len(indices), training.size, rng)
     if adds_flips:
         # The first copy of the sample is not flipped, and the second is.
         augment_params[augmentation.MIRROR] = np.arange(2, dtype=np.int32).repeat(len(indices))
     return _Sample(np.tile(indices, copies), augment_params, copies)
-
-
-def _record_inputs(
-    model: nn.Module, layer_names: list[str], feed: TensorFeed, indices: Indices, params: AugmentParams
-) -> dict[str, list[Tensor]]:
-    """Run the model on these images, and return each named layer's input batches, average-pooled."""
-    recorded: dict[str, list[Tensor]] = {name: [] for name in layer_names}
-
-    def record(name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        features = inputs[0]
-        if features.ndim > 2:
-            features = features.flatten(2).mean(2)
-        recorded[name].append(features.float().cpu())
-
-    hooks = [
-        model.get_submodule(name).register_forward_pre_hook(partial(record, name)) for name in layer_names
-    ]
-    model.eval()
-    done = 0
-    with torch.no_grad():
-        for images in feed.tensors(indices, params):
-            events.emit(events.Progress("Fitting the new head", done, len(indices)))
-            model(images)
-            done += len(images)
-    for hook in hooks:
-        hook.remove()
-    return recorded
 
 
 def _sample_weights(targets: Tensor, all_targets: Indices, copies: int, *, balance: bool) -> Tensor:
@@ -108,48 +154,28 @@ def _sample_weights(targets: Tensor, all_targets: Indices, copies: int, *, balan
 
 
 def _fit_layer(
-    layer: nn.Module, features: Tensor, targets: Tensor, sample_weights: Tensor, group: ProcessGroup
-) -> None:
-    """Fit a linear layer or a 1x1 convolution. Any other layer keeps its random weights."""
-    if not isinstance(layer, nn.Linear | nn.Conv2d) or layer.weight[0].numel() != features.shape[1]:
-        return
-    weight, bias = group.run_on_rank0(
-        lambda: _logistic_regression(
-            features.to(group.device),
-            targets.to(group.device),
-            sample_weights.to(group.device),
-            classes=len(layer.weight),
-            has_bias=layer.bias is not None,
-        )
-    )
+    layer: nn.Module, examples: Examples, validation: Examples | None, group: ProcessGroup
+) -> Fit | None:
+    """Fit a linear layer or a 1x1 convolution. Any other layer keeps its weights."""
+    if not isinstance(layer, nn.Linear | nn.Conv2d) or layer.weight[0].numel() != examples.features.shape[1]:
+        return None
+
+    def solve() -> Fit:
+        solver = Solver(examples.to(group.device), len(layer.weight), has_bias=layer.bias is not None)
+        fit = solver.fit_best(validation.to(group.device)) if validation else solver.fit()
+        return Fit(fit.weight.cpu(), fit.bias.cpu(), fit.penalty)
+
+    fit = group.run_on_rank0(solve)
     with torch.no_grad():
-        layer.weight.copy_(weight.view_as(layer.weight))
+        layer.weight.copy_(fit.weight.view_as(layer.weight))
         if layer.bias is not None:
-            layer.bias.copy_(bias)
+            layer.bias.copy_(fit.bias)
+    return fit
 
 
-def _logistic_regression(
-    features: Tensor, targets: Tensor, sample_weights: Tensor, *, classes: int, has_bias: bool
-) -> tuple[Tensor, Tensor]:
-    """Return the weight and the bias."""
-    # Standardized, so that one penalty suits features of any magnitude.
-    center = features.mean(0) if has_bias else features.new_zeros(features.shape[1])
-    scale = (features - center).square().mean().sqrt().clamp(min=1e-6)
-    standardized = (features - center) / scale
-    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
-    bias = features.new_zeros(classes, requires_grad=has_bias)
-    parameters = [weight, bias] if has_bias else [weight]
-    solver = torch.optim.LBFGS(parameters, max_iter=100, history_size=10, line_search_fn="strong_wolfe")
-
-    def closure() -> Tensor:
-        solver.zero_grad()
-        logits = functional.linear(standardized, weight, bias)
-        losses = functional.cross_entropy(logits, targets, reduction="none")
-        loss = (losses @ sample_weights + _L2_PENALTY * weight.square().sum()) / sample_weights.sum()
-        loss.backward()
-        return loss
-
-    solver.step(closure)
-    # Fold the standardization into the weight and the bias, so that they apply to the raw features.
-    unscaled = weight.detach() / scale
-    return unscaled.cpu(), (bias.detach() - unscaled @ center).cpu()
+def _accuracy(fit: Fit, examples: Examples) -> Accuracy:
+    scorer = Scorer(len(examples.targets), examples.targets.numpy())
+    scorer.add(np.arange(len(examples.targets)), fit.logits(examples.features).numpy())
+    accuracy = scorer.accuracy()
+    assert accuracy is not None
+    return accuracy

@@ -21,6 +21,7 @@ _UPPER_BOUND = 10**6
 @dataclass(frozen=True)
 class TrainSettings:
     epochs: int = 30
+    """With 0, only the head is fitted, to the features of a frozen backbone."""
     patience: int = 0
     """Stop after this many epochs with no improvement. 0 never stops early."""
     batch_size: int = 128
@@ -53,7 +54,7 @@ class TrainSettings:
         require_choice("--optimizer", self.optimizer, OPTIMIZERS)
         require_choice("--schedule", self.schedule, SCHEDULES)
         require_choice("training --precision", self.precision, PRECISIONS)
-        require_range("--epochs", self.epochs, 1, _UPPER_BOUND)
+        require_range("--epochs", self.epochs, 0, _UPPER_BOUND)
         require_range("--patience", self.patience, 0)
         require_range("--settle-epochs", self.settle_epochs, 0)
         require_range("--batch-size", self.batch_size, 2, _UPPER_BOUND)

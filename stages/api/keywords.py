@@ -83,6 +83,9 @@ class TrainKeywords(TypedDict, total=False):
     value_range: Sequence[float] | str | None
     out: StrPath | None
     overwrite: bool | None
+    weights: StrPath | None
+    backbones: StrPath | None
+    max_latency: float | None
 
 
 class ExportKeywords(LoadKeywords, total=False):

@@ -19,6 +19,8 @@ def print_bundle(terminal: Terminal, bundle: Bundle) -> None:
         "preprocess": asdict(manifest.preprocess),
         "history": training["history"] if training else [],
     }
+    if training and "backbones" in training:
+        terminal.fields["backbones"] = training["backbones"]
     if manifest.architecture.is_autoencoder:
         pictures = [short(bundle.path / name) for name in manifest.files if name.endswith(".png")]
         terminal.say(f"{short(bundle.path)}: a pretrained PatchVAE.", "bold")
@@ -29,12 +31,13 @@ def print_bundle(terminal: Terminal, bundle: Bundle) -> None:
     if not manifest.labels:
         classes += " with no labels"
     terminal.say(f"{short(bundle.path)}: {manifest.architecture.name}, {classes}.", "bold")
-    if training and training["best_epoch"]:
+    if training and training["best_epoch"] is not None:
         best = next(epoch for epoch in training["history"] if epoch["epoch"] == training["best_epoch"])
         top1 = f"{best['val_top1']:.2%}"
         balanced = f"{best['val_balanced_top1']:.2%}"
         accuracy = top1 if balanced == top1 else f"{top1} ({balanced} balanced)"
-        terminal.say(f"It holds the weights of epoch {best['epoch']}, with a validation top-1 of {accuracy}.")
+        held = f"the weights of epoch {best['epoch']}" if best["epoch"] else "a head on the frozen backbone"
+        terminal.say(f"It holds {held}, with a validation top-1 of {accuracy}.")
     else:
         terminal.say(f"Preprocessing: {' '.join(manifest.preprocess.flags().values())}")
 

@@ -41,6 +41,7 @@ from stages.explain import Explanation
 from stages.listing import BundleSummary, DataSummary
 from stages.pack import Pack
 from stages.profile import Profiled
+from stages.train.backbone_choice import Trial
 
 Json = dict[str, Any]
 
@@ -75,7 +76,9 @@ class Document(TypedDict, total=False):
     """Class names in the model's order."""
     preprocess: Annotated[Json, JsonOf(_PreprocessRecord)]
     history: list[Annotated[Json, JsonOf(Epoch)]]
-    """Empty for a model that was loaded."""
+    """Empty for a model that was loaded. Epoch 0 is a head that was fitted to a frozen backbone."""
+    backbones: list[Annotated[Json, JsonOf(Trial)]]
+    """What --pretrained auto measured."""
     parameters: int
     """Of the whole model."""
     multiply_adds: int

@@ -44,6 +44,7 @@ MODEL_ARG = Option(
     "model_arg",
     default={},
 )
+WEIGHTS = Option(PATH, "The checkpoint for a model given as my_net.py:Net.", Group.MODEL, "weights")
 DATA = Option(
     LOCATION,
     f"A folder, a list of images, or a data set by name: {', '.join(sources.NAMES)}.",
@@ -313,8 +314,7 @@ class TuneOptions:
 
     def __post_init__(self) -> None:
         require_objective(self.objective)
-        if self.max_latency_ms is not None and not 0 < self.max_latency_ms < math.inf:
-            raise BadInput(f"--max-latency takes milliseconds above zero, not {self.max_latency_ms:g}.")
+        require_latency(self.max_latency_ms)
         _require_seconds("--time-limit", self.time_limit)
 
 
@@ -335,6 +335,11 @@ def device_for(engine: str, name: str | None) -> Device:
 def require_objective(objective: str | None) -> None:
     if objective is not None:
         require_choice("--objective", objective, OBJECTIVES)
+
+
+def require_latency(milliseconds: float | None) -> None:
+    if milliseconds is not None and not 0 < milliseconds < math.inf:
+        raise BadInput(f"--max-latency takes milliseconds above zero, not {milliseconds:g}.")
 
 
 def _require_seconds(flag: str, value: float | None) -> None:

@@ -8,8 +8,8 @@ from pipeline.data.column_choice import ColumnChoice
 from pipeline.images.preprocessing import PreprocessChanges
 from stages.common.column_options import COLUMNS
 from stages.common.declarations import Group, option, section, shared
-from stages.common.option_kinds import PATH, SWITCH, TEXT, LabelSource
-from stages.common.options import ARCH, DATA, MODEL_ARG, Destination
+from stages.common.option_kinds import SWITCH, TEXT, LabelSource
+from stages.common.options import ARCH, DATA, MODEL_ARG, WEIGHTS, Destination
 from stages.common.preprocess_options import PREPROCESSING
 
 
@@ -24,7 +24,7 @@ class LoadOptions:
     preprocess: PreprocessChanges = section(PreprocessChanges, PREPROCESSING)
     destination: Destination = section(Destination)
     model_args: dict[str, Any] = shared(MODEL_ARG)
-    weights: Path | None = option(PATH, "The checkpoint for a model given as my_net.py:Net.", Group.MODEL)
+    weights: Path | None = shared(WEIGHTS)
     key: str | None = option(TEXT, "The checkpoint entry with the weights, such as model_ema.", Group.MODEL)
     onnx_output: str | None = option(TEXT, "The ONNX output that has the class scores.", Group.MODEL)
     trust: bool = option(

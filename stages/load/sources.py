@@ -46,6 +46,11 @@ class LoadedModel:
     assumed: tuple[str, ...] = ()
     """The fields of the preprocessing that neither the source nor the user gave."""
 
+    def warn_of_assumptions(self) -> None:
+        assumed = [flag for name, flag in self.preprocess.flags().items() if name in self.assumed]
+        if assumed:
+            events.warn(f"The model does not record all of its preprocessing. Assuming {' '.join(assumed)}.")
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -67,14 +72,11 @@ def identify(source: str, options: LoadOptions) -> ModelSource:
     if source.startswith(("timm/", "torchvision/")):
         _reject_other_flags(options, source, "model_args")
         return ModelSource(source.partition("/")[2], source, partial(_from_hub, source, options))
-    if (path / "config.json").is_file():  # a folder that transformers saved
+    hub_name = transformers_name(source)
+    if hub_name:
         _reject_other_flags(options, source)
-        folder = path.resolve()
-        return ModelSource(folder.name, str(folder), partial(_from_transformers, str(folder), options))
-    if source.startswith("hf/"):
-        _reject_other_flags(options, source)
-        repository = source.removeprefix("hf/")
-        return ModelSource(Path(repository).name, source, partial(_from_transformers, repository, options))
+        origin = hub_name if Path(hub_name).is_absolute() else source
+        return ModelSource(Path(hub_name).name, origin, partial(_from_transformers, hub_name, options))
 
     if workspace.is_bundle(path):
         cause = "is a bundle already"
@@ -85,6 +87,18 @@ def identify(source: str, options: LoadOptions) -> ModelSource:
     raise BadInput(
         f"{source} {cause}. Name a model file, my_net.py:Net, timm/NAME, torchvision/NAME or hf/ORG/NAME."
     )
+
+
+def is_code(source: str) -> bool:
+    return bool(_CODE_SOURCE.fullmatch(source))
+
+
+def transformers_name(source: str) -> str | None:
+    """Return what transformers calls the source: a repository, or the absolute path of a folder it saved."""
+    path = Path(source).expanduser() if source.startswith("~/") else Path(source)
+    if (path / "config.json").is_file():
+        return str(path.resolve())
+    return source.removeprefix("hf/") if source.startswith("hf/") else None
 
 
 def of_module(model: "nn.Module", options: LoadOptions) -> ModelSource:
@@ -148,7 +162,10 @@ def _assumed_fields(preprocess: Preprocess, options: LoadOptions) -> tuple[str, 
 def _from_hub(name: str, options: LoadOptions) -> LoadedModel:
     from pipeline.models.zoo import registry
 
-    return _from_pretrained(registry.pretrained(name, _model_args_for_size(name, options)), options)
+    pretrained = registry.pretrained(name, _model_args_for_size(name, options))
+    if pretrained.architecture.classes < 2:
+        raise BadInput(f"{name} has no classifier head. Give it one with `pipe train --pretrained {name}`.")
+    return _from_pretrained(pretrained, options)
 
 
 def _from_checkpoint(path: Path, options: LoadOptions) -> LoadedModel:

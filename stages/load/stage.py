@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pipeline import events
 from pipeline.bundle import workspace
-from pipeline.bundle.manifest import Manifest, Provenance, now
+from pipeline.bundle.manifest import Manifest, now
 from pipeline.bundle.store import Bundle
 from pipeline.data.labels import Labels
 from pipeline.data.readers.cifar import ARCHIVE_SUFFIXES
@@ -44,9 +44,7 @@ def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
     labels = labels_for(classes) if labels_for else loaded.labels
     if labels:
         _require_label_count(labels, classes, options)
-    assumed = [flag for name, flag in loaded.preprocess.flags().items() if name in loaded.assumed]
-    if assumed:
-        events.warn(f"The model does not record all of its preprocessing. Assuming {' '.join(assumed)}.")
+    loaded.warn_of_assumptions()
     manifest = Manifest(
         loaded.architecture, labels, loaded.preprocess, model_source.origin, data, columns=options.columns
     )
@@ -101,17 +99,12 @@ def _store(
         if not bundle.manifest.training:
             inheritance.store(bundle)
         if not bundle.is_intact(file):
-            _write_model(bundle, content)
+            bundle.write_model(content)
         return bundle
     with Bundle.creating(path, manifest) as new_bundle:
         inheritance.store(new_bundle)  # first, so that the model is never there without it
-        _write_model(new_bundle, content)
+        new_bundle.write_model(content)
     return Bundle(path)
-
-
-def _write_model(bundle: Bundle, content: bytes) -> None:
-    with bundle.writing(bundle.manifest.model_file, Provenance()) as (temporary, _):
-        temporary.write_bytes(content)
 
 
 def _open_labels(source: str | tuple[str, ...]) -> Callable[[int], Labels]:

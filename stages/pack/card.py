@@ -68,7 +68,9 @@ def _origin(manifest: Manifest) -> str:
     else:
         method = "trained"
     data = _without_folders(manifest.training["settings"]["data"])
-    return f"{method} on {data}, with the weights of epoch {manifest.training['best_epoch']}"
+    epoch = manifest.training["best_epoch"]
+    held = f"the weights of epoch {epoch}" if epoch else "only a new head fitted"
+    return f"{method} on {data}, with {held}"
 
 
 def _labels(manifest: Manifest) -> str:

@@ -16,7 +16,6 @@ from pipeline.bundle.manifest import BEST, LAST, TENSORBOARD, Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
-from pipeline.models import weights
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import checkpoints
@@ -47,11 +46,13 @@ class CheckpointWriter:
         self._bundle: Bundle | None = None
         self._tensorboard: TensorBoardLogger | None = None
 
-        new_run = {
+        new_run: dict[str, Any] = {
             "run": uuid.uuid4().hex,
             "given": requested.given_settings | {"arch": requested.arch, "pretrained": requested.pretrained},
             "request": requested.request,
         }
+        if setup.trials:
+            new_run["backbones"] = [asdict(trial) for trial in setup.trials]
         resumed_run = setup.manifest.training or {}
         # A resumed run keeps its id and its first command's options. Only the settings in use are renewed.
         self._training_record: dict[str, Any] = new_run | resumed_run
@@ -116,7 +117,7 @@ class CheckpointWriter:
         if checkpoint.state.is_at_best:
             with bundle.writing(BEST, Provenance()) as (temporary, _):
                 shutil.copyfile(bundle.path / LAST, temporary)
-            weights.store(bundle, self._setup.init.serialize(checkpoint.model))
+            bundle.write_model(self._setup.init.serialize(checkpoint.model))
         bundle.update(training=self._training_record_at(checkpoint.state))
 
     def _write_splits_and_config(self, bundle: Bundle) -> None:
@@ -144,6 +145,7 @@ def _flags_used(setup: TrainingSetup, dist: DistInfo) -> dict[str, Any]:
         **manifest.columns.as_dict(),
         "arch": options.arch if is_arch_implied else manifest.architecture.name,
         "pretrained": manifest.source if options.pretrained else None,
+        "weights": str(options.weights.resolve()) if options.weights else None,
         "model_arg": options.model_args,
         "limit": options.limit,
         "skip_bad": options.skip_bad or None,

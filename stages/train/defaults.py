@@ -34,6 +34,10 @@ _MAX_LR_WITH_FROZEN_BN = {"sgd": 2e-3, "adam": 5e-4, "adamw": 5e-4}
 # In a smaller batch threads gain little, and on a busy machine they can be ten times slower than one.
 _MIN_PIXELS_FOR_THREADS = 8192
 _MIN_PIXELS_FOR_BF16 = 65536
+_MIN_IMAGES_FOR_LONGER_RUN = 10_000
+_LONGER_RUN_EPOCHS = 40
+# Any other setting has a meaning only in epochs of gradient descent, and so asks for them.
+_SETTINGS_OF_HEAD_FIT = {"freeze", "batch_size", "balance", "precision", "seed", "deterministic"}
 
 
 class RunFacts(NamedTuple):
@@ -46,6 +50,10 @@ class RunFacts(NamedTuple):
     mirror: bool
     """Whether the images may be flipped. Digits may not."""
     fine_tunes: bool
+    is_pretrained: bool = False
+    """Whether the weights are not random, as they also are not in a resumed run or a pretrained trunk."""
+    prefers_frozen: bool = False
+    """Whether only the head is trained unless the user asks for more."""
 
 
 def with_default_model(options: TrainOptions, images: Dataset) -> TrainOptions:
@@ -55,7 +63,8 @@ def with_default_model(options: TrainOptions, images: Dataset) -> TrainOptions:
     if images.paths is None:  # the sets that are held as arrays have tiny images
         return replace(options, arch="cifar_resnet8" if images.source == DIGITS else "cifar_resnet20")
     events.note(
-        f"With no model named, {DEFAULT_PRETRAINED} is fine-tuned. --arch NAME trains from scratch instead."
+        f"With no model named, {DEFAULT_PRETRAINED} is fine-tuned. --pretrained auto looks for a more "
+        "accurate one, and --arch NAME trains from scratch."
     )
     doubled_side = 2 * max(typical_size(images)) // 32 * 32  # rounded down to a multiple of ResNet's stride
     side = int(np.clip(doubled_side, _MIN_SIDE_FOR_PRETRAINED, _MAX_SIDE_FOR_PRETRAINED))
@@ -94,7 +103,8 @@ def settings(
 ) -> TrainSettings:
     """Return `overrides` completed with defaults. A default may depend on the other settings."""
     TrainSettings(**overrides)  # checks the values before they are used below
-    epochs = overrides.get("epochs", FINE_TUNING_EPOCHS if facts.fine_tunes else TrainSettings.epochs)
+    overrides = _freezing_defaults(overrides, facts) | overrides
+    epochs = overrides.get("epochs", _epochs(facts))
     batch_size = _batch_size(overrides, facts, group.dist.world_size)
     default_settings = {
         "epochs": epochs,
@@ -106,7 +116,41 @@ def settings(
         **_schedule_defaults(overrides, options, epochs),
         **_augment_defaults(overrides, facts, epochs),
     }
+    if epochs == 0:
+        default_settings["precision"] = precision_for_features(facts.model, group.device)
     return replace(TrainSettings(**default_settings | overrides), batch_size=batch_size)
+
+
+def _epochs(facts: RunFacts) -> int:
+    if facts.fine_tunes:
+        return FINE_TUNING_EPOCHS
+    is_cifar_sized = _is_cifar_resnet(facts.architecture) and len(facts.images) >= _MIN_IMAGES_FOR_LONGER_RUN
+    return _LONGER_RUN_EPOCHS if is_cifar_sized else TrainSettings.epochs
+
+
+def _freezing_defaults(overrides: dict[str, Any], facts: RunFacts) -> dict[str, Any]:
+    """Decide whether the backbone is frozen, and whether the head is then fitted with no epochs."""
+    is_onnx = facts.architecture.is_onnx
+    if is_onnx and overrides.get("freeze", ALL) != ALL:
+        raise BadInput("Of an ONNX model only a new head can be trained. Leave out --freeze.")
+    if overrides.get("epochs") == 0:
+        if overrides.get("freeze", ALL) != ALL or not facts.is_pretrained:
+            raise BadInput("--epochs 0 fits only a head, to a frozen --pretrained backbone. Give 1 or more.")
+        return {"freeze": ALL}
+    asks_for_epochs = not overrides.keys() <= _SETTINGS_OF_HEAD_FIT
+    freezes_by_default = is_onnx or (facts.prefers_frozen and not asks_for_epochs)
+    freeze = overrides.get("freeze", ALL if freezes_by_default else 0)
+    if freeze == ALL and facts.fine_tunes and not asks_for_epochs:
+        return {"freeze": ALL, "epochs": 0}
+    return {"freeze": freeze}
+
+
+def precision_for_features(model: nn.Module, device: torch.device) -> str:
+    """Return the precision for a frozen backbone. With no backward pass, bf16 is faster for attention too."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    has_grouped_conv = any(module.groups > 1 for module in model.modules() if isinstance(module, nn.Conv2d))
+    return "bf16" if environment.has_bf16() and not has_grouped_conv else "fp32"
 
 
 def threads(facts: RunFacts, batch_size: int, local_world_size: int) -> int:

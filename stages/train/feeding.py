@@ -42,6 +42,8 @@ def choose(
         raise BadInput(f"The memory feed would need {needed / 1e9:.1f} GB. Use --feed {default_feed()}.")
     if requested:
         return requested
+    if not settings.epochs:  # each image is read once
+        return default_feed()
     # Crops from the files themselves are sharper than crops from a cached copy near the model's size.
     crops_from_files = RESIZED_CROP in settings.augment and splits.training.paths is not None
     return MEMORY if fits_every_rank and not crops_from_files else default_feed()

@@ -20,12 +20,14 @@ from pipeline.errors import BadInput
 from pipeline.images.deep_sample import DeepSample
 from pipeline.models import heads, state_dicts, weights
 from pipeline.models.checkpoints import checkpoint
+from pipeline.models.graph_classifier import HEAD_KEYS, GraphClassifier
 from pipeline.models.zoo import patchvae, registry
 from pipeline.models.zoo.pretrained import Pretrained
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import checkpoints, imagenet_example
 from pipeline.training.checkpoints import Checkpoint
-from stages.train import defaults, user_module
+from stages.train import defaults, graph_backbone, user_module
+from stages.train.graph_backbone import GraphBackbone
 from stages.train.options import TrainOptions
 
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".th", ".tar", ".ckpt", ".safetensors")
@@ -49,7 +51,28 @@ class ModelInit:
 
 def create(options: TrainOptions, images: Dataset, labels: Labels | None, group: ProcessGroup) -> ModelInit:
     """Return the model to start with. `labels` is None for a task that has none, as in `pipe pretrain`."""
-    init = _create(options, images, labels, group)
+    if options.module is not None:
+        assert labels is not None
+        return _with_value_range(_from_user_module(options.module, options, images, labels, group), images)
+    if options.resumed_bundle:
+        return _with_value_range(_resumed(options.resumed_bundle, options, group), images)
+    return create_new(options, images, labels)
+
+
+def create_new(options: TrainOptions, images: Dataset, labels: Labels | None) -> ModelInit:
+    """Return the model of a run that has no bundle yet."""
+    if labels is None:
+        init = _for_pretraining(options)
+    elif options.resume_from:
+        init = _from_imagenet_example(options.resume_from, options, labels)
+    elif options.pretrained is not None:
+        init = _from_pretrained(options.pretrained, options, labels)
+    else:
+        init = _from_scratch(options, images, labels)
+    return _with_value_range(init, images)
+
+
+def _with_value_range(init: ModelInit, images: Dataset) -> ModelInit:
     preprocess = init.manifest.preprocess
     deep_images = DeepSample.of_files(images.paths)
     if not (preprocess.value_range or init.checkpoint or init.is_from_bundle):
@@ -58,20 +81,21 @@ def create(options: TrainOptions, images: Dataset, labels: Labels | None, group:
     return replace(init, manifest=replace(init.manifest, preprocess=preprocess))
 
 
-def _create(options: TrainOptions, images: Dataset, labels: Labels | None, group: ProcessGroup) -> ModelInit:
-    if options.module is not None:
-        assert labels is not None
-        return _from_user_module(options.module, options, images, labels, group)
-    if options.resumed_bundle:
-        manifest, resumed = group.run_on_rank0(partial(_read_last_checkpoint, options.resumed_bundle))
-        return ModelInit(registry.build(manifest.architecture), manifest, checkpoint=resumed)
-    if labels is None:
-        return _for_pretraining(options)
-    if options.resume_from:  # a file, since a bundle was handled above
-        return _from_imagenet_example(options.resume_from, options, labels)
-    if options.pretrained is not None:
-        return _from_pretrained(options.pretrained, options, labels)
-    return _from_scratch(options, images, labels)
+def _resumed(path: Path, options: TrainOptions, group: ProcessGroup) -> ModelInit:
+    manifest, resumed = group.run_on_rank0(partial(_read_last_checkpoint, path))
+    architecture = manifest.architecture
+    if not (architecture.is_graph and options.pretrained):
+        return ModelInit(registry.build(architecture), manifest, checkpoint=resumed)
+    assert manifest.labels is not None
+    if manifest.model_file in manifest.files:
+        content = group.run_on_rank0((path / manifest.model_file).read_bytes)
+        model = graph_backbone.classifier_from(
+            content, architecture, manifest.preprocess, architecture.classes
+        )
+    else:  # no epoch has ended, so only the source has the graph
+        model = _from_pretrained(options.pretrained, options, manifest.labels).model
+    assert isinstance(model, GraphClassifier)
+    return ModelInit(model, manifest, checkpoint=resumed, serialize=model.serialize)
 
 
 def _from_scratch(options: TrainOptions, images: Dataset, labels: Labels) -> ModelInit:
@@ -154,12 +178,17 @@ def _from_imagenet_example(path: Path, options: TrainOptions, labels: Labels) ->
 def _from_pretrained(source: str, options: TrainOptions, labels: Labels) -> ModelInit:
     """Start from what --pretrained names: a bundle or a checkpoint in one, a file, or a hub model."""
     events.begin(f"Loading {source}", minor=True)
+    if source.startswith("hf/timm/"):  # timm loads its own repositories
+        source = source.removeprefix("hf/")
     path = workspace.locate(Path(source))
     bundle_path = workspace.bundle_containing(path) if source else None
+    out = options.destination.out
+    if bundle_path and out and out.resolve() == bundle_path.resolve():
+        raise BadInput(f"An interrupted run would lose the weights in {out}. Choose another --out.")
+    backbone = graph_backbone.open_backbone(source, options, labels) if source else None
+    if backbone:
+        return _from_graph(backbone, labels)
     if bundle_path:
-        out = options.destination.out
-        if out and out.resolve() == bundle_path.resolve():
-            raise BadInput(f"An interrupted run would lose the weights in {out}. Choose another --out.")
         parent = Bundle(bundle_path)
         if parent.manifest.architecture.is_autoencoder:
             return _from_pretrained_trunk(parent, options, labels)
@@ -173,6 +202,20 @@ def _from_pretrained(source: str, options: TrainOptions, labels: Labels) -> Mode
         return _for_fine_tuning(_load_from_file(path, options), str(path.resolve()), options, labels)
     pretrained = _load_from_hub(source, path, options)
     return _for_fine_tuning(pretrained, pretrained.architecture.name, options, labels)
+
+
+def _from_graph(backbone: GraphBackbone, labels: Labels) -> ModelInit:
+    if backbone.bundle and backbone.bundle.labels:
+        labels = labels.numbered_like(backbone.bundle.labels)
+    model = backbone.with_head(len(labels.names))
+    return ModelInit(
+        model,
+        backbone.manifest(labels),
+        new_head=list(HEAD_KEYS),
+        fine_tunes=True,
+        is_from_bundle=backbone.bundle is not None,
+        serialize=model.serialize,
+    )
 
 
 def _from_pretrained_trunk(parent: Bundle, options: TrainOptions, labels: Labels) -> ModelInit:
@@ -224,7 +267,6 @@ def _has_same_classes(pretrained: Pretrained, labels: Labels) -> bool:
 def _load_from_bundle(bundle: Bundle, path: Path) -> Pretrained:
     """`path` is the bundle's folder, or a checkpoint in it."""
     architecture = bundle.manifest.architecture
-    registry.build_meta(architecture)  # refuses a model that cannot be trained
     if path.is_dir():
         model = weights.restore(bundle)
     else:
@@ -249,7 +291,8 @@ def _load_from_hub(source: str, path: Path, options: TrainOptions) -> Pretrained
     if looks_like_path and not names_hub:
         cause = "is not a bundle" if path.is_dir() else "does not exist"
         raise BadInput(
-            f"'{source}' {cause}. --pretrained takes timm/NAME, torchvision/NAME, a bundle or a file."
+            f"'{source}' {cause}. --pretrained takes auto, timm/NAME, torchvision/NAME, hf/ORG/NAME, "
+            "my_net.py:Net, a bundle or a file."
         )
     pretrained = registry.pretrained(source)
     _require_matching_arch(source, pretrained, options)

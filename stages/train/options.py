@@ -25,6 +25,8 @@ from stages.common.declarations import Group, Option, OptionSet, option, options
 from stages.common.option_kinds import INTEGER, LOCATION, REAL, SWITCH, SWITCH_WITH_NEGATIVE, WORD
 from stages.common.options import MAX_THREADS, Destination, device_for
 from stages.common.preprocess_options import PREPROCESSING
+from stages.load.sources import is_code
+from stages.train import backbone_list
 
 if TYPE_CHECKING:
     from torch import nn
@@ -35,7 +37,7 @@ _MAX_WORLD_SIZE = 64
 SETTINGS = {
     "epochs": Option(
         INTEGER,
-        "Passes over the training set.",
+        "Passes over the training set. 0 only fits a head to frozen features.",
         Group.TRAINING,
         shown_default=f"{TrainSettings.epochs}, or {settings.FINE_TUNING_EPOCHS} to fine-tune",
     ),
@@ -143,7 +145,8 @@ class TrainOptions:
     arch: str | None = shared(common.ARCH)
     pretrained: str | None = option(
         LOCATION,
-        "Fine-tune timm/NAME, torchvision/NAME, a bundle or a checkpoint.",
+        "Start from timm/NAME, torchvision/NAME, hf/ORG/NAME, my_net.py:Net, a bundle or a model file. "
+        "auto tries several, and takes the most accurate.",
         Group.MODEL,
         metavar="MODEL",
     )
@@ -169,6 +172,20 @@ class TrainOptions:
     """A bundle, or a checkpoint of the PyTorch ImageNet example."""
     preprocess: PreprocessChanges = section(PreprocessChanges, PREPROCESSING)
     destination: Destination = section(Destination)
+    weights: Path | None = shared(common.WEIGHTS)
+    backbones: str | None = option(
+        LOCATION,
+        "What --pretrained auto tries: NAME@SIZE between commas, or a TOML file.",
+        Group.MODEL,
+        metavar="LIST",
+    )
+    max_latency_ms: float | None = option(
+        REAL,
+        "The most that --pretrained auto may take for one image.",
+        Group.MODEL,
+        name="max_latency",
+        metavar="MS",
+    )
     keeps_finished: bool = False
     """Whether to reuse a finished run of this same request in `destination`, as `pipe run` does."""
 
@@ -191,6 +208,7 @@ class TrainOptions:
                 freeze=self.given_settings.get("freeze") or None,
                 nproc=self.nproc,
             )
+        self._check_pretrained()
         if self.resume_from and not self.resume:
             raise BadInput(
                 f"To continue {self.resume_from}, add --resume. If you meant it as the data or the model, "
@@ -200,6 +218,18 @@ class TrainOptions:
             raise BadInput(
                 f"{flag_of(self.steps_given[0])} belongs to --schedule step. Leave one of them out."
             )
+
+    def _check_pretrained(self) -> None:
+        common.require_latency(self.max_latency_ms)
+        if self.pretrained == common.AUTO:
+            reject_flags("only to a model that is named", arch=self.arch, model_arg=self.model_args or None)
+            backbone_list.read(self.backbones, None)  # a mistake in it fails before the data is read
+        elif not self.resume:
+            reject_flags(
+                "only to --pretrained auto", backbones=self.backbones, max_latency=self.max_latency_ms
+            )
+        if not (self.resume or is_code(self.pretrained or "")):
+            reject_flags("only to --pretrained my_net.py:Net", weights=self.weights)
 
     @property
     def source(self) -> str:
@@ -217,6 +247,7 @@ class TrainOptions:
             self.limit,
             self.preprocess.as_dict(),
             *self.columns.as_dict().items(),
+            *(str(value) for value in (self.weights, self.backbones, self.max_latency_ms) if value),
         )
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -227,6 +258,11 @@ class TrainOptions:
     @property
     def resumed_bundle(self) -> Path | None:
         return self.resume_from if self.resume_from and self.resume_from.is_dir() else None
+
+    def with_backbone(self, backbone: str, size: tuple[int, int] | None) -> "TrainOptions":
+        """Return the options with one of the candidates of --pretrained auto named outright."""
+        preprocess = replace(self.preprocess, size=size)
+        return replace(self, pretrained=backbone, preprocess=preprocess, backbones=None, max_latency_ms=None)
 
     def open_data(self) -> DatasetSplits:
         events.begin(f"Reading {self.source}", minor=True)

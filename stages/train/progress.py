@@ -26,6 +26,14 @@ def report_start(path: Path, setup: TrainingSetup, group: ProcessGroup) -> None:
     if manifest.labels:
         events.note(_describe_classes(manifest.labels))
     events.note(f"Preprocessing: {' '.join(manifest.preprocess.flags().values())}.")
+    if not settings.epochs:
+        further = (
+            "" if manifest.architecture.is_onnx else " To fine-tune every layer, use --freeze 0 --epochs 10."
+        )
+        events.note(
+            f"The backbone is frozen, so its features are computed once, in {settings.precision}.{further}"
+        )
+        return
     events.note(_describe_settings(settings, setup.feed))
     _warn_of_schedule(settings)
     if settings.balance:
@@ -134,6 +142,8 @@ def _describe_run(path: Path, setup: TrainingSetup, group: ProcessGroup) -> str:
     manifest = setup.manifest
     if setup.init.checkpoint:
         action = f"Resuming {manifest.architecture.name} {describe_position(setup.init.checkpoint.state)},"
+    elif not setup.settings.epochs:
+        action = f"Fitting a head to {manifest.source}"
     elif manifest.source:
         action = f"Fine-tuning {manifest.source}"
     else:

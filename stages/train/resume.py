@@ -8,7 +8,7 @@ from typing import Any
 from pipeline import events
 from pipeline.bundle import workspace
 from pipeline.bundle.architecture import AUTOENCODER
-from pipeline.bundle.manifest import BEST, LAST, WEIGHTS
+from pipeline.bundle.manifest import BEST, LAST
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, flag_of
 from pipeline.images.preprocessing import PreprocessChanges
@@ -134,7 +134,9 @@ def _resumed_options(bundle: Bundle, options: TrainOptions) -> TrainOptions:
     training = bundle.manifest.training
     has_checkpoint = (path / LAST).is_file() or (path / BEST).is_file()
     # A run that was killed during its first save has neither a checkpoint nor weights, and starts again.
-    can_restart = WEIGHTS not in bundle.manifest.files and not _continues_foreign_checkpoint(bundle)
+    can_restart = (
+        bundle.manifest.model_file not in bundle.manifest.files and not _continues_foreign_checkpoint(bundle)
+    )
     if not training or not (has_checkpoint or can_restart):
         raise BadInput(f"{path} has no checkpoint to resume. To fine-tune it, use --pretrained {path}.")
     out = options.destination.out
@@ -156,6 +158,7 @@ def _resumed_options(bundle: Bundle, options: TrainOptions) -> TrainOptions:
         options,
         arch=stored["arch"],
         pretrained=stored["pretrained"],
+        weights=Path(stored["weights"]) if stored.get("weights") else None,
         limit=stored["limit"],
         data=options.data or bundle.manifest.data,
         columns=bundle.manifest.columns | options.columns,

@@ -10,7 +10,7 @@ from pipeline.errors import CheckFailed, Stopped
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import interrupts, linear_probe, runtime
 from pipeline.training.loop import Diverged, LabelledFeed, Trainer
-from stages.train import progress, training_setup
+from stages.train import head_only, progress, training_setup
 from stages.train.checkpoint_writer import CheckpointWriter
 from stages.train.options import TrainOptions, slurm_name
 from stages.train.training_setup import TrainingSetup
@@ -31,10 +31,13 @@ def run(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> Path
         training, validation = setup.open_feeds(group)
         group.barrier()  # the ranks may finish decoding far apart
         trainer = setup.create_trainer(training, group)
-        if setup.init.new_head:
-            linear_probe.fit_head(setup.model, setup.init.new_head, training, settings, group)
         if setup.init.checkpoint:
             trainer.restore(setup.init.checkpoint)
+        elif not settings.epochs:
+            head_only.fit(setup, trainer, training, validation, group)
+            writer.save(trainer.checkpoint())
+        elif setup.init.new_head:
+            linear_probe.fit_head(setup.model, setup.init.new_head, training, None, settings, group)
         if options.resumed_bundle:
             writer.save(trainer.checkpoint())  # rewrites the files that a killed run may have left stale
 

@@ -1,6 +1,7 @@
 """Everything that is decided before the first step. `train`, `bench-train` and `profile` share it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,16 @@ from pipeline.data.labels import Labels
 from pipeline.errors import BadInput
 from pipeline.images.reading import find_images, is_image_name
 from pipeline.models import blocks, heads
+from pipeline.models.graph_classifier import GraphClassifier
 from pipeline.models.zoo import registry
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.base import TrainingTask
 from pipeline.tasks.registry import training_task_class
 from pipeline.training.loop import LabelledFeed, StepOptions, Trainer
 from pipeline.training.settings import ALL, TrainSettings
+from stages.common.options import AUTO
 from stages.train import defaults, feeding, model_init
+from stages.train.backbone_choice import Trial
 from stages.train.model_init import ModelInit
 from stages.train.options import TrainOptions
 
@@ -39,6 +43,8 @@ class TrainingSetup:
     settings: TrainSettings
     feed: str
     threads: int
+    trials: list[Trial]
+    """What --pretrained auto measured."""
 
     @property
     def model(self) -> nn.Module:
@@ -62,6 +68,11 @@ def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> 
     task_class = training_task_class(options.arch)
     splits, labels = _split_data(data, options, needs_labels=task_class.needs_labels)
 
+    trials = []
+    if options.pretrained == AUTO and labels:
+        trials = group.run_on_rank0(partial(_search_backbones, options, splits.training, labels, group))
+        chosen = next(trial for trial in trials if trial.chosen)
+        options = options.with_backbone(chosen.backbone, chosen.size)
     if not options.resume_from:
         options = defaults.with_default_model(options, splits.training)
     torch.manual_seed(options.given_settings.get("seed", 0))
@@ -76,6 +87,8 @@ def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> 
         images=splits.training,
         mirror=data.mirror,
         fine_tunes=init.fine_tunes,
+        is_pretrained=bool(manifest.source),
+        prefers_frozen=bool(trials) or isinstance(init.model, GraphClassifier),
     )
     # The user's settings win over a checkpoint's, and those over the task's.
     overrides = {**task_class.default_settings, **init.settings, **options.given_settings}
@@ -93,7 +106,16 @@ def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> 
         settings=settings,
         feed=feeding.choose(options.feed, splits, manifest, settings, group),
         threads=options.threads or defaults.threads(facts, settings.batch_size, group.dist.local_world_size),
+        trials=trials,
     )
+
+
+def _search_backbones(
+    options: TrainOptions, images: Dataset, labels: Labels, group: ProcessGroup
+) -> list[Trial]:
+    from stages.train import backbone_search  # it imports ONNX, which other runs do not need
+
+    return backbone_search.search(options, images, labels, group.device)
 
 
 def _split_data(

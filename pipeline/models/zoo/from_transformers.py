@@ -8,6 +8,7 @@ from torch import nn
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, Unavailable, summarize
 from pipeline.images.preprocessing import Preprocess, PreprocessChanges
+from pipeline.models.zoo.pretrained import DownloadFailed
 from pipeline.system import environment
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # Pillow's numbers
@@ -16,31 +17,36 @@ _CONVNEXT_SQUASHES_FROM = 384
 
 def pretrained(name: str, changes: PreprocessChanges) -> tuple[nn.Module, PreprocessChanges, Labels | None]:
     """Return the model, its published preprocessing with the user's changes applied, and its labels."""
+    model, missing_keys, published = download(name, "AutoModelForImageClassification")
+    if missing_keys:
+        raise BadInput(
+            f"{name} is not a trained classifier: it has no weights for {missing_keys[0]}. Choose a "
+            "fine-tuned model, or give this one a head with `pipe train --pretrained`."
+        )
+    return model, PreprocessChanges(**asdict(changes.apply(published))), _labels(model.config.id2label)
+
+
+def download(name: str, auto_class: str) -> tuple[Any, list[str], Preprocess]:
+    """Return the model, the keys for which it has no weights, and its published preprocessing."""
     if not environment.version("transformers"):
         raise Unavailable(f"{name} needs transformers. Run `pip install transformers`.")
     import transformers
 
     transformers.logging.disable_progress_bar()
     try:
-        model, loading_info = transformers.AutoModelForImageClassification.from_pretrained(
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        model, loading_info = getattr(transformers, auto_class).from_pretrained(
             name, trust_remote_code=False, output_loading_info=True
         )
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except ValueError as error:
         raise BadInput(
-            f"{name} is not an image classifier that transformers knows ({summarize(error)})."
+            f"{name} is not an image classifier or backbone that transformers knows ({summarize(error)})."
         ) from error
     except Exception as error:  # each HTTP library underneath has exceptions of its own
-        raise BadInput(
+        raise DownloadFailed(
             f"Could not get {name} ({summarize(error)}). Check the name and the network."
         ) from error
-    if missing := sorted(loading_info["missing_keys"]):
-        raise BadInput(
-            f"{name} is not a trained classifier: it has no weights for {missing[0]}. "
-            "Choose a fine-tuned model."
-        )
-    preprocess = changes.apply(_preprocess(processor.to_dict()))
-    return model, PreprocessChanges(**asdict(preprocess)), _labels(model.config.id2label)
+    return model, sorted(loading_info["missing_keys"]), _preprocess(processor.to_dict())
 
 
 def _preprocess(config: dict[str, Any]) -> Preprocess:

@@ -17,8 +17,12 @@ class Pretrained(NamedTuple):
     labels: Labels | None
 
 
-def download_failed(name: str, error: Exception) -> BadInput:
-    return BadInput(
+class DownloadFailed(BadInput):
+    pass
+
+
+def download_failed(name: str, error: Exception) -> DownloadFailed:
+    return DownloadFailed(
         f"Could not get the weights of {name} ({summarize(error)}). Check the network, or fetch them "
         f"elsewhere and pass the file instead, with --arch {name}."
     )

@@ -56,9 +56,8 @@ def build(architecture: Architecture) -> nn.Module:
     """Build the model with random weights."""
     if architecture.is_graph:
         raise BadInput(
-            f"{architecture.name} is stored as a graph of operators, which cannot be trained or resized. "
-            "Use a timm or torchvision architecture, or in Python pass the module to "
-            "pipe_classifier.train_model."
+            f"{architecture.name} is stored as a graph of operators, which cannot be built anew. Fine-tune "
+            "its bundle with --pretrained, or in Python pass the module to pipe_classifier.train_model."
         )
     reserved = [name for name in architecture.args if name in _RESERVED_ARGS]
     if reserved:
@@ -103,10 +102,7 @@ def pretrained(name: str, args: dict[str, Any] | None = None) -> Pretrained:
     if args:  # checked first, so that a wrong argument is not reported as a failed download
         default, _ = describe(name, classes=2)
         build_meta(replace(default, args=default.args | args))
-    loaded = _hub(hub).pretrained(name, args or {})
-    if loaded.architecture.classes < 2:
-        raise BadInput(f"{name} has no classifier head. Choose weights that were trained on classes.")
-    return loaded
+    return _hub(hub).pretrained(name, args or {})
 
 
 def require_fit(model: nn.Module, architecture: Architecture, preprocess: Preprocess) -> None:

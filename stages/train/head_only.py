@@ -1,0 +1,50 @@
+"""A run of no epochs, which fits the head to features that are computed once."""
+
+from threading import Event
+
+from pipeline import events
+from pipeline.errors import BadInput
+from pipeline.models import heads
+from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.training import linear_probe
+from pipeline.training.history import Epoch, TrainState
+from pipeline.training.loop import LabelledFeed, Trainer
+from stages.train.training_setup import TrainingSetup
+
+
+def fit(
+    setup: TrainingSetup,
+    trainer: Trainer,
+    training: LabelledFeed,
+    validation: LabelledFeed,
+    group: ProcessGroup,
+) -> None:
+    """Fit the head, and enter it in the trainer's history as epoch 0."""
+    architecture = setup.manifest.architecture
+    head = heads.head_of(setup.model, architecture)
+    head_fit = linear_probe.fit_head(setup.model, head, training, validation, setup.settings, group)
+    if head_fit is None:
+        raise BadInput(f"The head of {architecture.name} is not one linear layer. Train it with --epochs 10.")
+    metrics = trainer.validate(validation, Event())  # of the whole model, in fp32
+    assert metrics is not None
+    epoch = Epoch(
+        epoch=0,
+        lr=0.0,
+        train_loss=head_fit.accuracy.loss,
+        train_top1=head_fit.accuracy.top1,
+        train_top5=head_fit.accuracy.top5,
+        val_loss=metrics.loss,
+        val_top1=metrics.top1,
+        val_top5=metrics.top5,
+        val_balanced_top1=metrics.balanced_top1,
+        images_per_s=head_fit.images_per_s,
+        data_ms=0.0,
+        step_ms=0.0,
+    )
+    trainer.state = TrainState(history=[epoch])
+
+    images = f"{head_fit.images:,} images"
+    if head_fit.images < len(training.targets):
+        images = f"a sample of {images}"
+    reason = "chosen on the validation set" if head_fit.is_penalty_chosen else "as few images validate it"
+    events.note(f"Fitted the head to {images}, with an L2 penalty of {head_fit.penalty:g}, {reason}.")

@@ -1,0 +1,259 @@
+"""`--pretrained` with backbones of every kind, a frozen head, and the search among them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import pipe_classifier
+from pipeline.bundle.store import Bundle
+from pipeline.data import holdout
+from pipeline.data.dataset import Dataset
+from pipeline.errors import BadInput, Stopped
+from pipeline.models import blocks, weights
+from pipeline.models.graph_classifier import HEAD_KEYS, ProgramClassifier
+from pipeline.models.zoo import from_timm, transformers_backbone
+from pipeline.training import linear_probe
+from pipeline.training.logistic_regression import Examples, Solver
+from pipeline.training.loop import Trainer
+from stages.train import backbone_choice, backbone_list
+from tests.helpers import COLOURS, colour_folders, outcome, pipe
+from tests.onnx_models import classifier
+
+OWN_CLASS = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, outputs=7):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 12, 3), nn.BatchNorm2d(12), nn.ReLU(inplace=True))
+        self.last = nn.Linear(12, outputs) if outputs else nn.Identity()
+
+    def forward(self, images):
+        return self.last(self.body(images).mean((2, 3)))
+"""
+TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    colour_folders(tmp_path / "data/train", 12)
+    colour_folders(tmp_path / "data/val", 8, seed=1)
+    Path("net.py").write_text(OWN_CLASS)
+    torch.manual_seed(0)
+
+
+def saved_by_transformers(kind):
+    """A folder as `save_pretrained` writes it, with a tiny model of random weights."""
+    transformers = pytest.importorskip("transformers")
+    patches = {"image_size": 32, "patch_size": 8}
+    stages = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
+    windows = {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2}
+    makers = {
+        "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**TINY, **patches)),
+        "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**TINY, **patches)),
+        "resnet": lambda: transformers.ResNetForImageClassification(transformers.ResNetConfig(**stages)),
+        "swin": lambda: transformers.SwinModel(transformers.SwinConfig(**windows)),
+        "clip": lambda: transformers.CLIPModel(
+            transformers.CLIPConfig(text_config=TINY | {"vocab_size": 99}, vision_config=TINY | patches)
+        ),
+    }
+    makers[kind]().save_pretrained(kind)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(kind)
+    return kind
+
+
+def own_class(outputs=7):
+    """The keywords that name the user's class, with a checkpoint for it."""
+    namespace = {}
+    exec(OWN_CLASS, namespace)
+    torch.save(namespace["Net"](outputs).state_dict(), "net.pth")
+    return {"weights": "net.pth", "model_arg": {"outputs": outputs}, "size": 16}
+
+
+def train(**keywords):
+    return Bundle(pipe_classifier.train_model(data="data", device="cpu", threads=1, **keywords))
+
+
+def history(bundle):
+    return bundle.manifest.training["history"]
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "vit", "resnet", "swin", "clip"])
+def test_a_transformers_backbone_takes_another_size_and_gets_a_head(kind):
+    bundle = train(pretrained=saved_by_transformers(kind), size=48)
+    (fitted,) = history(bundle)
+    assert (fitted["epoch"], fitted["val_top1"], bundle.preprocess.size) == (0, 1, (48, 48))
+
+    # The stored graph needs no transformers, and computes what the library's model does.
+    images = torch.randn(3, 3, 48, 48)
+    backbone, _ = transformers_backbone.load(kind)
+    model = weights.restore(bundle)
+    head = [model.state_dict()[key] for key in HEAD_KEYS]
+    expected = torch.nn.functional.linear(backbone(images), *head)
+    torch.testing.assert_close(model(images), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_head_on_a_transformer_exports_and_quantizes_with_its_positions_resampled_once():
+    bundle = train(pretrained=saved_by_transformers("dinov2"), size=16)
+    program = weights.program_in((bundle.path / "weights.safetensors").read_bytes())
+    assert not [step for step in program.steps if "upsample" in step["op"]]
+    result = pipe_classifier.evaluate(bundle.path, engine="ort", device="cpu", precision=["fp32", "int8"])
+    assert [row.top1 for row in result.rows] == [1, 1]
+
+
+def test_frozen_features_are_computed_once(monkeypatch):
+    seen = []
+    head_inputs = linear_probe.head_inputs
+    monkeypatch.setattr(
+        linear_probe, "head_inputs", lambda *args: seen.append(args[-1]) or head_inputs(*args)
+    )
+    monkeypatch.setattr(Trainer, "rest_of_epoch", lambda *_: pytest.fail("It took a step."))
+    parent = pipe_classifier.load_model("net.py:Net", **own_class())
+    train(pretrained=parent, freeze="all")
+    assert seen == [2 * 36, 24]  # a set this small is also seen flipped
+
+
+@pytest.mark.parametrize("outputs", [7, 1, 0])
+def test_the_users_class_loses_its_head_if_it_has_one(outputs):
+    bundle = train(pretrained="net.py:Net", **own_class(outputs))
+    state = weights.restore(bundle).state_dict()
+    assert state["new_head.weight"].shape == (3, 12)
+    assert "last.weight" not in state
+    assert history(bundle)[0]["val_top1"] == 1
+
+
+def test_a_graph_is_fine_tuned_above_its_frozen_blocks():
+    source = saved_by_transformers("vit")
+    before = weights.restore(train(pretrained=source)).state_dict()
+    after = weights.restore(train(pretrained=source, freeze=2, epochs=1, lr=0.01)).state_dict()
+    changed = [key for key in before if not torch.equal(before[key], after[key])]
+    assert any(".1." in key for key in changed)
+    assert not any("embeddings" in key or ".0." in key for key in changed)
+
+    backbone, preprocess = transformers_backbone.load(source)
+    model = ProgramClassifier(transformers_backbone.capture(source, backbone, preprocess), (3, 32, 32), 3)
+    assert max(blocks.block_numbers(model, HEAD_KEYS).values()) == 3
+
+
+@pytest.mark.parametrize("steps_before_stop", [2, 6])
+def test_a_graph_resumes_exactly(monkeypatch, steps_before_stop):
+    flags = {"pretrained": "net.py:Net", "epochs": 3, **own_class()}
+    whole = train(**flags, out="whole")
+    steps = iter(range(1, 99))
+    rest_of_epoch = Trainer.rest_of_epoch
+    with monkeypatch.context() as during:
+        during.setattr(
+            Trainer,
+            "rest_of_epoch",
+            lambda *args: (next(steps) == steps_before_stop for _ in rest_of_epoch(*args)),
+        )
+        with pytest.raises(Stopped):
+            train(**flags, out="stopped")
+    pipe_classifier.train_model(out="stopped", resume=True)
+    assert outcome("stopped") == outcome(whole.path)
+
+
+def test_an_onnx_model_gets_a_new_head_twice_over():
+    parent = pipe_classifier.load_model(classifier("m.onnx", layout="NHWC"))
+    first = train(pretrained=parent)
+    assert first.manifest.architecture.is_onnx
+    colours = COLOURS | {"yellow": (220, 220, 30)}
+    colour_folders(Path("more"), 20, classes=colours)
+    second = pipe_classifier.train_model(data="more", pretrained=first.path, device="cpu")
+    result = pipe_classifier.evaluate(second, engine="ort", device="cpu", precision=["fp32", "int8"])
+    assert [row.top1 for row in result.rows] == [1, 1]
+    with pytest.raises(BadInput, match="only a new head"):
+        train(pretrained=parent, freeze=1)
+    with pytest.raises(BadInput, match="Leave out --size"):
+        train(pretrained=parent, size=99)
+
+
+def test_a_fitted_head_repeats_from_its_config_and_can_go_on_to_epochs(tmp_path):
+    parent = train(arch="cifar_resnet8", epochs=1)
+    bundle = train(pretrained=parent.path, freeze="all")
+    repeated = pipe("train", "--config", bundle.path / "train.toml", "--out", "again", "--json", cwd=tmp_path)
+    assert [epoch["val_loss"] for epoch in repeated.json["history"]] == [history(bundle)[0]["val_loss"]]
+    pipe_classifier.train_model(out=bundle.path, resume=True, epochs=2)
+    assert [epoch["epoch"] for epoch in history(Bundle(bundle.path))] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"arch": "cifar_resnet8", "epochs": 0}, "--epochs 0 fits only a head"),
+        ({"max_latency": 5}, "--max-latency applies only to --pretrained auto"),
+        ({"weights": "net.pth"}, "--weights applies only to --pretrained my_net.py:Net"),
+        ({"pretrained": "auto", "backbones": "a@big"}, "After the @ comes a size"),
+        ({"pretrained": "auto", "backbones": "no.toml"}, "no.toml does not exist"),
+    ],
+)
+def test_flags_that_do_not_fit_are_refused(flags, message):
+    with pytest.raises(BadInput, match=message):
+        train(**flags)
+
+
+def test_the_penalty_is_chosen_on_validation():
+    def chosen(signal):
+        targets = torch.arange(300) % 3
+        features = torch.randn(300, 100) + signal * torch.eye(3, 100)[targets]
+        examples = Examples(features, targets, torch.ones(300))
+        is_training = torch.arange(300) < 200
+        return Solver(examples.select(is_training), 3).fit_best(examples.select(~is_training)).penalty
+
+    assert chosen(signal=0) >= 100
+    assert chosen(signal=10) <= 1
+
+
+def test_logistic_regression_equals_scikit_learns():
+    from sklearn.linear_model import LogisticRegression
+
+    targets = torch.arange(90) % 3
+    features = torch.randn(90, 5) + torch.eye(3, 5)[targets]
+    features = (features - features.mean(0)) / (features - features.mean(0)).square().mean().sqrt()
+    fit = Solver(Examples(features, targets, torch.ones(90)), 3).fit(2.0)
+    expected = LogisticRegression(C=1 / 4, tol=1e-8).fit(features.numpy(), targets.numpy())
+    np.testing.assert_allclose(fit.weight, expected.coef_, atol=2e-3)
+
+
+def test_auto_passes_over_what_it_cannot_get_and_keeps_to_the_latency(monkeypatch, caplog):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr(from_timm.timm, "create_model", offline)
+    source = saved_by_transformers("resnet")
+    Path("list.toml").write_text(f'"timm/resnet18.a1_in1k" = [32, 64]\n{source} = [16, 512]\n')
+    with caplog.at_level("INFO"):
+        bundle = train(pretrained="auto", backbones="list.toml")
+    assert caplog.text.count("Passing over timm/resnet18.a1_in1k") == 1
+    small, large = bundle.manifest.training["backbones"]
+    assert small["latency_ms"] < large["latency_ms"]
+    chosen = small if small["chosen"] else large
+    assert (list(bundle.preprocess.size), chosen["top1"]) == (chosen["size"], 1)
+    assert bundle.manifest.source.endswith("resnet")
+
+    with pytest.raises(BadInput, match=r"The fastest is resnet at 16 pixels"):
+        train(pretrained="auto", backbones=f"{source}@16", max_latency=1e-6)
+
+
+def test_top1_decides_unless_it_is_within_the_noise():
+    def with_errors(count):
+        return np.arange(400) >= count
+
+    assert backbone_choice.most_accurate([with_errors(30), with_errors(10)], [0.1, 0.2]) == 1
+    assert backbone_choice.most_accurate([with_errors(12), with_errors(10)], [0.1, 0.2]) == 0
+
+
+def test_a_size_replaces_those_of_the_list():
+    assert backbone_list.read("a@64, a@128,b,", (32, 32)) == [("a", (32, 32)), ("b", (32, 32))]
+    assert ("hf/facebook/dinov2-small", (224, 224)) in backbone_list.read(None, None)
+
+
+def test_folds_share_each_class_and_split_no_group():
+    groups = np.array([f"p{index // 3}" for index in range(60)])
+    images = Dataset("", "", np.zeros((60, 1, 1, 3)), np.arange(60) // 3 % 2, groups=groups)
+    folds = holdout.folds(images, 5)
+    assert (folds.reshape(20, 3) == folds[::3, None]).all()
+    assert np.bincount(folds[images.targets == 1]).tolist() == [6] * 5
