@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from pipe_classifier import BadInput, train_model
+from pipe_classifier import BadInput, evaluate, train_model
 from pipeline.bundle.store import Bundle
 from pipeline.data.column_choice import ColumnChoice
 from stages.common.inputs import BundleData, Inputs
 from stages.common.options import BuildOptions, DataOptions
+from stages.report import page
 from stages.train import resume
 from stages.train.options import TrainOptions
 from tests.helpers import photo
@@ -61,3 +62,8 @@ def test_a_folder_calibrates_even_if_its_table_gives_no_single_class(tmp_path):
     touch(tmp_path, "a.jpg", "b.jpg")
     (tmp_path / "l.csv").write_text("file,desert,sea\na.jpg,1,0\nb.jpg,1,1")
     assert len(Inputs(build=BuildOptions(calibration=str(tmp_path))).calibration.first_of()) == 2
+
+
+def test_the_reports_command_names_the_columns(bundle):
+    result = evaluate(bundle.path, engine="torch", precision="fp32", group_column="none")
+    assert "--label-column 3 --group-column none" in page.command(result, result.ran[0])

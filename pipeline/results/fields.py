@@ -112,6 +112,8 @@ class EvaluationData(TypedDict):
     """A hash of the test images' content, order and class names."""
     limit: NotRequired[int | None]
     """The value of --limit."""
+    columns: NotRequired[dict[str, str]]
+    """The columns of the label table that were named, such as label_column."""
     labels: NotRequired[list[str] | None]
     """Class names in the model's order."""
     targets: NotRequired[list[int] | None]

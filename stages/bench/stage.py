@@ -139,6 +139,8 @@ def measure_rows(
         reference_row = reference.row if reference and reference.is_ok else None
         data = evaluation_set.describe(bundle, images, targets, rows, reference_row)
         data["limit"] = context.data_options.limit
+        if context.data.splits and context.data.splits.columns:
+            data["columns"] = context.data.splits.columns.as_dict()
         data["leakage"] = leakage
         result = Result(
             command=command,

@@ -11,6 +11,7 @@ from pipeline import formatting
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import ALL_SPLIT
+from pipeline.errors import flag_of
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.results import result_files
 from pipeline.results.columns import VERDICT_WORDS
@@ -83,6 +84,7 @@ def command(result: Result, row: Row) -> str:
     flags = {
         "--data": data["source"],
         "--split": data["split"] if data["split"] != ALL_SPLIT else None,
+        **{flag_of(name): column for name, column in data.get("columns", {}).items()},
         "--limit": data.get("limit"),
         "--keep-accuracy": result.keep_accuracy,
         "--engine": row.engine,
