@@ -245,6 +245,12 @@ def test_fine_tuning_and_resuming_keep_the_range_and_warn_of_other_data(trained,
     assert Bundle(tmp_path / "tuned").preprocess.value_range == (0, 4095)
 
 
+def test_eval_warns_of_flat_images(trained, tmp_path):
+    data = stripe_folders(tmp_path / "data", lambda unit: (unit * 255).astype(np.uint16))
+    result = pipe_classifier.evaluate(trained.path, data=data, engine="torch", device="cpu", feed="pillow")
+    assert "--value-range 0,255 " in " ".join(result.notes)
+
+
 def test_a_range_is_the_users_own_or_absent_for_8_bit_images(trained, tmp_path):
     options = {"arch": "cifar_resnet8", **TRAINING}
     pipe_classifier.train_model(data=colour_folders(tmp_path / "data", 10), out=tmp_path / "plain", **options)

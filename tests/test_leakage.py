@@ -124,6 +124,13 @@ def test_a_model_file_keeps_the_record_of_its_bundle(trained, tmp_path):
         assert names_of_test_images(loaded) == expected
         assert (manifest.labels, manifest.preprocess) == (original.labels, original.preprocess)
 
+    (tmp_path / "net.py").write_text(
+        "from pipeline.bundle.architecture import Architecture\nfrom pipeline.models.zoo import registry\n"
+        "def build(): return registry.build(Architecture('cifar_resnet8', 2))"
+    )
+    loaded = pipe_classifier.load_model("net.py:build", weights=trained / "weights.safetensors")
+    assert names_of_test_images(loaded) == expected
+
     pipe_classifier.load_model(trained / "weights.safetensors", out=trained, overwrite=True)
     assert names_of_test_images(trained) == expected
 

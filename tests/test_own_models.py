@@ -22,6 +22,7 @@ from pipeline.feeds.pillow import fit
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.images.reading import find_images
 from pipeline.models import weights
+from pipeline.models.capture import custom_model
 from pipeline.models.capture.program import Program
 from pipeline.system import environment
 from stages.load import LoadOptions, load
@@ -363,3 +364,12 @@ def test_transformers_hub_models(real_data, tmp_path, monkeypatch, name):
         "--json",
     )
     assert pipe("eval", *arguments, cwd=tmp_path).json["rows"][0]["top1"] > 0.7
+
+
+def test_one_minus_a_sigmoid_is_not_taken_for_a_logit():
+    class Healthy(nn.Linear):
+        def forward(self, images):
+            return 1 - super().forward(images.mean((2, 3))).sigmoid()
+
+    with pytest.raises(BadInput, match="could be a probability or a logit"):
+        custom_model.from_module(Healthy(3, 1), PreprocessChanges(size=(8, 8)), has_labels=True)

@@ -48,7 +48,7 @@ class Inheritance:
         architecture = self.parent.architecture
         preprocess = options.preprocess.apply(self.parent.preprocess)
         options = replace(options, preprocess=PreprocessChanges(**vars(preprocess)))
-        if self.is_imported_onnx or options.arch not in (None, architecture.name):
+        if self.is_imported_onnx or options.weights or options.arch not in (None, architecture.name):
             return options
         return replace(options, arch=architecture.name, model_args=architecture.args | options.model_args)
 

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
     if isinstance(source, str):
-        inheritance = Inheritance.of(Path(os.path.expanduser(source)))  # noqa: PTH111 (pathlib may raise)
+        weights_file = options.weights or Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib may raise)
+        inheritance = Inheritance.of(weights_file)
         options = inheritance.fill_in(options)
         model_source = sources.identify(source, options)
         shown_name = source

@@ -18,8 +18,9 @@ MIN_PROBABILITY = 1e-37
 DEFAULT_SIZE = (224, 224)
 _MAX_UNCROPPED_SIDE = 64
 _IMAGE_COUNT = 5
-# Parts of the names, in ONNX and in PyTorch, of the operators that a logit comes from.
-_LINEAR_OPS = re.compile(r"linear|mm|matmul|conv|add|sub|pool|mean|sum|norm", re.IGNORECASE)
+# Parts of the names, in ONNX and in PyTorch, of the operators that a logit comes from. A difference or a
+# mean is not among them, since 1 - p and a mean of probabilities are probabilities too.
+_LINEAR_OPS = re.compile(r"linear|mm|matmul|conv|add|pool|norm", re.IGNORECASE)
 
 
 def preprocess_for(
