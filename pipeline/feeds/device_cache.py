@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,6 +15,7 @@ from pipeline.feeds.pillow import fit
 from pipeline.images import augmentation
 from pipeline.images.augmentation import CUTOUT, MIRROR, PAD_CROP, RESIZED_CROP, AugmentParams
 from pipeline.images.preprocessing import Pixels, Preprocess
+from pipeline.system import environment
 
 _MAX_ERRORS_SHOWN = 5
 _DETAIL_FOR_CROPS = 1.25  # a resized crop zooms in, so the images are cached larger than the model's input
@@ -30,7 +30,7 @@ def cache_bytes(dataset: Dataset, preprocess: Preprocess, kinds: tuple[str, ...]
 
 def available_bytes(device: torch.device, local_world_size: int = 1) -> int:
     """Return how many bytes may be cached. The cache is built on the host, and a GPU needs room to train."""
-    host = int(psutil.virtual_memory().available) // (2 * local_world_size)
+    host = environment.available_memory() // (2 * local_world_size)
     return min(host, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else host
 
 

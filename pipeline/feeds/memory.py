@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import psutil
 
 from pipeline import events
 from pipeline.errors import BadInput
@@ -13,6 +12,7 @@ from pipeline.feeds.base import Batch, BatchRequest, Feed, is_fitted
 from pipeline.feeds.pillow import PillowFeed
 from pipeline.images.preprocessing import UINT8, Pixels
 from pipeline.images.reading import UnreadableImage
+from pipeline.system import environment
 
 
 class MemoryFeed(Feed):
@@ -30,7 +30,7 @@ class MemoryFeed(Feed):
         if is_fitted(self.dataset, self.preprocess):
             return np.asarray(self.dataset.images), {}
         count = len(self.dataset)
-        if count * math.prod(self.preprocess.shape) > psutil.virtual_memory().available / 2:
+        if count * math.prod(self.preprocess.shape) > environment.available_memory() / 2:
             raise BadInput(f"{count:,} images do not fit in memory. Use --feed dali or --feed pillow.")
         pixels = np.empty((count, *self.preprocess.size, 3), np.uint8)
         unreadable = {}

@@ -1,4 +1,4 @@
-"""The share of the CPUs that a container or a systemd unit allows, which affinity does not show."""
+"""The CPUs and the memory that a container or a systemd unit allows, which the system's totals hide."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,8 +6,11 @@ from pathlib import Path, PurePosixPath
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _MOUNT = Path("/sys/fs/cgroup")
-_V1_FILES = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-_V2_FILES = ("cpu.max",)
+_V1_CPU_FILES = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+_V2_CPU_FILES = ("cpu.max",)
+# The limit, the use, and the part of the use that is cached files, which the kernel can drop.
+_V1_MEMORY = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_V2_MEMORY = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 
 
 def cpu_quota() -> float | None:
@@ -15,22 +18,45 @@ def cpu_quota() -> float | None:
     return min(_quotas(), default=None)
 
 
+def free_memory() -> int | None:
+    """Return the bytes left under the tightest limit on this process's group and its ancestors, if any."""
+    return min(_free_bytes(), default=None)
+
+
 def _quotas() -> Iterator[float]:
+    for folder, is_v1 in _groups("cpu"):
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            text = " ".join(
+                (folder / name).read_text() for name in (_V1_CPU_FILES if is_v1 else _V2_CPU_FILES)
+            )
+            quota, period = map(int, text.split())
+            if quota > 0:
+                yield quota / period
+
+
+def _free_bytes() -> Iterator[int]:
+    for folder, is_v1 in _groups("memory"):
+        limit_file, usage_file, cache_keys = _V1_MEMORY if is_v1 else _V2_MEMORY
+        with suppress(OSError, ValueError):
+            limit = int((folder / limit_file).read_text())
+            used = int((folder / usage_file).read_text())
+            with suppress(OSError):
+                lines = map(str.split, (folder / "memory.stat").read_text().splitlines())
+                used -= sum(int(count) for key, count in lines if key in cache_keys)
+            yield max(limit - used, 0)
+
+
+def _groups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """Yield the folders of this process's group and its ancestors, and whether each is of version 1."""
     try:
         lines = _MEMBERSHIP.read_text().splitlines()
     except OSError:
         return
     for line in lines:
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        file_names = _V1_FILES if controllers else _V2_FILES
         group_path = PurePosixPath(group.lstrip("/"))
         # In a container the mount is the group itself, whatever its name is on the host.
         for ancestor in (group_path, *group_path.parents):
-            folder = _MOUNT / controllers / ancestor
-            with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-                text = " ".join((folder / name).read_text() for name in file_names)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield quota / period
+            yield _MOUNT / controllers / ancestor, bool(controllers)

@@ -74,6 +74,13 @@ def usable_cpus() -> int:
     return allowed if quota is None else min(allowed, max(1, int(quota)))
 
 
+def available_memory() -> int:
+    """Return how many more bytes this process may use, given the machine and a container's limit."""
+    available = int(psutil.virtual_memory().available)
+    under_limit = cgroups.free_memory()
+    return available if under_limit is None else min(available, under_limit)
+
+
 def default_threads() -> int:
     """Return one thread for each physical core. Two that share a core's vector units slow each other."""
     return min(usable_cpus(), _usable_cores() or psutil.cpu_count(logical=False) or usable_cpus())
