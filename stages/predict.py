@@ -7,10 +7,14 @@ from itertools import islice
 from pathlib import Path
 
 from pipeline import events, files
+from pipeline.archives import tree
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
+from pipeline.data.column_choice import AUTOMATIC, ColumnChoice
 from pipeline.data.dataset import ALL_SPLIT, Dataset
-from pipeline.data.sources import DIGITS
+from pipeline.data.shards.discovery import is_shard_name
+from pipeline.data.shards.reader import stored_images
+from pipeline.data.sources import DIGITS, shards_of
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require_supported
 from pipeline.engines.streams import Streams
@@ -38,18 +42,22 @@ class PredictConfig:
 
 
 class ImagePaths:
-    """The files that were named, and the images in the folders that were named, listed a chunk at a time."""
+    """The files that were named, and the images in the named folders and archives, a chunk at a time."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], columns: ColumnChoice = AUTOMATIC) -> None:
         paths = files.matching(paths)
-        if not any(path.exists() for path in paths):  # if some exist, a missing file fails on its own
+        shards = {path: shards_of(path) for path in paths if path.is_dir() or is_shard_name(path.name)}
+        # If some exist, a missing file fails on its own.
+        if not any(path.exists() or shards.get(path) or tree.archive_of(path) for path in paths):
             raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
         for path in paths:
-            if path.is_dir() and not has_images(path):
+            if path.is_dir() and not shards[path] and not has_images(path):
                 warn_of_other_files_under(path)
                 raise BadInput(f"There are no images in {path}. Name image files, or folders of them.")
-        self._remaining = _walk(paths)
+        self._remaining = _walk(paths, shards, columns)
         self._first_chunk = list(islice(self._remaining, _CHUNK_SIZE))
+        if not self._first_chunk:
+            raise BadInput(f"There are no images in {paths[0]}. Name image files, or folders of them.")
         self.at_least = len(self._first_chunk)
         self.count = self.at_least if self.at_least < _CHUNK_SIZE else None
         """None if there are too many to count in advance."""
@@ -60,9 +68,11 @@ class ImagePaths:
             yield chunk
 
 
-def _walk(paths: Sequence[Path]) -> Iterator[str]:
+def _walk(paths: Sequence[Path], shards: dict[Path, list[Path]], columns: ColumnChoice) -> Iterator[str]:
     for path in paths:
-        if path.is_dir():
+        if shards.get(path):
+            yield from stored_images(shards[path], columns)
+        elif tree.is_folder(path):
             other_suffixes: Counter[str] = Counter()
             yield from walk_images(path, other_suffixes)
             warn_of_other_files(path, other_suffixes)

@@ -5,13 +5,13 @@ import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from pipeline.archives import tree
 from pipeline.data.column_choice import AUTOMATIC, ColumnChoice
 from pipeline.data.labels import Labels, imagenet_names, is_synset
 from pipeline.errors import BadInput
@@ -32,7 +32,7 @@ class Dataset:
     source: str
     split: str
     images: list[str] | Pixels
-    """File paths, or RGB pixels in NHWC order. `paths` tells which."""
+    """File paths, which may lead into an archive, or RGB pixels in NHWC order. `paths` tells which."""
     targets: Indices | None = None
     """Each image's index in `classes`, or None if there are no labels."""
     classes: tuple[str, ...] = ()
@@ -185,7 +185,7 @@ def ranks_within_class(targets: Indices) -> Indices:
 
 def content_digest(path: str) -> str:
     try:
-        with Path(path).open("rb") as file:
+        with tree.open_file(path) as file:
             return hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=_DIGEST_BYTES)).hexdigest()
     except OSError as error:
         raise unreadable(path, error) from error

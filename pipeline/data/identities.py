@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline import events
+from pipeline.archives import tree
 from pipeline.data import near_duplicates
 from pipeline.data.dataset import Dataset, Indices, map_files, short_digest
 from pipeline.data.near_duplicates import NO_MATCH, SIDE
@@ -117,7 +118,7 @@ def _stems(names: Texts) -> Texts:
 
 def _names_of(images: Dataset) -> Texts:
     source = Path(images.source)
-    root = source.parent if source.is_file() else source
+    root = source.parent if tree.is_file(source) else source
     return np.array([_name_within(root, path) for path in images.paths or ()], np.str_)
 
 

@@ -8,10 +8,10 @@ import io
 import os
 import struct
 from contextlib import suppress
-from pathlib import Path
 
 from PIL import Image
 
+from pipeline.archives import tree
 from pipeline.feeds.pillow import resampling_filter
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import read_image
@@ -28,8 +28,9 @@ _MAX_BYTES = 10**8
 def bytes_for_dali(path: str, preprocess: Preprocess, *, use_pillow: bool = False) -> bytes:
     """Return a plain JPEG or PNG as it is, and any other file decoded by Pillow. Raises UnreadableImage."""
     content = b""
-    with suppress(OSError), Path(path).open("rb") as file:  # read_image reports the error
-        if not use_pillow and os.fstat(file.fileno()).st_size <= _MAX_BYTES:
+    with suppress(OSError), tree.open_file(path) as file:  # read_image reports the error
+        if not use_pillow and file.seek(0, os.SEEK_END) <= _MAX_BYTES:
+            file.seek(0)
             content = file.read()
     if _is_plain_jpeg(content) or _is_plain_png(content):
         return content

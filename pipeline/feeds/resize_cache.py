@@ -69,7 +69,7 @@ def shrink(dataset: Dataset, preprocess: Preprocess, workers: int, start: float 
     if paths is None:
         return dataset
     side = oversampled_side(preprocess)
-    sampled_areas = [math.prod(stored_size(str(path))) for path in dataset.sample(_SAMPLE_IMAGES).images]
+    sampled_areas = [math.prod(stored_size(path)) for path in dataset.sample(_SAMPLE_IMAGES).paths or ()]
     if np.mean(sampled_areas) < 2 * (_MIN_REDUCTION * side) ** 2:
         return dataset
     value_range = preprocess.value_range

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from pipeline import events
+from pipeline.archives import tree
 from pipeline.images import deep
 from pipeline.images.deep import ImageSample
 from pipeline.images.preprocessing import ValueRange, format_range
@@ -57,7 +57,7 @@ class DeepSample:
 def _sampled_files(paths: Sequence[str]) -> Iterator[tuple[str, ImageSample]]:
     for index in np.random.default_rng(0).permutation(len(paths))[:_MAX_HEADERS]:
         path = paths[index]
-        if not Path(path).is_file():  # a pipe can be read only once
+        if not tree.is_file(path):  # a pipe can be read only once
             continue
         try:
             values = read_deep_values(path)

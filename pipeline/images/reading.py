@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pipeline import events
+from pipeline.archives import tree
 from pipeline.errors import BadInput
 from pipeline.images import deep, deep_decoding, heif
 from pipeline.images.deep import DeepValues
@@ -96,29 +97,31 @@ def has_images(folder: Path) -> bool:
 
 
 def walk_images(folder: Path, other_suffixes: Counter[str] | None = None) -> Iterator[str]:
-    """Yield the image files at any depth under `folder`, in a fixed order. Each link is followed once.
+    """Yield the image files at any depth under `folder`, in a fixed order.
 
     The visible files that are not images are counted in `other_suffixes`.
     """
+    for parent, names in walk_visible(folder):
+        for name in names:
+            if is_image_name(name):
+                yield f"{parent}{os.sep}{name}"
+            elif other_suffixes is not None:
+                other_suffixes[Path(name).suffix.lower()] += 1
+
+
+def walk_visible(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yield each visible folder with its visible files, sorted. Each link is followed once."""
     # The folders above count as visited, since a link back up would bring in the other classes' images.
     ancestors = Path(os.path.realpath(folder.parent), folder.name).parents
     visited = set(map(str, ancestors)) - {os.path.realpath(folder)}
-
-    def reraise(error: OSError) -> None:
-        raise error
-
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=reraise):
+    for parent, folders, names in tree.walk(folder):
         real = os.path.realpath(parent)
         if real in visited:
             folders.clear()
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_hidden(name))
-        for name in sorted(names):
-            if is_image_name(name):
-                yield f"{parent}{os.sep}{name}"
-            elif other_suffixes is not None and not is_hidden(name):
-                other_suffixes[Path(name).suffix.lower()] += 1
+        yield parent, sorted(name for name in names if not is_hidden(name))
 
 
 def read_image(path: str, min_side: int | None = None, value_range: ValueRange | None = None) -> Image.Image:
@@ -179,6 +182,10 @@ def _converted_to_rgb(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def _opened(source: str | io.BytesIO, name: str) -> Iterator[Image.Image]:
+    if isinstance(source, str):
+        with _reporting_unreadable(name, source):
+            content = tree.member_bytes(source)
+        source = source if content is None else io.BytesIO(content)
     with _reporting_unreadable(name, source), _open(source, name) as image:
         yield image
 

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from pipeline import events
@@ -13,7 +13,15 @@ from pipeline.data import screening
 from pipeline.data.column_choice import AUTOMATIC, ColumnError
 from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.data.readers import file_names
-from pipeline.data.sources import FAKE, NAMES, is_table_file, open_data, open_images, open_layout
+from pipeline.data.sources import (
+    FAKE,
+    NAMES,
+    is_table_file,
+    names_archives,
+    open_data,
+    open_images,
+    open_layout,
+)
 from pipeline.errors import BadInput
 from stages.common.options import BuildOptions, DataOptions
 
@@ -24,7 +32,7 @@ class Inputs:
     def __init__(self, data: DataOptions | None = None, build: BuildOptions | None = None) -> None:
         self.data_options = data or DataOptions()
         self.build_options = build or BuildOptions()
-        self._open_layout = cache(open_layout)
+        self._open_layout = cache(partial(open_layout, skip_bad=self.data_options.skip_bad))
         self._opened: dict[str, DatasetSplits] = {}
         self._manifest: Manifest | None = None
         with suppress(ColumnError):  # the bundle may remember the columns
@@ -131,7 +139,7 @@ class BundleData:
         except BadInput as error:
             if self._inputs.data_options.columns and self._inputs.data is None:
                 raise  # the user named columns of this data, so it is not optional
-            is_missing = source not in NAMES and not Path(source).exists()
+            is_missing = source not in NAMES and not Path(source).exists() and not names_archives(source)
             problem = "is not on this machine." if is_missing else f"cannot be opened. {error}"
             events.warn(f"The bundle names the data {source}, which {problem}")
             return None

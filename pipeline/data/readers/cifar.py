@@ -6,8 +6,10 @@ import pickle
 import tarfile
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from fnmatch import fnmatch
 from functools import partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from pipeline.errors import BadInput, summarize
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _MAX_MEMBER_BYTES = 500 * 10**6
+_FIRST_MEMBERS = 32
 _UNPACKED_NAMES = ("", "cifar-10-batches-py", "cifar-100-python")
 
 
@@ -46,8 +49,24 @@ def read(root: Path) -> DatasetSplits | None:
         data = _recognize(folder, {path.name: path.read_bytes for path in paths})
         if data:
             return data
-    archives = [path for path in root.glob("cifar-*") if path.name.endswith(ARCHIVE_SUFFIXES)]
+    archives = [path for path in root.glob("cifar-*") if is_archive(path)]
     return read_archive(archives[0]) if len(archives) == 1 else None
+
+
+def is_archive(path: Path) -> bool:
+    """Whether this is a tar file that starts with CIFAR's files. Its official name is enough."""
+    if not path.name.lower().endswith(ARCHIVE_SUFFIXES):
+        return False
+    if path.name.startswith("cifar-") and "-python." in path.name:
+        return True
+    with suppress(tarfile.TarError, EOFError, zlib.error, OSError), tarfile.open(path) as archive:
+        return any(map(_is_cifar_file, islice(archive, _FIRST_MEMBERS)))
+    return False
+
+
+def _is_cifar_file(member: tarfile.TarInfo) -> bool:
+    name = PurePosixPath(member.name).name
+    return member.isfile() and any(fnmatch(name, pattern) for pattern in _PATTERNS)
 
 
 def read_archive(path: Path) -> DatasetSplits:
@@ -57,7 +76,7 @@ def read_archive(path: Path) -> DatasetSplits:
         with tarfile.open(path) as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
-                if not member.isfile() or not any(fnmatch(name, pattern) for pattern in _PATTERNS):
+                if not _is_cifar_file(member):
                     continue
                 if member.size > _MAX_MEMBER_BYTES:
                     raise BadInput(

@@ -1,6 +1,5 @@
 """Folders of image files: one for each class, perhaps under train, val and test; or with no labels."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline import events
+from pipeline.archives import tree
 from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.labels import fold
 from pipeline.errors import BadInput
@@ -62,9 +62,15 @@ def read(root: Path) -> DatasetSplits | None:
 
 def unwrapped(root: Path) -> Path:
     """Step into the single folder that an archive wraps around its splits, if there is one."""
+    inner = only_subfolder(root)
+    return inner if inner and named_splits(inner) else root
+
+
+def only_subfolder(root: Path) -> Path | None:
+    """Return the folder that has all the images, if there is one and it is no split."""
     inner = subfolders(root)
     is_wrapper = len(inner) == 1 and not split_like(inner[0].name) and not _has_loose_images(root)
-    return inner[0] if is_wrapper and named_splits(inner[0]) else root
+    return inner[0] if is_wrapper else None
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -96,7 +102,7 @@ def split_like(name: str) -> str | None:
 def _innermost(split_folder: Path) -> Path:
     """Step into train/train, which an archive unpacked into a folder of its own name leaves."""
     inner = split_folder / split_folder.name
-    is_doubled = inner.is_dir() and subfolders(split_folder) == [inner]
+    is_doubled = tree.is_folder(inner) and subfolders(split_folder) == [inner]
     return inner if is_doubled and not _has_loose_images(split_folder) else split_folder
 
 
@@ -163,16 +169,9 @@ def _all_subfolders(folder: Path) -> list[Path]:
     """Return the visible subfolders, without links that lead back up."""
     real = folder.resolve()
     paths = [
-        Path(entry.path) for entry in os.scandir(folder) if _is_folder(entry) and not is_hidden(entry.name)
+        folder / entry.name for entry in tree.entries(folder) if entry.is_folder and not is_hidden(entry.name)
     ]
     return sorted(path for path in paths if not real.is_relative_to(path.resolve()))
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
@@ -229,7 +228,7 @@ def _look_like_splits(folders: list[Path]) -> bool:
 
 
 def _count_loose_images(folder: Path) -> int:
-    return sum(map(_is_image, os.scandir(folder)))
+    return sum(map(_is_image, tree.entries(folder)))
 
 
 def _holds_images(folder: Path) -> bool:
@@ -238,9 +237,8 @@ def _holds_images(folder: Path) -> bool:
 
 def _has_loose_images(folder: Path) -> bool:
     """Stops at the first image, whereas a walk lists and sorts the whole folder."""
-    with os.scandir(folder) as entries:
-        return any(map(_is_image, entries))
+    return any(map(_is_image, tree.entries(folder)))
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return is_image_name(entry.name) and not _is_folder(entry)
+def _is_image(entry: tree.Entry) -> bool:
+    return is_image_name(entry.name) and not entry.is_folder

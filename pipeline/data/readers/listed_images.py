@@ -61,23 +61,29 @@ def warn_of_files_besides_lists(folder: Path) -> None:
 def _read_split(source: Path, image_list: ImageList, split: str, has_groups: bool) -> Dataset:
     if image_list.is_inside_split:
         warn_of_files_besides_lists(image_list.path.parent)
-    labels = dict.fromkeys(entry.label for entry in image_list.entries[split])
+    entry_of_image = _locate_images(image_list, split)
+    return dataset_of(str(source), split, entry_of_image, image_list.class_numbers, has_groups)
+
+
+def dataset_of(
+    source: str, split: str, entry_of_image: dict[str, Entry], class_numbers: dict[str, int], has_groups: bool
+) -> Dataset:
+    labels = dict.fromkeys(entry.label for entry in entry_of_image.values())
     first_spellings: dict[str, str] = {}
     class_of_label = {label: first_spellings.setdefault(fold(label), label) for label in labels}
-    entry_of_image = _locate_images(image_list, split, class_of_label)
 
     # A list's numeric labels are class numbers, whereas ImageFolder sorts numeric folders as text.
     is_numeric = all(map(is_number, first_spellings.values()))
     classes = sorted(first_spellings.values(), key=int if is_numeric else str)
-    classes.sort(key=lambda name: image_list.class_numbers.get(fold(name), 0))
+    classes.sort(key=lambda name: class_numbers.get(fold(name), 0))
     index_of = {name: index for index, name in enumerate(classes)}
     entries = entry_of_image.values()
     targets = np.array([index_of[class_of_label[entry.label]] for entry in entries], np.int64)
     groups = np.array([entry.group for entry in entries]) if has_groups else None
-    return Dataset(str(source), split, list(entry_of_image), targets, tuple(classes), groups=groups)
+    return Dataset(source, split, list(entry_of_image), targets, tuple(classes), groups=groups)
 
 
-def _locate_images(image_list: ImageList, split: str, class_of_label: dict[str, str]) -> dict[str, Entry]:
+def _locate_images(image_list: ImageList, split: str) -> dict[str, Entry]:
     """Return the entry of each image of the split, by its path."""
     path = image_list.path
     finder = image_list.finder
@@ -98,7 +104,7 @@ def _locate_images(image_list: ImageList, split: str, class_of_label: dict[str, 
         else:
             any_exists = True
         earlier = entry_of_image.setdefault(image, entry)
-        if class_of_label[earlier.label] != class_of_label[entry.label]:
+        if earlier.label != entry.label and fold(earlier.label) != fold(entry.label):
             raise _two_classes(path, earlier, entry)
 
     first_name = entries[0].file

@@ -1,12 +1,12 @@
 """Images that tables label: the one that the user named, or those that a folder holds."""
 
-import os
 import re
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 from pipeline import events
+from pipeline.archives import tree
 from pipeline.data.column_choice import ColumnChoice, ColumnError
 from pipeline.data.dataset import ALL_SPLIT, DatasetSplits
 from pipeline.data.readers import checked_folders, folders, listed_images
@@ -87,13 +87,13 @@ def _splits_with_class_folders(root: Path, named_splits: dict[str, Path]) -> set
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    names = [entry.name for entry in os.scandir(folder) if entry.name.lower().endswith(list_rows.SUFFIXES)]
+    names = [entry.name for entry in tree.entries(folder) if entry.name.lower().endswith(list_rows.SUFFIXES)]
     paths = [folder / name for name in sorted(names) if not is_hidden(name)]
     tables = []
     for is_json in (False, True):  # counted apart, so that a JSON file for each image does not hide a list
         of_kind = [path for path in paths if list_rows.is_json(path) == is_json]
         tables += of_kind if len(of_kind) <= _MAX_LISTS else []
-    return [path for path in tables if path.is_file() and not _PREDICTIONS_NAME.search(path.stem)]
+    return [path for path in tables if tree.is_file(path) and not _PREDICTIONS_NAME.search(path.stem)]
 
 
 def _usable_lists(

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline import events, files
+from pipeline import events
+from pipeline.archives import tree
 from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.readers import file_names, folders, listed_images
 from pipeline.data.tabular.finder import ImageFinder
@@ -63,8 +64,11 @@ def read(root: Path) -> DatasetSplits | None:
 
 def _find_lists(root: Path) -> dict[str, Path]:
     """Return the list of each split, of the first fold if there are several. It takes train and another."""
-    for name in _LIST_FOLDERS:
-        paths = [path for path in (root / name).glob("*.txt") if not is_hidden(path.name) and path.is_file()]
+    for folder_name in _LIST_FOLDERS:
+        folder = root / folder_name
+        names = [entry.name for entry in tree.entries(folder)] if tree.is_folder(folder) else []
+        paths = [folder / name for name in names if name.endswith(".txt") and not is_hidden(name)]
+        paths = list(filter(tree.is_file, paths))
         by_split = defaultdict(list)
         for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
             by_split[split_of(path)].append(path)
@@ -76,7 +80,7 @@ def _find_lists(root: Path) -> dict[str, Path]:
 
 
 def _listed_names(path: Path) -> list[str]:
-    lines = (line.strip() for line in files.read_text(path, MAX_MB).splitlines())
+    lines = (line.strip() for line in tree.read_text(path, MAX_MB).splitlines())
     return [_PETS_NUMBERS.sub("", line) for line in lines if line and not line.startswith("#")]
 
 

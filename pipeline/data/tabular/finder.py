@@ -7,6 +7,7 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
+from pipeline.archives import tree
 from pipeline.data.dataset import ALL_SPLIT
 from pipeline.data.readers import folders
 from pipeline.errors import BadInput
@@ -28,6 +29,7 @@ class ImageFinder:
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._archive = tree.archive_of(root)
         self._index_by_listed_folder: dict[tuple[str, str], _NameIndex] = {}
         self._index_by_folders: dict[tuple[_Folder, ...], _NameIndex] = {}
 
@@ -36,7 +38,8 @@ class ImageFinder:
         name = name.replace("\\", "/")
         direct = os.path.normpath(name if name.startswith("/") else f"{self._root}/{name}")
         could_be_image = is_image_name(direct.rpartition(os.sep)[2]) and "\0" not in name
-        if could_be_image and os.path.isfile(direct):  # noqa: PTH113 (pathlib is slow for a million files)
+        leaves_archive = self._archive and not direct.startswith(f"{self._archive}{os.sep}")
+        if could_be_image and not leaves_archive and tree.is_file(direct):
             return direct
         folder, _, file_name = _normalize(name).rpartition("/")
         if (folder, split) not in self._index_by_listed_folder:
@@ -53,7 +56,8 @@ class ImageFinder:
 
     def path_of_missing(self, name: str) -> str:
         """Return a path for a missing image, so that it is reported or skipped like any unreadable file."""
-        return str(self._root / name.replace("\\", "/").replace("\0", ""))
+        name = name.replace("\\", "/").replace("\0", "")
+        return f"{self._root}{os.sep}{name}" if self._archive else str(self._root / name)
 
     def _folders_to_search(self, listed_folder: str, split: str) -> tuple[_Folder, ...]:
         listed = tuple(part for part in listed_folder.split("/") if part not in ("", ".", ".."))

@@ -4,12 +4,13 @@ import functools
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from pipeline import events, files
+from pipeline.archives import tree
 from pipeline.data.column_choice import ColumnChoice, ColumnError
 from pipeline.data.dataset import ALL_SPLIT
 from pipeline.data.labels import fold, is_number
@@ -64,13 +65,13 @@ def split_of(path: Path) -> str:
 
 def read_sample(path: Path, finder: ImageFinder, choice: ColumnChoice) -> ListSample | None:
     """Parse the start of a file. Returns None if it does not list images."""
-    with path.open("rb") as file:
+    with tree.open_file(path) as file:
         start = file.read(_SAMPLE_BYTES)
     text = start.decode(files.encoding_of(start), errors="ignore")
     if path.suffix.lower() == ".json":  # a folder's other JSON files are configs, boxes and the like
         if not label_studio.JSON_EXPORT.match(text):
             return None
-        text = files.read_text(path, MAX_MB)
+        text = tree.read_text(path, MAX_MB)
     elif len(start) == _SAMPLE_BYTES:  # the last line may be cut off
         text = text.rpartition("\n")[0] or text
     if not list_rows.is_json(path):
@@ -92,7 +93,7 @@ def read_sample(path: Path, finder: ImageFinder, choice: ColumnChoice) -> ListSa
 def parse(
     path: Path, finder: ImageFinder, choice: ColumnChoice, default_split: str, *, needs_labels: bool = True
 ) -> ImageList:
-    rows = list_rows.rows(path, files.read_text(path, MAX_MB), has_named_columns=bool(choice))
+    rows = list_rows.rows(path, tree.read_text(path, MAX_MB), has_named_columns=bool(choice))
     first_rows = list(islice(rows, SAMPLE_ROWS))
     sample = parse_sample(path, [cells for _, cells in first_rows], finder.find_anywhere, choice)
     if label_studio.is_export(sample.heading):  # its first tasks may all be unlabelled
@@ -101,14 +102,37 @@ def parse(
     column = columns.columns_of(sample, choice, needs_labels=needs_labels)
     if sample.heading and not choice and not IMAGE_LIST.count_known(sample.written_heading):
         events.note(f"Taking '{', '.join(sample.written_heading)}' in {path} as a heading.")
+    return from_rows(
+        sample,
+        column,
+        chain(first_rows[sample.title_rows :], rows),
+        finder,
+        choice,
+        default_split,
+        needs_labels=needs_labels,
+        may_be_unlabelled=label_studio.is_export(sample.heading),
+    )
 
-    label_of = _label_reader(sample, column)
+
+def from_rows(
+    sample: ListSample,
+    column: Columns,
+    rows: Iterable[tables.NumberedRow],
+    finder: ImageFinder,
+    choice: ColumnChoice,
+    default_split: str,
+    *,
+    needs_labels: bool = True,
+    may_be_unlabelled: bool,
+) -> ImageList:
+    path = sample.path
+    label_of = _label_reader(sample, column, may_be_unlabelled)
     width = len(sample.every_column)
     entries = defaultdict(list)
     labels_and_numbers = set()
     unlabelled_files = []
     surplus_cells = {}
-    for line, written_cells in chain(first_rows[sample.title_rows :], rows):
+    for line, written_cells in rows:
         cells = written_cells + [""] * (width - len(written_cells))
         if not cells[column.file]:
             raise _incomplete(path, line)
@@ -144,7 +168,9 @@ def parse(
     return ImageList(path, entries, finder, class_numbers, guessed_heading)
 
 
-def _label_reader(sample: ListSample, column: Columns) -> Callable[[int, list[str]], str | None]:
+def _label_reader(
+    sample: ListSample, column: Columns, may_be_unlabelled: bool
+) -> Callable[[int, list[str]], str | None]:
     """Return the function that gives a row's label, or None where a labelling tool has none yet."""
     if not column.labels:
         return lambda _line, _cells: ""
@@ -153,7 +179,6 @@ def _label_reader(sample: ListSample, column: Columns) -> Callable[[int, list[st
             raise ColumnError(f"One-hot columns need the class names as headings. Add them to {sample.path}.")
         return functools.partial(_one_hot_label, sample, column.labels)
     tags_in = functools.cache(multi_label.tags_in)
-    may_be_unlabelled = label_studio.is_export(sample.heading)
 
     def label_of(line: int, cells: list[str]) -> str | None:
         tags = tags_in(cells[column.labels[0]])

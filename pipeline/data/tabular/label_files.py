@@ -9,7 +9,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from pipeline import events, files
+from pipeline import events
+from pipeline.archives import tree
 from pipeline.data.labels import MAX_CLASSES, Labels, fold, is_number, is_synset
 from pipeline.data.tabular import tables
 from pipeline.data.tabular.headings import CLASS_NAME, CLASS_NUMBER, LABEL_FILE, find_columns
@@ -28,7 +29,7 @@ _Rows = list[list[str]]
 
 def read_labels(path: Path, classes: int | None = None) -> Labels:
     """Read a label file. The model's number of `classes` helps to tell a title row from the first label."""
-    text = files.read_text(path, _MAX_MB)
+    text = tree.read_text(path, _MAX_MB)
     if text.count("\n") > 3 * MAX_CLASSES + LABEL_FILE.max_title_rows:
         raise BadInput(f"{path} has more than the {MAX_CLASSES:,} classes that a model may have.")
     is_json = path.suffix.lower() == ".json"

@@ -121,10 +121,10 @@ def _json_rows(records: list[_Record]) -> Iterator[NumberedRow]:
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     yield 0, keys
     for number, record in records:
-        yield number, [_as_cell(record.get(key)) for key in keys]
+        yield number, [as_cell(record.get(key)) for key in keys]
 
 
-def _as_cell(value: Any) -> str:
+def as_cell(value: Any) -> str:
     if value is None:
         return ""
     return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -25,7 +25,9 @@ from stages.common.options import BuildOptions, DataOptions, RunOptions, one
 _TEXT, _JSON_LINES, _CSV = _FORMATS = ("text", "jsonl", "csv")
 _FORMAT_OF_SUFFIX = {".jsonl": _JSON_LINES, ".csv": _CSV}
 
-IMAGES = argument(FilePaths(), "IMAGE...", "Image files, or folders of them.", required=True)
+IMAGES = argument(
+    FilePaths(), "IMAGE...", "Image files, folders of them, or tar, zip or Parquet files.", required=True
+)
 TOP = Option(INTEGER, "How many labels to print.", Group.OUTPUT, "top", default=5)
 FORMAT = Option(
     WORD,
@@ -60,7 +62,7 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     require_writable(values)
     output_format = _choose_format(values[FORMAT], save, as_json=terminal.as_json)
     named_config = values.build(RunOptions).config_if_named()
-    images = predict.ImagePaths(values[IMAGES])
+    images = predict.ImagePaths(values[IMAGES], inputs.data_options.columns)
 
     context = Context(terminal.about(predict.choose_bundle(values[BUNDLE])), inputs)
     chosen = predict.choose_config(context, named_config, images)
