@@ -9,7 +9,7 @@ TRITON_SCHEMA := .venv/triton
 # With no virtual environment, test-gpu takes the machine's own Python, and installs nothing.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint keywords test-slow test-install test-gpu bench bench-training
+.PHONY: demo test lint keywords test-slow test-install test-gpu bench bench-training bench-archives
 
 demo: $(INSTALLED)
 	$(BIN)/pipe run
@@ -44,6 +44,9 @@ bench: $(INSTALLED)
 
 bench-training: $(INSTALLED)
 	$(BIN)/python benchmarks/training.py $(DATA)
+
+bench-archives: $(INSTALLED)
+	$(BIN)/python benchmarks/archives.py $(DATA) $(BUNDLE)
 
 # A software Vulkan driver, on which ONNX Runtime's device path runs for real. Debian's Mesa is too old.
 $(LAVAPIPE): | $(INSTALLED)
