@@ -35,7 +35,7 @@ def compressed(path: str | Path) -> BadInput:
 
 
 def _scan(archive: Archive) -> index_cache.Scan:
-    entries = []
+    entries: list[tuple[str, _Span | None]] = []
     spans: dict[str, _Span] = {}
     with Path(archive.path).open("rb") as file:
         if file.read(8).startswith(_COMPRESSED_STARTS):

@@ -111,7 +111,7 @@ def _to_first_dot(name: str) -> str:
 
 def _cells(label_files: dict[str, Member], *, skip_bad: bool) -> dict[str, str]:
     """A JSON object gives a column for each key. Any other file is a column that its extension names."""
-    cells = {}
+    cells: dict[str, str] = {}
     for extension, member in label_files.items():
         try:
             if member.location.size > _MAX_LABEL_BYTES:
