@@ -180,6 +180,12 @@ def test_labels_of_webdataset(files, tmp_path, label_files, choice):
     assert labels_of(images) == [file.parent.name for file in files]
 
 
+def test_a_folder_with_one_archive_is_remembered_as_the_folder(forms, tmp_path):
+    (tmp_path / "photos.zip").write_bytes((forms / "photos.zip").read_bytes())
+    data = open_data(str(tmp_path))
+    assert (data.source, set(data.readers)) == (str(tmp_path), {"train", "val"})
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

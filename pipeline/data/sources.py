@@ -155,7 +155,7 @@ def _read_folder(root: Path, columns: ColumnChoice = AUTOMATIC, *, skip_bad: boo
         return from_lists
     if len(shards) == 1 and discovery.split_and_subset(shards[0], root)[0] == ALL_SPLIT:
         discovery.require_whole_series(shards, skip_bad=skip_bad)
-        return _open(str(shards[0]), columns, skip_bad=skip_bad)
+        return replace(_open(str(shards[0]), columns, skip_bad=skip_bad), source=str(root))
     if shards:
         return reader.read(root, shards, columns, skip_bad=skip_bad)
     return _read_images(root, columns)
