@@ -87,6 +87,7 @@ def _resumed(path: Path, options: TrainOptions, group: ProcessGroup) -> ModelIni
     if not (architecture.is_graph and options.pretrained):
         return ModelInit(registry.build(architecture), manifest, checkpoint=resumed)
     assert manifest.labels is not None
+    model: nn.Module
     if manifest.model_file in manifest.files:
         content = group.run_on_rank0((path / manifest.model_file).read_bytes)
         model = graph_backbone.classifier_from(
