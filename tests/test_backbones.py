@@ -257,3 +257,17 @@ def test_folds_share_each_class_and_split_no_group():
     folds = holdout.folds(images, 5)
     assert (folds.reshape(20, 3) == folds[::3, None]).all()
     assert np.bincount(folds[images.targets == 1]).tolist() == [6] * 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
+)
+def test_a_hub_backbone_learns_ten_classes_and_exports(name, real_data):
+    data = real_data / "tiny-imagenet"
+    bundle = pipe_classifier.train_model(
+        data=data, pretrained=f"hf/{name}", size=112, limit=100, device="cpu"
+    )
+    assert history(Bundle(bundle))[0]["val_top1"] > 0.6
+    artifacts = pipe_classifier.export_onnx(bundle, precision=["fp32", "fp16"])
+    assert [artifact.precision for artifact in artifacts] == ["fp32", "fp16"]
