@@ -12,8 +12,15 @@ PAD_CROP = "pad-crop"
 CUTOUT = "cutout"
 MIRROR = "mirror"
 KINDS = (RESIZED_CROP, PAD_CROP, CUTOUT, MIRROR)
-"""In the order in which they apply."""
+"""Those that a feed applies, in their order."""
+RANDAUGMENT = "randaugment"
+MIXUP = "mixup"
+CUTMIX = "cutmix"
+MIXING_KINDS = (MIXUP, CUTMIX)
+BATCH_KINDS = (RANDAUGMENT, *MIXING_KINDS)
+"""Those that the training step applies to a feed's batches. They have no parameters here."""
 NONE = "none"
+CHOICES = (*KINDS, *BATCH_KINDS, NONE)
 
 AugmentParams = dict[str, NDArray[Any]]
 """For each kind of augmentation, an array with a row for each image.

@@ -100,7 +100,10 @@ class TrainingTask(ABC):
 
     @abstractmethod
     def loss(self, model: Forward, images: "Tensor", targets: "Tensor") -> BatchLoss:
-        """Run the model on an augmented batch. This is called under autocast, and must not wait for a GPU."""
+        """Run the model on an augmented batch. This is called under autocast, and must not wait for a GPU.
+
+        `targets` are class numbers or, under mixup and CutMix, a row of probabilities for each image.
+        """
 
     def validation_outputs(self, model: "nn.Module", images: "Tensor") -> "Tensor":
         """Return what the validator takes for these images. It runs in eval mode, with no gradients."""

@@ -54,7 +54,8 @@ class ClassificationTask(PredictionTask, TrainingTask):
         auxiliary_loss = sum(cross_entropy(head) for head in auxiliary_heads if head is not None)
 
         top5 = logits.detach().topk(min(5, logits.shape[1])).indices
-        hits = top5 == targets[:, None]
+        is_mixed = targets.ndim == 2
+        hits = torch.zeros_like(top5) if is_mixed else top5 == targets[:, None]
         sums = torch.stack([main_loss.detach() * len(targets), hits[:, 0].sum(), hits.sum()])
         return BatchLoss(main_loss + _AUXILIARY_WEIGHT * auxiliary_loss, sums)
 

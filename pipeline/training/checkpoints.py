@@ -11,19 +11,24 @@ from pipeline.errors import BadInput, summarize
 from pipeline.files import known_fields
 from pipeline.training.history import Epoch, RunningMetrics, TrainState
 from pipeline.training.optimizers import NamedState
+from pipeline.training.settings import TrainSettings
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. Only the runs that need it are written in it."""
 
 
 @dataclass
 class Checkpoint:
     model: dict[str, torch.Tensor]
+    """The weights that are validated and kept. With --ema they are the average."""
     optimizer: NamedState
     state: TrainState
     scaler: dict[str, Any] = field(default_factory=dict)
+    unaveraged_model: dict[str, torch.Tensor] | None = None
+    """With --ema, the weights from which training goes on."""
 
 
-def write(checkpoint: Checkpoint, run_id: str, path: Path) -> None:
+def write(checkpoint: Checkpoint, settings: TrainSettings, run_id: str, path: Path) -> None:
     state = checkpoint.state
     content = {
         "model": checkpoint.model,
@@ -34,15 +39,22 @@ def write(checkpoint: Checkpoint, run_id: str, path: Path) -> None:
             "history": [asdict(epoch) for epoch in state.history],
         },
         "scaler": checkpoint.scaler,
-        "format": FORMAT,
+        "format": _format_for(settings),
         "run": run_id,
     }
+    if checkpoint.unaveraged_model is not None:
+        content["unaveraged_model"] = checkpoint.unaveraged_model
     with path.open("wb") as file:
         try:
             torch.save(content, file)
         except RuntimeError as error:  # torch hides a full disk behind an error of its own
             cause = error.__context__ or error
             raise cause from None
+
+
+def _format_for(settings: TrainSettings) -> int:
+    """A reader of format 1 ignores the settings that it does not know, and would resume without them."""
+    return 2 if settings.ema or settings.layer_decay != 1 or settings.batch_augment else 1
 
 
 def read(path: Path, run_id: str) -> Checkpoint:
@@ -63,6 +75,7 @@ def read(path: Path, run_id: str) -> Checkpoint:
         stored = content["position"]
         history = [Epoch(**known_fields(Epoch, epoch)) for epoch in stored["history"]]
         state = TrainState(stored["epochs_done"], RunningMetrics(**stored["tally"]), history)
-        return Checkpoint(content["model"], content["optimizer"], state, content["scaler"])
+        unaveraged = content.get("unaveraged_model")
+        return Checkpoint(content["model"], content["optimizer"], state, content["scaler"], unaveraged)
     except Exception as error:  # a damaged archive can raise nearly anything
         raise BadInput(f"Cannot continue from {path} ({summarize(error)}).") from error

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from threading import Event
@@ -13,23 +13,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeline import events
 from pipeline.data.dataset import Indices
-from pipeline.errors import CheckFailed
 from pipeline.feeds.tensors import TensorFeed
 from pipeline.models import blocks, layout, state_dicts
 from pipeline.system.distributed.process_group import ProcessGroup
-from pipeline.tasks.base import Forward, TrainingTask, ValidationMetrics, Validator
+from pipeline.tasks.base import Forward, TrainingTask, ValidationMetrics
 from pipeline.training import optimizers, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, RunningMetrics, TrainState
 from pipeline.training.settings import TrainSettings
+from pipeline.training.validation import Diverged, validate_model
+from pipeline.training.weight_average import WeightAverage
 
 DATA = "data"
+AUGMENT = "augment"
 FORWARD = "forward"
 BACKWARD = "backward"
 UPDATE = "update"
-PHASES = (DATA, FORWARD, BACKWARD, UPDATE)
+PHASES = (DATA, AUGMENT, FORWARD, BACKWARD, UPDATE)
 _STEPS_BETWEEN_GPU_SYNCS = 10  # reading the metrics makes the host wait for the GPU
 
 # The layout of the tensor in which steps accumulate. One all-reduce then sums all of it over the ranks.
@@ -40,6 +41,7 @@ _SECONDS = 5
 _SUMS_LENGTH = 6
 
 Batches = Iterator[tuple[Tensor, Tensor]]
+AugmentBatch = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class LabelledFeed(NamedTuple):
@@ -48,10 +50,6 @@ class LabelledFeed(NamedTuple):
     feed: TensorFeed
     targets: Indices
     size: tuple[int, int]
-
-
-class Diverged(CheckFailed):
-    """The loss, the weights or the outputs are no longer finite."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +75,8 @@ class Trainer:
         *,
         task: TrainingTask,
         step_options: StepOptions | None = None,
+        augment_batch: AugmentBatch | None = None,
+        lr_scales: Mapping[str, float] | None = None,
     ) -> None:
         self.model = model
         self.task = task.to(group.device)
@@ -87,13 +87,14 @@ class Trainer:
         self._group = group
         self._device = group.device
         self._step_options = step_options or StepOptions()
+        self._augment_batch = augment_batch
 
         if self._step_options.channels_last:
             layout.to_channels_last(model, self._device)
         model.to(self._device)
         _raise_batch_norm_momentum(model, self.steps_per_epoch)
 
-        self._optimizer = optimizers.create(model, settings)
+        self._optimizer = optimizers.create(model, settings, lr_scales or {})
         dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
         self._autocast = torch.autocast(self._device.type, dtype, enabled=settings.precision != "fp32")
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.precision == "fp16")
@@ -101,6 +102,16 @@ class Trainer:
         self._forward: Forward = model if self._ddp is None else self._ddp
         if self._step_options.compiled:
             self._forward = torch.compile(self._forward, dynamic=False)
+        self._average = WeightAverage(model, settings.ema_decay) if settings.ema else None
+
+    @property
+    def counts_hits(self) -> bool:
+        """Whether this epoch has a training top-1 and top-5. A mixed image has no one right label."""
+        return not self._settings.mixes or self._settings.is_settling(self.state.current_epoch)
+
+    def kept_weights(self) -> AbstractContextManager[None]:
+        """Give the model, for a while, the weights that the bundle keeps: with --ema, the average."""
+        return self._average.applied() if self._average else nullcontext()
 
     def checkpoint(self) -> Checkpoint:
         """Return the run as it stands. Raises Diverged if any rank's weights are not finite."""
@@ -109,10 +120,17 @@ class Trainer:
         if not all(self._group.all_gather(is_finite)):
             raise Diverged
         optimizer_state = optimizers.named_state(self._optimizer, self.model)
-        return Checkpoint(weights, optimizer_state, self.state, self._scaler.state_dict())
+        scaler_state = self._scaler.state_dict()
+        if self._average:
+            return Checkpoint(self._average.weights, optimizer_state, self.state, scaler_state, weights)
+        return Checkpoint(weights, optimizer_state, self.state, scaler_state)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state_dicts.load(self.model, checkpoint.model)
+        if self._average:
+            self._average.restart()
+        if checkpoint.unaveraged_model is not None:
+            state_dicts.load(self.model, checkpoint.unaveraged_model)
         optimizers.restore(self._optimizer, self.model, checkpoint.optimizer)
         if checkpoint.scaler:
             self._scaler.load_state_dict(checkpoint.scaler)
@@ -131,7 +149,7 @@ class Trainer:
         started = time.perf_counter()
         for step in range(self.state.running.steps + 1, self.steps_per_epoch + 1):
             self._seed(epoch, step)
-            self._step(batches, self._learning_rate(step), sums)
+            self._step(batches, step, sums)
             if self._should_sync(step, log_every):
                 yield self._sync(step, sums, started, stop)
                 sums.zero_()
@@ -139,47 +157,26 @@ class Trainer:
         next(batches, None)  # lets the feed end its pass, and keep its pipeline for the next
 
     def validate(self, validation: LabelledFeed, stop: Event) -> ValidationMetrics | None:
-        """Return the metrics over all ranks, or None if any rank was asked to stop.
-
-        `validation` has the targets of the whole set, and a feed of only this rank's share.
-        """
-        self._group.broadcast_buffers(self.model)
-        self.model.eval()
-        indices = np.arange(len(validation.targets))[self._group.dist.share]
-        validator = self.task.validator(validation.targets)
-        done = 0
-        is_finite = True
-        for images in validation.feed.tensors(np.arange(len(indices))):
-            events.emit(events.Progress(f"Validating epoch {self.state.current_epoch}", done, len(indices)))
-            with torch.no_grad():
-                outputs = self.task.validation_outputs(self.model, self._in_layout(images)).cpu().numpy()
-            is_finite = bool(np.isfinite(outputs).all())
-            if stop.is_set() or not is_finite:
-                break
-            validator.add(indices[done : done + len(outputs)], outputs)
-            done += len(outputs)
-
-        is_complete = done == len(indices)
-        by_rank = self._group.all_gather((validator, is_finite, is_complete))
-        validators, finite_by_rank, complete_by_rank = zip(*by_rank, strict=True)
-        if not all(finite_by_rank):
-            raise Diverged
-        if not all(complete_by_rank):
-            return None
-        merged: Validator = validators[0]
-        for other in validators[1:]:
-            merged.merge(other)
-        return merged.metrics()
+        """Return the metrics of the kept weights over all ranks, or None if any rank was asked to stop."""
+        share = validation.targets[self._group.dist.share]
+        batches = map(self._in_layout, validation.feed.tensors(np.arange(len(share))))
+        activity = f"Validating epoch {self.state.current_epoch}"
+        with self.kept_weights():
+            return validate_model(
+                self.model, self.task, batches, validation.targets, self._group, stop=stop, activity=activity
+            )
 
     def finish_epoch(self, metrics: ValidationMetrics) -> None:
         """Add the current epoch to the history, and move on to the next."""
         running = self.state.running
+        has_top1 = self.counts_hits and metrics.top1 is not None
+        has_top5 = self.counts_hits and metrics.top5 is not None
         epoch = Epoch(
             epoch=self.state.current_epoch,
             lr=self._learning_rate(self.steps_per_epoch),
             train_loss=running.loss / running.images,
-            train_top1=None if metrics.top1 is None else running.top1 / running.images,
-            train_top5=None if metrics.top5 is None else running.top5 / running.images,
+            train_top1=running.top1 / running.images if has_top1 else None,
+            train_top5=running.top5 / running.images if has_top5 else None,
             val_loss=metrics.loss,
             val_top1=metrics.top1,
             val_top5=metrics.top5,
@@ -206,15 +203,13 @@ class Trainer:
         targets = torch.from_numpy(training.targets[order]).to(self._device)
         return zip(images, targets.split(self._settings.batch_size // dist.world_size), strict=False)
 
-    def _step(self, batches: Batches, lr: float, sums: Tensor) -> None:
+    def _step(self, batches: Batches, step: int, sums: Tensor) -> None:
         """Accumulate the gradients of `--accumulate` batches, and update the weights once."""
         accumulate = self._settings.accumulate
         phase = self._step_options.phase
         should_update = not self._step_options.forward_only
         for batch_number in range(1, accumulate + 1):
-            with phase(DATA):
-                images, targets = next(batches)
-                images = self._in_layout(images)
+            images, targets = self._next_batch(batches)
             with self._gradient_sync(enabled=batch_number == accumulate):
                 with phase(FORWARD), self._autocast, torch.set_grad_enabled(should_update):
                     loss, batch_sums = self.task.loss(self._forward, images, targets)
@@ -225,11 +220,25 @@ class Trainer:
                         self._scaler.scale(loss / accumulate).backward()
         if should_update:
             with phase(UPDATE):
-                for param_group in self._optimizer.param_groups:
-                    param_group["lr"] = lr
-                self._scaler.step(self._optimizer)
-                self._scaler.update()
-                self._optimizer.zero_grad()
+                self._update_weights(step)
+
+    def _next_batch(self, batches: Batches) -> tuple[Tensor, Tensor]:
+        with self._step_options.phase(DATA):
+            images, targets = next(batches)
+            images = self._in_layout(images)
+        if self._augment_batch and not self._settings.is_settling(self.state.current_epoch):
+            with self._step_options.phase(AUGMENT):
+                images, targets = self._augment_batch(images, targets)
+                images = self._in_layout(images)
+        return images, targets
+
+    def _update_weights(self, step: int) -> None:
+        optimizers.set_learning_rate(self._optimizer, self._learning_rate(step))
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        if self._average:
+            self._average.update(self.state.epochs_done * self.steps_per_epoch + step - 1)
 
     def _should_sync(self, step: int, log_every: int | None) -> bool:
         if self._device.type != "cuda" or step == self.steps_per_epoch:
@@ -270,7 +279,7 @@ class Trainer:
         return schedule.learning_rate(self._settings, epochs_done)
 
     def _seed(self, epoch: int, step: int) -> None:
-        """Seed every step, so that dropout can be resumed without storing a generator's state."""
+        """Seed every step, so that dropout and mixing can be resumed without storing a generator's state."""
         entropy = [self._settings.seed, epoch, step, self._group.dist.rank]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)

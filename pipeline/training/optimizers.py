@@ -1,5 +1,7 @@
 """Optimizers. Their state is stored by parameter name, so it does not depend on the parameter groups."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,21 +13,34 @@ from pipeline.training.settings import TrainSettings
 NamedState = dict[str, dict[str, Any]]
 
 
-def create(model: nn.Module, settings: TrainSettings) -> Optimizer:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    lr = settings.lr
-    decay = settings.weight_decay
+def create(model: nn.Module, settings: TrainSettings, lr_scales: Mapping[str, float]) -> Optimizer:
+    """`lr_scales` has a factor on the learning rate for each parameter that does not take it whole."""
+    parameters_by_group = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            is_exempt = settings.optimizer == "adamw" and parameter.ndim <= 1  # a bias or a norm
+            weight_decay = 0.0 if is_exempt else settings.weight_decay
+            parameters_by_group[weight_decay, lr_scales.get(name, 1.0)].append(parameter)
+    groups = [
+        {"params": parameters, "weight_decay": weight_decay, "lr_scale": lr_scale}
+        for (weight_decay, lr_scale), parameters in parameters_by_group.items()
+    ]
     momentum = settings.momentum
     if settings.optimizer == "sgd":
-        nesterov = settings.nesterov and momentum > 0
-        return SGD(trained, lr, momentum, weight_decay=decay, nesterov=nesterov, foreach=True)
-    if settings.optimizer == "adam":
-        return Adam(trained, lr, (momentum, 0.999), weight_decay=decay, fused=True)
-    groups = [  # AdamW does not decay biases and norms
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": decay},
-        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return AdamW(groups, lr, (momentum, 0.999), fused=True)
+        return SGD(groups, settings.lr, momentum, nesterov=settings.nesterov and momentum > 0, foreach=True)
+    adam = Adam if settings.optimizer == "adam" else AdamW
+    return adam(groups, settings.lr, (momentum, 0.999), fused=True)
+
+
+def layer_scales(block_numbers: Mapping[str, int], layer_decay: float, *, has_head: bool) -> dict[str, float]:
+    """Return `lr_scales` by timm's rule: `layer_decay` to the power of a block's distance from the top."""
+    top = max(block_numbers.values(), default=0) + has_head
+    return {name: layer_decay ** (top - block) for name, block in block_numbers.items()}
+
+
+def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
 
 
 def named_state(optimizer: Optimizer, model: nn.Module) -> NamedState:

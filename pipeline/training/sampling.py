@@ -36,7 +36,7 @@ def epoch_share(
         # "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (2024).
         first_flips = np.random.default_rng([settings.seed, 0]).integers(0, 2, len(targets), np.int32)
         params[augmentation.MIRROR] = (first_flips[order] + epoch) % 2
-    if epoch > settings.epochs - settings.settle_epochs:
+    if settings.is_settling(epoch):
         for kind in params.keys() & {augmentation.PAD_CROP, augmentation.CUTOUT}:
             params[kind] = np.zeros_like(params[kind])
     start = first_step * settings.images_per_step

@@ -42,7 +42,12 @@ class TrainKeywords(TypedDict, total=False):
     batch_size: int | None
     accumulate: int | None
     augment: str | Sequence[str] | None
+    mixup_alpha: float | None
+    cutmix_alpha: float | None
+    randaugment_magnitude: int | None
     settle_epochs: int | None
+    ema: bool | None
+    ema_decay: float | None
     label_smoothing: float | None
     balance: bool | None
     freeze: int | str | None
@@ -50,6 +55,7 @@ class TrainKeywords(TypedDict, total=False):
     seed: int | None
     optimizer: str | None
     lr: float | None
+    layer_decay: float | None
     momentum: float | None
     nesterov: bool | None
     weight_decay: float | None

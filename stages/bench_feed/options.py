@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from pipeline.engines.base import MAX_BATCH_SIZE
-from pipeline.errors import require_choice, require_range
+from pipeline.errors import BadInput, require_choice, require_range
 from pipeline.feeds.registry import FEEDS
+from pipeline.images import augmentation
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.training.settings import TrainSettings
 from stages.common.declarations import section, shared
@@ -22,7 +23,7 @@ class FeedTrials:
     device: str | None = shared(
         DEVICE, kind=WORD, default=None, help="Where the batches are delivered.", choices=TRAINING_DEVICES
     )
-    augment: tuple[str, ...] | None = shared(AUGMENT)
+    augment: tuple[str, ...] | None = shared(AUGMENT, choices=(*augmentation.KINDS, augmentation.NONE))
     preprocess: PreprocessChanges = section(PreprocessChanges, PREPROCESSING)
     rounds: int = shared(ROUNDS, default=1, help="Interleaved rounds. Two or more give confidence intervals.")
 
@@ -31,4 +32,9 @@ class FeedTrials:
             require_choice("feed", feed, (DATALOADER, *FEEDS))
         require_range("--batch-size", self.batch_size, 1, MAX_BATCH_SIZE)
         require_range("--rounds", self.rounds, 1, 1000)
-        TrainSettings(augment=self.augment or ())  # validates the augmentations
+        settings = TrainSettings(augment=self.augment or ())  # validates the augmentations
+        if settings.batch_augment:
+            raise BadInput(
+                f"{settings.batch_augment[0]} is part of the training step, and not of a feed. "
+                "Time it with `pipe bench-train`."
+            )

@@ -58,6 +58,12 @@ def find_bottleneck(rows: list[TrainingRow]) -> tuple[str | None, str]:
             is_data_bound = True
 
     waiting = f"a step waits {row.data_share:.0%} of its time for the {row.feed} feed"
+    augment_share = row.phases_ms.get("augment", 0) / row.step_ms
+    if not is_data_bound and augment_share > _MAX_DATA_SHARE:
+        return "data", (
+            f"Augmentation is the bottleneck: {waiting}, and spends {augment_share:.0%} on randaugment, "
+            "mixup or cutmix. Try a lighter --augment."
+        )
     if not is_data_bound:
         return (
             "model",

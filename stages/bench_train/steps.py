@@ -15,8 +15,9 @@ from pipeline.measure.interleave import interleaved
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import runtime
 from pipeline.training.history import TrainState
-from pipeline.training.loop import PHASES, StepOptions
+from pipeline.training.loop import AUGMENT, PHASES, StepOptions
 from pipeline.training.phases import PhaseClock
+from pipeline.training.settings import TrainSettings
 from stages.bench_train.options import NHWC, PRELOADED, Trials
 from stages.bench_train.results import TrainingRow, TrainingSpeed, find_bottleneck
 from stages.train import TrainOptions, training_setup
@@ -40,7 +41,9 @@ class Stepper:
         step_options: StepOptions,
     ) -> None:
         is_preloaded = feed == PRELOADED or (feed is None and data.source == FAKE)
-        options = replace(options, feed="pillow" if is_preloaded else feed)
+        # Without epochs, a frozen backbone would only have its head fitted, which takes no steps.
+        given_settings = {"epochs": TrainSettings.epochs} | options.given_settings
+        options = replace(options, feed="pillow" if is_preloaded else feed, given_settings=given_settings)
         self.setup = training_setup.prepare(options, data, group)
         self.feed = PRELOADED if is_preloaded else self.setup.feed
         training, self.validation = self.setup.open_feeds(group)
@@ -94,6 +97,8 @@ class _RowTimer:
         self._steps_by_round: list[int] = []
         self._seconds_by_round: list[float] = []
         self._phase_seconds = dict.fromkeys(PHASES, 0.0)
+        if not self.stepper.setup.settings.batch_augment:
+            del self._phase_seconds[AUGMENT]
         self._test_images_per_s: float | None = None
 
     def warm_up(self, steps: int) -> float:
@@ -107,8 +112,9 @@ class _RowTimer:
         taken, seconds = self._time_steps(steps)
         self._steps_by_round.append(taken)
         self._seconds_by_round.append(seconds)
-        for phase, phase_seconds in self._phase_clock.read().items():
-            self._phase_seconds[phase] += phase_seconds
+        seconds_in_round = self._phase_clock.read()
+        for phase in self._phase_seconds:
+            self._phase_seconds[phase] += seconds_in_round[phase]
 
     def time_test_pass(self) -> None:
         validation = self.stepper.validation

@@ -249,6 +249,9 @@ class Augmentations(ListOf):
             "crop": augmentation.PAD_CROP,
             "random-resized-crop": augmentation.RESIZED_CROP,
             "flip": augmentation.MIRROR,
+            "rand-augment": augmentation.RANDAUGMENT,
+            "mix-up": augmentation.MIXUP,
+            "cut-mix": augmentation.CUTMIX,
         }
         super().__init__(Word(aliases))
 

@@ -63,7 +63,7 @@ AUGMENT = Option(
     "Training augmentations.",
     Group.TRAINING,
     "augment",
-    choices=(*augmentation.KINDS, augmentation.NONE),
+    choices=augmentation.CHOICES,
 )
 DEVICE = Option(
     WORDS,

@@ -113,7 +113,7 @@ class CheckpointWriter:
     def _write_checkpoint(self, bundle: Bundle, checkpoint: Checkpoint) -> None:
         """Write the last checkpoint, and then the files that a resumed run can make again from it."""
         with bundle.writing(LAST, Provenance()) as (temporary, _):
-            checkpoints.write(checkpoint, self._training_record["run"], temporary)
+            checkpoints.write(checkpoint, self._setup.settings, self._training_record["run"], temporary)
         if checkpoint.state.is_at_best:
             with bundle.writing(BEST, Provenance()) as (temporary, _):
                 shutil.copyfile(bundle.path / LAST, temporary)
@@ -122,7 +122,7 @@ class CheckpointWriter:
 
     def _write_splits_and_config(self, bundle: Bundle) -> None:
         self._split_records.write(bundle)
-        config = _as_toml(self._training_record["settings"], bundle.preprocess)
+        config = _as_toml(self._training_record["settings"], bundle.preprocess, self._setup.settings.unused)
         with bundle.writing(CONFIG, Provenance()) as (temporary, _):
             temporary.write_text(config, encoding="utf-8", errors="replace")
 
@@ -158,14 +158,13 @@ def _flags_used(setup: TrainingSetup, dist: DistInfo) -> dict[str, Any]:
     }
 
 
-def _as_toml(flags_used: dict[str, Any], preprocess: Preprocess) -> str:
+def _as_toml(flags_used: dict[str, Any], preprocess: Preprocess, unused: set[str]) -> str:
     """Return a config file with which `pipe train --config` repeats the run."""
     flags = flags_used | asdict(preprocess)
     flags["augment"] = flags_used["augment"] or "none"
     flags["model_arg"] = [f"{name}={value!r}" for name, value in flags_used["model_arg"].items()]
     lines = []
     for name, value in flags.items():
-        is_unused = name.startswith("step_") and flags["schedule"] != "step"
-        if not is_unused and value not in (None, (), []):
+        if name not in unused and value not in (None, (), []):
             lines.append(f"{name.replace('_', '-')} = {json.dumps(value, ensure_ascii=False)}\n")
     return "".join(lines)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import events
+from pipeline.bundle.architecture import AUTOENCODER
 from pipeline.data.column_choice import ColumnChoice
 from pipeline.data.dataset import DatasetSplits
 from pipeline.data.sources import DIGITS, open_data
@@ -16,8 +17,7 @@ from pipeline.errors import BadInput, flag_of, reject_flags, require_choice, req
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.system.devices import Device
-from pipeline.training import settings
-from pipeline.training.settings import TrainSettings
+from pipeline.training.settings import STEP_SETTINGS, STRENGTHS, TrainSettings
 from stages.common import option_kinds as kinds
 from stages.common import options as common
 from stages.common.column_options import COLUMNS
@@ -27,97 +27,12 @@ from stages.common.options import MAX_THREADS, Destination, device_for
 from stages.common.preprocess_options import PREPROCESSING
 from stages.load.sources import is_code
 from stages.train import backbone_list
+from stages.train.setting_options import SETTINGS
 
 if TYPE_CHECKING:
     from torch import nn
 
-_STEP_SETTINGS = ("step_every", "step_at", "step_factor")
 _MAX_WORLD_SIZE = 64
-
-SETTINGS = {
-    "epochs": Option(
-        INTEGER,
-        "Passes over the training set. 0 only fits a head to frozen features.",
-        Group.TRAINING,
-        shown_default=f"{TrainSettings.epochs}, or {settings.FINE_TUNING_EPOCHS} to fine-tune",
-    ),
-    "patience": Option(
-        INTEGER,
-        "Stop after N epochs with no improvement. 0 never stops.",
-        Group.TRAINING,
-        shown_default="0, or 5 to fine-tune without --epochs",
-    ),
-    "batch_size": common.BATCH_SIZE.variant(
-        kind=INTEGER,
-        help="Images in a batch, in total over all ranks.",
-        group=Group.TRAINING,
-        shown_default=f"up to {TrainSettings.batch_size}",
-    ),
-    "accumulate": Option(INTEGER, "Accumulate the gradients of N batches in each step.", Group.TRAINING),
-    "augment": common.AUGMENT,
-    "settle_epochs": Option(INTEGER, "Turn off pad-crop and cutout for the last N epochs.", Group.TRAINING),
-    "label_smoothing": Option(
-        REAL,
-        "Label smoothing in the cross-entropy loss.",
-        Group.TRAINING,
-        shown_default=f"{TrainSettings.label_smoothing}, or 0 to fine-tune",
-    ),
-    "balance": Option(
-        SWITCH_WITH_NEGATIVE,
-        "Sample every class equally often.",
-        Group.TRAINING,
-        shown_default="on if the classes are imbalanced",
-    ),
-    "freeze": Option(kinds.BlockCount(), "Freeze the first N blocks, or all but the head.", Group.TRAINING),
-    "freeze_bn": Option(
-        SWITCH_WITH_NEGATIVE, "Freeze batch-norm statistics.", Group.TRAINING, shown_default="on to fine-tune"
-    ),
-    "seed": Option(INTEGER, "Seeds the weights, the shuffling and the augmentation.", Group.TRAINING),
-    "optimizer": Option(
-        WORD,
-        "The optimizer.",
-        Group.OPTIMIZER,
-        choices=settings.OPTIMIZERS,
-        shown_default="chosen for the model",
-    ),
-    "lr": Option(REAL, "The peak learning rate.", Group.OPTIMIZER, shown_default="chosen for the model"),
-    "momentum": Option(
-        REAL, "SGD's momentum, or Adam's beta1.", Group.OPTIMIZER, shown_default=TrainSettings.momentum
-    ),
-    "nesterov": Option(
-        SWITCH_WITH_NEGATIVE,
-        "Nesterov momentum, for SGD.",
-        Group.OPTIMIZER,
-        shown_default=TrainSettings.nesterov,
-    ),
-    "weight_decay": Option(
-        REAL,
-        "Weight decay.",
-        Group.OPTIMIZER,
-        shown_default=", ".join(f"{decay:g} for {name}" for name, decay in settings.WEIGHT_DECAY.items()),
-    ),
-    "schedule": Option(
-        kinds.OneOf(kinds.Word({"onecycle": "one-cycle"})),
-        "The learning-rate schedule.",
-        Group.OPTIMIZER,
-        choices=settings.SCHEDULES,
-        shown_default=TrainSettings.schedule,
-    ),
-    "warmup_epochs": Option(REAL, "Epochs for the learning rate to reach its peak.", Group.OPTIMIZER),
-    "step_every": Option(INTEGER, "Lower the learning rate every N epochs.", Group.OPTIMIZER),
-    "step_at": Option(kinds.Milestones(), "Lower the learning rate after these epochs.", Group.OPTIMIZER),
-    "step_factor": Option(
-        REAL,
-        "What each step multiplies the rate by.",
-        Group.OPTIMIZER,
-        shown_default=TrainSettings.step_factor,
-    ),
-    "precision": common.PRECISION.variant(
-        kind=WORD, choices=settings.PRECISIONS, shown_default="the fastest on this machine"
-    ),
-    "deterministic": Option(SWITCH, "Use only deterministic kernels.", Group.RUNTIME),
-}
-"""The fields of TrainSettings."""
 
 # Their defaults are those of patchvae.Design, which cannot be imported without torch. A test compares them.
 PATCHVAE_OPTIONS = OptionSet.named(
@@ -190,7 +105,7 @@ class TrainOptions:
     """Whether to reuse a finished run of this same request in `destination`, as `pipe run` does."""
 
     def __post_init__(self) -> None:
-        TrainSettings(**self.given_settings)  # validates them
+        self._check_settings()
         require_range("--batch-size", self.given_settings.get("batch_size"), 2, MAX_BATCH_SIZE)
         require_range("--limit", self.limit, 2)
         require_range("--workers", self.workers, 0, MAX_THREADS)
@@ -218,6 +133,18 @@ class TrainOptions:
             raise BadInput(
                 f"{flag_of(self.steps_given[0])} belongs to --schedule step. Leave one of them out."
             )
+
+    def _check_settings(self) -> None:
+        settings = TrainSettings(**self.given_settings)  # validates each
+        if self.arch == AUTOENCODER and settings.mixes:
+            raise BadInput(
+                "mixup and cutmix mix labels, and pretraining has none. Take them out of --augment."
+            )
+        if self.arch == AUTOENCODER and settings.layer_decay != 1:
+            raise BadInput("--layer-decay does not apply to pretraining. Leave it out.")
+        for name, kind in STRENGTHS.items():
+            if name in self.given_settings and kind not in settings.augment and not self.resume:
+                raise BadInput(f"{flag_of(name)} does nothing without {kind}. Add {kind} to --augment.")
 
     def _check_pretrained(self) -> None:
         common.require_latency(self.max_latency_ms)
@@ -253,7 +180,7 @@ class TrainOptions:
 
     @property
     def steps_given(self) -> list[str]:
-        return [name for name in _STEP_SETTINGS if name in self.given_settings]
+        return [name for name in STEP_SETTINGS if name in self.given_settings]
 
     @property
     def resumed_bundle(self) -> Path | None:
@@ -275,7 +202,7 @@ class TrainOptions:
 
 
 STEP_OPTIONS = options_of(TrainOptions).only(
-    "pretrained", "freeze", "optimizer", "accumulate", "augment", "compile"
+    "pretrained", "freeze", "optimizer", "accumulate", "augment", "ema", "layer_decay", "compile"
 )
 """The training options that change what one step costs."""
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from pipeline import events, formatting
 from pipeline.data.labels import Labels
+from pipeline.images import augmentation
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training.history import Epoch, TrainState
 from pipeline.training.loop import Trainer
-from pipeline.training.settings import ALL, TrainSettings
+from pipeline.training.settings import ALL, STRENGTHS, TrainSettings
 from stages.train.training_setup import TrainingSetup
 
 _MAX_LABELS_SHOWN = 12
@@ -39,6 +40,7 @@ def report_start(path: Path, setup: TrainingSetup, group: ProcessGroup) -> None:
     if settings.balance:
         events.note("Every class is sampled equally often. --no-balance keeps their proportions instead.")
     _report_freezing(settings, is_pretrained=bool(manifest.source))
+    _report_regularization(settings, is_pretrained=bool(manifest.source))
 
 
 class EpochReporter:
@@ -56,9 +58,9 @@ class EpochReporter:
         state = self._trainer.state
         running = state.running
         figures = [f"loss {running.loss / running.images:.3f}"]
-        if self._trainer.task.reports_top1:
+        if self._trainer.task.reports_top1 and self._trainer.counts_hits:
             figures.append(f"top-1 {running.top1 / running.images:.1%}")
-        if self._trainer.task.reports_top5:
+        if self._trainer.task.reports_top5 and self._trainer.counts_hits:
             figures.append(f"top-5 {running.top5 / running.images:.1%}")
         figures.append(f"{running.images / running.seconds:,.0f} images/s")
         figures.append(f"data {running.data_ms:,.1f} ms  step {running.step_ms:,.1f} ms")
@@ -171,14 +173,41 @@ def _describe_settings(settings: TrainSettings, feed: str) -> str:
     batch = str(settings.batch_size)
     if settings.accumulate > 1:
         batch += f" x {settings.accumulate}"
-    augment = ", ".join(settings.augment) or "none"
-    if settings.settle_epochs:
-        augment += f" (no pad-crop or cutout in the last {settings.settle_epochs} of the epochs)"
     return (
         f"{epochs} epochs of {settings.optimizer} in {settings.precision}, batch {batch}, "
         f"{settings.schedule} schedule with a peak learning rate of {settings.lr:g}. "
-        f"Augmentation: {augment}. Feed: {feed}."
+        f"Augmentation: {_describe_augmentation(settings)}. Feed: {feed}."
     )
+
+
+def _describe_augmentation(settings: TrainSettings) -> str:
+    strengths = {
+        kind: f" ({name.partition('_')[2]} {getattr(settings, name):g})" for name, kind in STRENGTHS.items()
+    }
+    description = ", ".join(kind + strengths.get(kind, "") for kind in settings.augment) or "none"
+    if settings.settle_epochs:
+        paused = ", ".join((*settings.batch_augment, augmentation.PAD_CROP))
+        description += f" (no {paused} or cutout in the last {settings.settle_epochs} of the epochs)"
+    return description
+
+
+def _report_regularization(settings: TrainSettings, *, is_pretrained: bool) -> None:
+    if settings.mixes:
+        events.note(
+            "Mixed images have mixed labels, so their loss is higher and they have no training top-1."
+        )
+    if settings.ema:
+        events.note(
+            "Validation and the bundle use a moving average of the weights, with a decay that grows to at "
+            f"most {settings.ema_decay:g}."
+        )
+    if settings.layer_decay == 1:
+        return
+    rates = f"Each block learns at {settings.layer_decay:g} times the rate of the next"
+    if is_pretrained:
+        events.note(f"{rates}, and the head at the full rate.")
+    else:
+        events.warn(f"{rates}, which suits pretrained weights, and these are random. Add --pretrained.")
 
 
 def _warn_of_schedule(settings: TrainSettings) -> None:

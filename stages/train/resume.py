@@ -144,7 +144,7 @@ def _resumed_options(bundle: Bundle, options: TrainOptions) -> TrainOptions:
         raise BadInput(f"A run resumes in its own bundle, {path}. Leave out --out, or copy the bundle first.")
 
     stored = training["settings"]
-    settings = TrainSettings.pick_fields(stored)
+    settings = asdict(TrainSettings()) | TrainSettings.pick_fields(stored)  # an older run lacks some
     changes = _changed_settings(options, settings, TrainSettings.pick_fields(training["given"]))
     forbidden = {name: settings[name] for name in changes if name not in _MAY_CHANGE}
     _reject_changes(bundle, forbidden | _changed_inputs(bundle, options))

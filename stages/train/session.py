@@ -9,7 +9,8 @@ from pipeline.data.dataset import DatasetSplits
 from pipeline.errors import CheckFailed, Stopped
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import interrupts, linear_probe, runtime
-from pipeline.training.loop import Diverged, LabelledFeed, Trainer
+from pipeline.training.loop import LabelledFeed, Trainer
+from pipeline.training.validation import Diverged
 from stages.train import head_only, progress, training_setup
 from stages.train.checkpoint_writer import CheckpointWriter
 from stages.train.options import TrainOptions, slurm_name
@@ -89,7 +90,8 @@ def _train_epochs(
             trainer.finish_epoch(metrics)
             writer.save(trainer.checkpoint())
             if trainer.state.is_at_best:
-                writer.save_visualizations()
+                with trainer.kept_weights():
+                    writer.save_visualizations()
             reporter.report_epoch()
         return any(group.all_gather(stop.is_set()))  # a signal may have come during the last save
 

@@ -23,7 +23,8 @@ from pipeline.models.zoo import registry
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.base import TrainingTask
 from pipeline.tasks.registry import training_task_class
-from pipeline.training.loop import LabelledFeed, StepOptions, Trainer
+from pipeline.training import optimizers
+from pipeline.training.loop import AugmentBatch, LabelledFeed, StepOptions, Trainer
 from pipeline.training.settings import ALL, TrainSettings
 from stages.common.options import AUTO
 from stages.train import defaults, feeding, model_init
@@ -60,7 +61,31 @@ class TrainingSetup:
         self, training: LabelledFeed, group: ProcessGroup, step_options: StepOptions | None = None
     ) -> Trainer:
         step_options = replace(step_options or StepOptions(), compiled=bool(self.options.compile))
-        return Trainer(self.model, training, self.settings, group, task=self.task, step_options=step_options)
+        return Trainer(
+            self.model,
+            training,
+            self.settings,
+            group,
+            task=self.task,
+            step_options=step_options,
+            augment_batch=self._batch_augmenter(group.device),
+            lr_scales=self._lr_scales(),
+        )
+
+    def _batch_augmenter(self, device: torch.device) -> AugmentBatch | None:
+        if not self.settings.batch_augment:
+            return None
+        from pipeline.training.batch_augmentation import BatchAugmenter  # torchvision is slow to import
+
+        classes = self.manifest.architecture.classes
+        return BatchAugmenter(self.settings, self.manifest.preprocess, classes, device)
+
+    def _lr_scales(self) -> dict[str, float]:
+        if self.settings.layer_decay == 1:
+            return {}
+        head = heads.new_layers(self.model, self.manifest.architecture)
+        block_numbers = blocks.block_numbers(self.model, head)
+        return optimizers.layer_scales(block_numbers, self.settings.layer_decay, has_head=bool(head))
 
 
 def prepare(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> TrainingSetup:
