@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow
 import pyarrow.parquet
-from turns import Scoreboard, race_loops
+from turns import Samples, Scoreboard
 
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for
@@ -57,11 +57,9 @@ class Photo(NamedTuple):
 class EndToEnd:
     """The engine behind a feed, over every image in a shuffled order. `turn` gives images a second."""
 
-    def __init__(self, bundle_path: Path, source: Path) -> None:
-        self._bundle = Bundle(bundle_path)
-        config = RunOptions().config()
-        artifact = Context(self._bundle).artifacts.for_config(config).path
-        self._streams = Streams(config, self._bundle, artifact)
+    def __init__(self, bundle: Bundle, streams: Streams, source: Path) -> None:
+        self._bundle = bundle
+        self._streams = streams
         self._images = open_data(str(source)).first_of()
         self._feed = self._streams.feed("pillow", self._images, usable_cpus())
 
@@ -159,13 +157,19 @@ def main() -> None:
             board.ratio(name, peaks[:1], peaks[1:], most=1.25)
 
         print("Top-1 against the folder's")
-        top1 = {name: EndToEnd(arguments.bundle, source).top1() for name, source in forms.items()}
+        bundle = Bundle(arguments.bundle)
+        config = RunOptions().config()
+        streams = Streams(config, bundle, Context(bundle).artifacts.for_config(config).path)
+        contenders = {name: EndToEnd(bundle, streams, source) for name, source in forms.items()}
+        top1 = {name: contender.top1() for name, contender in contenders.items()}
         for name in archives:
             board.ratio(name, [top1[name]], [top1["folder"]], least=1, most=1)
 
         print("End-to-end img/s in a shuffled order, against the folder's")
-        loops = {name: (EndToEnd, arguments.bundle, source) for name, source in forms.items()}
-        rates = race_loops(loops, arguments.rounds)
+        rates: Samples = {name: [] for name in forms}
+        for number in range(arguments.rounds):
+            for name in list(forms) if number % 2 else reversed(forms):
+                rates[name].append(contenders[name].turn())
         for name in archives:
             board.ratio(name, rates[name], rates["folder"], least=0.9)
     sys.exit(bool(board.missed))
