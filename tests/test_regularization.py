@@ -1,14 +1,17 @@
 """Mixup, CutMix, RandAugment, weight averaging and layer-wise rate decay."""
 
 import copy
+import re
 import tomllib
 from dataclasses import replace
+from pathlib import Path
 from threading import Event
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import nn
 from torchvision.transforms import InterpolationMode, v2
 
@@ -20,7 +23,9 @@ from pipeline.images.preprocessing import IMAGENET
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.classification import ClassificationTask
+from pipeline.training import overfitting
 from pipeline.training.batch_augmentation import BatchAugmenter
+from pipeline.training.history import Epoch, TrainState
 from pipeline.training.loop import LabelledFeed, Trainer
 from pipeline.training.settings import TrainSettings
 from stages.bench_feed.options import FeedTrials
@@ -28,7 +33,7 @@ from stages.bench_train import Trials, steps
 from stages.common.options import AUGMENT, Timing
 from stages.train import TrainOptions, train, training_setup
 from tests.helpers import choosing, outcome, photo
-from tests.test_backbones import own_class
+from tests.test_backbones import OWN_CLASS, own_class
 from tests.test_loop import FLAT, IMAGES, TARGETS, Rows, TwoHeads
 from tests.test_resume import RESUME, ctrl_c
 
@@ -136,8 +141,11 @@ def test_two_ranks_resume_with_all_of_them(colours):
 
 
 def test_a_graph_trains_with_all_of_them(colours):
-    bundle = pipe_classifier.train(data=colours.data, pretrained=own_class(), size=16, epochs=1, **EVERYTHING)
-    checkpoint = torch.load(bundle.path / LAST)
+    Path("net.py").write_text(OWN_CLASS)
+    path = pipe_classifier.train_model(
+        data=colours.data, pretrained="net.py:Net", epochs=1, **own_class(), **EVERYTHING
+    )
+    checkpoint = torch.load(path / LAST)
     assert any(key.startswith("backbone.") for key in checkpoint["optimizer"])
     assert checkpoint["model"].keys() == checkpoint["unaveraged_model"].keys()
 
@@ -197,12 +205,51 @@ def test_bench_feed_points_to_bench_train():
 
 def test_bench_train_times_the_augmentation_apart(colours):
     options = choosing(colours, **EVERYTHING)
-    (row,) = steps.measure(Trials(timing=Timing(1, 2, 1)), options, options.open_data(), ONE_RANK).rows
+    (row,) = steps.measure(Trials(timing=Timing(1, 2, 2)), options, options.open_data(), ONE_RANK).rows
     assert 0 < row.phases_ms["augment"] < row.step_ms
 
 
 def test_bench_train_takes_steps_with_a_frozen_backbone(colours):
-    options = replace(colours, arch=None, pretrained=own_class(), given_settings={"freeze": "all"})
-    options = replace(options, preprocess=replace(options.preprocess, size=(16, 16)))
-    (row,) = steps.measure(Trials(timing=Timing(1, 2, 1)), options, options.open_data(), ONE_RANK).rows
+    Path("net.py").write_text(OWN_CLASS)
+    captured = pipe_classifier.load_model("net.py:Net", **own_class())
+    options = replace(colours, arch=None, pretrained=str(captured), given_settings={"freeze": "all"})
+    (row,) = steps.measure(Trials(timing=Timing(1, 2, 2)), options, options.open_data(), ONE_RANK).rows
     assert row.steps == 2
+
+
+def run_of(val_losses, train_top1=0.9, val_top1=0.88):
+    return TrainState(
+        history=[
+            Epoch(number, 0.1, 1 / number, train_top1, None, loss, val_top1, None, val_top1, 1, 1, 1)
+            for number, loss in enumerate(val_losses, 1)
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("state", "images", "sign"),
+    [
+        (run_of([0.9, 0.5, 0.4]), 500, None),
+        (run_of([0.9, 0.5], train_top1=0.99, val_top1=0.8), 500, "99.0% of the training images"),
+        (run_of([0.9, 0.5], train_top1=0.99, val_top1=0.8), 10, None),
+        (run_of([0.9, 0.4, 0.6, 0.7, 0.8], train_top1=None), 500, "after epoch 2 .* from 0.400 to 0.800"),
+        (run_of([0.9, 0.4, 0.42, 0.41, 0.8]), 500, None),
+        (run_of([0.01, 0.03, 0.04, 0.05]), 500, None),
+    ],
+)
+def test_overfitting_is_told_from_noise(state, images, sign):
+    description = overfitting.describe(state, images)
+    assert description is None if sign is None else re.search(sign, description)
+
+
+def test_a_model_that_learns_noise_by_heart_gets_a_warning(tmp_path, monkeypatch, notes):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    for number in range(120):
+        folder = tmp_path / "noise" / ("train" if number < 60 else "val") / f"class{number % 3}"
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)).save(folder / f"{number}.png")
+    train(
+        TrainOptions(str(tmp_path / "noise"), "cifar_resnet8", given_settings={"epochs": 25, "augment": ()})
+    )
+    assert re.match("Overfitting: .* or --augment randaugment,mixup.$", notes[-1])

@@ -30,9 +30,9 @@ class BatchAugmenter:
             )
         mixers = []
         if MIXUP in settings.augment:
-            mixers.append(v2.MixUp(alpha=settings.mixup_alpha, num_classes=classes))
+            mixers.append(v2.MixUp(alpha=float(settings.mixup_alpha), num_classes=classes))
         if CUTMIX in settings.augment:
-            mixers.append(v2.CutMix(alpha=settings.cutmix_alpha, num_classes=classes))
+            mixers.append(v2.CutMix(alpha=float(settings.cutmix_alpha), num_classes=classes))
         self._mix = v2.RandomChoice(mixers) if mixers else None
 
     def __call__(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

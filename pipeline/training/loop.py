@@ -160,7 +160,7 @@ class Trainer:
         """Return the metrics of the kept weights over all ranks, or None if any rank was asked to stop."""
         share = validation.targets[self._group.dist.share]
         batches = map(self._in_layout, validation.feed.tensors(np.arange(len(share))))
-        activity = f"Validating epoch {self.state.current_epoch}"
+        activity = f"Validating epoch {self.state.current_epoch}" if self._settings.epochs else "Validating"
         with self.kept_weights():
             return validate_model(
                 self.model, self.task, batches, validation.targets, self._group, stop=stop, activity=activity

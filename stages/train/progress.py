@@ -7,6 +7,7 @@ from pipeline import events, formatting
 from pipeline.data.labels import Labels
 from pipeline.images import augmentation
 from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.training import overfitting
 from pipeline.training.history import Epoch, TrainState
 from pipeline.training.loop import Trainer
 from pipeline.training.settings import ALL, STRENGTHS, TrainSettings
@@ -120,6 +121,23 @@ def report_early_stop(state: TrainState, settings: TrainSettings) -> None:
             f"Stopped early after epoch {state.epochs_done}: validation did not improve in the last "
             f"{settings.patience} epoch(s). --patience 0 runs every epoch."
         )
+
+
+def warn_of_overfitting(state: TrainState, setup: TrainingSetup) -> None:
+    sign = overfitting.describe(state, len(setup.splits.validation))
+    if sign is None:
+        return
+    settings = setup.settings
+    remedies = []
+    if setup.manifest.labels and not setup.manifest.source:
+        remedies.append("--pretrained auto")
+    if setup.manifest.labels and settings.epochs and not settings.batch_augment:
+        stronger = (*settings.augment, augmentation.RANDAUGMENT, augmentation.MIXUP)
+        remedies.append(f"--augment {','.join(stronger)}")
+    if setup.manifest.source and settings.freeze != ALL:
+        remedies.append("--freeze all")
+    otherwise = f" Otherwise try {', or '.join(remedies)}." if remedies else ""
+    events.warn(f"Overfitting: {sign} More training images help most.{otherwise}")
 
 
 def describe_position(state: TrainState) -> str:

@@ -58,6 +58,7 @@ def run(options: TrainOptions, data: DatasetSplits, group: ProcessGroup) -> Path
                 f"`pipe train {formatting.command(path)} --resume`."
             )
     progress.report_early_stop(trainer.state, settings)
+    progress.warn_of_overfitting(trainer.state, setup)
     return path
 
 
