@@ -140,3 +140,12 @@ def test_the_pareto_front_and_the_axes():
         "20k",
         "50k",
     ]
+
+
+@pytest.mark.parametrize(("train_top1", "segments"), [([None, None, None], 0), ([None, 0.7, 0.9], 1)])
+def test_the_curves_leave_out_the_training_top1_of_mixed_epochs(train_top1, segments):
+    history = [
+        {"epoch": number, "train_top1": top1, "val_top1": 0.8} for number, top1 in enumerate(train_top1, 1)
+    ]
+    lines = dict(charts.curves(history, "top1")["lines"])
+    assert (len(lines["train"]), len(lines["val"])) == (segments, 2)

@@ -290,7 +290,8 @@ REFINEMENTS: dict[str, Refinement | str] = {
     "epoch.epoch": "From 1. A run that continues the ImageNet example's checkpoint starts later.",
     "epoch.lr": "The learning rate of the epoch's last step.",
     "epoch.train_loss": "Mean cross-entropy with label smoothing, in nats. In pretraining, PatchVAE's loss.",
-    "epoch.train_top1": "A fraction, on the augmented training batches. Accuracies are null in pretraining.",
+    "epoch.train_top1": "A fraction, on the augmented training batches. Null in an epoch with mixup or "
+    "CutMix. Accuracies are null in pretraining.",
     "epoch.train_top5": "As train_top1. Null with five classes or fewer.",
     "epoch.val_loss": "Mean cross-entropy, in nats. In pretraining, PatchVAE's loss.",
     "epoch.val_top1": _FRACTION,

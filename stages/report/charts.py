@@ -193,10 +193,12 @@ def curves(history: list[dict[str, Any]], metric: str) -> dict[str, Any]:
     epochs = [*history[:-1:stride], history[-1]]
     if len(epochs) == 1:  # a line needs two ends
         epochs.append(epochs[0])
-    series = {
-        split: [(epoch["epoch"], scale * epoch[f"{split}_{metric}"]) for epoch in epochs]
-        for split in ("train", "val")
-    }
+
+    def points_of(field: str) -> list[Point]:
+        """An epoch of mixed images has no training top-1."""
+        return [(epoch["epoch"], scale * epoch[field]) for epoch in epochs if epoch[field] is not None]
+
+    series = {split: points_of(f"{split}_{metric}") for split in ("train", "val")}
     x_axis = ChartAxis.over((epoch["epoch"] for epoch in epochs), min_span=5)
     y_axis = ChartAxis.over(
         (value for points in series.values() for _, value in points), min_span=0.01 * scale
