@@ -33,6 +33,26 @@ class Net(nn.Module):
     def forward(self, images):
         return self.last(self.body(images).mean((2, 3)))
 """
+ODD_CLASSES = """
+import torch
+from torch import nn
+
+class Flat(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(192, 9), nn.ReLU(), nn.Linear(9, 4))
+
+    def forward(self, images):
+        return super().forward(images.reshape(-1, 192))
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(3, 4), nn.Linear(4, 4)
+        self.register_buffer("mask", torch.tensor([0, 0, 0, -torch.inf]))
+
+    def forward(self, images):
+        return self.last((self.first(images.mean((2, 3))) + self.mask).softmax(1))
+"""
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 
 
@@ -71,6 +91,14 @@ def own_class(outputs=7):
     exec(OWN_CLASS, namespace)
     torch.save(namespace["Net"](outputs).state_dict(), "net.pth")
     return {"weights": "net.pth", "model_arg": {"outputs": outputs}, "size": 16}
+
+
+def odd_class(name):
+    Path("odd.py").write_text(ODD_CLASSES)
+    namespace = {}
+    exec(ODD_CLASSES, namespace)
+    torch.save(namespace[name]().state_dict(), "odd.pth")
+    return {"pretrained": f"odd.py:{name}", "weights": "odd.pth", "size": 8}
 
 
 def train(**keywords):
@@ -271,3 +299,9 @@ def test_a_hub_backbone_learns_ten_classes_and_exports(name, real_data):
     assert history(Bundle(bundle))[0]["val_top1"] > 0.6
     artifacts = pipe_classifier.export_onnx(bundle, precision=["fp32", "fp16"])
     assert [artifact.precision for artifact in artifacts] == ["fp32", "fp16"]
+
+
+def test_a_size_that_a_graph_would_fold_into_the_batch_is_refused():
+    parent = train(**odd_class("Flat"))
+    with pytest.raises(BadInput, match="cannot take --size 16"):
+        train(pretrained=parent.path, size=16)

@@ -35,6 +35,8 @@ class ProgramClassifier(GraphClassifier):
 
     def __init__(self, backbone: Program, image_shape: tuple[int, ...], classes: int) -> None:
         example = backbone.module()(torch.zeros(2, *image_shape))
+        if len(example) != 2:  # as after `view(-1, 400)`, at another size than it was written for
+            raise RuntimeError(f"two images give {len(example)} rows of features")
         if example.ndim > 2:  # the input of a convolutional head, or of a linear one over tokens
             backbone = Program(list(backbone.steps), backbone.output, backbone.state)
             backbone.add("mean.dim", [2, 3] if example.ndim == 4 else [1])
