@@ -305,3 +305,9 @@ def test_a_size_that_a_graph_would_fold_into_the_batch_is_refused():
     parent = train(**odd_class("Flat"))
     with pytest.raises(BadInput, match="cannot take --size 16"):
         train(pretrained=parent.path, size=16)
+
+
+@pytest.mark.parametrize("flags", [{}, {"epochs": 1, "ema": True}])
+def test_a_mask_of_infinities_is_no_divergence(flags):
+    bundle = train(**odd_class("Masked"), **flags)
+    assert weights.restore(bundle).state_dict()["mask"].tolist() == [0, 0, 0, -np.inf]

@@ -20,6 +20,11 @@ def load(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     model.load_state_dict(versioned)
 
 
+def mask_keys(model: nn.Module) -> set[str]:
+    """Return the buffers that hold infinities by design, as an attention mask does."""
+    return {key for key, buffer in model.named_buffers(remove_duplicate=False) if buffer.isinf().any()}
+
+
 def mismatched_keys(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str:
     """Describe the keys that are missing, left over or of another shape. Return "" if there are none."""
     shared = expected.keys() & state.keys()

@@ -94,6 +94,7 @@ class Trainer:
         model.to(self._device)
         _raise_batch_norm_momentum(model, self.steps_per_epoch)
 
+        self._mask_keys = state_dicts.mask_keys(model)
         self._optimizer = optimizers.create(model, settings, lr_scales or {})
         dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
         self._autocast = torch.autocast(self._device.type, dtype, enabled=settings.precision != "fp32")
@@ -116,7 +117,9 @@ class Trainer:
     def checkpoint(self) -> Checkpoint:
         """Return the run as it stands. Raises Diverged if any rank's weights are not finite."""
         weights = self.model.state_dict()
-        is_finite = all(tensor.isfinite().all() for tensor in weights.values())
+        is_finite = all(
+            tensor.isfinite().all() for key, tensor in weights.items() if key not in self._mask_keys
+        )
         if not all(self._group.all_gather(is_finite)):
             raise Diverged
         optimizer_state = optimizers.named_state(self._optimizer, self.model)

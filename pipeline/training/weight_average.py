@@ -21,6 +21,7 @@ class WeightAverage:
     def __init__(self, model: nn.Module, max_decay: float) -> None:
         self._model = model
         self._max_decay = max_decay
+        self._mask_keys = state_dicts.mask_keys(model)  # averaging infinities gives NaN
         self.weights = _copy_of_weights(model)
 
     def update(self, earlier_steps: int) -> None:
@@ -28,7 +29,7 @@ class WeightAverage:
         averages: list[Tensor] = []
         latest: list[Tensor] = []
         for key, tensor in self._model.state_dict().items():
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() and key not in self._mask_keys:
                 averages.append(self.weights[key])
                 latest.append(tensor)
             else:
