@@ -10,7 +10,7 @@ import pipe_classifier
 from pipeline.bundle.store import Bundle
 from pipeline.data import holdout
 from pipeline.data.dataset import Dataset
-from pipeline.errors import BadInput, Stopped
+from pipeline.errors import BadInput, CheckFailed, Stopped
 from pipeline.models import blocks, weights
 from pipeline.models.graph_classifier import HEAD_KEYS, ProgramClassifier
 from pipeline.models.zoo import from_timm, transformers_backbone
@@ -311,3 +311,9 @@ def test_a_size_that_a_graph_would_fold_into_the_batch_is_refused():
 def test_a_mask_of_infinities_is_no_divergence(flags):
     bundle = train(**odd_class("Masked"), **flags)
     assert weights.restore(bundle).state_dict()["mask"].tolist() == [0, 0, 0, -np.inf]
+
+
+@pytest.mark.parametrize("flags", [{}, {"epochs": 1}])
+def test_features_that_overflow_are_explained(flags):
+    with pytest.raises(CheckFailed, match="features are NaN or infinite"):
+        train(**odd_class("Flat"), std=1e-30, **flags)

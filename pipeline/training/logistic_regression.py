@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pipeline.errors import CheckFailed
+
 DEFAULT_PENALTY = 10.0
 _PENALTIES = (1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
 _MAX_ITERATIONS = 100
+NOT_FINITE = "The backbone's features are NaN or infinite. Check its weights, --mean, --std and --precision."
 
 
 class Examples(NamedTuple):
@@ -44,6 +47,8 @@ class Solver:
         self._center = features.mean(0) if has_bias else features.new_zeros(features.shape[1])
         standardized = features - self._center
         self._scale = (standardized.norm() / standardized.numel() ** 0.5).clamp(min=1e-6)
+        if not self._scale.isfinite():
+            raise CheckFailed(NOT_FINITE)
         self._examples = examples._replace(features=standardized.div_(self._scale))
         self._weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
         self._bias = features.new_zeros(classes, requires_grad=has_bias)

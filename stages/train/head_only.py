@@ -3,12 +3,14 @@
 from threading import Event
 
 from pipeline import events
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, CheckFailed
 from pipeline.models import heads
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import linear_probe
 from pipeline.training.history import Epoch, TrainState
+from pipeline.training.logistic_regression import NOT_FINITE
 from pipeline.training.loop import LabelledFeed, Trainer
+from pipeline.training.validation import Diverged
 from stages.train.training_setup import TrainingSetup
 
 
@@ -25,7 +27,10 @@ def fit(
     head_fit = linear_probe.fit_head(setup.model, head, training, validation, setup.settings, group)
     if head_fit is None:
         raise BadInput(f"The head of {architecture.name} is not one linear layer. Train it with --epochs 10.")
-    metrics = trainer.validate(validation, Event())  # of the whole model, in fp32
+    try:
+        metrics = trainer.validate(validation, Event())  # of the whole model, in fp32
+    except Diverged:
+        raise CheckFailed(NOT_FINITE) from None
     assert metrics is not None
     epoch = Epoch(
         epoch=0,
