@@ -7,17 +7,20 @@ import pytest
 import torch
 
 import pipe_classifier
+from pipeline.bundle.architecture import PATCHVAE
 from pipeline.bundle.store import Bundle
 from pipeline.data import holdout
 from pipeline.data.dataset import Dataset
 from pipeline.errors import BadInput, CheckFailed, Stopped
-from pipeline.models import blocks, weights
+from pipeline.models import blocks, heads, weights
 from pipeline.models.graph_classifier import HEAD_KEYS, ProgramClassifier
-from pipeline.models.zoo import from_timm, transformers_backbone
+from pipeline.models.zoo import from_timm, registry, transformers_backbone
+from pipeline.system.distributed.dist_info import DistInfo
+from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import linear_probe
 from pipeline.training.logistic_regression import Examples, Solver
 from pipeline.training.loop import Trainer
-from stages.train import backbone_choice, backbone_list
+from stages.train import TrainOptions, backbone_choice, backbone_list, training_setup
 from tests.helpers import COLOURS, colour_folders, outcome, pipe
 from tests.onnx_models import classifier
 
@@ -317,3 +320,29 @@ def test_a_mask_of_infinities_is_no_divergence(flags):
 def test_features_that_overflow_are_explained(flags):
     with pytest.raises(CheckFailed, match="features are NaN or infinite"):
         train(**odd_class("Flat"), std=1e-30, **flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_linear"),
+    [
+        ("cifar_resnet8", True),
+        ("timm/dla46_c", True),  # a 1 x 1 convolution
+        ("timm/deit_tiny_distilled_patch16_224", True),  # the mean of two heads
+        ("torchvision/squeezenet1_1", False),
+        (PATCHVAE, False),  # its hidden layers are new too
+    ],
+)
+def test_a_head_is_linear_if_nothing_else_is_new_or_follows_it(name, is_linear):
+    architecture = registry.configure(registry.describe(name, 10)[0], (32, 32), {})
+    assert heads.is_linear(registry.build(architecture), architecture, (32, 32)) == is_linear
+
+
+def test_a_head_that_is_not_linear_takes_epochs():
+    architecture, _ = registry.describe("squeezenet1_1", 10)
+    torch.save(registry.build(architecture).state_dict(), "squeeze.pth")
+    flags = {"data": "data", "pretrained": "squeeze.pth", "arch": "squeezenet1_1", "device": "cpu"}
+    options = TrainOptions(**flags, given_settings={"freeze": "all"})
+    group = ProcessGroup(DistInfo(), torch.device("cpu"))
+    assert training_setup.prepare(options, options.open_data(), group).settings.epochs == 20
+    with pytest.raises(BadInput, match="it needs epochs"):
+        pipe_classifier.train_model(**flags, epochs=0)

@@ -1,14 +1,17 @@
 """Finds a model's classification head among its state-dict keys."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pipeline.bundle.architecture import Architecture
 from pipeline.models.graph_classifier import HEAD_KEYS, GraphClassifier
 from pipeline.models.zoo import registry
+
+_TOLERANCE = 1e-3
 
 
 def head_of(model: nn.Module, architecture: Architecture) -> list[str]:
@@ -24,6 +27,46 @@ def new_layers(model: nn.Module, architecture: Architecture) -> list[str]:
     """Return the keys that are always trained: the head's, and those under the model's `NEW_LAYERS`."""
     prefixes = getattr(model, "NEW_LAYERS", ())
     return [key for key in model.state_dict() if key.startswith(prefixes)] + head_of(model, architecture)
+
+
+def layer_names(head: Collection[str]) -> list[str]:
+    return sorted({key.rpartition(".")[0] for key in head})
+
+
+def pooled(features: Tensor) -> Tensor:
+    """Return a layer's input as one vector for each image."""
+    return features.flatten(2).mean(2) if features.ndim > 2 else features
+
+
+def is_linear(model: nn.Module, architecture: Architecture, size: tuple[int, int]) -> bool:
+    """Whether all new weights are linear layers on pooled features, and the logits their outputs' mean.
+
+    Only then is logistic regression all the training that they need. SqueezeNet's head ends in a ReLU.
+    """
+    head = head_of(model, architecture)
+    if set(new_layers(model, architecture)) != set(head):
+        return False
+    calls: list[tuple[nn.Module, Tensor]] = []
+    hooks = [
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda layer, inputs: calls.append((layer, pooled(inputs[0])))
+        )
+        for name in layer_names(head)
+    ]
+    image = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        logits = model.eval()(image)
+        for hook in hooks:
+            hook.remove()
+        outputs = []
+        for layer, features in calls:
+            if not isinstance(layer, nn.Linear | nn.Conv2d) or layer.weight[0].numel() != features.shape[1]:
+                return False
+            outputs.append(functional.linear(features, layer.weight.flatten(1), layer.bias))
+    if not outputs:
+        return False
+    # Logits that are not finite are reported once the features are computed.
+    return not (torch.stack(outputs).mean(0) - logits).abs().max() > _TOLERANCE * logits.abs().max()
 
 
 def with_zero_logit(state: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ from pipeline.data.dataset import Indices, ranks_within_class
 from pipeline.images import augmentation
 from pipeline.images.augmentation import AugmentParams
 from pipeline.measure.accuracy import Accuracy, Scorer
+from pipeline.models import heads
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training.logistic_regression import Examples, Fit, Solver
 from pipeline.training.loop import LabelledFeed
@@ -108,16 +109,14 @@ def head_inputs(
     done = 0
 
     def record(name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        features = inputs[0]
-        if features.ndim > 2:
-            features = features.flatten(2).mean(2)
+        features = heads.pooled(inputs[0])
         if name not in recorded:  # in one piece, since a small tensor kept from each batch fragments the heap
             recorded[name] = torch.empty(images, features.shape[1])
         recorded[name][done : done + len(features)] = features
 
-    layer_names = sorted({key.rpartition(".")[0] for key in head})
     hooks = [
-        model.get_submodule(name).register_forward_pre_hook(partial(record, name)) for name in layer_names
+        model.get_submodule(name).register_forward_pre_hook(partial(record, name))
+        for name in heads.layer_names(head)
     ]
     model.eval()  # in which an auxiliary head does not run
     with torch.no_grad():

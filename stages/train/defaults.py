@@ -17,6 +17,7 @@ from pipeline.images import augmentation
 from pipeline.images.deep_sample import DeepSample
 from pipeline.images.preprocessing import Preprocess, format_range
 from pipeline.images.reading import stored_size
+from pipeline.models import heads
 from pipeline.system import environment
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training.settings import ALL, FINE_TUNING_EPOCHS, WEIGHT_DECAY, TrainSettings
@@ -137,13 +138,22 @@ def _freezing_defaults(overrides: dict[str, Any], facts: RunFacts) -> dict[str, 
     if overrides.get("epochs") == 0:
         if overrides.get("freeze", ALL) != ALL or not facts.is_pretrained:
             raise BadInput("--epochs 0 fits only a head, to a frozen --pretrained backbone. Give 1 or more.")
+        if not _has_linear_head(facts):
+            raise BadInput(
+                f"The head of {facts.architecture.name} is more than a linear layer, so it needs epochs. "
+                "Leave out --epochs 0."
+            )
         return {"freeze": ALL}
     asks_for_epochs = not overrides.keys() <= _SETTINGS_OF_HEAD_FIT
     freezes_by_default = is_onnx or (facts.prefers_frozen and not asks_for_epochs)
     freeze = overrides.get("freeze", ALL if freezes_by_default else 0)
-    if freeze == ALL and facts.fine_tunes and not asks_for_epochs:
+    if freeze == ALL and facts.fine_tunes and not asks_for_epochs and _has_linear_head(facts):
         return {"freeze": ALL, "epochs": 0}
     return {"freeze": freeze}
+
+
+def _has_linear_head(facts: RunFacts) -> bool:
+    return heads.is_linear(facts.model, facts.architecture, facts.size)
 
 
 def precision_for_features(model: nn.Module, device: torch.device) -> str:

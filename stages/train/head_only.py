@@ -3,7 +3,7 @@
 from threading import Event
 
 from pipeline import events
-from pipeline.errors import BadInput, CheckFailed
+from pipeline.errors import CheckFailed
 from pipeline.models import heads
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import linear_probe
@@ -22,11 +22,9 @@ def fit(
     group: ProcessGroup,
 ) -> None:
     """Fit the head, and enter it in the trainer's history as epoch 0."""
-    architecture = setup.manifest.architecture
-    head = heads.head_of(setup.model, architecture)
+    head = heads.head_of(setup.model, setup.manifest.architecture)
     head_fit = linear_probe.fit_head(setup.model, head, training, validation, setup.settings, group)
-    if head_fit is None:
-        raise BadInput(f"The head of {architecture.name} is not one linear layer. Train it with --epochs 10.")
+    assert head_fit is not None  # only a linear head gets no epochs
     try:
         metrics = trainer.validate(validation, Event())  # of the whole model, in fp32
     except Diverged:
