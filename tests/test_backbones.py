@@ -191,6 +191,7 @@ def test_an_onnx_model_gets_a_new_head_twice_over():
     parent = pipe_classifier.load_model(classifier("m.onnx", layout="NHWC"))
     first = train(pretrained=parent)
     assert first.manifest.architecture.is_onnx
+    assert first.manifest.training["settings"]["precision"] == "fp32"
     colours = COLOURS | {"yellow": (220, 220, 30)}
     colour_folders(Path("more"), 20, classes=colours)
     second = pipe_classifier.train_model(data="more", pretrained=first.path, device="cpu")
@@ -346,3 +347,18 @@ def test_a_head_that_is_not_linear_takes_epochs():
     assert training_setup.prepare(options, options.open_data(), group).settings.epochs == 20
     with pytest.raises(BadInput, match="it needs epochs"):
         pipe_classifier.train_model(**flags, epochs=0)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", None), ("fp16", torch.float16)])
+def test_the_search_and_the_fit_compute_features_in_the_precision_given(monkeypatch, precision, dtype):
+    parent = train(**odd_class("Flat"))
+    seen = []
+    head_inputs = linear_probe.head_inputs
+
+    def recording(*args):
+        seen.append(torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None)
+        return head_inputs(*args)
+
+    monkeypatch.setattr(linear_probe, "head_inputs", recording)
+    train(pretrained="auto", backbones=parent.path, precision=precision)
+    assert seen == [dtype] * 3

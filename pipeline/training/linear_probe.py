@@ -20,6 +20,7 @@ from pipeline.images.augmentation import AugmentParams
 from pipeline.measure.accuracy import Accuracy, Scorer
 from pipeline.models import heads
 from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.training import runtime
 from pipeline.training.logistic_regression import Examples, Fit, Solver
 from pipeline.training.loop import LabelledFeed
 from pipeline.training.settings import TrainSettings
@@ -64,7 +65,7 @@ def fit_head(
     def examples_of(
         batches: Iterable[Tensor], targets: Indices, all_targets: Indices, copies: int, activity: str
     ) -> dict[str, Examples]:
-        with torch.autocast(group.device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
+        with runtime.autocast(group.device, settings.precision):
             features = head_inputs(model, head, batches, activity, len(targets))
         features_by_rank, targets_by_rank = zip(*group.all_gather((features, targets)), strict=True)
         gathered = torch.from_numpy(np.concatenate(targets_by_rank))

@@ -18,7 +18,7 @@ from pipeline.feeds.tensors import TensorFeed
 from pipeline.models import blocks, layout, state_dicts
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.base import Forward, TrainingTask, ValidationMetrics
-from pipeline.training import optimizers, sampling, schedule
+from pipeline.training import optimizers, runtime, sampling, schedule
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, RunningMetrics, TrainState
 from pipeline.training.settings import TrainSettings
@@ -96,8 +96,7 @@ class Trainer:
 
         self._mask_keys = state_dicts.mask_keys(model)
         self._optimizer = optimizers.create(model, settings, lr_scales or {})
-        dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
-        self._autocast = torch.autocast(self._device.type, dtype, enabled=settings.precision != "fp32")
+        self._autocast = runtime.autocast(self._device, settings.precision)
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.precision == "fp16")
         self._ddp = self._wrap_in_ddp(model) if group.is_distributed else None
         self._forward: Forward = model if self._ddp is None else self._ddp

@@ -48,6 +48,11 @@ def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
             torch.use_deterministic_algorithms(was_deterministic)
 
 
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=precision != "fp32")
+
+
 @contextmanager
 def _keeping_freed_memory() -> Iterator[None]:
     """Stop glibc from returning large blocks to the kernel, which makes every step page-fault them again."""

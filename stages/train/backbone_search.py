@@ -60,11 +60,12 @@ def search(options: TrainOptions, images: Dataset, labels: Labels, device: torch
         )
     ]
 
+    precision = options.given_settings.get("precision")
     scores = {}
     with runtime.prepared(threads, deterministic=False):
         for index, init in enumerate(inits.values()):
             if trials[index].latency_ms <= (options.max_latency_ms or np.inf):
-                score = scores[index] = _score(trials[index], init, sample, device)
+                score = scores[index] = _score(trials[index], init, sample, device, precision)
                 trials[index] = replace(trials[index], top1=float(score.is_right.mean()), loss=score.loss)
     if not scores:
         fastest = min(trials, key=lambda trial: trial.latency_ms)
@@ -132,15 +133,16 @@ def _latencies_ms(inits: dict[Candidate, ModelInit], device: Device, threads: in
     return [clock.percentiles_ms(seconds)["p50"] for seconds in durations.values()]
 
 
-def _score(trial: Trial, init: ModelInit, sample: Dataset, device: torch.device) -> _Score:
+def _score(
+    trial: Trial, init: ModelInit, sample: Dataset, device: torch.device, precision: str | None
+) -> _Score:
     assert sample.targets is not None
     model = init.model
     layout.to_channels_last(model, device)
     feed = StreamingLoader(open_feed("pillow", sample, init.manifest.preprocess, _BATCH_SIZE), device)
     head = heads.head_of(model, init.manifest.architecture)
     activity = f"Trying {trial.backbone} at {trial.size_text} pixels"
-    is_bf16 = defaults.precision_for_features(model, device) == "bf16"
-    with torch.autocast(device.type, torch.bfloat16, enabled=is_bf16):
+    with runtime.autocast(device, precision or defaults.precision_for_features(model, device)):
         inputs = linear_probe.head_inputs(
             model, head, feed.tensors(np.arange(len(sample))), activity, len(sample)
         )

@@ -119,7 +119,10 @@ def settings(
         **_augment_defaults(overrides, facts, epochs),
     }
     if epochs == 0:
-        default_settings["precision"] = precision_for_features(facts.model, group.device)
+        is_onnx = facts.architecture.is_onnx  # ONNX Runtime runs it as it is
+        default_settings["precision"] = (
+            "fp32" if is_onnx else precision_for_features(facts.model, group.device)
+        )
     return replace(TrainSettings(**default_settings | overrides), batch_size=batch_size)
 
 
