@@ -17,7 +17,7 @@ from pipeline.models.graph_classifier import HEAD_KEYS, ProgramClassifier
 from pipeline.models.zoo import from_timm, registry, transformers_backbone
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
-from pipeline.training import linear_probe
+from pipeline.training import linear_probe, onnx_classifier
 from pipeline.training.logistic_regression import Examples, Solver
 from pipeline.training.loop import Trainer
 from stages.train import TrainOptions, backbone_choice, backbone_list, training_setup
@@ -362,3 +362,16 @@ def test_the_search_and_the_fit_compute_features_in_the_precision_given(monkeypa
     monkeypatch.setattr(linear_probe, "head_inputs", recording)
     train(pretrained="auto", backbones=parent.path, precision=precision)
     assert seen == [dtype] * 3
+
+
+def test_an_onnx_backbone_runs_on_the_threads_given(monkeypatch):
+    threads = []
+    run_batches = onnx_classifier.run_batches
+
+    def recording(session, batches):
+        threads.append(session.get_session_options().intra_op_num_threads)
+        return run_batches(session, batches)
+
+    monkeypatch.setattr(onnx_classifier, "run_batches", recording)
+    pipe_classifier.train_model(data="data", pretrained=classifier("m.onnx"), device="cpu", threads=3)
+    assert threads[-1] == 3
