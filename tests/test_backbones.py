@@ -1,5 +1,6 @@
 """`--pretrained` with backbones of every kind, a frozen head, and the search among them."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import pipe_classifier
+from pipeline.bundle import image_lists
 from pipeline.bundle.architecture import PATCHVAE
 from pipeline.bundle.store import Bundle
 from pipeline.data import holdout
@@ -375,3 +377,20 @@ def test_an_onnx_backbone_runs_on_the_threads_given(monkeypatch):
     monkeypatch.setattr(onnx_classifier, "run_batches", recording)
     pipe_classifier.train_model(data="data", pretrained=classifier("m.onnx"), device="cpu", threads=3)
     assert threads[-1] == 3
+
+
+def test_a_bundles_weights_in_the_users_class_bring_its_images_and_preprocessing():
+    parent = train(arch="cifar_resnet8", epochs=1, size=16, mean=0.25)
+    Path("same.py").write_text(
+        "from pipeline.models.zoo import registry\n"
+        "def make(): return registry.build(registry.describe('cifar_resnet8', 3)[0])\n"
+    )
+    child = train(pretrained="same.py:make", weights=parent.path / "weights.safetensors")
+    assert len(image_lists.recorded(child, image_lists.INHERITED)) == 36
+    assert child.preprocess == parent.preprocess
+
+
+def test_a_copy_of_a_bundles_onnx_model_brings_its_preprocessing():
+    parent = Bundle(pipe_classifier.load_model(classifier("m.onnx"), mean=0.25))
+    shutil.copy(parent.path / "model.onnx", "copy.onnx")
+    assert train(pretrained="copy.onnx").preprocess == parent.preprocess

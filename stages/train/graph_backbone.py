@@ -19,6 +19,7 @@ from pipeline.models.checkpoints import file_kinds
 from pipeline.models.graph_classifier import GraphClassifier, ProgramClassifier
 from pipeline.models.zoo import transformers_backbone
 from stages.load import sources
+from stages.load.inheritance import Inheritance
 from stages.load.options import LoadOptions
 from stages.train import defaults
 from stages.train.options import TrainOptions
@@ -128,7 +129,8 @@ def _of_loaded(source: str, options: TrainOptions, labels: Labels) -> GraphBackb
         model_args=options.model_args,
         weights=options.weights,
     )
-    model_source = sources.identify(source, load_options)
+    inheritance = Inheritance.of(options.weights or Path(source))
+    model_source = sources.identify(source, inheritance.fill_in(load_options))
     loaded = model_source.open()
     loaded.warn_of_assumptions()
     with_head = partial(classifier_from, loaded.content, loaded.architecture, loaded.preprocess)

@@ -64,7 +64,8 @@ class SplitRecords:
 
     def _inherited(self) -> ImageList:
         """Return the training images of the bundle whose weights this run starts from."""
-        source = Path(self._setup.manifest.source or "")
+        weights = self._setup.options.weights
+        source = weights.resolve() if weights else Path(self._setup.manifest.source or "")
         is_from_file = source.is_absolute() and not self._setup.options.resumed_bundle
         parent = lineage.bundle_of(source) if is_from_file else None
         list_names = image_lists.inheritable(parent, TRAINING, INHERITED) if parent else []
