@@ -394,3 +394,18 @@ def test_a_copy_of_a_bundles_onnx_model_brings_its_preprocessing():
     parent = Bundle(pipe_classifier.load_model(classifier("m.onnx"), mean=0.25))
     shutil.copy(parent.path / "model.onnx", "copy.onnx")
     assert train(pretrained="copy.onnx").preprocess == parent.preprocess
+
+
+def test_a_resumed_run_keeps_its_weights_and_its_search():
+    own = odd_class("Flat")
+    parent = train(**own, out="own")
+    search = {"pretrained": "auto", "backbones": parent.path, "max_latency": 1000}
+    train(**search, out="searched")
+    for out, first_command, changes in [
+        ("own", own, {"weights": "other.pth"}),
+        ("searched", search, {"backbones": "timm/resnet18"}),
+        ("searched", search, {"max_latency": 0.5}),
+    ]:
+        train(**first_command, out=out, resume=True)
+        with pytest.raises(BadInput, match="cannot change in a resumed run"):
+            train(**first_command | changes, out=out, resume=True)

@@ -48,7 +48,9 @@ class CheckpointWriter:
 
         new_run: dict[str, Any] = {
             "run": uuid.uuid4().hex,
-            "given": requested.given_settings | {"arch": requested.arch, "pretrained": requested.pretrained},
+            "given": requested.given_settings
+            | {"arch": requested.arch, "pretrained": requested.pretrained}
+            | requested.search_flags,
             "request": requested.request,
         }
         if setup.trials:

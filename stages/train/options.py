@@ -152,9 +152,7 @@ class TrainOptions:
             reject_flags("only to a model that is named", arch=self.arch, model_arg=self.model_args or None)
             backbone_list.read(self.backbones, None)  # a mistake in it fails before the data is read
         elif not self.resume:
-            reject_flags(
-                "only to --pretrained auto", backbones=self.backbones, max_latency=self.max_latency_ms
-            )
+            reject_flags("only to --pretrained auto", **self.search_flags)
         if not (self.resume or is_code(self.pretrained or "")):
             reject_flags("only to --pretrained my_net.py:Net", weights=self.weights)
 
@@ -177,6 +175,12 @@ class TrainOptions:
             *(str(value) for value in (self.weights, self.backbones, self.max_latency_ms) if value),
         )
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def search_flags(self) -> dict[str, Any]:
+        """The flags of --pretrained auto that were given."""
+        flags = {"backbones": self.backbones, "max_latency": self.max_latency_ms}
+        return {name: value for name, value in flags.items() if value is not None}
 
     @property
     def steps_given(self) -> list[str]:

@@ -209,6 +209,11 @@ def _changed_inputs(bundle: Bundle, options: TrainOptions) -> dict[str, Any]:
         spellings = {options.pretrained, str(Path(options.pretrained).resolve())}
         if spellings.isdisjoint((stored["pretrained"], of_first_command["pretrained"])):
             changed["pretrained"] = stored["pretrained"]
+    if options.weights and str(options.weights.resolve()) != stored.get("weights"):
+        changed["weights"] = stored.get("weights")
+    for flag, value in options.search_flags.items():
+        if value != of_first_command.get(flag):
+            changed[flag] = of_first_command.get(flag)
     if options.model_args and options.model_args != stored["model_arg"]:
         changed["model_arg"] = stored["model_arg"]
     if options.limit not in (None, stored["limit"]):
