@@ -22,6 +22,8 @@ from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import linear_probe, onnx_classifier
 from pipeline.training.logistic_regression import Examples, Solver
 from pipeline.training.loop import Trainer
+from stages.summary.options import SummaryOptions
+from stages.summary.stage import summary
 from stages.train import TrainOptions, backbone_choice, backbone_list, training_setup
 from tests.helpers import COLOURS, colour_folders, outcome, pipe
 from tests.onnx_models import classifier
@@ -409,3 +411,12 @@ def test_a_resumed_run_keeps_its_weights_and_its_search():
         train(**first_command, out=out, resume=True)
         with pytest.raises(BadInput, match="cannot change in a resumed run"):
             train(**first_command | changes, out=out, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("vit", [1, *[2] * 6, *[3] * 6, None]), ("resnet", [1, *[2] * 3, *[3] * 4, None])]
+)
+def test_the_summary_of_a_graph_numbers_the_blocks_that_freeze_counts(kind, expected):
+    # Trained, since the exporter merges equal biases, by which the layers are named.
+    bundle = train(pretrained=saved_by_transformers(kind), epochs=1)
+    assert [layer.block for layer in summary(str(bundle.path), SummaryOptions()).layers] == expected

@@ -10,7 +10,7 @@ from pipeline.models.capture.program import Program
 from pipeline.models.state_dicts import State
 
 HEAD_KEYS = ("new_head.weight", "new_head.bias")
-_BACKBONE = "backbone."
+BACKBONE = "backbone."
 
 
 class GraphClassifier(nn.Module, ABC):
@@ -57,11 +57,11 @@ class ProgramClassifier(GraphClassifier):
     def parameters_in_order(self) -> list[tuple[str, nn.Parameter]]:
         """Return the backbone's parameters in the order in which it uses them."""
         parameters = dict(self.named_parameters())
-        names = [_BACKBONE + key for key in self._program.state]
+        names = [BACKBONE + key for key in self._program.state]
         return [(name, parameters[name]) for name in names if name in parameters]
 
     def serialize(self, state: State) -> bytes:
-        backbone_state = {key: state[_BACKBONE + key] for key in self._program.state}
+        backbone_state = {key: state[BACKBONE + key] for key in self._program.state}
         program = Program(list(self._program.steps), self._program.output, backbone_state)
         program.add("linear.default", *(program.add_weight(key, state[key]) for key in HEAD_KEYS))
         return weights.serialize(program.state, program)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.bundle import workspace
 from pipeline.bundle.architecture import Architecture
+from pipeline.bundle.manifest import WEIGHTS
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
@@ -61,16 +62,33 @@ def _summarize_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
             f"{bundle.manifest.architecture.name} is a fixed graph. Leave out the flags that change it."
         )
     graph = Graph(onnx.load(Context(bundle).artifacts.onnx(FP32_ONNX).path))
+    block_of = {} if bundle.manifest.architecture.is_onnx else _blocks_of_captured(bundle)
     rows = []
     for layer in graph.layers:
         shape = [side or 1 for side in graph.shapes.get(layer.output, ())]  # the dynamic batch counts as 1
         parameters = layer.weight.size
         if layer.bias.any():  # a layer without a bias is given one of zeros
             parameters += layer.bias.size
+        block = block_of.get(layer.name.partition("#")[0])
         rows.append(
-            LayerSummary(layer.name, layer.node.op_type, shape or None, parameters, layer.multiply_adds)
+            LayerSummary(
+                layer.name, layer.node.op_type, shape or None, parameters, layer.multiply_adds, block
+            )
         )
     return Summary(bundle.manifest.architecture, bundle.preprocess, rows)
+
+
+def _blocks_of_captured(bundle: Bundle) -> dict[str, int]:
+    """Return the block in which --freeze counts each layer, by the layer's name."""
+    from pipeline.models import blocks, weights
+    from pipeline.models.capture import surgery
+    from pipeline.models.graph_classifier import BACKBONE, HEAD_KEYS, ProgramClassifier
+
+    program = weights.program_in(bundle.verified(WEIGHTS).read_bytes())
+    backbone = surgery.without_head(program) or surgery.pruned(program)
+    model = ProgramClassifier(backbone, bundle.preprocess.shape, bundle.manifest.architecture.classes)
+    numbers = blocks.block_numbers(model, HEAD_KEYS)
+    return {key.removeprefix(BACKBONE).rpartition(".")[0]: block for key, block in numbers.items()}
 
 
 def _describe(source: str | None, options: SummaryOptions) -> tuple[Architecture, Preprocess]:
