@@ -420,3 +420,17 @@ def test_the_summary_of_a_graph_numbers_the_blocks_that_freeze_counts(kind, expe
     # Trained, since the exporter merges equal biases, by which the layers are named.
     bundle = train(pretrained=saved_by_transformers(kind), epochs=1)
     assert [layer.block for layer in summary(str(bundle.path), SummaryOptions()).layers] == expected
+
+
+def test_a_saved_folder_with_no_image_processor_is_not_blamed_on_the_network():
+    source = saved_by_transformers("resnet")
+    Path(source, "preprocessor_config.json").unlink()
+    with pytest.raises(BadInput, match="Save its image processor there too"):
+        train(pretrained=source)
+
+
+def test_a_live_module_with_layer_decay_is_not_called_random(notes):
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 9), torch.nn.Linear(9, 3))
+    pipe_classifier.train_model(module, data="data", size=8, epochs=1, layer_decay=0.5, device="cpu")
+    (note,) = [note for note in notes if note.startswith("Each block")]
+    assert "--pretrained" not in note

@@ -233,7 +233,7 @@ def output(name):
             ),
             "not an image classifier: its input is",
         ),
-        (lambda graph: graph.output.append(output("net2/Reshape")), "Choose with --onnx-output"),
+        (lambda graph: graph.output.append(output("net2/Reshape")), "`pipe load --onnx-output`"),
         (lambda graph: setattr(graph.node[1], "op_type", "Unheard"), "ONNX Runtime cannot run"),
     ],
 )

@@ -158,7 +158,7 @@ def _choose_output(outputs: dict[str, NDArray[Any]], batch_size: int, path: Path
     if len(top_classes) > 1 or len(sizes) > 1:
         raise BadInput(
             f"{path} has several outputs that could be class scores: {', '.join(candidates)}. "
-            "Choose with --onnx-output."
+            "Choose with `pipe load --onnx-output`."
         )
     return next(iter(candidates))
 

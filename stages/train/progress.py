@@ -41,7 +41,8 @@ def report_start(path: Path, setup: TrainingSetup, group: ProcessGroup) -> None:
     if settings.balance:
         events.note("Every class is sampled equally often. --no-balance keeps their proportions instead.")
     _report_freezing(settings, is_pretrained=bool(manifest.source))
-    _report_regularization(settings, is_pretrained=bool(manifest.source))
+    # Only its owner knows whether a live module has been trained.
+    _report_regularization(settings, is_pretrained=bool(manifest.source) or setup.options.module is not None)
 
 
 class EpochReporter:

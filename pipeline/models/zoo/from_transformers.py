@@ -1,6 +1,7 @@
 """transformers' image classifiers, as `hf/ORG/NAME` or a saved folder. A repository's own code never runs."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -30,6 +31,11 @@ def download(name: str, auto_class: str) -> tuple[Any, list[str], Preprocess]:
     """Return the model, the keys for which it has no weights, and its published preprocessing."""
     if not environment.version("transformers"):
         raise Unavailable(f"{name} needs transformers. Run `pip install transformers`.")
+    if Path(name).is_absolute() and not any(Path(name).glob("*processor_config.json")):
+        raise BadInput(
+            f"{name} does not say how its images are preprocessed. Save its image processor there too, "
+            "with `save_pretrained`."
+        )
     import transformers
 
     transformers.logging.disable_progress_bar()
