@@ -434,3 +434,8 @@ def test_a_live_module_with_layer_decay_is_not_called_random(notes):
     pipe_classifier.train_model(module, data="data", size=8, epochs=1, layer_decay=0.5, device="cpu")
     (note,) = [note for note in notes if note.startswith("Each block")]
     assert "--pretrained" not in note
+
+
+def test_transformers_does_not_warn_of_the_head_that_is_left_off(caplog):
+    transformers_backbone.load(saved_by_transformers("vit"))
+    assert "classifier.weight" not in caplog.text

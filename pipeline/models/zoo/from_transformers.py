@@ -39,6 +39,8 @@ def download(name: str, auto_class: str) -> tuple[Any, list[str], Preprocess]:
     import transformers
 
     transformers.logging.disable_progress_bar()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it warns of missing keys, which the callers judge themselves
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         model, loading_info = getattr(transformers, auto_class).from_pretrained(
@@ -52,6 +54,8 @@ def download(name: str, auto_class: str) -> tuple[Any, list[str], Preprocess]:
         raise DownloadFailed(
             f"Could not get {name} ({summarize(error)}). Check the name and the network."
         ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     return model, sorted(loading_info["missing_keys"]), _preprocess(processor.to_dict())
 
 
