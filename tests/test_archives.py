@@ -186,6 +186,33 @@ def test_a_folder_with_one_archive_is_remembered_as_the_folder(forms, tmp_path):
     assert (data.source, set(data.readers)) == (str(tmp_path), {"train", "val"})
 
 
+@pytest.mark.parametrize("split", ["validation", "test"])
+@pytest.mark.parametrize("cells", [{"hue": -1}, {}])
+def test_a_split_with_no_labels_is_left_out(files, tmp_path, notes, split, cells):
+    write_parquet(tmp_path / "train-0.parquet", [row(file, hue=number(file)) for file in files])
+    write_parquet(tmp_path / f"{split}-0.parquet", [row(file, **cells) for file in files])
+    assert list(open_data(str(tmp_path), ColumnChoice(label_column="hue")).readers) == ["train"]
+    assert any("which has no labels" in note for note in notes)
+
+
+def test_a_split_whose_first_shard_has_one_class_folder_is_kept(files, tmp_path):
+    members = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in files}
+    write_tar(tmp_path / "train-0.tar", members)
+    for name in CLASSES:
+        write_tar(tmp_path / f"test-{name}.tar", {key: members[key] for key in members if name in key})
+    assert labels_of(open_data(str(tmp_path)).split("test")) == [file.parent.name for file in files]
+
+
+def test_a_zip_for_each_split_can_have_its_classes_in_the_file_names(files, tmp_path):
+    write_zip(
+        tmp_path / "train.zip", {f"train/{file.parent.name}.{file.name}": file.read_bytes() for file in files}
+    )
+    write_zip(tmp_path / "test1.zip", {"test1/1.png": files[0].read_bytes()})
+    data = open_data(str(tmp_path))
+    assert list(data.readers) == ["train"]
+    assert labels_of(data.first_of()) == [file.parent.name for file in files]
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

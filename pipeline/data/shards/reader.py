@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.readers import folders
 from pipeline.data.shards import discovery, labelling, parquet_rows, webdataset
 from pipeline.data.shards.samples import Samples
+from pipeline.data.tabular.list_sample import NoSuchColumn
 
 
 def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> DatasetSplits:
@@ -24,7 +26,7 @@ def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bo
     elif len(by_split) == 1:  # like the folder of one split
         by_split = {ALL_SPLIT: next(iter(by_split.values()))}
 
-    def datasets(split: str, paths: list[Path]) -> dict[str, Dataset]:
+    def datasets(split: str, paths: list[Path], *, skip_bad: bool = skip_bad) -> dict[str, Dataset]:
         samples = _samples(paths, choice, skip_bad=skip_bad)
         return labelling.datasets(samples, str(source), root, split, choice, may_divide=len(by_split) == 1)
 
@@ -32,20 +34,30 @@ def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bo
         return datasets(split, by_split[split])[split]
 
     def has_labels(split: str) -> bool:
-        with events.silenced():
-            first = datasets(split, by_split[split][:1])[split]
-        return first.targets is not None or not len(first)  # a shard that was left out shows nothing
+        """The first shard is enough to show labels, but not their lack: it may hold one class folder."""
+        paths = by_split[split]
+        is_empty = False
+        for count in sorted({1, len(paths)}):
+            with events.silenced(), suppress(NoSuchColumn):  # faults are reported when the split is used
+                images = datasets(split, paths[:count], skip_bad=True)[split]
+                if images.targets is not None:
+                    return True
+                is_empty = not len(images)
+        return is_empty
 
     if len(by_split) == 1:
         ((split, paths),) = by_split.items()
         parts = datasets(split, paths)
         kind = folders.Unlabelled if any(part.targets is None for part in parts.values()) else DatasetSplits
         return kind(str(source), {name: partial(parts.__getitem__, name) for name in parts}, is_table=True)
-    splits = list(by_split)
-    if "test" in splits and not has_labels("test") and has_labels("val" if "val" in splits else "train"):
-        events.note(f"Left out the test split of {source}, which has no labels.")
-        splits.remove("test")
-    return DatasetSplits(str(source), {split: partial(read_split, split) for split in splits}, is_table=True)
+    readers = {split: partial(read_split, split) for split in by_split}
+    unlabelled = [split for split in ("val", "test") if split in by_split and not has_labels(split)]
+    if unlabelled and not any(has_labels(split) for split in by_split if split not in unlabelled):
+        return folders.Unlabelled(str(source), readers, is_table=True)
+    for split in unlabelled:
+        events.note(f"Left out the {split} split of {source}, which has no labels.")
+        del readers[split]
+    return DatasetSplits(str(source), readers, is_table=True)
 
 
 def stored_images(shards: list[Path], choice: ColumnChoice = AUTOMATIC) -> Iterator[str]:
