@@ -213,6 +213,14 @@ def test_a_zip_for_each_split_can_have_its_classes_in_the_file_names(files, tmp_
     assert labels_of(data.first_of()) == [file.parent.name for file in files]
 
 
+def test_a_subset_column_that_names_no_split_is_ignored(files, tmp_path, notes):
+    members = keyed(files, cls=number, json=lambda _: '{"subset": "web"}')
+    assert list(open_data(str(write_tar(tmp_path / "0.tar", members))).readers) == ["all"]
+    assert any("Ignoring the column 'subset'" in note for note in notes)
+    in_splits = {f"{split}/{name}": members[name] for split in ("train", "val") for name in members}
+    assert set(open_data(str(write_tar(tmp_path / "1.tar", in_splits))).readers) == {"train", "val"}
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

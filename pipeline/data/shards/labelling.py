@@ -37,8 +37,7 @@ def datasets(
     column = _columns(samples, sample, choice)
     if column is None:
         return unlabelled
-    if not may_divide:
-        column = column._replace(split=None)
+    column = column._replace(split=_split_column(table) if may_divide and column.split is not None else None)
     if len(column.labels) == 1:
         for cells in table.rows:
             if cells[column.labels[0]] in _NO_LABEL:
@@ -105,6 +104,19 @@ def _columns(samples: Samples, sample: ListSample, choice: ColumnChoice) -> Colu
         return columns.columns_of(sample, replace(choice, label_column=label_column))
     except NotAList:
         return None
+
+
+def _split_column(table: ListSample) -> int | None:
+    """A key such as 'subset' may mean something else, and shards cannot be edited as a list can."""
+    candidates = headings.find_columns(table.heading, table.every_column, headings.SPLIT)
+    for column in candidates:
+        if any(cell.lower() in folders.SPLIT_NAMES for cell in table.values(column)):
+            return column
+    events.warn(
+        f"Ignoring the column '{table.written_heading[candidates[0]]}' of {table.path}, since none of its "
+        "values is train, val or test."
+    )
+    return None
 
 
 def _class_names(samples: Samples, table: ListSample, column: int, root: Path) -> tuple[str, ...] | None:
