@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import scipy.io
 
 from pipeline.archives import parquet, parquet_pages, tars, tree, zips
 from pipeline.archives.members import Archive
@@ -219,6 +220,51 @@ def test_a_subset_column_that_names_no_split_is_ignored(files, tmp_path, notes):
     assert any("Ignoring the column 'subset'" in note for note in notes)
     in_splits = {f"{split}/{name}": members[name] for split in ("train", "val") for name in members}
     assert set(open_data(str(write_tar(tmp_path / "1.tar", in_splits))).readers) == {"train", "val"}
+
+
+def mat_file(**numbers):
+    content = io.BytesIO()
+    scipy.io.savemat(content, numbers)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("images", "others", "split", "label"),
+    [
+        (
+            ["train/n01/images/1.png", "train/n02/images/2.png", "val/images/3.png"],
+            {"val/val_annotations.txt": "3.png\tn02\t0\t0\t9\t9"},
+            "val",
+            "n02",
+        ),
+        (
+            ["images/a/1.png", "images/b/2.png"],
+            {
+                "images.txt": "1 a/1.png\n2 b/2.png",
+                "image_class_labels.txt": "1 1\n2 2",
+                "train_test_split.txt": "1 1\n2 0",
+                "classes.txt": "1 auk\n2 tern",
+            },
+            "test",
+            "tern",
+        ),
+        (
+            ["jpg/image_00001.jpg", "jpg/image_00002.jpg"],
+            {
+                "imagelabels.mat": mat_file(labels=[2, 1]),
+                "setid.mat": mat_file(trnid=[1], valid=[1], tstid=[2]),
+            },
+            "test",
+            "pink primrose",
+        ),
+    ],
+    ids=["tiny-imagenet", "cub", "flowers"],
+)
+def test_a_published_layout_is_known_in_a_zip(files, tmp_path, images, others, split, label):
+    members = dict.fromkeys(images, files[0].read_bytes()) | others
+    path = write_zip(tmp_path / "x.zip", {f"wrap/{name}": content for name, content in members.items()})
+    dataset = open_data(str(path)).split(split)
+    assert (labels_of(dataset), dataset.digests) == ([label], [content_digest(str(files[0]))])
 
 
 def test_captions_are_no_classes(files, tmp_path):

@@ -97,6 +97,10 @@ def is_folder(path: Path) -> bool:
     return archive.suffix.lower() != PARQUET and _name_in(archive, path) in _folders(index(archive))
 
 
+def exists(path: Path) -> bool:
+    return is_file(path) or is_folder(path)
+
+
 def entries(folder: Path) -> Iterator[Entry]:
     archive = archive_of(folder)
     if archive:

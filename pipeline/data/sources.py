@@ -133,9 +133,9 @@ def _read_archive(archive: Path, root: Path, columns: ColumnChoice, *, skip_bad:
     source = str(root)
     data = None
     while data is None and (inner := folders.only_subfolder(root)):
-        data = split_lists.read(root) or lists.read(root, columns)
+        data = _read_own_layout(root) or split_lists.read(root) or lists.read(root, columns)
         root = inner
-    data = data or _read_images(root, columns)
+    data = data or _read_own_layout(root) or _read_images(root, columns)
 
     def located(dataset: Dataset) -> Dataset:
         return replace(dataset, images=list(map(tree.located, dataset.paths or ())))
@@ -145,7 +145,7 @@ def _read_archive(archive: Path, root: Path, columns: ColumnChoice, *, skip_bad:
 
 def _read_folder(root: Path, columns: ColumnChoice = AUTOMATIC, *, skip_bad: bool = False) -> DatasetSplits:
     """Try each layout in turn. A reader returns None for a layout that is not its own."""
-    data = cifar.read(root) or tiny_imagenet.read(root) or flowers.read(root) or cub.read(root)
+    data = cifar.read(root) or _read_own_layout(root)
     if data:
         return data
     shards = discovery.in_folder(root)
@@ -159,6 +159,11 @@ def _read_folder(root: Path, columns: ColumnChoice = AUTOMATIC, *, skip_bad: boo
     if shards:
         return reader.read(root, shards, columns, skip_bad=skip_bad)
     return _read_images(root, columns)
+
+
+def _read_own_layout(root: Path) -> DatasetSplits | None:
+    """Read a published set of image files that has a layout of its own."""
+    return tiny_imagenet.read(root) or flowers.read(root) or cub.read(root)
 
 
 def _read_images(root: Path, columns: ColumnChoice) -> DatasetSplits:

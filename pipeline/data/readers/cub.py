@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline import files
+from pipeline.archives import tree
 from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.errors import BadInput
 from pipeline.images.reading import warn_of_other_files_under
@@ -18,11 +18,11 @@ _SPLIT_FLAGS = {"train": "1", "test": "0"}
 
 
 def read(root: Path) -> DatasetSplits | None:
-    if (root / "CUB_200_2011").is_dir():  # as the archive unpacks
+    if tree.is_folder(root / "CUB_200_2011"):  # as the archive unpacks
         root /= "CUB_200_2011"
-    if not ((root / _LABELS).is_file() and (root / _IMAGES).is_file()):
+    if not (tree.is_file(root / _LABELS) and tree.is_file(root / _IMAGES)):
         return None
-    missing = [name for name in (_SPLITS, _CLASSES, "images") if not (root / name).exists()]
+    missing = [name for name in (_SPLITS, _CLASSES, "images") if not tree.exists(root / name)]
     if missing:
         raise BadInput(f"{root} looks like CUB-200, but has no {' or '.join(missing)}. Unpack it again.")
     paths, labels, flags, names = (_by_id(root / name) for name in (_IMAGES, _LABELS, _SPLITS, _CLASSES))
@@ -51,5 +51,5 @@ def read(root: Path) -> DatasetSplits | None:
 
 
 def _by_id(path: Path) -> dict[str, str]:
-    rows = (line.split(maxsplit=1) for line in files.read_text(path, most_mb=100).splitlines())
+    rows = (line.split(maxsplit=1) for line in tree.read_text(path, most_mb=100).splitlines())
     return {row[0]: row[1].strip() for row in rows if len(row) == 2}

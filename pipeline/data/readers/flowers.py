@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.archives import tree
 from pipeline.data.dataset import Dataset, DatasetSplits, Indices
 from pipeline.errors import BadInput, summarize
 
@@ -14,7 +15,7 @@ _SPLIT_KEYS = {"train": "trnid", "val": "valid", "test": "tstid"}
 
 
 def read(root: Path) -> DatasetSplits | None:
-    present = {name: (root / name).exists() for name in (_LABELS, _SPLITS, "jpg")}
+    present = {name: tree.exists(root / name) for name in (_LABELS, _SPLITS, "jpg")}
     if not (present[_LABELS] or present[_SPLITS]):
         return None
     if not all(present.values()):
@@ -30,7 +31,7 @@ def _read_split(root: Path, split: str) -> Dataset:
     labels = _read_numbers(root / _LABELS, "labels", len(classes))
     numbers = np.sort(_read_numbers(root / _SPLITS, _SPLIT_KEYS[split], len(labels)))
     paths = [root / "jpg" / f"image_{number:05}.jpg" for number in numbers]
-    missing = [path for path in paths if not path.is_file()]
+    missing = [path for path in paths if not tree.is_file(path)]
     if missing:
         raise BadInput(
             f"{root / 'jpg'} lacks {len(missing):,} of the {split} images, such as {missing[0].name}. "
@@ -44,7 +45,8 @@ def _read_numbers(path: Path, key: str, highest: int) -> Indices:
     from scipy.io import loadmat
 
     try:
-        numbers: Indices = loadmat(path, variable_names=[key])[key].astype(np.int64).ravel()
+        with tree.open_file(path) as file:
+            numbers: Indices = loadmat(file, variable_names=[key])[key].astype(np.int64).ravel()
     except Exception as error:  # a damaged file can raise nearly anything
         raise BadInput(f"Cannot read '{key}' from {path} ({summarize(error)}). Download it again.") from error
     if not np.isin(numbers, range(1, highest + 1)).all():

@@ -5,17 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline import files
+from pipeline.archives import tree
 from pipeline.data.dataset import Dataset, DatasetSplits
 from pipeline.data.readers import folders
 from pipeline.errors import BadInput
 
 
 def read(root: Path) -> DatasetSplits | None:
-    if (root / "tiny-imagenet-200").is_dir():  # as the archive unpacks
+    if tree.is_folder(root / "tiny-imagenet-200"):  # as the archive unpacks
         root /= "tiny-imagenet-200"
     annotations = root / "val" / "val_annotations.txt"
-    if not (annotations.is_file() and (root / "val" / "images").is_dir() and (root / "train").is_dir()):
+    if not (
+        tree.is_file(annotations) and tree.is_folder(root / "val/images") and tree.is_folder(root / "train")
+    ):
         return None
     class_folders = {folder.name: folder for folder in folders.subfolders(root / "train")}
     classes = tuple(class_folders)
@@ -27,13 +29,13 @@ def read(root: Path) -> DatasetSplits | None:
 
 
 def _read_words(path: Path) -> dict[str, str]:
-    lines = _lines(path) if path.is_file() else []
+    lines = _lines(path) if tree.is_file(path) else []
     rows = (line.split(maxsplit=1) for line in lines)
     return {row[0]: row[1].strip() for row in rows if len(row) == 2}
 
 
 def _lines(path: Path) -> list[str]:
-    return files.read_text(path, most_mb=100).splitlines()
+    return tree.read_text(path, most_mb=100).splitlines()
 
 
 def _read_validation(root: Path, annotations: Path, classes: tuple[str, ...]) -> Dataset:
