@@ -267,6 +267,15 @@ def test_a_published_layout_is_known_in_a_zip(files, tmp_path, images, others, s
     assert (labels_of(dataset), dataset.digests) == ([label], [content_digest(str(files[0]))])
 
 
+@pytest.mark.parametrize(("suffix", "text"), [("txt", "0 0.5 0.5 1 1"), ("json", '{"category": "photo"}')])
+@pytest.mark.parametrize("names", [["x.zip"], ["train.zip", "val.zip"]])
+def test_captions_and_boxes_do_not_outrank_a_zips_class_folders(files, tmp_path, names, suffix, text):
+    members = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in files}
+    for name in names:
+        write_zip(tmp_path / name, members | {key.replace("png", suffix): text for key in members})
+    assert labels_of(open_data(str(tmp_path)).first_of()) == [file.parent.name for file in files]
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

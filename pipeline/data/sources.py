@@ -120,7 +120,9 @@ def _open_archives(path: Path, columns: ColumnChoice, *, skip_bad: bool) -> Data
     # A link keeps its own name, since those in Hugging Face's cache lead to files with no suffix.
     inner = path.relative_to(archive)
     archive = archive.parent.resolve() / archive.name
-    if not inner.parts and (archive.suffix.lower() == tree.PARQUET or webdataset.has_label_files(archive)):
+    if not inner.parts and (
+        archive.suffix.lower() == tree.PARQUET or webdataset.has_label_files(archive, columns)
+    ):
         return reader.read(archive, [archive], columns, skip_bad=skip_bad)
     if not tree.is_folder(archive / inner):
         raise BadInput(f"{archive} has no folder '{inner}'. Name the archive alone, or a folder in it.")

@@ -9,6 +9,7 @@ from pipeline import events
 from pipeline.archives import tree
 from pipeline.archives.members import Index, Member
 from pipeline.data.column_choice import ColumnChoice, ColumnError
+from pipeline.data.readers import folders
 from pipeline.data.shards.samples import Sample, Samples
 from pipeline.data.tabular import headings, list_rows
 from pipeline.errors import BadInput
@@ -19,9 +20,10 @@ _IMAGE = "image"
 _MAX_LABEL_BYTES = 10**7
 
 
-def has_label_files(archive: Path) -> bool:
+def has_label_files(archive: Path, choice: ColumnChoice) -> bool:
     """Whether most images have a file beside them that could hold a label."""
-    has_files = [bool(label_files) for _, _, label_files in _keyed(tree.index(archive), Counter())]
+    keyed = _keyed(tree.index(archive), choice, Counter())
+    has_files = [bool(label_files) for _, _, label_files in keyed]
     return 2 * sum(has_files) > len(has_files)
 
 
@@ -31,7 +33,7 @@ def read(shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> Samples
     for shard in events.track(shards, "Indexing shards", len(shards)):
         index = tree.index(shard)
         index.check(skip_bad=skip_bad)
-        for name, label_files in _one_image_for_each_key(index, choice.image_column, other_suffixes):
+        for name, label_files in _one_image_for_each_key(index, choice, other_suffixes):
             cells = _cells(label_files, skip_bad=skip_bad)
             samples.rows.append(Sample(index.members[name], tuple(name.split("/")), cells))
     warn_of_other_files(shards[0] if len(shards) == 1 else shards[0].parent, other_suffixes)
@@ -55,9 +57,10 @@ def _label_column(samples: Samples) -> str | None:
 
 
 def _one_image_for_each_key(
-    index: Index, extension: str | None, other_suffixes: Counter[str]
+    index: Index, choice: ColumnChoice, other_suffixes: Counter[str]
 ) -> Iterator[tuple[str, dict[str, Member]]]:
-    keyed = list(_keyed(index, other_suffixes))
+    keyed = list(_keyed(index, choice, other_suffixes))
+    extension = choice.image_column
     if extension and keyed:
         example = keyed[0][0]
         keyed = [entry for entry in keyed if entry[0].lower().endswith(f".{extension.lower().lstrip('.')}")]
@@ -76,7 +79,9 @@ def _one_image_for_each_key(
         yield name, label_files
 
 
-def _keyed(index: Index, other_suffixes: Counter[str]) -> Iterator[tuple[str, str, dict[str, Member]]]:
+def _keyed(
+    index: Index, choice: ColumnChoice, other_suffixes: Counter[str]
+) -> Iterator[tuple[str, str, dict[str, Member]]]:
     """Yield each image's name, its key, and the label files of that key by extension."""
     images = []
     texts = []
@@ -90,6 +95,8 @@ def _keyed(index: Index, other_suffixes: Counter[str]) -> Iterator[tuple[str, st
             texts.append(name)
         else:
             other_suffixes[PurePosixPath(name).suffix.lower()] += 1
+    if not choice.label_column and _is_zip_of_class_folders(index, images):
+        texts = [name for name in texts if name.lower().endswith(".cls")]  # others are captions or boxes
     # WebDataset's key ends at the first dot, but tars of files such as cat.0.jpg are made by hand too.
     share_stems = not set(map(_to_last_dot, images)).isdisjoint(map(_to_last_dot, texts))
     key_of = _to_last_dot if share_stems else _to_first_dot
@@ -99,6 +106,13 @@ def _keyed(index: Index, other_suffixes: Counter[str]) -> Iterator[tuple[str, st
         label_files[key][name[len(key) + 1 :].lower()] = index.members[name]
     for name in images:
         yield name, key_of(name), label_files.get(key_of(name), {})
+
+
+def _is_zip_of_class_folders(index: Index, images: list[str]) -> bool:
+    if not index.archive.path.lower().endswith(tree.ZIP):
+        return False
+    parents = {name.split("/")[-2] for name in images if "/" in name}
+    return sum(map(folders.could_be_class, parents)) > 1
 
 
 def _to_last_dot(name: str) -> str:
