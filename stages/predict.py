@@ -44,9 +44,15 @@ class PredictConfig:
 class ImagePaths:
     """The files that were named, and the images in the named folders and archives, a chunk at a time."""
 
-    def __init__(self, paths: Sequence[Path], columns: ColumnChoice = AUTOMATIC) -> None:
+    def __init__(
+        self, paths: Sequence[Path], columns: ColumnChoice = AUTOMATIC, *, skip_bad: bool = False
+    ) -> None:
         paths = files.matching(paths)
-        shards = {path: shards_of(path) for path in paths if path.is_dir() or is_shard_name(path.name)}
+        shards = {
+            path: shards_of(path, skip_bad=skip_bad)
+            for path in paths
+            if path.is_dir() or is_shard_name(path.name)
+        }
         # If some exist, a missing file fails on its own.
         if not any(path.exists() or shards.get(path) or tree.archive_of(path) for path in paths):
             raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
@@ -54,7 +60,7 @@ class ImagePaths:
             if path.is_dir() and not shards[path] and not has_images(path):
                 warn_of_other_files_under(path)
                 raise BadInput(f"There are no images in {path}. Name image files, or folders of them.")
-        self._remaining = _walk(paths, shards, columns)
+        self._remaining = _walk(paths, shards, columns, skip_bad=skip_bad)
         self._first_chunk = list(islice(self._remaining, _CHUNK_SIZE))
         if not self._first_chunk:
             raise BadInput(f"There are no images in {paths[0]}. Name image files, or folders of them.")
@@ -68,11 +74,15 @@ class ImagePaths:
             yield chunk
 
 
-def _walk(paths: Sequence[Path], shards: dict[Path, list[Path]], columns: ColumnChoice) -> Iterator[str]:
+def _walk(
+    paths: Sequence[Path], shards: dict[Path, list[Path]], columns: ColumnChoice, *, skip_bad: bool
+) -> Iterator[str]:
     for path in paths:
         if shards.get(path):
-            yield from stored_images(shards[path], columns)
+            yield from stored_images(shards[path], columns, skip_bad=skip_bad)
         elif tree.is_folder(path):
+            if archive := tree.archive_of(path):
+                tree.index(archive).check(skip_bad=skip_bad)
             other_suffixes: Counter[str] = Counter()
             yield from walk_images(path, other_suffixes)
             warn_of_other_files(path, other_suffixes)

@@ -414,6 +414,26 @@ def test_damaged_or_missing_parquet_is_named(files, tmp_path):
         open_data(str(tmp_path))
 
 
+def test_a_shard_missing_from_a_brace_pattern_can_be_skipped(forms, notes):
+    pattern = forms / "tar/train-{000..002}.tar"
+    with pytest.raises(BadInput, match=r"missing, such as .*train-002\.tar"):
+        open_data(str(pattern))
+    assert len(open_data(str(pattern), skip_bad=True).first_of()) == 33
+    assert ImagePaths([pattern], skip_bad=True).count == 33
+    assert any("train-002.tar" in note for note in notes)
+
+
+@pytest.mark.parametrize("name", ["x.tar", "x.tar/red"])
+def test_predict_names_a_damaged_shard_or_skips_the_damage(files, tmp_path, name):
+    shard = write_tar(tmp_path / "x.tar", {f"red/{index}.png": files[0].read_bytes() for index in range(9)})
+    with tarfile.open(shard) as tar:
+        at = tar.getmembers()[4].offset
+    shard.write_bytes(shard.read_bytes()[:at])
+    with pytest.raises(BadInput, match=r"x\.tar is damaged"):
+        ImagePaths([tmp_path / name])
+    assert ImagePaths([tmp_path / name], skip_bad=True).count == 4
+
+
 def test_a_damaged_zip_or_member_is_named(files, tmp_path):
     members = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in files}
     whole = write_zip(tmp_path / "x.zip", members, zipfile.ZIP_STORED).read_bytes()

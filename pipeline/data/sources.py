@@ -46,25 +46,25 @@ def open_layout(source: str, columns: ColumnChoice, *, skip_bad: bool = False) -
     return replace(data, columns=columns)
 
 
-def open_images(path: Path) -> DatasetSplits | None:
+def open_images(path: Path, *, skip_bad: bool = False) -> DatasetSplits | None:
     """Open the images of a folder or of shards, whatever their tables say."""
     path = path.resolve() if path.is_dir() else path.absolute()
-    shards = shards_of(path)
+    shards = shards_of(path, skip_bad=skip_bad)
     if not shards:
         return folders.read(folders.unwrapped(path))
     training = [
         shard for shard in shards if discovery.split_and_subset(shard, shard.parents[1])[0] == "train"
     ]
-    images = Dataset(str(path), ALL_SPLIT, list(reader.stored_images(training or shards)))
+    images = Dataset(str(path), ALL_SPLIT, list(reader.stored_images(training or shards, skip_bad=skip_bad)))
     return DatasetSplits(str(path), {ALL_SPLIT: lambda: images})
 
 
-def shards_of(path: Path) -> list[Path]:
+def shards_of(path: Path, *, skip_bad: bool) -> list[Path]:
     """Return the archives that a path names: itself, those that match it, or those in its folder."""
     if path.is_dir():
         return discovery.in_folder(path)
     if discovery.is_pattern(str(path)):
-        return discovery.matching(str(path))
+        return discovery.matching(str(path), skip_bad=skip_bad)
     return [path] if discovery.is_shard_name(path.name) and path.is_file() else []
 
 
@@ -115,7 +115,7 @@ def _open_archives(path: Path, columns: ColumnChoice, *, skip_bad: bool) -> Data
     archive = tree.archive_of(path)
     if archive is None:
         source = path.parent.resolve() / path.name
-        shards = shards_of(source)
+        shards = shards_of(source, skip_bad=skip_bad)
         return reader.read(source, shards, columns, skip_bad=skip_bad) if shards else None
     # A link keeps its own name, since those in Hugging Face's cache lead to files with no suffix.
     inner = path.relative_to(archive)

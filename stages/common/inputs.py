@@ -91,7 +91,9 @@ class Inputs:
             return self._open_layout(source, columns)
         except ColumnError:
             # Calibration needs no labels, so a folder's images serve even if its table does not.
-            images = None if is_the_data or is_table_file(source) else open_images(Path(source).expanduser())
+            if is_the_data or is_table_file(source):
+                raise
+            images = open_images(Path(source).expanduser(), skip_bad=self.data_options.skip_bad)
             if images is None:
                 raise
             return images

@@ -19,6 +19,7 @@ from pipeline.images.reading import is_hidden, walk_images, walk_visible
 _BRACES = re.compile(r"\{(?:(?P<first>[0-9]+)\.\.(?P<last>[0-9]+)|(?P<choices>[^{}]*,[^{}]*))\}")
 _NUMBERED = re.compile(r"(?P<series>.*)-[0-9]+-of-(?P<count>[0-9]+)")
 _SUFFIXES = (*tree.SUFFIXES, *tars.COMPRESSED_SUFFIXES)
+_MAX_NAMES = 10**6
 _MAX_ILLUSTRATIONS = 5  # a data set's card may have a picture or two
 
 
@@ -27,18 +28,32 @@ def is_pattern(source: str) -> bool:
     return has_wildcards and not os.path.exists(source)  # noqa: PTH110 (pathlib raises on a long name)
 
 
-def matching(pattern: str) -> list[Path]:
-    """Return the shards that a pattern names. Every name that its braces give must match one."""
+def matching(pattern: str, *, skip_bad: bool) -> list[Path]:
+    """Return the shards that a pattern names. Each name that its braces give should match one."""
     shards = []
-    for name in _expand_braces(pattern):
+    missing = []
+    names = list(islice(_expand_braces(pattern), _MAX_NAMES + 1))
+    if len(names) > _MAX_NAMES:
+        raise BadInput(f"{pattern} gives more than {_MAX_NAMES:,} names. Check its ranges.")
+    for name in names:
         matches = [name] if Path(name).exists() else glob.glob(name, recursive=True)  # noqa: PTH207
         named = [Path(match) for match in sorted(matches) if is_shard_name(match) and Path(match).is_file()]
         if not named:
-            raise BadInput(
-                f"No tar, zip or Parquet file matches {name}. Check the pattern, or name a folder."
-            )
+            missing.append(name)
         shards += named
+    if not shards:
+        raise BadInput(f"No tar, zip or Parquet file matches {pattern}. Check the pattern, or name a folder.")
+    if missing:
+        _report_missing(
+            f"{len(missing):,} shard(s) of {pattern} are missing, such as {missing[0]}.", skip_bad=skip_bad
+        )
     return list(dict.fromkeys(shards))
+
+
+def _report_missing(problem: str, *, skip_bad: bool) -> None:
+    if not skip_bad:
+        raise BadInput(f"{problem} Download the rest, or use those that are there with --skip-bad.")
+    events.warn(problem)
 
 
 def in_folder(root: Path) -> list[Path]:
@@ -103,9 +118,7 @@ def require_whole_series(shards: list[Path], *, skip_bad: bool) -> None:
     for (name, count), present in series.items():
         if len(present) < count:
             problem = f"Only {len(present):,} of the {count:,} shards {name}-* are there."
-            if not skip_bad:
-                raise BadInput(f"{problem} Download the rest, or use these alone with --skip-bad.")
-            events.warn(problem)
+            _report_missing(problem, skip_bad=skip_bad)
 
 
 def is_shard_name(name: str) -> bool:

@@ -60,11 +60,11 @@ def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bo
     return DatasetSplits(str(source), readers, is_table=True)
 
 
-def stored_images(shards: list[Path], choice: ColumnChoice = AUTOMATIC) -> Iterator[str]:
+def stored_images(shards: list[Path], choice: ColumnChoice = AUTOMATIC, *, skip_bad: bool) -> Iterator[str]:
     """Yield every image in stored order, a shard at a time."""
     discovery.require_one_kind(shards)
     for shard in shards:
-        yield from (row.image for row in _samples([shard], choice, skip_bad=False).rows)
+        yield from (row.image for row in _samples([shard], choice, skip_bad=skip_bad).rows)
 
 
 def _samples(shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> Samples:

@@ -20,7 +20,7 @@ from stages.common.column_options import COLUMNS
 from stages.common.context import Context
 from stages.common.declarations import Group, Option, OptionSet, OptionValues, options_of
 from stages.common.option_kinds import INTEGER, WORD, FilePaths
-from stages.common.options import BuildOptions, DataOptions, RunOptions, one
+from stages.common.options import SKIP_BAD, BuildOptions, DataOptions, RunOptions, one
 
 _TEXT, _JSON_LINES, _CSV = _FORMATS = ("text", "jsonl", "csv")
 _FORMAT_OF_SUFFIX = {".jsonl": _JSON_LINES, ".csv": _CSV}
@@ -39,6 +39,7 @@ FORMAT = Option(
 )
 OPTIONS = (
     OptionSet(IMAGES, BUNDLE, TOP, FORMAT, SAVE.variant(help="Write the predictions to this file."))
+    | OptionSet(SKIP_BAD.variant(help="Go on past a damaged or missing shard."))
     | options_of(RunOptions).with_single_values()
     | options_of(DataOptions).only("feed", "workers").with_single_values()
     | options_of(DataOptions).only("data", *COLUMNS).all_hidden()
@@ -62,7 +63,9 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     require_writable(values)
     output_format = _choose_format(values[FORMAT], save, as_json=terminal.as_json)
     named_config = values.build(RunOptions).config_if_named()
-    images = predict.ImagePaths(values[IMAGES], inputs.data_options.columns)
+    images = predict.ImagePaths(
+        values[IMAGES], inputs.data_options.columns, skip_bad=inputs.data_options.skip_bad
+    )
 
     context = Context(terminal.about(predict.choose_bundle(values[BUNDLE])), inputs)
     chosen = predict.choose_config(context, named_config, images)
