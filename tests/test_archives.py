@@ -276,6 +276,29 @@ def test_captions_and_boxes_do_not_outrank_a_zips_class_folders(files, tmp_path,
     assert labels_of(open_data(str(tmp_path)).first_of()) == [file.parent.name for file in files]
 
 
+@pytest.mark.parametrize("name", ["best.pth.tar", "results.parquet", "backup.tar.gz"])
+def test_a_stray_archive_hides_neither_a_few_photos_nor_a_list(files, tmp_path, name):
+    write_zip(tmp_path / "best.pth.tar", {"data.pkl": b"weights"})  # as torch.save writes it
+    write_parquet(tmp_path / "results.parquet", [{"score": 1}])
+    (tmp_path / "backup.tar.gz").write_bytes(b"\x1f\x8b")
+    folder = tmp_path / "folder"
+    folder.mkdir()
+    (tmp_path / name).rename(folder / name)
+    (folder / "labels.csv").write_text("\n".join(f"{file},{file.parent.name}" for file in files))
+    assert open_data(str(folder)).first_of().paths == list(map(str, files))
+    (folder / "1.png").write_bytes(files[0].read_bytes())
+    assert list(ImagePaths([folder]).chunks()) == [[str(folder / "1.png")]]
+
+
+def test_shards_outrank_a_picture_a_list_of_their_members_and_their_compressed_copies(files, tmp_path):
+    members = keyed(files, cls=number)
+    write_tar(tmp_path / "train-0.tar", members)
+    (tmp_path / "train-0.tar.gz").write_bytes(b"\x1f\x8b")
+    (tmp_path / "banner.png").write_bytes(files[0].read_bytes())
+    (tmp_path / "index.csv").write_text("\n".join(f"{name},x" for name in members if name.endswith("png")))
+    assert open_data(str(tmp_path)).first_of().targets.tolist() == list(map(number, files))
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

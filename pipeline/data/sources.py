@@ -1,6 +1,7 @@
 """Opens a data set by name, or picks the reader for a path."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -152,15 +153,25 @@ def _read_folder(root: Path, columns: ColumnChoice = AUTOMATIC, *, skip_bad: boo
         return data
     shards = discovery.in_folder(root)
     # Zip files beside a list are often its images, not yet unpacked, or something else altogether.
-    from_lists = lists.read(root, columns) if any(shard.suffix == tree.ZIP for shard in shards) else None
-    if from_lists:
-        return from_lists
+    has_zip = any(shard.suffix.lower() == tree.ZIP for shard in shards)
+    if shards and (has_zip or _lists_existing_images(root, columns)):
+        from_lists = lists.read(root, columns)
+        if from_lists:
+            return from_lists
     if len(shards) == 1 and discovery.split_and_subset(shards[0], root)[0] == ALL_SPLIT:
         discovery.require_whole_series(shards, skip_bad=skip_bad)
         return replace(_open(str(shards[0]), columns, skip_bad=skip_bad), source=str(root))
     if shards:
         return reader.read(root, shards, columns, skip_bad=skip_bad)
     return _read_images(root, columns)
+
+
+def _lists_existing_images(root: Path, columns: ColumnChoice) -> bool:
+    """Whether a table here names image files, which may lie elsewhere, and not the members of shards."""
+    with events.silenced(), suppress(BadInput):
+        data = lists.read(root, columns)
+        return data is not None and any(map(tree.is_file, data.first_of().paths or ()))
+    return False
 
 
 def _read_own_layout(root: Path) -> DatasetSplits | None:

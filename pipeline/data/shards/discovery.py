@@ -5,16 +5,17 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from pipeline import events
-from pipeline.archives import tars, tree
+from pipeline.archives import parquet, tars, tree
 from pipeline.data.dataset import ALL_SPLIT
 from pipeline.data.readers import folders
 from pipeline.data.tabular.image_list import split_of
 from pipeline.errors import BadInput
-from pipeline.images.reading import is_hidden, walk_images, walk_visible
+from pipeline.images.reading import is_hidden, is_image_name, walk_images, walk_visible
 
 _BRACES = re.compile(r"\{(?:(?P<first>[0-9]+)\.\.(?P<last>[0-9]+)|(?P<choices>[^{}]*,[^{}]*))\}")
 _NUMBERED = re.compile(r"(?P<series>.*)-[0-9]+-of-(?P<count>[0-9]+)")
@@ -65,12 +66,24 @@ def in_folder(root: Path) -> list[Path]:
     for parent, names in walk_visible(root):
         shards += [Path(parent, name) for name in names if is_shard_name(name)]
     shards = [shard for shard in shards if shard.name != "metadata.parquet"]  # it only lists image files
+    plain_tars = {shard for shard in shards if shard.suffix == tree.TAR}
+    shards = [shard for shard in shards if shard.with_suffix("") not in plain_tars]  # gunzip -k leaves both
     if images and shards:
         is_in_place = all(shard.suffix.lower() in (tree.TAR, tree.PARQUET) for shard in shards)
-        if not is_in_place or folders.has_classes(root):
+        if not is_in_place or folders.has_classes(root) or not any(map(_holds_images, shards)):
             return []
         events.warn(f"Reading the shards in {root}, and not its {len(images)} image file(s).")
     return shards
+
+
+def _holds_images(shard: Path) -> bool:
+    """A checkpoint such as best.pth.tar, or a table of results, only has a shard's suffix."""
+    with suppress(BadInput):  # a compressed tar
+        if shard.suffix.lower() == tree.TAR:
+            return any(is_image_name(name.rpartition("/")[2]) for name in tree.index(shard).members)
+        with suppress(*parquet.errors()), parquet.open_file(shard) as table:
+            return bool(parquet.image_columns(table.schema_arrow))
+    return False
 
 
 def by_split(shards: list[Path], root: Path) -> dict[str, list[Path]]:
