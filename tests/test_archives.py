@@ -9,6 +9,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
@@ -28,6 +29,7 @@ from pipeline.images.preprocessing import IMAGENET
 from pipeline.images.reading import UnreadableImage, read_image
 from pipeline.system import cgroups, environment
 from pipeline.system.devices import CPU
+from stages.common.inputs import Inputs
 from stages.predict import ImagePaths
 from tests.helpers import COLOURS, colour_folders
 
@@ -297,6 +299,15 @@ def test_shards_outrank_a_picture_a_list_of_their_members_and_their_compressed_c
     (tmp_path / "banner.png").write_bytes(files[0].read_bytes())
     (tmp_path / "index.csv").write_text("\n".join(f"{name},x" for name in members if name.endswith("png")))
     assert open_data(str(tmp_path)).first_of().targets.tolist() == list(map(number, files))
+
+
+def test_a_bundle_remembers_the_columns_of_a_linked_archive(files, tmp_path):
+    write_parquet(tmp_path / "blob", [row(file, label=0, hue=file.parent.name) for file in files])
+    (tmp_path / "x.parquet").symlink_to(tmp_path / "blob")  # as in Hugging Face's cache
+    data = open_data(str(tmp_path / "x.parquet"), ColumnChoice(label_column="hue"))
+    inputs = Inputs()
+    inputs.read_for(SimpleNamespace(data=data.source, columns=data.columns))
+    assert inputs.open(data.source).first_of().classes == CLASSES
 
 
 def test_captions_are_no_classes(files, tmp_path):

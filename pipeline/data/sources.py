@@ -74,6 +74,18 @@ def names_archives(source: str) -> bool:
     return discovery.is_shard_name(source) or bool(tree.archive_of(source))
 
 
+def recorded_name(source: str) -> str:
+    """Return a path as a bundle records it. A link to an archive keeps its own name."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib raises on an unknown user)
+    archive = tree.archive_of(path)
+    return str(_with_real_folder(archive) / path.relative_to(archive)) if archive else os.path.realpath(path)
+
+
+def _with_real_folder(path: Path) -> Path:
+    """The links in Hugging Face's cache lead to files with no suffix, so the last one is not followed."""
+    return path.parent.resolve() / path.name
+
+
 def is_table_file(source: str) -> bool:
     return source.lower().endswith(list_rows.SUFFIXES) and not Path(source).is_dir()
 
@@ -115,12 +127,11 @@ def _open_archives(path: Path, columns: ColumnChoice, *, skip_bad: bool) -> Data
     """Open a pattern of shards, one archive, or a folder in an archive. Returns None for any other path."""
     archive = tree.archive_of(path)
     if archive is None:
-        source = path.parent.resolve() / path.name
+        source = _with_real_folder(path)
         shards = shards_of(source, skip_bad=skip_bad)
         return reader.read(source, shards, columns, skip_bad=skip_bad) if shards else None
-    # A link keeps its own name, since those in Hugging Face's cache lead to files with no suffix.
     inner = path.relative_to(archive)
-    archive = archive.parent.resolve() / archive.name
+    archive = _with_real_folder(archive)
     if not inner.parts and (
         archive.suffix.lower() == tree.PARQUET or webdataset.has_label_files(archive, columns)
     ):

@@ -1,6 +1,5 @@
 """The data that a command works on: what the user named, or else what the bundle remembers."""
 
-import os
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -21,6 +20,7 @@ from pipeline.data.sources import (
     open_data,
     open_images,
     open_layout,
+    recorded_name,
 )
 from pipeline.errors import BadInput
 from stages.common.options import BuildOptions, DataOptions
@@ -85,7 +85,7 @@ class Inputs:
         bundle_source = self._manifest.data if self._manifest else None
         is_the_data = source == (self.data_options.data or bundle_source)
         columns = self.data_options.columns if is_the_data or is_table_file(source) else AUTOMATIC
-        if self._manifest and os.path.realpath(os.path.expanduser(source)) == bundle_source:  # noqa: PTH111
+        if self._manifest and recorded_name(source) == bundle_source:
             columns = self._manifest.columns | columns
         try:
             return self._open_layout(source, columns)
