@@ -310,6 +310,20 @@ def test_a_bundle_remembers_the_columns_of_a_linked_archive(files, tmp_path):
     assert inputs.open(data.source).first_of().classes == CLASSES
 
 
+def test_a_list_in_a_zip_can_be_named(files, tmp_path):
+    members = {"1.png": files[0].read_bytes(), "a.csv": "1.png,cat", "b.csv": "1.png,dog"}
+    path = write_zip(tmp_path / "x.zip", members)
+    with pytest.raises(BadInput, match="Name one as --data"):
+        open_data(str(path))
+    images = open_data(str(path / "b.csv")).first_of()
+    assert (labels_of(images), images.digests) == (["dog"], [content_digest(str(files[0]))])
+    with pytest.raises(BadInput, match=r"no folder or list 'c\.csv'"):
+        open_data(str(path / "c.csv"))
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(BadInput, match=r"x\.zip is damaged"):
+        open_data(str(path / "b.csv"))
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

@@ -124,7 +124,7 @@ def _open_published(name: str) -> DatasetSplits:
 
 
 def _open_archives(path: Path, columns: ColumnChoice, *, skip_bad: bool) -> DatasetSplits | None:
-    """Open a pattern of shards, one archive, or a folder in an archive. Returns None for any other path."""
+    """Open a pattern of shards, one archive, or a part of one. Returns None for any other path."""
     archive = tree.archive_of(path)
     if archive is None:
         source = _with_real_folder(path)
@@ -136,8 +136,8 @@ def _open_archives(path: Path, columns: ColumnChoice, *, skip_bad: bool) -> Data
         archive.suffix.lower() == tree.PARQUET or webdataset.has_label_files(archive, columns)
     ):
         return reader.read(archive, [archive], columns, skip_bad=skip_bad)
-    if not tree.is_folder(archive / inner):
-        raise BadInput(f"{archive} has no folder '{inner}'. Name the archive alone, or a folder in it.")
+    if archive.suffix.lower() == tree.PARQUET:
+        raise BadInput(f"{archive} has no folder '{inner}'. Name the file alone.")
     return _read_archive(archive, archive / inner, columns, skip_bad=skip_bad)
 
 
@@ -146,6 +146,13 @@ def _read_archive(archive: Path, root: Path, columns: ColumnChoice, *, skip_bad:
     tree.index(archive).check(skip_bad=skip_bad)
     source = str(root)
     data = None
+    if is_table_file(source) and tree.is_file(root):
+        data = lists.read_file(root, columns)
+    elif not tree.is_folder(root):
+        raise BadInput(
+            f"{archive} has no folder or list '{root.relative_to(archive)}'. Name the archive alone, or a "
+            "folder or list in it."
+        )
     while data is None and (inner := folders.only_subfolder(root)):
         data = _read_own_layout(root) or split_lists.read(root) or lists.read(root, columns)
         root = inner
