@@ -324,6 +324,17 @@ def test_a_list_in_a_zip_can_be_named(files, tmp_path):
         open_data(str(path / "b.csv"))
 
 
+@pytest.mark.parametrize(
+    "others", [["test_ood-00000-of-00001"], ["test-00000-of-00002", "test-00001-of-00002"]]
+)
+def test_two_series_are_not_merged_into_one_split(files, tmp_path, others):
+    for name in ("test-00000-of-00001", *others):
+        write_parquet(tmp_path / f"{name}.parquet", [row(file, label=number(file)) for file in files])
+    with pytest.raises(BadInput, match="several series of shards for one split"):
+        open_data(str(tmp_path))
+    assert len(open_data(str(tmp_path / "test-*-of-00001*")).first_of()) == len(files)
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

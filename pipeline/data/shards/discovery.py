@@ -134,6 +134,17 @@ def require_whole_series(shards: list[Path], *, skip_bad: bool) -> None:
             _report_missing(problem, skip_bad=skip_bad)
 
 
+def require_one_series(shards: list[Path]) -> None:
+    """Check that a split is not test-* and test_ood-* together, or an old download and a new one."""
+    matches = filter(None, (_NUMBERED.match(shard.stem) for shard in shards))
+    series = sorted({f"{match['series']}-*-of-{match['count']}*" for match in matches})
+    if len(series) > 1:
+        raise BadInput(
+            f"{shards[0].parent} has several series of shards for one split: {', '.join(series)}. Name the "
+            "shards to use with a pattern, or move the others away."
+        )
+
+
 def is_shard_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not is_hidden(Path(name).name)
 

@@ -23,6 +23,8 @@ def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bo
     by_split = discovery.by_split(shards, root)
     if is_folder:
         discovery.require_whole_series(shards, skip_bad=skip_bad)
+        for split in by_split.keys() - {ALL_SPLIT}:
+            discovery.require_one_series(by_split[split])
     elif len(by_split) == 1:  # like the folder of one split
         by_split = {ALL_SPLIT: next(iter(by_split.values()))}
 
