@@ -1,9 +1,11 @@
 import io
 import json
+import os
 import pickle
 import random
 import stat
 import tarfile
+import time
 import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -333,6 +335,14 @@ def test_two_series_are_not_merged_into_one_split(files, tmp_path, others):
     with pytest.raises(BadInput, match="several series of shards for one split"):
         open_data(str(tmp_path))
     assert len(open_data(str(tmp_path / "test-*-of-00001*")).first_of()) == len(files)
+
+
+def test_the_index_of_a_replaced_shard_is_not_used(tmp_path):
+    for names in (["a.png", "b.png"], ["b.png", "a.png"]):
+        shard = write_tar(tmp_path / "x.tar", {name: name.encode() * 10**6 for name in names})
+        os.utime(shard, (0, 0))  # as reproducible builds leave it
+        assert tars.index(Archive.at(shard)).members["a.png"].read()[:5] == b"a.png"
+        time.sleep(0.02)  # the file system's clock is coarse
 
 
 def test_captions_are_no_classes(files, tmp_path):

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pipeline import files
@@ -21,7 +22,9 @@ def cached(archive: Archive, scan: Callable[[], Scan], part: str = "") -> Scan:
     """`part` tells apart several scans of one archive. A cache that cannot be used only costs time."""
     if archive.size < _MIN_BYTES:
         return scan()
-    key = hashlib.sha256(json.dumps([_VERSION, archive, part]).encode()).hexdigest()
+    # Copying and unpacking can keep a file's time of modification, but not that of its last change.
+    changed_ns = Path(archive.path).stat().st_ctime_ns
+    key = hashlib.sha256(json.dumps([_VERSION, archive, changed_ns, part]).encode()).hexdigest()
     name = f"{key[:32]}.json"
     with suppress(OSError, ValueError, BadInput):
         return json.loads(files.cache_folder("indexes", name).read_bytes()), None
