@@ -345,6 +345,14 @@ def test_the_index_of_a_replaced_shard_is_not_used(tmp_path):
         time.sleep(0.02)  # the file system's clock is coarse
 
 
+def test_a_column_called_label_outranks_another_class_label(files, tmp_path):
+    info = {"info": {"features": {"domain": {"names": ["photo"], "_type": "ClassLabel"}}}}
+    rows = [row(file, domain=0, label=file.parent.name) for file in files]
+    table = pyarrow.Table.from_pylist(rows, metadata={"huggingface": json.dumps(info)})
+    pyarrow.parquet.write_table(table, tmp_path / "x.parquet")
+    assert open_data(str(tmp_path / "x.parquet")).first_of().classes == CLASSES
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

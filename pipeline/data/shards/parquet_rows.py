@@ -66,7 +66,9 @@ def _take_schema(samples: Samples, shard: Path, schema: Any, image_column: str) 
         samples.heading = schema.names
         samples.image_column = schema.names.index(image_column)
         samples.class_names = class_names
-        samples.label_column = next(iter(class_names)) if len(class_names) == 1 else None
+        # A lone ClassLabel beside a column called label is something else, such as the domain.
+        if len(class_names) == 1:
+            samples.label_column = "label" if "label" in schema.names else next(iter(class_names))
     elif set(schema.names) != set(samples.heading) or class_names != samples.class_names:
         raise BadInput(
             f"{samples.path} and {shard} have different columns or class names. Name the shards of one data "
