@@ -353,6 +353,14 @@ def test_a_column_called_label_outranks_another_class_label(files, tmp_path):
     assert open_data(str(tmp_path / "x.parquet")).first_of().classes == CLASSES
 
 
+def test_only_dictionaries_of_plain_values_are_columns(files, tmp_path):
+    table = pyarrow.Table.from_pylist([row(file) for file in files])
+    for name, values in (("label", [file.parent.name for file in files]), ("hash", [b"x"] * len(files))):
+        table = table.append_column(name, pyarrow.array(values).dictionary_encode())
+    pyarrow.parquet.write_table(table, tmp_path / "x.parquet")
+    assert open_data(str(tmp_path / "x.parquet")).first_of().classes == CLASSES
+
+
 def test_captions_are_no_classes(files, tmp_path):
     shard = write_tar(tmp_path / "0.tar", keyed(files, txt=lambda file: f"A photo called {file}"))
     assert open_data(str(shard)).first_of().targets is None

@@ -100,7 +100,9 @@ def _plain_columns(schema: Any) -> list[str]:
     def is_plain(name: str, kind: Any) -> bool:
         if types.is_list(kind) or types.is_large_list(kind):  # read so that several labels are refused
             return headings.matches(name.lower(), headings.LABEL) and is_plain(name, kind.value_type)
-        tests = (types.is_integer, types.is_floating, types.is_boolean, types.is_dictionary)
+        if types.is_dictionary(kind):
+            return is_plain(name, kind.value_type)
+        tests = (types.is_integer, types.is_floating, types.is_boolean)
         return str(kind) in ("string", "large_string", "string_view") or any(test(kind) for test in tests)
 
     return [field.name for field in schema if is_plain(field.name, field.type)]
