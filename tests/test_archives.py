@@ -24,13 +24,14 @@ from pipeline.archives.members import Archive
 from pipeline.data.column_choice import ColumnChoice, ColumnError
 from pipeline.data.dataset import content_digest
 from pipeline.data.sources import open_data
-from pipeline.errors import BadInput
+from pipeline.errors import BadInput, OutOfMemory
 from pipeline.feeds import device_cache
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import IMAGENET
 from pipeline.images.reading import UnreadableImage, read_image
 from pipeline.system import cgroups, environment
 from pipeline.system.devices import CPU
+from stages.common import artifacts
 from stages.common.inputs import Inputs
 from stages.predict import ImagePaths
 from tests.helpers import COLOURS, colour_folders
@@ -592,6 +593,8 @@ def test_the_memory_feeds_keep_to_a_containers_limit(
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
     assert device_cache.available_bytes(torch.device("cpu")) == 2000
+    with pytest.raises(OutOfMemory, match="smaller --batch-size"):
+        artifacts._require_memory(SimpleNamespace(batch_size=1, input_type="uint8"), IMAGENET)
     feed = open_feed("memory", open_data(str(forms / "tar")).split("val"), IMAGENET, 8, CPU, 1)
     with pytest.raises(BadInput, match="do not fit in memory"):
         next(feed.batches())

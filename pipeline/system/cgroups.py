@@ -20,7 +20,12 @@ def cpu_quota() -> float | None:
 
 def free_memory() -> int | None:
     """Return the bytes left under the tightest limit on this process's group and its ancestors, if any."""
-    return min(_free_bytes(), default=None)
+    return min((max(limit - used, 0) for limit, used in _limits_and_use()), default=None)
+
+
+def memory_limit() -> int | None:
+    """Return the tightest limit in bytes on this process's group and its ancestors, if any."""
+    return min((limit for limit, _ in _limits_and_use()), default=None)
 
 
 def _quotas() -> Iterator[float]:
@@ -34,7 +39,7 @@ def _quotas() -> Iterator[float]:
                 yield quota / period
 
 
-def _free_bytes() -> Iterator[int]:
+def _limits_and_use() -> Iterator[tuple[int, int]]:
     for folder, is_v1 in _groups("memory"):
         limit_file, usage_file, cache_keys = _V1_MEMORY if is_v1 else _V2_MEMORY
         with suppress(OSError, ValueError):
@@ -43,7 +48,7 @@ def _free_bytes() -> Iterator[int]:
             with suppress(OSError):
                 lines = map(str.split, (folder / "memory.stat").read_text().splitlines())
                 used -= sum(int(count) for key, count in lines if key in cache_keys)
-            yield max(limit - used, 0)
+            yield limit, used
 
 
 def _groups(controller: str) -> Iterator[tuple[Path, bool]]:

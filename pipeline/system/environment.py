@@ -74,6 +74,12 @@ def usable_cpus() -> int:
     return allowed if quota is None else min(allowed, max(1, int(quota)))
 
 
+def total_memory() -> int:
+    """Return the machine's memory in bytes, or a container's limit if that is lower."""
+    total = int(psutil.virtual_memory().total)
+    return min(total, cgroups.memory_limit() or total)
+
+
 def available_memory() -> int:
     """Return how many more bytes this process may use, given the machine and a container's limit."""
     available = int(psutil.virtual_memory().available)

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from pipeline import events
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines.base import RunConfig
@@ -111,7 +109,7 @@ def _start_group(
     group: list[_RunningRow] = []
     largest_mb = 0.0
     while waiting and len(group) < _MAX_GROUP_SIZE:
-        available_mb = psutil.virtual_memory().available / 1e6
+        available_mb = environment.available_memory() / 1e6
         if available_mb <= 2 * largest_mb:
             break
         pending = waiting.popleft()

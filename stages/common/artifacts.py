@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 
 from pipeline import events, formatting
 from pipeline.bundle.manifest import FOREIGN_ONNX, WEIGHTS, Provenance
@@ -19,6 +18,7 @@ from pipeline.errors import CheckFailed, OutOfMemory, PipeError, Unavailable
 from pipeline.images.preprocessing import Preprocess
 from pipeline.precisions.registry import FP16, FP32, precisions_with_files
 from pipeline.precisions.variants import OnnxVariant
+from pipeline.system import environment
 from pipeline.system.devices import nvidia_gpus
 from stages.common import budget
 from stages.common.onnx_files import OnnxExporter
@@ -242,7 +242,7 @@ def _require_memory(config: RunConfig, preprocess: Preprocess) -> None:
     """Refuse a batch size that would make the machine swap."""
     values = math.prod(preprocess.batch_shape(config.batch_size, config.input_type))
     batch_bytes = values * np.dtype(config.input_type).itemsize
-    if _BATCHES_IN_MEMORY * batch_bytes > psutil.virtual_memory().total:
+    if _BATCHES_IN_MEMORY * batch_bytes > environment.total_memory():
         raise OutOfMemory(
             f"A batch of {config.batch_size:,} images takes {batch_bytes / 1e9:.1f} GB, too much for this "
             "machine. Try a smaller --batch-size."
