@@ -445,6 +445,20 @@ def test_large_pages_of_another_codec_get_a_warning(tmp_path, notes):
     assert any("compression='snappy'" in note for note in notes)
 
 
+def test_long_metadata_is_not_held(tmp_path):
+    members = {}
+    for index in range(200):
+        metadata = {"label": index % 2, "patient": "p" * 300 + str(index // 2), "exif": "e" * 10**5}
+        members |= {f"{index}.png": b"x", f"{index}.json": json.dumps(metadata).encode()}
+    shard = write_tar(tmp_path / "x.tar", members)
+    tracemalloc.start()
+    images = open_data(str(shard)).first_of()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 6 * 10**6
+    assert len(set(images.groups)) == 100
+
+
 def test_no_image_bytes_are_held_and_the_index_is_kept(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     contents = [rng.bytes(50_000) for _ in range(200)]

@@ -10,8 +10,8 @@ from pipeline.archives import parquet
 from pipeline.archives.members import Archive, Index, report_damage
 from pipeline.archives.parquet_pages import PageSlice
 from pipeline.data.column_choice import ColumnChoice, ColumnError
-from pipeline.data.shards.samples import Sample, Samples
-from pipeline.data.tabular import headings, list_rows
+from pipeline.data.shards.samples import Sample, Samples, as_cell
+from pipeline.data.tabular import headings
 from pipeline.data.tabular.list_sample import ListSample
 from pipeline.errors import BadInput, summarize
 
@@ -32,7 +32,7 @@ def read(shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> Samples
         _check(index, skip_bad=skip_bad)
         for name, image in index.members.items():
             row = parquet.row_of(name)
-            cells = {column: list_rows.as_cell(values[row]) for column, values in columns.items()}
+            cells = {column: as_cell(values[row]) for column, values in columns.items()}
             samples.rows.append(Sample(image, (name.rpartition("/")[2],), cells))
     _warn_if_slow(samples)
     return samples

@@ -2,8 +2,22 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pipeline.archives.members import Member
+from pipeline.data.dataset import short_digest
+from pipeline.data.tabular import list_rows
+
+_MAX_CELL_LENGTH = 256
+_KEPT_LENGTH = 32
+
+
+def as_cell(value: Any) -> str:
+    """Cut a long value, such as an embedding, since every sample's cells are held. Equal ones stay equal."""
+    text = list_rows.as_cell(value)
+    if len(text) <= _MAX_CELL_LENGTH:
+        return text
+    return f"{text[:_KEPT_LENGTH]}...{short_digest(text.encode(errors='surrogatepass'))}"
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pipeline.archives import tree
 from pipeline.archives.members import Index, Member
 from pipeline.data.column_choice import ColumnChoice, ColumnError
 from pipeline.data.readers import folders
-from pipeline.data.shards.samples import Sample, Samples
-from pipeline.data.tabular import headings, list_rows
+from pipeline.data.shards.samples import Sample, Samples, as_cell
+from pipeline.data.tabular import headings
 from pipeline.errors import BadInput
 from pipeline.images.reading import is_hidden, is_image_name, warn_of_other_files
 
@@ -139,5 +139,5 @@ def _cells(label_files: dict[str, Member], *, skip_bad: bool) -> dict[str, str]:
             events.warn(problem)
             continue
         values = value if isinstance(value, dict) else {extension.partition(".")[0]: value}
-        cells |= {column: list_rows.as_cell(cell) for column, cell in values.items()}
+        cells |= {column: as_cell(cell) for column, cell in values.items()}
     return cells
