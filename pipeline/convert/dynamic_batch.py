@@ -9,7 +9,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from pipeline.convert import simplify
 from pipeline.onnx_io.contract import INPUT, OUTPUT
-from pipeline.onnx_io.graphs import Chain, attribute, constants_in, rename
+from pipeline.onnx_io.graphs import Chain, attribute, constants_in, rename, without_dead_nodes
 
 _LOOP_NAME = "each_image"
 
@@ -22,7 +22,7 @@ def candidates(model: onnx.ModelProto, fixed_batch: int | None) -> Iterator[onnx
         with suppress(Exception):
             yield simplify.fold_constants(_with_dynamic_shapes(model, fixed_batch or 1))
     with suppress(Exception):
-        yield _with_loop(simplify.without_dead_nodes(model), fixed_batch or 1)
+        yield _with_loop(without_dead_nodes(model), fixed_batch or 1)
 
 
 def quantizes_by_batch(model: onnx.ModelProto) -> bool:

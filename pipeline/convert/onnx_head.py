@@ -3,7 +3,6 @@
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from pipeline.convert.simplify import without_dead_nodes
 from pipeline.images.preprocessing import Floats
 from pipeline.onnx_io import graphs
 from pipeline.onnx_io.contract import BATCH_AXIS, INPUT, OUTPUT
@@ -44,7 +43,7 @@ def backbone_of(original: onnx.ModelProto, head: onnx.NodeProto | None) -> onnx.
     chain.end_as(OUTPUT)
     model.graph.node.extend(chain.nodes)
     _declare_output(model, width=None)
-    return without_dead_nodes(model)
+    return graphs.without_dead_nodes(model)
 
 
 def with_head(backbone: onnx.ModelProto, weight: Floats, bias: Floats) -> onnx.ModelProto:

@@ -10,7 +10,7 @@ from onnx import helper, inliner, version_converter
 
 from pipeline.onnx_io import ort_session
 from pipeline.onnx_io.contract import OPSET
-from pipeline.onnx_io.graphs import attribute, names_read_by, shapes_in
+from pipeline.onnx_io.graphs import attribute, names_read_by, shapes_in, without_dead_nodes
 
 _LAYOUT_OPS = ("Transpose", "Identity", "Reshape", "Unsqueeze")
 
@@ -46,19 +46,6 @@ def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     folded.opset_import.extend(opsets)
     del folded.graph.value_info[:]
     return folded
-
-
-def without_dead_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
-    graph = model.graph
-    needed = {graph.output[0].name}
-    nodes = []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            needed.update(names_read_by(node))
-            nodes.append(node)
-    weights = [tensor for tensor in graph.initializer if tensor.name in needed]
-    live_graph = helper.make_graph(nodes[::-1], graph.name, graph.input, graph.output, weights)
-    return helper.make_model(live_graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
 def make_padding_explicit(model: onnx.ModelProto) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 
 class Chain:
@@ -115,3 +115,18 @@ def modules_of(node: NodeProto) -> set[str]:
         parts = module.split(".")
         names.update(".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
     return names - {""}
+
+
+def without_dead_nodes(model: ModelProto) -> ModelProto:
+    graph = model.graph
+    needed = {graph.output[0].name}
+    nodes = []
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(names_read_by(node))
+            nodes.append(node)
+    weights = [tensor for tensor in graph.initializer if tensor.name in needed]
+    live_graph = helper.make_graph(nodes[::-1], graph.name, graph.input, graph.output, weights)
+    return helper.make_model(
+        live_graph, opset_imports=model.opset_import, ir_version=model.ir_version, functions=model.functions
+    )
