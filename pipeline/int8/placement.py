@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from onnx import NodeProto
 
+from pipeline.int8.attention import queries_and_keys, score_products
 from pipeline.int8.graph import Graph, OnnxLayer
 
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
@@ -12,9 +13,11 @@ _FUSED_ACTIVATIONS = ("Relu", "Clip")
 def quantized_tensors(graph: Graph, layers: Collection[OnnxLayer], target: str) -> dict[str, str]:
     """Map each tensor that is quantized when `layers` are int8 to the tensor whose scale it uses."""
     tensors = [layer.input for layer in layers]
+    if target == "cpu":
+        tensors += [tensor for tensor, layer in queries_and_keys(graph).items() if layer in layers]
     for layer in layers:
         # A transformer's sums stay in float: its residual stream has outliers that int8 cannot hold.
-        if layer.node.op_type != "Conv":
+        if layer.node.op_type != "Conv" or _embeds_patches(graph, layer):
             continue
         add = _residual_add(graph, layer)
         if target == "cpu":  # its convolutions and sums have int8 inputs and outputs
@@ -35,6 +38,15 @@ def quantized_tensors(graph: Graph, layers: Collection[OnnxLayer], target: str) 
             chain.append(pool.input[0])
         scale_sources.update(dict.fromkeys(chain, chain[-1]))
     return scale_sources
+
+
+def _embeds_patches(graph: Graph, layer: OnnxLayer) -> bool:
+    """Whether the convolution starts a transformer's residual stream.
+
+    With a dynamic batch, OpenVINO 2026.5 also gives wrong results if this output is quantized.
+    """
+    makes_tokens = graph.only_consumer(layer.output, "Reshape", "Transpose") is not None
+    return makes_tokens and layer.input == graph.input and bool(score_products(graph))
 
 
 def _residual_add(graph: Graph, layer: OnnxLayer) -> NodeProto | None:

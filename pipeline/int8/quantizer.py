@@ -1,6 +1,7 @@
 """Quantizes a model by a recipe. It calibrates once, however many recipes are tried."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +11,7 @@ from pipeline import events
 from pipeline.errors import BadInput, Unavailable, near_matches
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.assemble import LayerWeights, assemble
+from pipeline.int8.attention import score_products, streamline
 from pipeline.int8.channels import ChannelGroup, channel_groups
 from pipeline.int8.equalize import channel_divisors
 from pipeline.int8.graph import OnnxLayer
@@ -27,11 +29,14 @@ _MAX_INTEGER_BIAS = 2**30  # the int32 accumulator must have room for the produc
 class Quantizer:
     def __init__(self, model: onnx.ModelProto, batches: Callable[[], Iterable[Floats]]) -> None:
         """`batches` returns the calibration images. It is called once, when they are first needed."""
-        self.graph = prune_dead_channels(model)
+        self.graph = streamline(prune_dead_channels(model))
         if not self.graph.layers:
             raise Unavailable("This graph has no fp32 layer that can be put in int8. Use --precision fp32.")
         self._batches = batches
         self._channel_groups = channel_groups(self.graph)
+        products = score_products(self.graph)
+        self._keys = {product.input[1] for product in products}
+        self._queries_and_keys = {name for product in products for name in product.input}
         self._weight_cache: dict[OnnxLayer, tuple[object, LayerWeights]] = {}
         """Each layer's latest int8 weights, with the settings that produced them."""
 
@@ -93,7 +98,8 @@ class Quantizer:
         """Return the channel groups that the recipe equalizes, each with its channels' divisors."""
         if recipe.equalise == "none":
             return []
-        quantized = quantized_tensors(self.graph, self.graph.layers, target)
+        quantized = set(quantized_tensors(self.graph, self.graph.layers, target))
+        quantized -= self._queries_and_keys  # a factor before their product would take it out of int8
         equalized = []
         for group in self._channel_groups:
             stats = [self._observations.activations[name] for name in group.tensors if name in quantized]
@@ -115,13 +121,17 @@ class Quantizer:
         for tensor in dict.fromkeys(scale_sources.values()):
             stats = self._observations.activations[tensor]
             divisors = tensor_divisors.get(tensor, np.ones(stats.highs.shape[1], np.float32))
-            quant_params[tensor] = choose_quant_params(
+            params = choose_quant_params(
                 stats.divided_by(divisors),
                 method=recipe.ranges,
                 importance=self._channel_importance(tensor, divisors),
-                signed=target == "tensorrt",
+                # OpenVINO fuses int8 attention only if both queries and keys are signed.
+                signed=target == "tensorrt" or tensor in self._queries_and_keys,
                 floor=self.graph.floor_of(tensor) / divisors.min(),
             )
+            if tensor in self._keys:  # they take the place of weights, so they get seven bits: see `rounding`
+                params = replace(params, scale=2 * params.scale)
+            quant_params[tensor] = params
         return {tensor: quant_params[source] for tensor, source in scale_sources.items()}
 
     def _channel_importance(self, tensor: str, divisors: Floats) -> Floats:
