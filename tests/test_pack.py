@@ -209,6 +209,24 @@ def test_a_plugin_engine_is_packed_with_the_library_that_it_declares(digits, tmp
     assert classifier.predict(digit_files(tmp_path)[7])[0][0]["label"] == "7"
 
 
+@needs_openvino
+def test_a_pack_compiles_for_fixed_shapes_in_openvino(digits, tmp_path, monkeypatch):
+    import openvino
+
+    root = pack_model(digits.path, engine="openvino", precision="fp32", batch_size=4).path
+    compile_model = openvino.Core.compile_model
+    batch_sizes = []
+
+    def recording(core, model, *arguments):
+        batch_sizes.append(model.input().shape[0])
+        return compile_model(core, model, *arguments)
+
+    monkeypatch.setattr(openvino.Core, "compile_model", recording)
+    answers = runpy.run_path(root / "predict.py")["Classifier"]().predict(digit_files(tmp_path))
+    assert [top[0]["label"] for top in answers] == list("0123456789")
+    assert batch_sizes == [4, 1]
+
+
 def test_a_plugin_engine_that_the_script_cannot_run_is_refused(digits, monkeypatch):
     attributes = {"library": "tvm", "packs": {STANDALONE: PackSupport(("cpu",))}}
     monkeypatch.setitem(ENGINES, "custom", type("Custom", (OrtEngine,), attributes))

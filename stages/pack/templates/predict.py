@@ -13,6 +13,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -159,10 +160,7 @@ def open_model() -> Callable[[NDArray[Any]], Any]:
     path = str(HERE / "model.onnx")
     options = PACK["engine_options"]
     if PACK["library"] == "openvino":
-        import openvino
-
-        model = openvino.Core().compile_model(path, "CPU", options)
-        return lambda images: model.create_infer_request().infer(images)[0]
+        return open_in_openvino(path, options)
 
     import onnxruntime
 
@@ -177,6 +175,26 @@ def open_model() -> Callable[[NDArray[Any]], Any]:
     if session.get_providers()[0] != provider:
         raise RuntimeError(f"{provider} did not start. Check the driver and requirements.txt.")
     return lambda images: session.run(None, {"images": images})[0]
+
+
+def open_in_openvino(path: str, options: dict[str, Any]) -> Callable[[NDArray[Any]], Any]:
+    """Compile for fixed shapes, as in the measurements. With a dynamic batch, some int8 files go wrong."""
+    import openvino
+
+    @cache
+    def compiled_for(shape: tuple[int, ...]) -> Any:
+        core = openvino.Core()
+        model = core.read_model(path)
+        model.reshape(list(shape))
+        return core.compile_model(model, "CPU", options)
+
+    def run(images: NDArray[Any]) -> Any:
+        # The images of a short batch run one by one, so that only two shapes are ever compiled.
+        batches = [images] if len(images) == PACK["batch_size"] else np.split(images, len(images))
+        request = compiled_for(batches[0].shape).create_infer_request()
+        return np.concatenate([request.infer(batch)[0] for batch in batches])
+
+    return run
 
 
 class Classifier:
