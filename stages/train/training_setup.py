@@ -169,19 +169,21 @@ def _was_split_by_group(bundle_path: Path) -> bool:
 def _training_classes(splits: TrainingSplits) -> tuple[str, ...]:
     """Return the classes that have training images. There must be two, and no others in validation."""
     training = splits.training
-    validation = splits.validation
-    assert training.targets is not None
-    assert validation.targets is not None
-    untrained = np.setdiff1d(validation.targets, training.targets)
-    if len(untrained):
+    classes = _classes_in(training)
+    untrained = sorted(set(_classes_in(splits.validation)) - set(classes))
+    if untrained:
         raise BadInput(
-            f"The class '{validation.classes[untrained[0]]}' has no images to train on in {training.source}. "
+            f"The class '{untrained[0]}' has no images to train on in {training.source}. "
             "Add some, or remove the class."
         )
-    present = np.unique(training.targets)
-    if len(present) < 2:
+    if len(classes) < 2:
         raise BadInput(f"{training.describe()} has one class. Put its images in a folder for each class.")
-    return tuple(training.classes[index] for index in present)
+    return classes
+
+
+def _classes_in(images: Dataset) -> tuple[str, ...]:
+    assert images.targets is not None
+    return tuple(images.classes[index] for index in np.unique(images.targets))
 
 
 def _with_loose_images(data: DatasetSplits, *, skip_bad: bool) -> DatasetSplits:
