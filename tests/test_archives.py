@@ -19,6 +19,7 @@ import pyarrow.parquet
 import pytest
 import scipy.io
 
+import pipe_classifier
 from pipeline.archives import parquet, parquet_pages, tars, tree, zips
 from pipeline.archives.members import Archive
 from pipeline.data.column_choice import ColumnChoice, ColumnError
@@ -311,6 +312,27 @@ def test_a_bundle_remembers_the_columns_of_a_linked_archive(files, tmp_path):
     inputs = Inputs()
     inputs.read_for(SimpleNamespace(data=data.source, columns=data.columns))
     assert inputs.open(data.source).first_of().classes == CLASSES
+
+
+def test_training_names_the_class_that_only_a_validation_shard_has(files, tmp_path):
+    def members(classes):
+        return keyed(
+            [file for file in files if file.parent.name in classes], cls=lambda file: file.parent.name
+        )
+
+    first, *others = sorted(CLASSES)
+    write_tar(tmp_path / "train-0.tar", members(others))
+    write_tar(tmp_path / "val-0.tar", members([first, others[0]]))
+    with pytest.raises(BadInput, match=f"'{first}' has no images to train on"):
+        pipe_classifier.train_model(data=tmp_path, arch="cifar_resnet8", out=tmp_path / "bundle")
+
+
+def test_a_run_on_a_linked_archive_is_resumed_by_its_relative_name(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_parquet(tmp_path / "blob", [row(file, label=number(file)) for file in files], CLASSES)
+    Path("x.parquet").symlink_to("blob")
+    first = pipe_classifier.train_model(data="x.parquet", arch="cifar_resnet8", epochs=1)
+    assert pipe_classifier.train_model(data="x.parquet", resume=True, epochs=2) == first
 
 
 def test_a_list_in_a_zip_can_be_named(files, tmp_path):

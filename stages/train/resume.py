@@ -10,6 +10,7 @@ from pipeline.bundle import workspace
 from pipeline.bundle.architecture import AUTOENCODER
 from pipeline.bundle.manifest import BEST, LAST
 from pipeline.bundle.store import Bundle
+from pipeline.data.sources import recorded_name
 from pipeline.errors import BadInput, flag_of
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.system import environment
@@ -83,7 +84,7 @@ def _matches(bundle: Bundle, options: TrainOptions) -> bool:
     wants_autoencoder = options.arch == AUTOENCODER
     if names_model and bundle.manifest.architecture.is_autoencoder != wants_autoencoder:
         return False
-    return options.data is None or bundle.manifest.data in (options.data, str(Path(options.data).resolve()))
+    return options.data is None or bundle.manifest.data in (options.data, recorded_name(options.data))
 
 
 def _resolve_foreign_checkpoint(path: Path, options: TrainOptions) -> TrainOptions:
