@@ -152,7 +152,7 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("train --lr 1e39", "--lr"),
         ("train --momentum nan", "--momentum"),
         ("train --optimizer lion", "sgd, adam, adamw"),
-        ("train --augment mixup", "pad-crop"),
+        ("train --augment blur", "pad-crop"),
         ("train --augment none,mirror", "none cannot be combined with other augmentations"),
         ("train --schedule cosine --step-every 3", "--schedule step"),
         ("train --freeze -1", "or all"),

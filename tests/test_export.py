@@ -204,18 +204,20 @@ def test_int8_is_remade_from_the_very_images_or_not_at_all(digits, tmp_path):
     form, folder = OnnxVariant("int8", "cpu"), digit_files(tmp_path / "calibration")
     remade(digits, ["int8"], calibration=str(folder))
     before = digits.hashes(image_lists.CALIBRATION, form.file)
-    other_data = Inputs(DataOptions("digits"), BuildOptions())
+
+    def export_with_other_data():
+        return Context(digits, Inputs(DataOptions("digits"), BuildOptions())).artifacts.onnx(form)
 
     Image.new("RGB", (8, 8)).save(folder / "added.png")
     (digits.path / form.file).unlink()
-    assert not Context(digits, other_data).artifacts.onnx(form).reused
+    assert not export_with_other_data().reused
     assert digits.hashes(image_lists.CALIBRATION, form.file) == before
 
     for image in folder.glob("[0-2]*.png"):
         image.unlink()
     (digits.path / form.file).unlink()
     with pytest.raises(Unavailable, match="no longer all in"):
-        Context(digits, other_data).artifacts.onnx(form)
+        export_with_other_data()
 
 
 def test_only_labelled_data_becomes_the_bundles_own(digits):
