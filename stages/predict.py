@@ -21,7 +21,7 @@ from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.deep_sample import DeepSample
-from pipeline.images.reading import has_images, walk_images, warn_of_other_files, warn_of_other_files_under
+from pipeline.images.reading import has_images, no_images_in, walk_images, warn_of_other_files
 from pipeline.results.tuning import Tuning
 from pipeline.runtime.predictions import Prediction, top_classes
 from stages.common import tunings
@@ -58,8 +58,7 @@ class ImagePaths:
             raise BadInput(f"{paths[0]} does not exist. Name image files, or folders of them.")
         for path in paths:
             if path.is_dir() and not shards[path] and not has_images(path):
-                warn_of_other_files_under(path)
-                raise BadInput(f"There are no images in {path}. Name image files, or folders of them.")
+                raise no_images_in(path, "Name image files, or folders of them.")
         self._remaining = _walk(paths, shards, columns, skip_bad=skip_bad)
         self._first_chunk = list(islice(self._remaining, _CHUNK_SIZE))
         if not self._first_chunk:

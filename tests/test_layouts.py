@@ -1,6 +1,5 @@
 """Benchmarks with split lists of their own, folders named like splits, and classes in file names."""
 
-from contextlib import suppress
 
 import pytest
 
@@ -115,8 +114,10 @@ def test_files_that_are_passed_over_are_counted(tmp_path, monkeypatch, notes, na
     touch(tmp_path, *names)
     for name, text in lists.items():
         (tmp_path / name).write_text(text)
-    with suppress(BadInput):  # the first has no images
+    try:
         by_split(tmp_path)
+    except BadInput as error:  # the first has no images
+        notes.append(str(error))
     assert sum(f"1 .heic. {heif.INSTALL_ADVICE}" in note for note in notes) == 1
 
 

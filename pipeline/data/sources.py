@@ -25,7 +25,7 @@ from pipeline.data.readers import (
 from pipeline.data.shards import discovery, reader, webdataset
 from pipeline.data.tabular import list_rows
 from pipeline.errors import BadInput, near_matches
-from pipeline.images.reading import warn_of_other_files_under
+from pipeline.images.reading import no_images_in
 
 DIGITS = digits.NAME
 FAKE = fake.NAME
@@ -204,6 +204,5 @@ def _read_images(root: Path, columns: ColumnChoice) -> DatasetSplits:
         return from_lists
     data = split_lists.read(root) or from_lists or folders.read(unwrapped)
     if data is None:
-        warn_of_other_files_under(root)
-        raise BadInput(f"There are no images in {root}. Put them in one folder for each class.")
+        raise no_images_in(root, "Put them in one folder for each class.")
     return data

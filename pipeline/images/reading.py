@@ -73,23 +73,37 @@ def find_images(folder: Path, other_suffixes: Counter[str] | None = None) -> lis
 
 
 def warn_of_other_files(folder: Path, other_suffixes: Counter[str]) -> None:
-    if not other_suffixes:
-        return
-    kinds = [f"{count:,} {suffix or 'with no suffix'}" for suffix, count in other_suffixes.most_common(5)]
-    advice = "If they are images, convert them to JPEG or PNG"
-    if not other_suffixes.keys().isdisjoint(heif.SUFFIXES):
-        advice = heif.INSTALL_ADVICE
-    events.warn(
-        f"Left out {other_suffixes.total():,} file(s) in {folder} that are not of an image type that pipe "
-        f"reads: {', '.join(kinds)}. {advice}."
-    )
+    if other_suffixes:
+        events.warn(_describe_other_files(folder, other_suffixes))
 
 
 def warn_of_other_files_under(folder: Path) -> None:
     """Say what a folder that has no images holds instead."""
+    warn_of_other_files(folder, _other_suffixes_under(folder))
+
+
+def no_images_in(folder: Path, next_step: str) -> BadInput:
+    """Return the error for a folder that has no images. It says what the folder holds instead."""
+    other_suffixes = _other_suffixes_under(folder)
+    instead = f" {_describe_other_files(folder, other_suffixes)}" if other_suffixes else ""
+    return BadInput(f"There are no images in {folder}. {next_step}{instead}")
+
+
+def _other_suffixes_under(folder: Path) -> Counter[str]:
     other_suffixes: Counter[str] = Counter()
     find_images(folder, other_suffixes)
-    warn_of_other_files(folder, other_suffixes)
+    return other_suffixes
+
+
+def _describe_other_files(folder: Path, other_suffixes: Counter[str]) -> str:
+    kinds = [f"{count:,} {suffix or 'with no suffix'}" for suffix, count in other_suffixes.most_common(5)]
+    advice = "If they are images, convert them to JPEG or PNG"
+    if not other_suffixes.keys().isdisjoint(heif.SUFFIXES):
+        advice = heif.INSTALL_ADVICE
+    return (
+        f"Left out {other_suffixes.total():,} file(s) in {folder} that are not of an image type that pipe "
+        f"reads: {', '.join(kinds)}. {advice}."
+    )
 
 
 def has_images(folder: Path) -> bool:
