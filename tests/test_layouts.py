@@ -1,6 +1,5 @@
 """Benchmarks with split lists of their own, folders named like splits, and classes in file names."""
 
-
 import pytest
 
 from pipeline.data.sources import open_data

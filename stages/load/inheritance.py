@@ -18,6 +18,7 @@ class Inheritance:
     """It is read into memory, since the new bundle may replace the parent."""
 
     parent: Manifest | None = None
+    description: str = ""
     is_state_dict: bool = False
     """Whether the file has only the weights, of an architecture that can be built by name."""
     is_imported_onnx: bool = False
@@ -31,15 +32,19 @@ class Inheritance:
             return cls()
         names = image_lists.inheritable(bundle, TRAINING, VALIDATION, INHERITED)
         kept = "settings and its record of the training images are" if TRAINING in names else "settings are"
-        events.note(f"{path} comes from the bundle {bundle.path}, whose {kept} kept.")
         is_onnx_file = file_kinds.kind_of(path) == file_kinds.ONNX
         imported = bundle.manifest.files.get(FOREIGN_ONNX)
         return cls(
             parent=bundle.manifest,
+            description=f"{path} comes from the bundle {bundle.path}, whose {kept} kept.",
             is_state_dict=not is_onnx_file and not bundle.manifest.architecture.is_graph,
             is_imported_onnx=imported is not None and imported.sha256 == files.sha256(path),
             image_lists={name: ImageList.read(bundle, name) for name in names},
         )
+
+    def announce(self) -> None:
+        if self.parent:
+            events.note(self.description)
 
     def fill_in(self, options: LoadOptions) -> LoadOptions:
         """Return the options with what the file does not say of itself. The user's flags win."""

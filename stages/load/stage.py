@@ -39,6 +39,7 @@ def load(source: "str | nn.Module", options: LoadOptions) -> Bundle:
     if options.data is None:
         options.columns.refuse("there is no --data")
     data = open_data(options.data, options.columns).source if options.data is not None else None
+    inheritance.announce()
     events.begin(f"Loading {shown_name}", minor=True)
     loaded = model_source.open()
     classes = loaded.architecture.classes

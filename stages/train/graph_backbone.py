@@ -131,6 +131,7 @@ def _of_loaded(source: str, options: TrainOptions, labels: Labels) -> GraphBackb
     )
     inheritance = Inheritance.of(options.weights or Path(source))
     model_source = sources.identify(source, inheritance.fill_in(load_options))
+    inheritance.announce()
     loaded = model_source.open()
     loaded.warn_of_assumptions()
     with_head = partial(classifier_from, loaded.content, loaded.architecture, loaded.preprocess)
