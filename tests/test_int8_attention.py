@@ -1,6 +1,8 @@
 """Attention in int8: the rewritten graph, and the product of queries and keys."""
 
+import json
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from pipeline.int8.graph import Graph
 from pipeline.int8.observe import probe
 from pipeline.int8.quantizer import Quantizer
 from pipeline.int8.recipe import Int8Recipe
+from pipeline.onnx_io.ort_session import open_session
 from pipeline.precisions.parity import relative_error
 from stages.explain import int8_layers
 from tests.helpers import needs_openvino
@@ -117,3 +120,15 @@ def test_explain_finds_no_fault_in_folded_scales(model, quantizer, tmp_path):
     findings = int8_layers.rank(tmp_path / "fp32.onnx", tmp_path / "int8.onnx", "cpu", iter([IMAGES]))
     assert len(findings) == len(quantizer.graph.layers)
     assert not any(finding.fault for finding in findings)
+
+
+@pytest.mark.parametrize("fixed_batch", [None, len(IMAGES)])
+def test_onnx_runtime_runs_every_linear_layer_in_int8(quantizer, fixed_batch):
+    content = quantizer.quantize(Int8Recipe(), "cpu").SerializeToString()
+    session = open_session(content, fixed_batch=fixed_batch, profiled=True)
+    session.run(None, {"images": IMAGES})
+    profile = Path(session.end_profiling())
+    kernels = Counter(event["args"].get("op_name") for event in json.loads(profile.read_text()))
+    profile.unlink()
+    linear_layers = sum(layer.node.op_type == "MatMul" for layer in quantizer.graph.layers)
+    assert kernels["MatMulIntegerToFloat"] == linear_layers + BLOCKS

@@ -4,7 +4,7 @@ import functools
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,14 +53,18 @@ def open_session(
     """Open a session on the device. Raises Unavailable if its provider does not start.
 
     `simulate_int8` runs the Q/DQ nodes in float, because a CPU's integer kernels would saturate on a file
-    made for TensorRT. `brief` skips the slowest graph optimizations, for a faster start.
+    made for TensorRT. `fast_start` skips the slowest graph optimizations, for a faster start.
     """
     options = _session_options(threads)
     cause = None if device == CPU else start_failure(device)
     if cause:
         raise _cannot_start(device, cause)
+    skipped_optimizers = []
     if fixed_batch:
         options.add_free_dimension_override_by_name(BATCH_AXIS, fixed_batch)
+    if fixed_batch and device == CPU:
+        # With fixed shapes, this turns a transformer's layers into Gemms, which then run int8 in float.
+        skipped_optimizers.append("MatMulAddFusion")
     if fast_start:  # the highest level reorders every weight for the CPU's vector units
         options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_EXTENDED
     if profiled:
@@ -69,8 +73,8 @@ def open_session(
     if simulate_int8:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         # This optimizer treats any range under 1e-7 as needing no clipping, and so drops a ReLU6.
-        options.add_session_config_entry("optimization.disable_specified_optimizers", "ClipQuantRewrite")
-    session = _create_session(path, device, options, provider_options or {})
+        skipped_optimizers.append("ClipQuantRewrite")
+    session = _create_session(path, device, options, provider_options or {}, skipped_optimizers)
     if not _uses_provider(session, device):
         raise _cannot_start(device, _FELL_BACK)
     return session
@@ -112,12 +116,18 @@ def _session_options(threads: int | None = None) -> Any:
 
 
 def _create_session(
-    path: Path | str | bytes, device: Device, options: Any, provider_options: Mapping[str, object]
+    path: Path | str | bytes,
+    device: Device,
+    options: Any,
+    provider_options: Mapping[str, object],
+    skipped_optimizers: Collection[str] = (),
 ) -> Any:
     import onnxruntime
 
     providers = ort_providers.configure(options, device, provider_options)
-    return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+    return onnxruntime.InferenceSession(
+        path, options, providers, enable_fallback=False, disabled_optimizers=set(skipped_optimizers)
+    )
 
 
 def _uses_provider(session: Any, device: Device) -> bool:
