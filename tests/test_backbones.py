@@ -14,9 +14,11 @@ from pipeline.bundle.store import Bundle
 from pipeline.data import holdout
 from pipeline.data.dataset import Dataset
 from pipeline.errors import BadInput, CheckFailed, Stopped
+from pipeline.measure import clock
 from pipeline.models import blocks, heads, weights
 from pipeline.models.graph_classifier import HEAD_KEYS, ProgramClassifier
 from pipeline.models.zoo import from_timm, registry, transformers_backbone
+from pipeline.onnx_io import ort_session
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import linear_probe, onnx_classifier
@@ -25,7 +27,7 @@ from pipeline.training.loop import Trainer
 from stages.summary.options import SummaryOptions
 from stages.summary.stage import summary
 from stages.train import TrainOptions, backbone_choice, backbone_list, training_setup
-from tests.helpers import COLOURS, colour_folders, outcome, pipe
+from tests.helpers import COLOURS, colour_folders, needs_openvino, outcome, pipe
 from tests.onnx_models import classifier
 
 OWN_CLASS = """
@@ -252,6 +254,20 @@ def test_logistic_regression_equals_scikit_learns():
     fit = Solver(Examples(features, targets, torch.ones(90)), 3).fit(2.0)
     expected = LogisticRegression(C=1 / 4, tol=1e-8).fit(features.numpy(), targets.numpy())
     np.testing.assert_allclose(fit.weight, expected.coef_, atol=2e-3)
+
+
+@needs_openvino
+@pytest.mark.parametrize(("slowed", "engine"), [("ort", "openvino"), ("openvino", "ort")])
+def test_auto_takes_the_latency_of_the_faster_engine(monkeypatch, slowed, engine):
+    def time_calls(run, _):
+        run()
+        is_ort = run.func is ort_session.run_batches
+        return [0.02 if is_ort == (slowed == "ort") else 0.01] * 4
+
+    monkeypatch.setattr(clock, "time_calls", time_calls)
+    bundle = train(pretrained="auto", backbones=f"{saved_by_transformers('resnet')}@16", max_latency=15)
+    (trial,) = bundle.manifest.training["backbones"]
+    assert (trial["engine"], trial["latency_ms"]) == (engine, pytest.approx(10))
 
 
 def test_auto_passes_over_what_it_cannot_get_and_keeps_to_the_latency(monkeypatch, caplog):

@@ -1,6 +1,7 @@
 """OpenVINO on the CPU. It reads the same ONNX files as ONNX Runtime."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,10 +26,32 @@ def _precision_properties(precision: str) -> dict[str, Any]:
     return {_PRECISION_HINT: compute_type, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
+def run_properties(precision: str, streams: int, threads_per_stream: int) -> dict[str, Any]:
+    return _precision_properties(precision) | {
+        "NUM_STREAMS": streams,
+        "INFERENCE_NUM_THREADS": threads_per_stream * streams,
+        "ENABLE_CPU_PINNING": False,  # pinned threads cannot move off the cores that the feed uses
+    }
+
+
 def _last_line(error: RuntimeError) -> str:
     """Return the cause in an OpenVINO error, whose earlier lines only name its own source files."""
     lines = [line for line in str(error).splitlines() if line.strip()]
     return lines[-1].strip(" .") if lines else ""
+
+
+def compile_for_shape(source: Path | bytes, shape: Sequence[int], properties: dict[str, Any]) -> Any:
+    """Compile an ONNX model for the CPU. Its kernels are fastest with a static shape."""
+    import openvino
+
+    core = openvino.Core()
+    try:
+        model = core.read_model(source)
+        model.reshape(list(shape))
+        return core.compile_model(model, "CPU", properties)
+    except RuntimeError as error:
+        name = source.name if isinstance(source, Path) else "this model"
+        raise PipeError(f"OpenVINO cannot run {name}: {_last_line(error)}. Use --engine ort.") from error
 
 
 class OpenVinoEngine(Engine):
@@ -71,21 +94,9 @@ class OpenVinoRunner(Runner):
         self._config = config
         self._artifact = artifact
         self._tensor_class = openvino.Tensor
-        properties = _precision_properties(config.precision) | {
-            "NUM_STREAMS": config.streams,
-            "INFERENCE_NUM_THREADS": config.threads_per_stream * config.streams,
-            "ENABLE_CPU_PINNING": False,  # pinned threads cannot move off the cores that the feed uses
-            "PERF_COUNT": config.profiled,
-        }
-        core = openvino.Core()
-        try:
-            model = core.read_model(artifact)
-            # Its kernels are fastest with a static shape.
-            model.reshape(bundle.preprocess.batch_shape(config.batch_size, config.input_type))
-            self._model = core.compile_model(model, "CPU", properties)
-        except RuntimeError as error:
-            cause = _last_line(error)
-            raise PipeError(f"OpenVINO cannot run {artifact.name}: {cause}. Use --engine ort.") from error
+        properties = run_properties(config.precision, config.streams, config.threads_per_stream)
+        shape = bundle.preprocess.batch_shape(config.batch_size, config.input_type)
+        self._model = compile_for_shape(artifact, shape, properties | {"PERF_COUNT": config.profiled})
         compute_type = self._model.get_property(_PRECISION_HINT).get_type_name()
         if compute_type != properties[_PRECISION_HINT]:
             raise Unavailable(

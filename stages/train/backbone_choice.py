@@ -14,7 +14,9 @@ class Trial:
     size: tuple[int, int]
     """Height and width."""
     latency_ms: float
-    """The median for one image, in fp32 on ONNX Runtime."""
+    """The median for one image in fp32."""
+    engine: str
+    """The engine that gave that latency, the lowest."""
     top1: float | None = None
     """Cross-validated on a sample of the training set. Null if it is slower than --max-latency."""
     loss: float | None = None
@@ -42,9 +44,10 @@ def most_accurate(is_right: list[NDArray[np.bool_]], losses: list[float]) -> int
 def table(trials: list[Trial]) -> list[str]:
     """Return the lines of the trade-off, the fastest first."""
     width = max(len("backbone"), *(len(trial.backbone) for trial in trials))
-    lines = [f"  {'backbone':<{width}}  {'size':>7}  {'ms':>7}  {'top-1':>6}  {'loss':>5}"]
+    lines = [f"  {'backbone':<{width}}  {'size':>7}  {'ms':>7}  {'engine':<8}  {'top-1':>6}  {'loss':>5}"]
     for trial in sorted(trials, key=lambda trial: trial.latency_ms):
         scores = "over --max-latency" if trial.top1 is None else f"{trial.top1:6.1%}  {trial.loss:5.3f}"
-        line = f"  {trial.backbone:<{width}}  {trial.size_text:>7}  {trial.latency_ms:7.1f}  {scores}"
+        speed = f"{trial.latency_ms:7.1f}  {trial.engine:<8}"
+        line = f"  {trial.backbone:<{width}}  {trial.size_text:>7}  {speed}  {scores}"
         lines.append(f"{line}  chosen" if trial.chosen else line)
     return lines

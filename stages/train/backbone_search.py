@@ -1,7 +1,6 @@
 """`--pretrained auto`: times each backbone, scores its frozen features on a sample, and picks one."""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,24 +8,19 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline import events
-from pipeline.convert.to_onnx import to_onnx
 from pipeline.data import holdout
 from pipeline.data.dataset import Dataset
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, Unavailable
 from pipeline.feeds.registry import open_feed
 from pipeline.feeds.tensors import StreamingLoader
-from pipeline.measure import clock
-from pipeline.measure.interleave import interleaved
 from pipeline.models import heads, layout
 from pipeline.models.zoo import registry
 from pipeline.models.zoo.pretrained import DownloadFailed
-from pipeline.onnx_io import ort_session
 from pipeline.system import environment
-from pipeline.system.devices import CPU, Device
 from pipeline.training import linear_probe, runtime
 from pipeline.training.logistic_regression import Examples, held_out_logits
-from stages.train import backbone_choice, backbone_list, defaults, model_init
+from stages.train import backbone_choice, backbone_latency, backbone_list, defaults, model_init
 from stages.train.backbone_choice import Trial
 from stages.train.backbone_list import Candidate
 from stages.train.model_init import ModelInit
@@ -37,8 +31,6 @@ _MIN_SAMPLE = 400
 _MAX_SAMPLE = 3000
 _FOLDS = 5
 _BATCH_SIZE = 16
-_TIMING_ROUNDS = 5
-_ROUND = clock.Duration(calls=4, seconds=0.1)
 
 
 class _Score(NamedTuple):
@@ -52,12 +44,11 @@ def search(options: TrainOptions, images: Dataset, labels: Labels, device: torch
     size = int(np.clip(_IMAGES_PER_CLASS * len(labels.names), _MIN_SAMPLE, _MAX_SAMPLE))
     sample = images.sample(size)
     inits = _load_all(options, sample, labels)
-    timed_on = _timing_device(device)
+    timed_on = backbone_latency.timing_device(device)
+    latencies = backbone_latency.measure(list(inits.values()), timed_on, threads)
     trials = [
-        Trial(candidate.backbone, init.manifest.preprocess.size, latency)
-        for (candidate, init), latency in zip(
-            inits.items(), _latencies_ms(inits, timed_on, threads), strict=True
-        )
+        Trial(candidate.backbone, init.manifest.preprocess.size, latency.ms, latency.engine)
+        for (candidate, init), latency in zip(inits.items(), latencies, strict=True)
     ]
 
     precision = options.given_settings.get("precision")
@@ -79,7 +70,7 @@ def search(options: TrainOptions, images: Dataset, labels: Labels, device: torch
     trials[best] = replace(trials[best], chosen=True)
 
     events.note(
-        f"Latency for one image in fp32 on ONNX Runtime ({timed_on}), and top-1 by cross-validation on "
+        f"Latency for one image in fp32 on {timed_on}, and top-1 by cross-validation on "
         f"{len(sample):,} training images. Of those that tie within its noise, the lowest loss wins."
     )
     for line in backbone_choice.table(trials):
@@ -112,25 +103,6 @@ def _load_all(options: TrainOptions, sample: Dataset, labels: Labels) -> dict[Ca
             "None of the backbones could be had. Check the network, or name local ones in --backbones."
         )
     return inits
-
-
-def _timing_device(training_device: torch.device) -> Device:
-    """Return the training device if ONNX Runtime starts on it, or else the CPU. The table says which."""
-    device = Device(training_device.type, training_device.index or 0)
-    return device if device == CPU or not ort_session.start_failure(device) else CPU
-
-
-def _latencies_ms(inits: dict[Candidate, ModelInit], device: Device, threads: int) -> list[float]:
-    sessions = {}
-    for candidate, init in events.track(inits.items(), "Exporting backbones to time them", len(inits)):
-        content = to_onnx(init.model, init.manifest.preprocess).SerializeToString()
-        sessions[candidate] = ort_session.open_session(content, device, threads=threads, fixed_batch=1)
-    durations: dict[Candidate, list[float]] = {candidate: [] for candidate in inits}
-    for _, candidate in interleaved(list(inits), _TIMING_ROUNDS, "Timing backbones"):
-        image = np.zeros((1, *inits[candidate].manifest.preprocess.shape), np.float32)
-        run = partial(ort_session.run_batches, sessions[candidate], [image])
-        durations[candidate] += clock.time_calls(run, _ROUND)[1:]  # the first call refills the caches
-    return [clock.percentiles_ms(seconds)["p50"] for seconds in durations.values()]
 
 
 def _score(
