@@ -14,6 +14,7 @@ from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.feeds.registry import open_feed
 from pipeline.measure.clock import Duration
+from pipeline.onnx_io.ort_session import open_session
 from pipeline.runtime.session import SessionSpec
 from stages.bench.runner import RowRunner
 from stages.common.options import Timing
@@ -58,14 +59,29 @@ class Bare(_Loop):
     def __init__(self, engine: str, path: Path, batch_size: int, model: str, folder: Path) -> None:
         images = next(peers.loader(model, folder, batch_size))
         if engine == "openvino":
-            request = peers.compiled(
-                path, "LATENCY", batch_size, INFERENCE_PRECISION_HINT="f32"
-            ).create_infer_request()
-            request.infer(images)
-            self._run = lambda: request.infer(share_outputs=True)
+            self._run = _in_openvino(path, images)
         else:
             session = peers.session(path)
             self._run = lambda: session.run(None, {"images": images})
+
+
+class OnNoise(_Loop):
+    """A file of any model, on random pixels. ONNX Runtime opens it as pipe does."""
+
+    def __init__(self, engine: str, path: Path, shape: tuple[int, ...]) -> None:
+        images = np.random.default_rng(0).standard_normal(shape, np.float32)
+        if engine == "openvino":
+            self._run = _in_openvino(path, images)
+        else:
+            session = open_session(path, threads=peers.THREADS, fixed_batch=len(images))
+            self._run = lambda: session.run(None, {"images": images})
+
+
+def _in_openvino(path: Path, images: peers.Array) -> Callable[[], object]:
+    model = peers.compiled(path, "LATENCY", len(images), INFERENCE_PRECISION_HINT="f32")
+    request = model.create_infer_request()
+    request.infer(images)
+    return lambda: request.infer(share_outputs=True)
 
 
 class Product(_Loop):
