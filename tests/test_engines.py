@@ -1,5 +1,7 @@
 """The contract that every engine keeps, on every device that this machine has."""
 
+import subprocess
+import sys
 from typing import ClassVar
 
 import numpy as np
@@ -21,7 +23,8 @@ from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nv
 from stages import doctor
 from stages.common.context import Context
 from tests import cuda_double, cuda_engines
-from tests.helpers import needs_no_gpu, needs_openvino, pipe
+from tests.helpers import ROOT, needs_no_gpu, needs_openvino, pipe
+from tests.onnx_models import classifier
 
 TOLERANCE = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.05}
 LAZY = "lazy-double"
@@ -174,3 +177,23 @@ def test_a_webgpu_row(digits, webgpu, tmp_path):
 def test_onnx_runtime_may_not_run_on_the_cpu_in_place_of_cuda(digits):
     with pytest.raises(Unavailable, match="CUDAExecutionProvider"):
         open_session(digits.path / FP32_ONNX.file, CUDA)
+
+
+CTRL_C_AFTER_OPENVINO = """
+import signal, sys
+from pathlib import Path
+from pipeline.engines.openvino import compile_for_shape
+first, second = (compile_for_shape(Path(sys.argv[1]), (1, 3, 8, 8), {}) for _ in range(2))
+del first, second
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+@needs_openvino
+def test_ctrl_c_is_caught_after_openvino_models_are_freed_oldest_first(tmp_path):
+    command = [sys.executable, "-c", CTRL_C_AFTER_OPENVINO, classifier(tmp_path / "model.onnx")]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (finished.returncode, finished.stdout) == (0, "interrupted\n")

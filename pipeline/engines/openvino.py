@@ -1,6 +1,7 @@
 """OpenVINO on the CPU. It reads the same ONNX files as ONNX Runtime."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,11 +41,17 @@ def _last_line(error: RuntimeError) -> str:
     return lines[-1].strip(" .") if lines else ""
 
 
-def compile_for_shape(source: Path | bytes, shape: Sequence[int], properties: dict[str, Any]) -> Any:
-    """Compile an ONNX model for the CPU. Its kernels are fastest with a static shape."""
+@functools.cache
+def _core() -> Any:
+    """Each core installs a signal stack. If two are freed out of order, the next Ctrl-C is a segfault."""
     import openvino
 
-    core = openvino.Core()
+    return openvino.Core()
+
+
+def compile_for_shape(source: Path | bytes, shape: Sequence[int], properties: dict[str, Any]) -> Any:
+    """Compile an ONNX model for the CPU. Its kernels are fastest with a static shape."""
+    core = _core()
     try:
         model = core.read_model(source)
         model.reshape(list(shape))

@@ -177,13 +177,20 @@ def open_model() -> Callable[[NDArray[Any]], Any]:
     return lambda images: session.run(None, {"images": images})[0]
 
 
+@cache
+def openvino_core() -> Any:
+    """Each core installs a signal stack. If two are freed out of order, the next signal is a segfault."""
+    import openvino
+
+    return openvino.Core()
+
+
 def open_in_openvino(path: str, options: dict[str, Any]) -> Callable[[NDArray[Any]], Any]:
     """Compile for fixed shapes, as in the measurements. With a dynamic batch, some int8 files go wrong."""
-    import openvino
+    core = openvino_core()
 
     @cache
     def compiled_for(shape: tuple[int, ...]) -> Any:
-        core = openvino.Core()
         model = core.read_model(path)
         model.reshape(list(shape))
         return core.compile_model(model, "CPU", options)
