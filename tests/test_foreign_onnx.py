@@ -126,7 +126,12 @@ def test_onnx_runtimes_own_quantized_softmax_is_removed(form):
     reader = SimpleNamespace(get_next=lambda: next(batches, None))
     plain = classifier("plain.onnx", classes=100, end=["Softmax"])
     quantization.quantize_static(
-        plain, "m.onnx", reader, quantization.QuantFormat[form], activation_type=quantization.QuantType.QUInt8
+        plain,
+        "m.onnx",
+        reader,
+        quantization.QuantFormat[form],
+        activation_type=quantization.QuantType.QUInt8,
+        reduce_range=True,  # without VNNI, 8-bit weights overflow
     )
     actual = logits_of(load("m.onnx", LoadOptions(preprocess=PLAIN)))
     expected = logits_of(load(plain, LoadOptions(preprocess=PLAIN)))
