@@ -68,12 +68,10 @@ def test_a_truncated_photo_is_named(heic, kept):
         read_image(str(heic), min_side=1)
 
 
-def test_without_the_plugin_the_photos_are_counted(heic, monkeypatch, notes):
+def test_without_the_plugin_the_photos_are_counted(heic, monkeypatch):
     monkeypatch.setattr(heif, "has_plugin", lambda: False)
-    with pytest.raises(BadInput, match="no images"):
+    with pytest.raises(BadInput, match=r"no images.*1 \.heic.*pip install pillow-heif"):
         ImagePaths([heic.parent])
-    assert "1 .heic" in notes[0]
-    assert "pip install pillow-heif" in notes[0]
     with pytest.raises(UnreadableImage, match="pip install pillow-heif"):
         read_image(str(heic))
 
