@@ -81,9 +81,8 @@ def test_every_form_exports_and_builds(arch, side, tmp_path):
     torch.manual_seed(0)
     torch.save(registry.build(registry.describe(arch, 3)[0]).state_dict(), tmp_path / "model.pt")
     data = str(colour_folders(tmp_path / "data", 30))
-    options = LoadOptions(
-        arch, None, data, PreprocessChanges(size=(side, side)), Destination(tmp_path / "out")
-    )
+    preprocess = PreprocessChanges(size=(side, side))
+    options = LoadOptions(arch, data=data, preprocess=preprocess, destination=Destination(tmp_path / "out"))
     context = Context(load(str(tmp_path / "model.pt"), options))
     assert [artifact.precision for artifact in export(context)] == ["fp32", "fp16", "int8", "int8"]
     if tensorrt_library.installed():
