@@ -56,6 +56,7 @@ def test_run_with_no_arguments_goes_through_every_stage(demo):
     assert "pipe run --data my-photos" in demo.stderr
 
 
+@pytest.mark.slow
 def test_the_stages_follow_one_another_with_no_arguments(tmp_path):
     trained = pipe("train", "--epochs", 4, cwd=tmp_path)
     exported = pipe("export", cwd=tmp_path)

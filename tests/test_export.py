@@ -249,6 +249,7 @@ def test_run_fails_when_a_file_that_a_row_needs_cannot_be_made(digits, tmp_path)
     assert "calibration images are no longer all in" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_run_makes_only_the_files_that_its_rows_need(digits, tmp_path):
     shutil.rmtree(digits.path / "onnx")
     shutil.rmtree(digits.path / "engines", ignore_errors=True)

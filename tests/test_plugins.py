@@ -36,6 +36,7 @@ def test_bench_gives_a_new_engine_and_precision_their_rows_and_files(digits, tmp
     pipe("pack", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_tune_tries_them_without_their_being_named(digits, tmp_path):
     script = f"""
 import json, stages, tests.example_plugin

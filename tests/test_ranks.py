@@ -75,10 +75,12 @@ def torchrun(*arguments, cwd):
     return Finished(0, done.stdout, done.stderr).json
 
 
+@pytest.mark.slow
 def test_torchrun_gives_what_nproc_does(two_ranks, tmp_path):
     assert outcome(torchrun(*RUN, "--json", cwd=tmp_path)["bundle"]) == outcome(two_ranks.json["bundle"])
 
 
+@pytest.mark.slow
 def test_eval_under_torchrun_counts_as_one_process_does(digits, tmp_path):
     (digits.path / "onnx/fp16.onnx").unlink()  # both ranks will want to make it
     arguments = (

@@ -84,6 +84,7 @@ def test_dropout_and_adams_moments_resume_too(colours, device):
     assert outcome(train(RESUME).path) == expected
 
 
+@pytest.mark.slow
 def test_a_kill_between_any_two_writes_loses_nothing(colours, tmp_path, monkeypatch):
     options = choosing(colours, epochs=2, batch_size=16)
     atomic_rename = files.atomic_rename

@@ -103,6 +103,7 @@ def test_each_row_runs_in_its_own_layout_and_forward_only_learns_nothing(colours
     )
 
 
+@pytest.mark.slow
 def test_bench_train_on_two_ranks_keeps_nothing_but_what_is_saved(tmp_path):
     arguments = (
         "--data",
