@@ -12,6 +12,7 @@ from PIL import Image
 from pipeline import events
 from pipeline.convert.to_onnx import to_onnx
 from pipeline.data.sources import open_data
+from pipeline.engines.openvino import compile_for_shape
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Preprocess
 from pipeline.int8.prune import prune_dead_channels
@@ -129,12 +130,8 @@ def test_a_range_can_ignore_one_outlier(ranges):
 
 
 def in_openvino(model, images):
-    import openvino
-
-    core = openvino.Core()
-    return core.compile_model(
-        core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
-    )(images)[0]
+    compiled = compile_for_shape(model.SerializeToString(), images.shape, {"INFERENCE_PRECISION_HINT": "f32"})
+    return compiled(images)[0]
 
 
 @pytest.mark.parametrize("runtime", [run, pytest.param(in_openvino, marks=needs_openvino)])
