@@ -14,7 +14,7 @@ from pipeline.int8.assemble import LayerWeights, assemble
 from pipeline.int8.attention import score_products, streamline
 from pipeline.int8.channels import ChannelGroup, channel_groups
 from pipeline.int8.equalize import channel_divisors
-from pipeline.int8.graph import OnnxLayer
+from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.observe import Observations, observe
 from pipeline.int8.placement import quantized_tensors
 from pipeline.int8.prune import prune_dead_channels
@@ -26,10 +26,15 @@ from pipeline.onnx_io.graphs import modules_of
 _MAX_INTEGER_BIAS = 2**30  # the int32 accumulator must have room for the products too
 
 
+def graph_to_quantize(model: onnx.ModelProto) -> Graph:
+    """Return the equivalent float graph from which every int8 file is made."""
+    return streamline(prune_dead_channels(model))
+
+
 class Quantizer:
     def __init__(self, model: onnx.ModelProto, batches: Callable[[], Iterable[Floats]]) -> None:
         """`batches` returns the calibration images. It is called once, when they are first needed."""
-        self.graph = streamline(prune_dead_channels(model))
+        self.graph = graph_to_quantize(model)
         if not self.graph.layers:
             raise Unavailable("This graph has no fp32 layer that can be put in int8. Use --precision fp32.")
         self._batches = batches

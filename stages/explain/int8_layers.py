@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.assemble import quantized_name
-from pipeline.int8.attention import streamline
 from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.observe import probe
 from pipeline.int8.placement import quantized_tensors
-from pipeline.int8.prune import prune_dead_channels
+from pipeline.int8.quantizer import graph_to_quantize
 from stages.explain.records import LayerNoise, decibels
 
 _POOR_SNR_DB = 15  # a good range gives 25 to 45
@@ -77,7 +76,7 @@ class _OutputComparison:
 
 def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list[LayerNoise]:
     """Return the faulty layers in running order, since a fault affects later ones, and then the noisiest."""
-    fp32_graph = streamline(prune_dead_channels(onnx.load(fp32)))
+    fp32_graph = graph_to_quantize(onnx.load(fp32))
     int8_graph = Graph(onnx.load(int8))
     layers = fp32_graph.layers
     placements = {layer: quantized_tensors(fp32_graph, [layer], target) for layer in layers}
