@@ -1,10 +1,11 @@
-"""Small ONNX classifiers as other tools write them."""
+"""Small ONNX classifiers as other tools write them, and as the quantizer's tests need them."""
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.onnx_io.graphs import Chain
+from pipeline.onnx_io.ort_session import open_session
 
 SIDE = 8
 
@@ -65,3 +66,32 @@ def classifier(
     )
     onnx.save(model, path, **saving)
     return str(path)
+
+
+def chain(shape, *steps):
+    """Build a sequential model. A step is an operator, its constants and its attributes."""
+    nodes = []
+    constants = []
+    value = "images"
+    for number, (op_type, arrays, attributes) in enumerate(steps):
+        names = [f"step{number}.{role}" for role in ("weight", "bias")[: len(arrays)]]
+        constants += [
+            numpy_helper.from_array(np.float32(a), name) for a, name in zip(arrays, names, strict=True)
+        ]
+        output = "logits" if number == len(steps) - 1 else f"value{number}"
+        nodes.append(helper.make_node(op_type, [value, *names], [output], **attributes))
+        value = output
+    source = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["batch", *shape])
+    result = helper.make_tensor_value_info("logits", TensorProto.FLOAT, None)
+    graph = helper.make_graph(nodes, "chain", [source], [result], constants)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+
+
+def run(model, images, simulate=False):
+    return open_session(model.SerializeToString(), simulate=simulate).run(None, {"images": images})[0]
+
+
+def correlated_images(count, shape, seed=0):
+    """Return random images whose channels are correlated, as those of real images are."""
+    rng = np.random.default_rng(seed)
+    return np.float32(rng.normal(size=(count, 1, *shape[1:])) + 0.2 * rng.normal(size=(count, *shape)) + 1)

@@ -42,7 +42,7 @@ class Runtime:
 class ICudaEngine:
     def __init__(self, world, plan):
         self._world = world
-        self._session = open_session(plan, simulate_int8=True)
+        self._session = open_session(plan, simulate=True)
         self._layers = [node.name for node in onnx.load_from_string(plan).graph.node]
 
     def get_tensor_dtype(self, name):

@@ -8,7 +8,9 @@ from pipeline.engines.tensorrt.builder import BuildSettings, PlanBuilder
 from pipeline.errors import PipeError, Unavailable
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.zoo import registry
+from pipeline.precisions.registry import PRECISIONS
 from pipeline.system import environment
+from pipeline.system.devices import CUDA, nvidia_gpus
 from pipeline.system.worker import Worker
 from stages.build import build
 from stages.common.context import Context
@@ -55,6 +57,14 @@ def test_a_graph_that_tensorrt_cannot_read(digits, tmp_path, name, message):
     assert not (tmp_path / "plan").exists()
 
 
+def builds_here(precision):
+    try:
+        PRECISIONS[precision].require_hardware(CUDA)
+    except Unavailable:
+        return not nvidia_gpus()  # with no GPU, the plan is portable
+    return True
+
+
 @needs_tensorrt
 @pytest.mark.gpu
 @pytest.mark.parametrize(
@@ -76,23 +86,21 @@ def test_every_precision_builds_for_each_family(arch, args, tmp_path):
             arch, data=data, preprocess=size, destination=Destination(tmp_path / "out"), model_args=args
         ),
     )
+    precisions = ["fp32", "tf32", "fp16", "int8", *filter(builds_here, ["bf16", "fp8"])]
     engines = build(
         Context(bundle, Inputs(build=BuildOptions(search_time=0, optimization_level=0))),
-        ["fp32", "tf32", "fp16", "int8"],
+        precisions,
         [4],
     )
-    assert [engine.details["tensors"][1]["shape"] for engine in engines] == [[-1, 3]] * 4
-    assert [engine.details["tf32"] for engine in engines] == [False, True, True, True]
-    assert len({engine.path for engine in engines}) == 4
+    assert [engine.details["tensors"][1]["shape"] for engine in engines] == [[-1, 3]] * len(precisions)
+    assert [engine.details["tf32"] for engine in engines] == [name != "fp32" for name in precisions]
+    assert len({engine.path for engine in engines}) == len(precisions)
 
-    half = onnx.shape_inference.infer_shapes(onnx.load(bundle.path / "onnx/fp16.onnx")).graph
-    types = {value.name: value.type.tensor_type.elem_type for value in half.value_info}
-    for kinds, expected in (
-        (("Conv", "MatMul"), onnx.TensorProto.FLOAT16),
-        (("LayerNormalization",), onnx.TensorProto.FLOAT),
-    ):
-        output_types = {types[node.output[0]] for node in half.node if node.op_type in kinds}
-        assert output_types == {expected} or (not output_types and "vit" not in arch)
+    for file in ("fp16", "int8-tensorrt"):
+        half = onnx.shape_inference.infer_shapes(onnx.load(bundle.path / f"onnx/{file}.onnx")).graph
+        types = {value.name: value.type.tensor_type.elem_type for value in half.value_info}
+        heavy = [node for node in half.node if node.op_type in ("Conv", "MatMul", "LayerNormalization")]
+        assert {types[node.output[0]] for node in heavy} == {onnx.TensorProto.FLOAT16}
 
 
 @needs_tensorrt

@@ -118,7 +118,7 @@ def test_predict_finishes_the_good_files_and_names_the_bad(digits, seven, tmp_pa
         ("eval --data digits --split dev", "train, val, test"),
         ("export artifacts", "not a bundle"),
         ("export --precision int4", "fp32, tf32, fp16, bf16, int8"),
-        ("export digits --precision bf16", "no file of its own"),
+        ("export digits --precision tf32", "no file of its own"),
         ("export --keep-accuracy 99", "as in 0.99"),
         ("export --recipe artifacts/digits/bundle.json", "A recipe has no"),
         ("export --recipe artifacts/digits/onnx/fp32.onnx", "holds no recipe"),

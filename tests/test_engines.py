@@ -26,7 +26,7 @@ from tests import cuda_double, cuda_engines
 from tests.helpers import ROOT, needs_no_gpu, needs_openvino, pipe
 from tests.onnx_models import classifier
 
-TOLERANCE = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.05}
+TOLERANCE = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.05, "fp8": 0.1}
 LAZY = "lazy-double"
 EAGER = "eager-double"
 DOUBLED = [("trt", LAZY, precision) for precision in ("fp32", "fp16", "int8")]

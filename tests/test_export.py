@@ -20,6 +20,7 @@ from pipeline.errors import BadInput, CheckFailed, Unavailable
 from pipeline.models import weights
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.precisions import parity
+from pipeline.precisions.registry import default_precisions
 from pipeline.precisions.variants import FP32_ONNX, OnnxVariant, all_variants
 from pipeline.system import environment
 from stages import Classifier
@@ -41,7 +42,9 @@ def quantised(bundle, target):
     return graph, {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
 
 
-@pytest.mark.parametrize("form", all_variants(), ids=str)
+@pytest.mark.parametrize(
+    "form", [form for form in all_variants() if form.precision in default_precisions()], ids=str
+)
 def test_each_file_stands_alone_and_takes_any_batch(digits, form, tmp_path):
     alone = shutil.copy(digits.path / form.file, tmp_path / "alone.onnx")
     session = open_session(alone)

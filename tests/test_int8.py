@@ -6,7 +6,7 @@ import onnx
 import pytest
 import timm
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import numpy_helper
 from PIL import Image
 
 from pipeline import events
@@ -20,40 +20,11 @@ from pipeline.int8.quantizer import Quantizer
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.search import RecipeSearch
 from pipeline.measure.budget import AccuracyEstimator
-from pipeline.onnx_io.ort_session import open_session
 from pipeline.precisions.parity import relative_error
 from tests.helpers import needs_openvino, pipe
+from tests.onnx_models import chain, correlated_images, run
 
 PLAIN = Int8Recipe(equalise="none", rounding="nearest", correct_bias=False)
-
-
-def chain(shape, *steps):
-    """Build a sequential model. A step is an operator, its constants and its attributes."""
-    nodes = []
-    constants = []
-    value = "images"
-    for number, (op_type, arrays, attributes) in enumerate(steps):
-        names = [f"step{number}.{role}" for role in ("weight", "bias")[: len(arrays)]]
-        constants += [
-            numpy_helper.from_array(np.float32(a), name) for a, name in zip(arrays, names, strict=True)
-        ]
-        output = "logits" if number == len(steps) - 1 else f"value{number}"
-        nodes.append(helper.make_node(op_type, [value, *names], [output], **attributes))
-        value = output
-    source = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["batch", *shape])
-    result = helper.make_tensor_value_info("logits", TensorProto.FLOAT, None)
-    graph = helper.make_graph(nodes, "chain", [source], [result], constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
-
-
-def run(model, images, simulate=False):
-    return open_session(model.SerializeToString(), simulate_int8=simulate).run(None, {"images": images})[0]
-
-
-def correlated_images(count, shape, seed=0):
-    """Return random images whose channels are correlated, as those of real images are."""
-    rng = np.random.default_rng(seed)
-    return np.float32(rng.normal(size=(count, 1, *shape[1:])) + 0.2 * rng.normal(size=(count, *shape)) + 1)
 
 
 def unbalanced_model(activation, spread):

@@ -23,7 +23,8 @@ from pipeline.onnx_io.ort_session import open_session
 from pipeline.precisions.parity import relative_error
 from stages.explain import int8_layers
 from tests.helpers import needs_openvino
-from tests.test_int8 import correlated_images, in_openvino, run
+from tests.onnx_models import correlated_images, run
+from tests.test_int8 import in_openvino
 
 IMAGES = correlated_images(32, (3, 32, 32))
 BLOCKS = 2
@@ -103,7 +104,7 @@ def test_keys_take_seven_bits(quantizer):
     queries, keys = score_products(quantizer.graph)[0].input
     graph = Graph(quantizer.quantize(Int8Recipe(), "cpu"))
     sources = [graph.producers[quantized_name(name)].input[0] for name in (queries, keys)]
-    values = probe(graph, sources, simulate_int8=True)(IMAGES)
+    values = probe(graph, sources, simulate=True)(IMAGES)
     largest = [np.abs(values[name]).max() / graph.constants[f"{name}/scale"] for name in sources]
     assert largest == pytest.approx([127, 63.5], rel=0.05)
 

@@ -155,7 +155,7 @@ def test_fine_tuning_inherits_the_record_from_a_copy_of_the_weights(trained, tmp
 def test_calibration_images_stay_out_of_the_test_set_when_saved_again(digits, tmp_path):
     data = write_scenes(tmp_path / "data", range(30))
     digits.update(data=str(data), files={"weights.safetensors": digits.manifest.files["weights.safetensors"]})
-    Context(digits).calibration.record()
+    Context(digits).calibration.record("int8")
     save_again(data, compress_level=1)
     context = Context(Bundle(digits.path))
     assert len(context.data.test_set.without(context.calibration.digests())) == 24

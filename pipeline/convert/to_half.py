@@ -1,46 +1,97 @@
-"""Converts an fp32 ONNX graph to fp16. Its input, its output and its normalization layers stay in fp32.
+"""Converts the fp32 parts of an ONNX graph to fp16 or bf16. Its input and its output stay in fp32.
 
 The converters of ONNX Runtime and onnxconverter-common produce graphs that fail ONNX's checker.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
 from pipeline.errors import BadInput, Unavailable, near_matches
-from pipeline.onnx_io.graphs import modules_of, names_read_by
+from pipeline.onnx_io.contract import BF16_OPSET, QDQ_OPSET
+from pipeline.onnx_io.graphs import attribute, modules_of, names_read_by, opset_of, with_opset
 
+# LayerNormalization is not here: it computes its statistics in fp32 whatever its input's type.
 _NORMALIZATION_OPS = (
-    *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"),
-    *("BatchNormalization", "LpNormalization", "LRN", "ReduceL2", "ReduceSumSquare", "Pow"),
+    *("InstanceNormalization", "GroupNormalization", "RMSNormalization"),
+    *("LpNormalization", "LRN", "ReduceL2", "ReduceSumSquare", "Pow"),
 )
 # In a normalization that is written out in basic operators, these pass a variance or a norm along.
 _STATISTIC_OPS = ("ReduceMean", "ReduceSum", "Add", "Sqrt", "Reciprocal", "Max", "Clip", "Expand")
 _SQUARING_OPS = ("Pow", "ReduceL2", "ReduceSumSquare")
 _LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SHAPE_OPS = ("Shape", "Size")
-_FP16_MAX = float(np.finfo(np.float16).max)
+_QDQ_OPS = ("QuantizeLinear", "DequantizeLinear")
+_OPS_WITHOUT_BF16 = ("HardSwish", "Resize", "GridSample")  # ONNX allows it, and TensorRT does not
 
 
-def to_half(model: onnx.ModelProto, keep_float: Sequence[str] = ()) -> onnx.ModelProto:
-    """The modules in `keep_float` stay in fp32, and so do their results up to the next layer."""
+class HalfType(NamedTuple):
+    name: str
+    element_type: int
+
+
+FP16 = HalfType("fp16", TensorProto.FLOAT16)
+BF16 = HalfType("bf16", TensorProto.BFLOAT16)
+
+
+def to_half(model: onnx.ModelProto, keep_float: Sequence[str] = (), half: HalfType = FP16) -> onnx.ModelProto:
+    """The modules in `keep_float` stay in fp32, and so do their results up to the next layer.
+
+    In a quantized graph the scales are converted too, because a cast beside Q/DQ keeps it from fusing.
+    """
+    requested = _outputs_of_modules(model.graph, keep_float)  # first, as a change of opset drops the names
+    is_quantized = any(node.op_type in _QDQ_OPS for node in model.graph.node)
+    if half == BF16:
+        model = with_opset(model, BF16_OPSET)
+    elif is_quantized:
+        model = with_opset(model, QDQ_OPSET)
     model = onnx.shape_inference.infer_shapes(model)
-    in_half = _choose_half_nodes(model.graph, keep_float)
-    rewriter = _HalfRewriter(model)
+    unfolded = _fold_batch_norm_statistics(model.graph)
+    in_half = _choose_half_nodes(model.graph, requested | unfolded)
+    rewriter = _HalfRewriter(model, half)
     for node, is_half in zip(model.graph.node, in_half, strict=True):
         rewriter.add(node, in_half=is_half)
     rewriter.finish()
-    has_half_weights = any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer)
+    has_half_weights = any(tensor.data_type == half.element_type for tensor in model.graph.initializer)
     if not keep_float and not has_half_weights:
-        raise Unavailable("This graph has no weights that can be put in fp16. Use --precision fp32.")
+        raise Unavailable(f"This graph has no weights that can be put in {half.name}. Use --precision fp32.")
     return model
 
 
-def _choose_half_nodes(graph: GraphProto, keep_float: Sequence[str]) -> list[bool]:
-    """Return, for each node, whether it should run in fp16."""
-    requested = _outputs_of_modules(graph, keep_float)
+def half_name(name: str, half: HalfType = FP16) -> str:
+    """Return the name that `to_half` gives to the converted form of a tensor."""
+    return f"{name}/{half.name}"
+
+
+def _fold_batch_norm_statistics(graph: GraphProto) -> set[str]:
+    """Move each batch norm's mean and variance, which may not fit in fp16, into its scale and bias.
+
+    Returns the outputs of those whose parameters are not constants.
+    """
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    unfolded = set()
+    for node in graph.node:
+        if node.op_type != "BatchNormalization":
+            continue
+        if not all(name in constants for name in node.input[1:]):
+            unfolded.add(node.output[0])
+            continue
+        scale, bias, mean, variance = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
+        epsilon = attribute(node, "epsilon", 1e-5)
+        factor = scale / np.sqrt(variance + epsilon)
+        folded = (factor, bias - mean * factor, np.zeros_like(mean), np.full_like(variance, 1 - epsilon))
+        for index, values in enumerate(folded, start=1):
+            node.input[index] = f"{node.output[0]}/folded{index}"
+            graph.initializer.append(numpy_helper.from_array(values, node.input[index]))
+    return unfolded
+
+
+def _choose_half_nodes(graph: GraphProto, requested: set[str]) -> list[bool]:
+    """Return, for each node, whether it should run in half precision. `requested` outputs must not."""
     activations = {graph.input[0].name}  # the tensors that depend on the pixels
     statistics: set[str] = set()  # squares, and the variances and norms made from them
     kept_in_float: set[str] = set()
@@ -65,7 +116,8 @@ def _choose_half_nodes(graph: GraphProto, keep_float: Sequence[str]) -> list[boo
         if is_kept and is_activation:
             kept_in_float.update(node.output)
 
-        in_half.append(is_activation and not is_kept and not is_normalization)
+        is_converted = is_activation or node.op_type in _QDQ_OPS
+        in_half.append(is_converted and not is_kept and not is_normalization)
     return in_half
 
 
@@ -85,14 +137,16 @@ def _outputs_of_modules(graph: GraphProto, names: Sequence[str]) -> set[str]:
 class _HalfRewriter:
     """Rewrites a model in place.
 
-    A tensor keeps its name in fp32, and is `NAME/fp16` in fp16. A cast is inserted when a node first needs
-    the form that does not exist yet.
+    A tensor keeps its name in fp32, and is `NAME/fp16` or `NAME/bf16` in half precision. A cast is inserted
+    when a node first needs the form that does not exist yet.
     """
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, half: HalfType) -> None:
         graph = model.graph
+        self._half = half
+        self._scales = {node.input[1] for node in graph.node if node.op_type in _QDQ_OPS}
         self._graph = graph
-        self._opset = next(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
+        self._opset = opset_of(model)
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         infos = (*graph.input, *graph.value_info, *graph.output)
         self._floats = {info.name for info in infos if info.type.tensor_type.elem_type == TensorProto.FLOAT}
@@ -103,8 +157,9 @@ class _HalfRewriter:
 
     def add(self, node: NodeProto, *, in_half: bool) -> None:
         if node.op_type in _SHAPE_OPS and node.input[0] in self._only_in_half:
-            node.input[0] = _half_name(node.input[0])
-        if in_half and _is_typed_by_inputs(node):
+            node.input[0] = self._half_name(node.input[0])
+        has_kernel = self._half != BF16 or node.op_type not in _OPS_WITHOUT_BF16
+        if in_half and has_kernel and _is_typed_by_inputs(node):
             self._convert(node)
         for name in names_read_by(node):
             self._ensure_float(name)
@@ -118,20 +173,20 @@ class _HalfRewriter:
         graph.CopyFrom(helper.make_graph(self._nodes, graph.name, graph.input, graph.output, constants))
 
     def _convert(self, node: NodeProto) -> None:
-        """Switch to fp16 all that shares a type with the node's first float input, if its operator allows."""
+        """Convert all that shares a type with the node's first float input, if its operator allows."""
         schema = defs.get_schema(node.op_type, self._opset)
         inputs = _with_type_variables(node.input, schema.inputs)
         outputs = _with_type_variables(node.output, schema.outputs)
         float_type = next((variable for name, variable in inputs if name in self._floats), None)
-        if float_type not in _half_type_variables(schema):
+        if float_type not in _type_variables_allowing(schema, self._half):
             return
         for index, (name, variable) in enumerate(inputs):
             if name and variable == float_type:
                 self._ensure_half(name)
-                node.input[index] = _half_name(name)
+                node.input[index] = self._half_name(name)
         for index, (name, variable) in enumerate(outputs):
             if name and variable == float_type:
-                node.output[index] = _half_name(name)
+                node.output[index] = self._half_name(name)
                 self._in_half.add(name)
                 self._only_in_half.add(name)
 
@@ -140,30 +195,31 @@ class _HalfRewriter:
             return
         self._in_half.add(name)
         if name in self._constants:
-            self._constants[_half_name(name)] = _half_constant(self._constants[name])
+            self._constants[self._half_name(name)] = self._half_constant(name)
         else:
-            self._cast(name, _half_name(name), TensorProto.FLOAT16)
+            self._cast(name, self._half_name(name), self._half.element_type)
 
     def _ensure_float(self, name: str) -> None:
         if name in self._only_in_half:
             self._only_in_half.remove(name)
-            self._cast(_half_name(name), name, TensorProto.FLOAT)
+            self._cast(self._half_name(name), name, TensorProto.FLOAT)
 
     def _cast(self, source: str, output: str, to: int) -> None:
         self._nodes.append(helper.make_node("Cast", [source], [output], name=f"{output}/cast", to=to))
 
+    def _half_name(self, name: str) -> str:
+        return half_name(name, self._half)
 
-def _half_name(name: str) -> str:
-    return f"{name}/fp16"
-
-
-def _half_constant(tensor: TensorProto) -> TensorProto:
-    values = numpy_helper.to_array(tensor)
-    # A huge scalar is a bound or a mask value. A weight that overflows must fail the parity check.
-    if values.size == 1:
-        values = np.clip(values, -_FP16_MAX, _FP16_MAX)
-    with np.errstate(over="ignore"):
-        return numpy_helper.from_array(np.asarray(values, np.float16), _half_name(tensor.name))
+    def _half_constant(self, name: str) -> TensorProto:
+        values = numpy_helper.to_array(self._constants[name])
+        dtype = helper.tensor_dtype_to_np_dtype(self._half.element_type)
+        limits = ml_dtypes.finfo(dtype)
+        if name in self._scales:  # TensorRT refuses a scale of 0
+            values = np.maximum(values, float(limits.smallest_subnormal))
+        elif values.size == 1:  # a bound or a mask value. A weight that overflows must fail the parity check
+            values = np.clip(values, float(limits.min), float(limits.max))
+        with np.errstate(over="ignore"):
+            return numpy_helper.from_array(np.asarray(values, dtype), self._half_name(name))
 
 
 def _is_typed_by_inputs(node: NodeProto) -> bool:
@@ -179,9 +235,10 @@ def _with_type_variables(
     return [(name, parameters[min(index, len(parameters) - 1)].type_str) for index, name in enumerate(names)]
 
 
-def _half_type_variables(schema: defs.OpSchema) -> set[str]:
+def _type_variables_allowing(schema: defs.OpSchema, half: HalfType) -> set[str]:
+    type_name = f"tensor({TensorProto.DataType.Name(half.element_type).lower()})"
     return {
         constraint.type_param_str
         for constraint in schema.type_constraints
-        if "tensor(float16)" in constraint.allowed_type_strs
+        if type_name in constraint.allowed_type_strs
     }

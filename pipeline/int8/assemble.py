@@ -17,7 +17,7 @@ from pipeline.int8.ranges import QuantParams
 @dataclass(frozen=True)
 class LayerWeights:
     weight: NDArray[Any]
-    """int8 if there are scales, and otherwise float32."""
+    """int8 or fp8 if there are scales, and otherwise float32."""
     bias: Floats
     scales: Floats | None = None
     """One for each output channel."""
@@ -105,9 +105,8 @@ class _GraphWriter:
             factors = np.reciprocal(self._entry_divisors[tensor])
             value = self._scale_channels(tensor, value, factors, f"{tensor}/evened")
         if params := self._quant_params.get(tensor):
-            dtype = np.int8 if params.signed else np.uint8
             scale = self._constant(f"{tensor}/scale", np.array(params.scale, np.float32))
-            zero_point = self._constant(f"{tensor}/zero", np.array(params.zero_point, dtype))
+            zero_point = self._constant(f"{tensor}/zero", np.array(params.zero_point, params.dtype))
             value = self._emit("QuantizeLinear", [value, scale, zero_point], quantized_name(tensor))
             value = self._emit("DequantizeLinear", [value, scale, zero_point], f"{tensor}/rounded")
         self._replacements[tensor] = value

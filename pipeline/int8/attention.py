@@ -1,5 +1,7 @@
 """Finds a transformer's attention, and rewrites its blocks in the form that runtimes fuse best."""
 
+from collections.abc import Collection
+
 import numpy as np
 from onnx import NodeProto, helper
 
@@ -14,25 +16,39 @@ _SCORE_OPS = ("Mul", "Div", "Add")  # a scale, a position bias or a mask
 
 def score_products(graph: Graph) -> list[NodeProto]:
     """Return each MatMul of queries and keys: a product of two activations that leads to a softmax."""
-    products = []
-    for node in graph.nodes:
-        if node.op_type != "MatMul" or any(name in graph.constants for name in node.input):
+    products = [node for node in graph.nodes if node.op_type == "MatMul"]
+    of_activations = [node for node in products if not any(name in graph.constants for name in node.input)]
+    return [node for node in of_activations if _softmax_after(graph, node)]
+
+
+def _softmax_after(graph: Graph, product: NodeProto) -> NodeProto | None:
+    scores = product.output[0]
+    while step := graph.only_consumer(scores, *_SCORE_OPS):
+        scores = step.output[0]
+    return graph.only_consumer(scores, "Softmax")
+
+
+def attention_operands(graph: Graph, layers: Collection[OnnxLayer]) -> list[str]:
+    """Return the queries, keys, probabilities and values of each attention that `layers` feed."""
+    operands = []
+    for product in score_products(graph):
+        softmax = _softmax_after(graph, product)
+        value_product = graph.only_consumer(softmax.output[0], "MatMul") if softmax else None
+        if value_product is None:
             continue
-        scores = node.output[0]
-        while step := graph.only_consumer(scores, *_SCORE_OPS):
-            scores = step.output[0]
-        if graph.only_consumer(scores, "Softmax"):
-            products.append(node)
-    return products
+        names = [*product.input, *value_product.input]
+        if all(last_layer_before(graph, name) in layers for name in names):
+            operands += names
+    return operands
 
 
 def queries_and_keys(graph: Graph) -> dict[str, OnnxLayer]:
     """Map both inputs of each score product to the layer that computes it, if one does."""
     operands = [name for product in score_products(graph) for name in product.input]
-    return {name: layer for name in operands if (layer := _last_layer_before(graph, name))}
+    return {name: layer for name in operands if (layer := last_layer_before(graph, name))}
 
 
-def _last_layer_before(graph: Graph, tensor: str) -> OnnxLayer | None:
+def last_layer_before(graph: Graph, tensor: str) -> OnnxLayer | None:
     node = graph.producers.get(tensor)
     while node is not None and graph.layer_of(node) is None:
         activations = [name for name in node.input if name not in graph.constants]

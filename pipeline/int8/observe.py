@@ -89,13 +89,13 @@ class Observations:
 
 
 def probe(
-    graph: Graph, tensors: Iterable[str], *, simulate_int8: bool = False
+    graph: Graph, tensors: Iterable[str], *, simulate: bool = False
 ) -> Callable[[Floats], dict[str, Floats]]:
     """Return a function that runs the graph on a batch, and returns these tensors and the input by name."""
     names = [name for name in dict.fromkeys(tensors) if name != graph.input]
     model = graph.to_model(graph.nodes, {})
     model.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
-    session = open_session(model.SerializeToString(), simulate_int8=simulate_int8)
+    session = open_session(model.SerializeToString(), simulate=simulate)
 
     def run(images: Floats) -> dict[str, Floats]:
         inputs = {graph.input: images}

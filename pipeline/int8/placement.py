@@ -1,26 +1,89 @@
-"""Chooses which activations are quantized. Each runtime fuses a different pattern into its int8 kernels."""
+"""Chooses what is quantized. Each runtime fuses a different pattern into its kernels.
 
+For TensorRT the rules are those of NVIDIA's ModelOpt: docs/precision.md lists the differences.
+"""
+
+import math
 from collections.abc import Collection
 
 from onnx import NodeProto
 
-from pipeline.int8.attention import queries_and_keys, score_products
+from pipeline.int8.attention import attention_operands, last_layer_before, queries_and_keys, score_products
 from pipeline.int8.graph import Graph, OnnxLayer
 
+# The targets: int8 for a CPU, int8 for TensorRT, and fp8 for TensorRT.
+CPU = "cpu"
+TENSORRT = "tensorrt"
+FP8 = "fp8"
+
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
+_AVERAGE_POOLS = ("AveragePool", "GlobalAveragePool")
+_MIN_CHANNELS = 16
+_CHANNEL_MULTIPLE = 8
+_MAX_FP8_KERNEL = 32  # positions, so 5 x 5 and not 7 x 7
+
+
+def quantizable_layers(graph: Graph, target: str) -> list[OnnxLayer]:
+    """Return the layers for which the target has a quantized kernel that is worth using."""
+    if target == CPU:
+        return graph.layers
+    layers = [layer for layer in graph.layers if _suits_tensor_cores(graph, layer, target)]
+    # TensorRT runs any layer in int8, if slowly, and a file with none would be int8 in name only.
+    return graph.layers if target == TENSORRT and not layers else layers
 
 
 def quantized_tensors(graph: Graph, layers: Collection[OnnxLayer], target: str) -> dict[str, str]:
-    """Map each tensor that is quantized when `layers` are int8 to the tensor whose scale it uses."""
+    """Map each tensor that is quantized along with `layers` to the tensor whose scale it uses."""
     tensors = [layer.input for layer in layers]
-    if target == "cpu":
+    tensors += _around_convolutions(graph, layers, target)
+    if target == CPU:
         tensors += [tensor for tensor, layer in queries_and_keys(graph).items() if layer in layers]
+    elif target == TENSORRT:
+        tensors += _gated_and_pooled(graph, layers)
+    else:
+        tensors += attention_operands(graph, layers)
+
+    scale_sources: dict[str, str] = {}
+    for tensor in tensors:
+        if tensor == graph.output or not graph.channels(tensor):
+            continue
+        chain = [tensor]  # a max pool only selects values, so its input and output share a scale
+        while target != FP8 and (pool := graph.producers.get(chain[-1])) and pool.op_type == "MaxPool":
+            chain.append(pool.input[0])
+        scale_sources.update(dict.fromkeys(chain, chain[-1]))
+    return scale_sources
+
+
+def concatenated(graph: Graph, quantized: Collection[str]) -> list[list[str]]:
+    """Return each quantized Concat's output with its quantized inputs. With one scale, it needs no kernel."""
+    concats = [node for node in graph.nodes if node.op_type == "Concat" and node.output[0] in quantized]
+    return [[name for name in (*node.input, *node.output) if name in quantized] for node in concats]
+
+
+def _suits_tensor_cores(graph: Graph, layer: OnnxLayer, target: str) -> bool:
+    if layer.node.op_type != "Conv":  # with one row for each image, it is a matrix-vector product
+        return len(graph.shapes[layer.input]) > 2
+    outputs, inputs, *kernel = map(int, layer.weight.shape)
+    if target == FP8:
+        return min(outputs, inputs) > _MIN_CHANNELS and math.prod(kernel) <= _MAX_FP8_KERNEL
+    if min(outputs, inputs) >= _MIN_CHANNELS:
+        return True
+    if layer.groups > 1:
+        return outputs % _CHANNEL_MULTIPLE == 0 and min(kernel) >= 3
+    is_aligned = outputs % _CHANNEL_MULTIPLE == 0 or inputs % _CHANNEL_MULTIPLE == 0
+    has_wide_side = max(outputs, inputs) >= _MIN_CHANNELS
+    return is_aligned and len(set(kernel)) == 1 and (has_wide_side or layer.input == graph.input)
+
+
+def _around_convolutions(graph: Graph, layers: Collection[OnnxLayer], target: str) -> list[str]:
+    """Return the outputs of convolutions and the operands of residual sums that the target wants."""
+    tensors = []
     for layer in layers:
         # A transformer's sums stay in float: its residual stream has outliers that int8 cannot hold.
         if layer.node.op_type != "Conv" or _embeds_patches(graph, layer):
             continue
         add = _residual_add(graph, layer)
-        if target == "cpu":  # its convolutions and sums have int8 inputs and outputs
+        if target == CPU:  # its convolutions and sums have int8 inputs and outputs
             tensors.append(_after_activation(graph, layer.output))
             if add:
                 tensors += [*add.input, _after_activation(graph, add.output[0])]
@@ -28,16 +91,29 @@ def quantized_tensors(graph: Graph, layers: Collection[OnnxLayer], target: str) 
             conv_outputs = [name for name in add.input if graph.layer_of(graph.producers.get(name)) in layers]
             fused = max(conv_outputs, key=lambda name: _branch_length(graph, name))
             tensors += [name for name in add.input if name != fused]
+    return tensors
 
-    scale_sources: dict[str, str] = {}
-    for tensor in tensors:
-        if tensor == graph.output or not graph.channels(tensor):
+
+def _gated_and_pooled(graph: Graph, layers: Collection[OnnxLayer]) -> list[str]:
+    """Return the inputs of squeeze-and-excitation products and average pools that follow one of `layers`.
+
+    The convolution before them then writes int8, which is half the memory traffic of fp16.
+    """
+    tensors = []
+    for node in graph.nodes:
+        if node.op_type not in _AVERAGE_POOLS and not _is_gate(graph, node):
             continue
-        chain = [tensor]  # a max pool only selects values, so its input and output share a scale
-        while (pool := graph.producers.get(chain[-1])) and pool.op_type == "MaxPool":
-            chain.append(pool.input[0])
-        scale_sources.update(dict.fromkeys(chain, chain[-1]))
-    return scale_sources
+        if all(last_layer_before(graph, name) in layers for name in node.input):
+            tensors += node.input
+    return tensors
+
+
+def _is_gate(graph: Graph, node: NodeProto) -> bool:
+    """Whether it multiplies a feature map by one activation for each channel."""
+    shapes = [graph.shapes.get(name, ()) for name in node.input]
+    if node.op_type != "Mul" or any(len(shape) != 4 for shape in shapes):
+        return False
+    return [shape[2:] for shape in shapes].count((1, 1)) == 1
 
 
 def _embeds_patches(graph: Graph, layer: OnnxLayer) -> bool:

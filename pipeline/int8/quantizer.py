@@ -1,6 +1,6 @@
 """Quantizes a model by a recipe. It calibrates once, however many recipes are tried."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,12 +16,13 @@ from pipeline.int8.channels import ChannelGroup, channel_groups
 from pipeline.int8.equalize import channel_divisors
 from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.observe import Observations, observe
-from pipeline.int8.placement import quantized_tensors
+from pipeline.int8.placement import CPU, FP8, TENSORRT, concatenated, quantizable_layers, quantized_tensors
 from pipeline.int8.prune import prune_dead_channels
-from pipeline.int8.ranges import QuantParams, choose_quant_params
+from pipeline.int8.ranges import Fp8Params, QuantParams, choose_quant_params
 from pipeline.int8.recipe import Int8Recipe
-from pipeline.int8.rounding import quantize_weight
-from pipeline.onnx_io.graphs import modules_of
+from pipeline.int8.rounding import quantize_weight, quantize_weight_to_fp8
+from pipeline.onnx_io.contract import QDQ_OPSET
+from pipeline.onnx_io.graphs import modules_of, with_opset
 
 _MAX_INTEGER_BIAS = 2**30  # the int32 accumulator must have room for the products too
 
@@ -32,11 +33,19 @@ def graph_to_quantize(model: onnx.ModelProto) -> Graph:
 
 
 class Quantizer:
-    def __init__(self, model: onnx.ModelProto, batches: Callable[[], Iterable[Floats]]) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        batches: Callable[[], Iterable[Floats]],
+        targets: Sequence[str] = (CPU, TENSORRT),
+    ) -> None:
         """`batches` returns the calibration images. It is called once, when they are first needed."""
         self.graph = graph_to_quantize(model)
         if not self.graph.layers:
-            raise Unavailable("This graph has no fp32 layer that can be put in int8. Use --precision fp32.")
+            raise Unavailable("This graph has no fp32 layer that can be quantized. Use --precision fp32.")
+        if FP8 in targets and not quantizable_layers(self.graph, FP8):
+            raise Unavailable("No layer of this model is wide enough for fp8. Use --precision int8 or fp16.")
+        self._targets = targets
         self._batches = batches
         self._channel_groups = channel_groups(self.graph)
         products = score_products(self.graph)
@@ -49,18 +58,21 @@ class Quantizer:
         """Return the layers with these names, and those inside the modules with these names."""
         return [layer for name in names for layer in self._layers_in(name)]
 
-    def share_in_float(self, recipe: Int8Recipe) -> float:
-        """Return the share of the layers' multiply-adds that the recipe keeps in float."""
-        in_float = sum(layer.multiply_adds for layer in set(self.find_layers(recipe.keep_float)))
+    def quantized_layers(self, recipe: Int8Recipe, target: str) -> list[OnnxLayer]:
+        float_layers = self.find_layers(recipe.keep_float)
+        return [layer for layer in quantizable_layers(self.graph, target) if layer not in float_layers]
+
+    def share_in_float(self, recipe: Int8Recipe, target: str) -> float:
+        """Return the share of the layers' multiply-adds that stays in float."""
+        quantized = sum(layer.multiply_adds for layer in self.quantized_layers(recipe, target))
         total = sum(layer.multiply_adds for layer in self.graph.layers)
-        return in_float / max(total, 1)
+        return (total - quantized) / max(total, 1)
 
     def quantize(self, recipe: Int8Recipe, target: str, only: OnnxLayer | None = None) -> onnx.ModelProto:
-        """Return the int8 model. With `only`, every other layer stays in float."""
-        float_layers = self.find_layers(recipe.keep_float)
-        int8_layers = [only] if only else [layer for layer in self.graph.layers if layer not in float_layers]
+        """Return the quantized model, with the rest in fp32. With `only`, no other layer is quantized."""
+        layers = [only] if only else self.quantized_layers(recipe, target)
         equalized = self._equalize(recipe, target)
-        quant_params = self._quantize_activations(int8_layers, equalized, recipe, target)
+        quant_params = self._quantize_activations(layers, equalized, recipe, target)
         input_divisors = {layer: divisors for group, divisors in equalized for layer in group.consumers}
         output_divisors = {layer: divisors for group, divisors in equalized for layer in group.producers}
 
@@ -70,11 +82,12 @@ class Quantizer:
             out_divisors = output_divisors.get(layer, np.ones(len(layer.weight), np.float32))
             weight = layer.weight * layer.along_inputs(in_divisors) / layer.along_outputs(out_divisors)
             weights[layer] = LayerWeights(weight, layer.bias / out_divisors)
-            if layer in int8_layers and layer.input in quant_params:
+            if layer in layers and layer.input in quant_params:
                 weights[layer] = self._quantize_layer(
                     layer, weights[layer], in_divisors, quant_params[layer.input], recipe, target
                 )
-        return assemble(self.graph, weights, quant_params, equalized, integer_biases=target == "cpu")
+        model = assemble(self.graph, weights, quant_params, equalized, integer_biases=target == CPU)
+        return with_opset(model, QDQ_OPSET) if target == FP8 else model
 
     def _layers_in(self, module: str) -> list[OnnxLayer]:
         prefixes = (f"{module}.", f"{module}#")
@@ -95,7 +108,7 @@ class Quantizer:
     @cached_property
     def _observations(self) -> Observations:
         tensors = [layer.input for layer in self.graph.layers]
-        for target in ("cpu", "tensorrt"):
+        for target in (CPU, *self._targets):  # the CPU's has both operands of every residual sum
             tensors += quantized_tensors(self.graph, self.graph.layers, target)
         return observe(self.graph, dict.fromkeys(tensors), self._batches())
 
@@ -114,14 +127,14 @@ class Quantizer:
 
     def _quantize_activations(
         self,
-        int8_layers: list[OnnxLayer],
+        layers: list[OnnxLayer],
         equalized: list[tuple[ChannelGroup, Floats]],
         recipe: Int8Recipe,
         target: str,
     ) -> dict[str, QuantParams]:
         """Return the scale and zero point of each activation that these layers need quantized."""
         tensor_divisors = {tensor: divisors for group, divisors in equalized for tensor in group.tensors}
-        scale_sources = quantized_tensors(self.graph, int8_layers, target)
+        scale_sources = quantized_tensors(self.graph, layers, target)
         quant_params = {}
         for tensor in dict.fromkeys(scale_sources.values()):
             stats = self._observations.activations[tensor]
@@ -131,12 +144,15 @@ class Quantizer:
                 method=recipe.ranges,
                 importance=self._channel_importance(tensor, divisors),
                 # OpenVINO fuses int8 attention only if both queries and keys are signed.
-                signed=target == "tensorrt" or tensor in self._queries_and_keys,
+                signed=target != CPU or tensor in self._queries_and_keys,
                 floor=self.graph.floor_of(tensor) / divisors.min(),
             )
-            if tensor in self._keys:  # they take the place of weights, so they get seven bits: see `rounding`
+            # Keys take the place of weights, so on a CPU they get seven bits: see `rounding`.
+            if target == CPU and tensor in self._keys:
                 params = replace(params, scale=2 * params.scale)
-            quant_params[tensor] = params
+            quant_params[tensor] = Fp8Params.with_range_of(params) if target == FP8 else params
+        if target != CPU:
+            _share_scales(quant_params, concatenated(self.graph, scale_sources), scale_sources)
         return {tensor: quant_params[source] for tensor, source in scale_sources.items()}
 
     def _channel_importance(self, tensor: str, divisors: Floats) -> Floats:
@@ -157,7 +173,14 @@ class Quantizer:
         recipe: Int8Recipe,
         target: str,
     ) -> LayerWeights:
-        settings = (recipe.ranges, recipe.equalise, recipe.rounding, recipe.correct_bias, target)
+        settings = (
+            recipe.ranges,
+            recipe.equalise,
+            recipe.rounding,
+            recipe.correct_bias,
+            target,
+            input_params,
+        )
         cached = self._weight_cache.get(layer)
         if cached and cached[0] == settings:
             return cached[1]
@@ -169,17 +192,17 @@ class Quantizer:
             covariance = moments.covariance / divisors[:, :, None] / divisors[:, None, :]
             covariance = np.asarray(covariance, np.float32)
         min_scales = np.maximum(np.abs(float_weights.bias) / (input_params.scale * _MAX_INTEGER_BIAS), 1e-20)
-        integers, scales = quantize_weight(
-            layer, float_weights.weight, covariance, min_scales, for_cpu=target != "tensorrt"
-        )
+        weight = float_weights.weight
+        if target == FP8:
+            quantized, scales = quantize_weight_to_fp8(weight, covariance, min_scales)
+        else:
+            quantized, scales = quantize_weight(layer, weight, covariance, min_scales, for_cpu=target == CPU)
         bias = float_weights.bias
         if recipe.correct_bias:
-            dequantized = integers * layer.along_outputs(scales)
-            error = self._mean_output_error(
-                layer, float_weights.weight, dequantized, input_divisors, input_params
-            )
+            dequantized = quantized.astype(np.float32) * layer.along_outputs(scales)
+            error = self._mean_output_error(layer, weight, dequantized, input_divisors, input_params)
             bias = (bias - error).astype(np.float32)
-        weights = LayerWeights(integers, bias, scales)
+        weights = LayerWeights(quantized, bias, scales)
         self._weight_cache[layer] = (settings, weights)
         return weights
 
@@ -197,6 +220,16 @@ class Quantizer:
         mean_patch = self._observations.moments[layer].mean / _per_patch_element(layer, input_divisors)
         quantized_patch = mean_patch + _per_patch_element(layer, input_error)
         return _apply_weight(dequantized_weight, quantized_patch) - _apply_weight(weight, mean_patch)
+
+
+def _share_scales(
+    quant_params: dict[str, QuantParams], groups: list[list[str]], scale_sources: dict[str, str]
+) -> None:
+    """Give each group of tensors its widest range. Later groups go first, as a Concat may feed another."""
+    for group in reversed(groups):
+        sources = [scale_sources[tensor] for tensor in group]
+        widest = max((quant_params[source] for source in sources), key=lambda params: params.scale)
+        quant_params.update(dict.fromkeys(sources, widest))
 
 
 def _per_patch_element(layer: OnnxLayer, per_channel: Floats) -> Floats:

@@ -1,11 +1,12 @@
 """Chooses the scale and zero point of an activation."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from pipeline.images.preprocessing import Floats
+from pipeline.int8 import fp8
 from pipeline.int8.observe import ActivationStats
 
 _CLIP_FRACTIONS = np.geomspace(1, 0.1, 25)  # of the min-max range: the candidates of the MSE search
@@ -32,11 +33,30 @@ class QuantParams:
         scale = max(high - low, _MIN_RANGE) / 255
         return cls(scale=scale, zero_point=round(-low / scale), signed=False)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int8 if self.signed else np.uint8)
+
     def fake_quantize(self, values: Floats) -> Floats:
         """Quantize the values and dequantize them again."""
         lowest = -128 if self.signed else -self.zero_point
         rounded = np.rint(values / self.scale) * self.scale
         return np.asarray(np.clip(rounded, lowest * self.scale, (lowest + 255) * self.scale))
+
+
+@dataclass(frozen=True)
+class Fp8Params(QuantParams):
+    @classmethod
+    def with_range_of(cls, symmetric: QuantParams) -> Self:
+        return cls(scale=symmetric.scale * 127 / fp8.LARGEST, zero_point=0, signed=True)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = fp8.DTYPE
+        return dtype
+
+    def fake_quantize(self, values: Floats) -> Floats:
+        return np.asarray(fp8.nearest(values / self.scale) * self.scale)
 
 
 def choose_quant_params(

@@ -1,10 +1,14 @@
 """Quantizes weights per output channel, with error compensation, and so that no x86 kernel saturates."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
 from pipeline.images.preprocessing import Floats
+from pipeline.int8 import fp8
 from pipeline.int8.graph import OnnxLayer
 
 # Without VNNI, x86 adds the products of two adjacent input channels in 16 bits, and saturates silently.
@@ -38,21 +42,35 @@ def quantize_weight(
     if covariance is None:
         return np.rint(scaled).astype(np.int8).reshape(weight.shape), scales
 
-    patch_size = rows.shape[1]
-    columns = np.ascontiguousarray(scaled.reshape(layer.groups, -1, patch_size).transpose(2, 0, 1))
-    pair_stride = patch_size // in_channels if limit_pairs else None
-    integers = _round_with_compensation(columns, covariance, limit, pair_stride)
-    return integers.transpose(1, 2, 0).reshape(weight.shape).astype(np.int8), scales
+    pair_stride = rows.shape[1] // in_channels if limit_pairs else None
+    integers = _round_with_compensation(scaled, covariance, np.rint, limit, pair_stride)
+    return integers.reshape(weight.shape).astype(np.int8), scales
+
+
+def quantize_weight_to_fp8(
+    weight: Floats, covariance: Floats | None, min_scales: Floats
+) -> tuple[NDArray[Any], Floats]:
+    """As `quantize_weight`, but to fp8."""
+    rows = weight.reshape(len(weight), -1)
+    scales = np.maximum(np.abs(rows).max(axis=1) / fp8.LARGEST, min_scales).astype(np.float32)
+    scaled = rows / scales[:, None]
+    if covariance is None:
+        rounded = fp8.nearest(scaled)
+    else:
+        rounded = _round_with_compensation(scaled, covariance, fp8.nearest, fp8.LARGEST, pair_stride=None)
+    return rounded.reshape(weight.shape).astype(fp8.DTYPE), scales
 
 
 def _round_with_compensation(
-    columns: Floats, covariance: Floats, limit: int, pair_stride: int | None
+    rows: Floats, covariance: Floats, nearest: Callable[[Floats], Floats], limit: int, pair_stride: int | None
 ) -> Floats:
-    """Round `columns`, of shape [patch size, groups, outputs]. Columns `pair_stride` apart form pairs.
+    """Round `rows`, of shape [outputs, patch size]. Columns `pair_stride` apart form pairs.
 
     The output error is |E L|^2, for weight errors E and covariance L L'. As L is triangular, going from
     the last column to the first lets each one cancel what the later ones left in its own term.
     """
+    groups, patch_size, _ = covariance.shape
+    columns = np.ascontiguousarray(rows.reshape(groups, -1, patch_size).transpose(2, 0, 1))
     factor = _unit_cholesky(covariance)
     integers = np.empty_like(columns)
     errors = np.empty_like(columns).transpose(1, 0, 2)
@@ -61,13 +79,13 @@ def _round_with_compensation(
         from_later_blocks = factor[:, end:, start:end].transpose(0, 2, 1) @ errors[:, end:]
         for i in range(end - 1, start - 1, -1):
             from_this_block = factor[:, None, i + 1 : end, i] @ errors[:, i + 1 : end]
-            rounded = np.rint(columns[i] + from_later_blocks[:, i - start] + from_this_block[:, 0])
+            rounded = nearest(columns[i] + from_later_blocks[:, i - start] + from_this_block[:, 0])
             if pair_stride and i // pair_stride % 2 == 0:
                 partner = integers[i + pair_stride]
                 rounded = np.minimum(np.maximum(rounded, -_PAIR_LIMIT - partner), _PAIR_LIMIT - partner)
             integers[i] = np.minimum(np.maximum(rounded, -limit), limit)
             errors[:, i] = columns[i] - integers[i]
-    return integers
+    return integers.transpose(1, 2, 0).reshape(rows.shape)
 
 
 def _unit_cholesky(covariance: Floats) -> Floats:

@@ -13,6 +13,7 @@ import onnx
 from pipeline import events
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.graph import OnnxLayer
+from pipeline.int8.placement import FP8
 from pipeline.int8.quantizer import Quantizer
 from pipeline.int8.recipe import EQUALIZATIONS, RANGES, ROUNDINGS, Int8Recipe
 from pipeline.measure.budget import AccuracyEstimate, AccuracyEstimator
@@ -55,6 +56,7 @@ class RecipeSearch:
         self._validation_logits = validation_logits
         self._estimator = estimator
         self._budget = budget
+        self._precision = "fp8" if target == FP8 else "int8"
         self.trials: list[RecipeTrial] = []
         self.ran_out_of_time = False
 
@@ -65,8 +67,9 @@ class RecipeSearch:
         self._time_limit = seconds
         if self._meets_budget(best) or not seconds:
             return best
+        recipe = "fp8 recipe" if self._target == FP8 else f"int8 recipe for {self._target}"
         events.note(
-            f"The first int8 recipe for {self._target} keeps about {best.estimate.kept:.1%} of the top-1, "
+            f"The first {recipe} keeps about {best.estimate.kept:.1%} of the top-1, "
             f"short of {self._budget:.1%}. Searching for up to {seconds:g} s."
         )
         best = self._try_variations(best)
@@ -103,8 +106,7 @@ class RecipeSearch:
 
     def _rank_by_sensitivity(self, recipe: Int8Recipe) -> list[OnnxLayer]:
         """Sort the int8 layers by how far each moves the outputs when it alone is int8, the worst first."""
-        float_layers = self._quantizer.find_layers(recipe.keep_float)
-        layers = [layer for layer in self._quantizer.graph.layers if layer not in float_layers]
+        layers = self._quantizer.quantized_layers(recipe, self._target)
         seconds_per_layer = _SENSITIVITY_RUN_SHARE * self._time_limit / max(len(layers), 1)
         image_count = int(seconds_per_layer / self._seconds_per_image)
         image_count = min(max(image_count, _MIN_SENSITIVITY_IMAGES), _MAX_SENSITIVITY_IMAGES)
@@ -120,14 +122,15 @@ class RecipeSearch:
         names: list[str] = []
         for layer in layers:
             extended = replace(recipe, keep_float=(*recipe.keep_float, *names, layer.name))
-            if self._quantizer.share_in_float(extended) <= _MAX_SHARE_IN_FLOAT:
+            if self._quantizer.share_in_float(extended, self._target) <= _MAX_SHARE_IN_FLOAT:
                 names.append(layer.name)
         return names
 
     def _try(self, recipe: Int8Recipe) -> RecipeTrial:
         if self.trials:
             seconds_left = max(self._start_time + self._time_limit - time.monotonic(), 0)
-            events.begin(f"Trying int8 recipe {len(self.trials) + 1}: {recipe}", seconds_left=seconds_left)
+            activity = f"Trying {self._precision} recipe {len(self.trials) + 1}: {recipe}"
+            events.begin(activity, seconds_left=seconds_left)
         model = self._quantizer.quantize(recipe, self._target)
         start_time = time.monotonic()
         estimate = self._estimator(self._validation_logits(model, None))

@@ -8,6 +8,8 @@ INPUT = "images"
 OUTPUT = "logits"
 BATCH_AXIS = "batch"
 OPSET = 18  # the exporter's native opset, so nothing is converted; every TensorRT 10 reads it
+QDQ_OPSET = 19  # the first whose QuantizeLinear and DequantizeLinear take fp16 and fp8
+BF16_OPSET = 22  # the first whose Conv takes bf16
 
 
 def metadata(manifest: Manifest) -> dict[str, str]:

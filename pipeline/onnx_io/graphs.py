@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, version_converter
 
 
 class Chain:
@@ -130,3 +130,16 @@ def without_dead_nodes(model: ModelProto) -> ModelProto:
     return helper.make_model(
         live_graph, opset_imports=model.opset_import, ir_version=model.ir_version, functions=model.functions
     )
+
+
+def opset_of(model: ModelProto) -> int:
+    return int(next(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")))
+
+
+def with_opset(model: ModelProto, opset: int) -> ModelProto:
+    """Return the model at this opset, or as it is if its own is no older."""
+    if opset_of(model) >= opset:
+        return model
+    converted = version_converter.convert_version(model, opset)
+    converted.ir_version = max(model.ir_version, helper.find_min_ir_version_for(converted.opset_import, True))
+    return converted

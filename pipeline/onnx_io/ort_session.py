@@ -46,14 +46,15 @@ def open_session(
     threads: int | None = None,
     fixed_batch: int | None = None,
     provider_options: Mapping[str, object] | None = None,
-    simulate_int8: bool = False,
+    simulate: bool = False,
     fast_start: bool = False,
     profiled: bool = False,
 ) -> Any:
     """Open a session on the device. Raises Unavailable if its provider does not start.
 
-    `simulate_int8` runs the Q/DQ nodes in float, because a CPU's integer kernels would saturate on a file
-    made for TensorRT. `fast_start` skips the slowest graph optimizations, for a faster start.
+    `simulate` is for a file made for TensorRT. It runs the Q/DQ nodes in float, as a CPU's integer kernels
+    would saturate, and rounds to fp16 or bf16 as a GPU does. `fast_start` skips the slowest graph
+    optimizations.
     """
     options = _session_options(threads)
     cause = None if device == CPU else start_failure(device)
@@ -70,10 +71,12 @@ def open_session(
     if profiled:
         options.enable_profiling = True
         options.profile_file_prefix = str(Path(tempfile.gettempdir(), f"pipe-{uuid.uuid4().hex}"))
-    if simulate_int8:
+    if simulate:
+        path = _simulated(path)
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         # This optimizer treats any range under 1e-7 as needing no clipping, and so drops a ReLU6.
         skipped_optimizers.append("ClipQuantRewrite")
+        skipped_optimizers.append("ReluQuantRewrite")  # it takes fp8 for unsigned, and drops the ReLU
     session = _create_session(path, device, options, provider_options or {}, skipped_optimizers)
     if not _uses_provider(session, device):
         raise _cannot_start(device, _FELL_BACK)
@@ -102,6 +105,15 @@ def nodes_on_cpu(session: Any, device: Device) -> dict[str, int] | None:
         raise Unavailable(f"{NAMES[device.kind]} supports none of this model's nodes. Use another --device.")
     operators = (node.op_type for part in parts if part.ep_name == NAMES["cpu"] for node in part.get_nodes())
     return dict(Counter(operators).most_common())
+
+
+def _simulated(source: Path | bytes) -> bytes:
+    import onnx
+
+    from pipeline.onnx_io.simulation import with_rounding_simulated
+
+    model = onnx.load(source) if isinstance(source, Path) else onnx.load_from_string(source)
+    return bytes(with_rounding_simulated(model).SerializeToString())
 
 
 def _session_options(threads: int | None = None) -> Any:

@@ -7,12 +7,15 @@ from pipeline.errors import Unavailable
 from pipeline.system import environment
 from pipeline.system.devices import TF32_OVERRIDE, Device, require_gpu
 
+# Compute capabilities.
 _AMPERE = 8.0
+_ADA = 8.9
+_OLDEST_GPUS = {"tf32": _AMPERE, "bf16": _AMPERE, "fp8": _ADA}
 
 
 def require_bf16(device: Device) -> None:
     if device.kind == "cuda":
-        _require_ampere(device, "bf16")
+        _require_instructions(device, "bf16")
     elif device.kind == "cpu" and not environment.has_bf16():
         if sys.platform == "linux":
             cause = "This CPU has no bf16 instructions"
@@ -21,15 +24,20 @@ def require_bf16(device: Device) -> None:
         raise Unavailable(f"{cause}. Use --precision fp32 or int8.")
 
 
+def require_fp8(device: Device) -> None:
+    if device.kind == "cuda":
+        _require_instructions(device, "fp8")
+
+
 def require_tf32(device: Device) -> None:
     if device.kind != "cuda":
         return
-    _require_ampere(device, "tf32")
+    _require_instructions(device, "tf32")
     if os.environ.get(TF32_OVERRIDE) == "0":
         raise Unavailable(f"{TF32_OVERRIDE}=0 turns TF32 off. Unset it, or use --precision fp32.")
 
 
-def _require_ampere(device: Device, precision: str) -> None:
+def _require_instructions(device: Device, precision: str) -> None:
     gpu = require_gpu(device, precision)
-    if float(gpu.compute_capability) < _AMPERE:
+    if float(gpu.compute_capability) < _OLDEST_GPUS[precision]:
         raise Unavailable(f"{gpu.name} has no {precision} instructions. Use --precision fp16.")

@@ -44,7 +44,7 @@ def check(
 
     try:
         onnx.checker.check_model(path, full_check=True)
-        session = open_session(path, simulate_int8=variant.target == "tensorrt")
+        session = open_session(path, simulate=variant.target == "tensorrt")
         (batched,) = session.run(None, {INPUT: images})
         one_by_one = np.concatenate([session.run(None, {INPUT: image[None]})[0] for image in images])
     except Exception as error:  # ONNX Runtime's exceptions share no base class

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pipeline.precisions import converters, hardware
@@ -36,6 +36,10 @@ class Precision:
     """Pairs of engine and device kind that run it, besides the engines that list it themselves."""
     parity_cause: str | None = None
     """The likely cause when a file fails the parity check, as a sentence."""
+    by_default: bool = True
+    """Whether its file is made when no precision is named."""
+    is_cast_by_engines: bool = False
+    """Whether an engine that is none of its `targets` is given the fp32 file, and converts that itself."""
 
     @property
     def has_file(self) -> bool:
@@ -53,11 +57,22 @@ FP16 = Precision(
     bits=16,
     convert=converters.to_fp16,
     parity_limit=5e-2,
-    parity_advice="`pipe explain --precision fp16` finds the layers.",
+    parity_advice="`pipe explain --precision fp16` finds the layers. On TensorRT, bf16 cannot overflow.",
     parity_cause="Its values may overflow fp16, whose largest is 65,504.",
     torch_dtype="float16",
 )
-BF16 = Precision("bf16", bits=16, torch_dtype="bfloat16", require_hardware=hardware.require_bf16)
+BF16 = Precision(
+    "bf16",
+    bits=16,
+    convert=converters.to_bf16,
+    targets=("tensorrt",),
+    parity_limit=0.2,  # it has three bits fewer than fp16
+    parity_advice="`pipe explain --engine trt --precision bf16` finds the layers.",
+    torch_dtype="bfloat16",
+    require_hardware=hardware.require_bf16,
+    by_default=False,
+    is_cast_by_engines=True,
+)
 INT8 = Precision(
     "int8",
     bits=8,
@@ -67,8 +82,16 @@ INT8 = Precision(
     parity_limit=0.7,  # this only catches a broken file: the accuracy budget checks a sound one
     parity_advice="Give --calibration images that are more like the real ones, or use --precision fp16.",
 )
+FP8 = replace(
+    INT8,
+    name="fp8",
+    convert=converters.to_fp8,
+    targets=("tensorrt",),
+    require_hardware=hardware.require_fp8,
+    by_default=False,
+)
 
-PRECISIONS = {precision.name: precision for precision in (FP32, TF32, FP16, BF16, INT8)}
+PRECISIONS = {precision.name: precision for precision in (FP32, TF32, FP16, BF16, INT8, FP8)}
 
 
 def register_precision(precision: Precision) -> None:
@@ -85,3 +108,8 @@ def register_precision(precision: Precision) -> None:
 
 def precisions_with_files() -> list[str]:
     return [name for name, precision in PRECISIONS.items() if precision.has_file]
+
+
+def default_precisions() -> list[str]:
+    """Return the precisions whose files are made when none is named."""
+    return [name for name in precisions_with_files() if PRECISIONS[name].by_default]

@@ -24,6 +24,8 @@ class OnnxVariant(NamedTuple):
             return cls(precision, target, input_type)
         if ANY_TARGET in record.targets:
             return cls(precision, ANY_TARGET, input_type)
+        if record.is_cast_by_engines:
+            return cls(FP32.name, ANY_TARGET, input_type)
         raise Unavailable(f"{precision} has no ONNX file for the target '{target}'. Use another --engine.")
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ from pipeline.engines.registry import unsupported_reason
 from pipeline.errors import PipeError, Unavailable, attempt
 from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.measure.budget import BudgetStatus
-from pipeline.precisions.registry import PRECISIONS, precisions_with_files
+from pipeline.precisions.registry import PRECISIONS, default_precisions
 from pipeline.results.records import Row
 from pipeline.results.tuning import THROUGHPUT, Tuning
 from stages.bench import selection
@@ -135,7 +135,7 @@ def _precisions_to_leave_out(
     calibrated = [name for name, precision in PRECISIONS.items() if precision.needs_calibration]
     to_make = context.precisions_to_make(context.artifacts.narrow(options.precisions))
     if set(calibrated).isdisjoint(to_make):
-        return [name for name in precisions_with_files() if name not in to_make]
+        return [name for name in (*default_precisions(), *calibrated) if name not in to_make]
     if options.precisions or everything:  # the user asked for them, even if that costs test images
         return []
     images = context.data.test_set_or_fake

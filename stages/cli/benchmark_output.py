@@ -79,12 +79,12 @@ def _describe_artifact(artifact: Artifact) -> str:
         remark = "logit error under 0.01%" if error < 1e-4 else f"logit error {error:.2%}"
     else:
         remark = "built" if nvidia_gpus() else "built, not run (no GPU)"
-    int8 = artifact.details.get("int8")
-    if int8:
-        remark += f"; {describe_estimate(int8['judgement'])}"
-        float_layers = ", ".join(int8["recipe"]["keep_float"])
+    record = artifact.details.get("int8") or artifact.details.get("fp8")
+    if record:
+        remark += f"; {describe_estimate(record['judgement'])}"
+        float_layers = ", ".join(record["recipe"]["keep_float"])
         if float_layers:
-            remark += f", with {float_layers} in float ({int8['share_in_float']:.0%} of the multiply-adds)"
+            remark += f", with {float_layers} in float ({record['share_in_float']:.0%} of the multiply-adds)"
     return f"{remark} (reused)" if artifact.reused else remark
 
 

@@ -191,6 +191,8 @@ class _Int8Record(TypedDict):
     """Its outputs compared with fp32's, on the validation images."""
     share_in_float: float
     """Of the layers' multiply-adds. A fraction."""
+    float_type: NotRequired[Literal["fp32", "fp16"]]
+    """The type of what is not quantized. Where it is absent, that is fp32."""
     recipes_tried: int
     searched: Literal["no", "partly", "fully"]
     """It is partly if --search-time cut the search short."""
@@ -198,6 +200,7 @@ class _Int8Record(TypedDict):
 
 class _ArtifactDetails(TypedDict):
     int8: NotRequired[_Int8Record]
+    fp8: NotRequired[_Int8Record]
 
 
 class _StepPhases(TypedDict):
@@ -325,7 +328,14 @@ REFINEMENTS: dict[str, Refinement | str] = {
     "operators.shapes": "Of its inputs, under --shapes.",
     "operators.stack": "From the innermost call outwards, under --stacks.",
     "explanation.cause": _one_of(
-        "preprocessing", "export", "feed", "precision", "engine", None, description="Null if nothing is lost."
+        "preprocessing",
+        "export",
+        "feed",
+        "precision",
+        "engine",
+        "unknown",
+        None,
+        description="Null if nothing is lost. It is unknown if only the engine, which did not run, is left.",
     ),
     "explanation.steps": "The reference, and then each change compared with the step before it.",
     "explanation.steps.name": _one_of("reference", "export", "feed", "precision", "engine"),

@@ -16,7 +16,7 @@ from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, onnx_variant, require
 from pipeline.errors import CheckFailed, OutOfMemory, PipeError, Unavailable
 from pipeline.images.preprocessing import Preprocess
-from pipeline.precisions.registry import FP16, FP32, precisions_with_files
+from pipeline.precisions.registry import FP16, FP32, PRECISIONS, default_precisions
 from pipeline.precisions.variants import OnnxVariant
 from pipeline.system import environment
 from pipeline.system.devices import nvidia_gpus
@@ -68,6 +68,7 @@ class ArtifactStore:
         self._exporter = exporter
         self._may_build = may_build
         self._outcomes: dict[str, Artifact | PipeError] = {}
+        self._failures: list[PipeError] = []
 
     def supports(self, engine: str) -> bool:
         """Whether the bundle can give the kind of file that this engine reads."""
@@ -86,7 +87,7 @@ class ArtifactStore:
         else:
             cause = f"this model is in {stored.name} already"
         kept = [FP32.name, FP16.name] if stored.name == FP16.name and stored.has_plain_layers else [FP32.name]
-        left_out = [name for name in precisions_with_files() if name not in kept]
+        left_out = [name for name in default_precisions() if name not in kept]
         events.note(f"Left out {' and '.join(left_out)}: {cause}.")
         return kept
 
@@ -114,7 +115,7 @@ class ArtifactStore:
 
     def failures(self) -> list[PipeError]:
         """Return the error of each file that was needed and could not be made."""
-        return [outcome for outcome in self._outcomes.values() if isinstance(outcome, PipeError)]
+        return list(self._failures)
 
     def for_config(self, config: RunConfig) -> Artifact:
         """Return the file that this configuration runs. Raises Unavailable if it cannot run here."""
@@ -194,6 +195,9 @@ class ArtifactStore:
                 )
             except PipeError as error:
                 self._outcomes[rule.file] = error
+                # --all asks for every precision, and a model need not suit the unusual ones.
+                if PRECISIONS[rule.precision].by_default or not isinstance(error, Unavailable):
+                    self._failures.append(error)
         outcome = self._outcomes[rule.file]
         if isinstance(outcome, PipeError):
             raise outcome

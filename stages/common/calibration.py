@@ -1,4 +1,4 @@
-"""The images that calibrate int8, and the validation images on which its accuracy is estimated."""
+"""The images that calibrate int8 and fp8, and the validation images on which their accuracy is estimated."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -73,7 +73,7 @@ class Calibration:
             return image_lists.recognized(self._bundle, test_set, *IMAGE_LISTS)
         return image_lists.recorded(self._bundle, *IMAGE_LISTS)
 
-    def record(self) -> None:
+    def record(self, precision: str) -> None:
         """List newly chosen images in the bundle. Files that were calibrated on others become stale."""
         if self._list_hashes:
             return
@@ -85,7 +85,7 @@ class Calibration:
                 self._bundle, list_name
             )
             self._list_hashes |= self._bundle.hashes(list_name)
-        events.note(_describe(calibration, validation, from_test_set=from_test_set))
+        events.note(_describe(precision, calibration, validation, from_test_set=from_test_set))
 
     def require_unchanged(self) -> None:
         """Raise BadInput if another command has since recorded other images than this one uses."""
@@ -105,7 +105,7 @@ class Calibration:
             yield np.asarray(batch.checked_images())
 
     def validation_logits(self, model: Path | bytes, target: str, count: int | None = None) -> Floats:
-        session = open_session(model, simulate_int8=target == "tensorrt")
+        session = open_session(model, simulate=target == "tensorrt")
         order = np.arange(len(self.validation_set))[:count]
         return run_batches(
             session, (batch.checked_images() for batch in self._validation_feed.batches(order))
@@ -138,7 +138,9 @@ class Calibration:
     def _chosen(self) -> splits.CalibrationSplits:
         source = self._named or self._data.splits
         if source is None:
-            raise BadInput("int8 needs real images to calibrate on. Add --calibration FOLDER, or --data.")
+            raise BadInput(
+                "Quantization needs real images to calibrate on. Add --calibration FOLDER, or --data."
+            )
         return splits.for_int8(self._bundle, source, self._data.test_set)
 
     def _find_stored(self, list_name: str) -> Dataset:
@@ -147,13 +149,13 @@ class Calibration:
         images = splits.find_recorded(self._bundle, list_name, data) if data else None
         if not images:
             raise Unavailable(
-                f"int8 has to be made again, and its calibration images are no longer all in {source}. "
-                "Name them, or others, with --calibration."
+                f"A quantized file has to be made, and the bundle's calibration images are no longer all in "
+                f"{source}. Name them, or others, with --calibration."
             )
         return images
 
 
-def _describe(calibration: Dataset, validation: Dataset, *, from_test_set: bool) -> str:
+def _describe(precision: str, calibration: Dataset, validation: Dataset, *, from_test_set: bool) -> str:
     if validation.digests[0] in calibration.digests:
         validated_on = "the same images"
     else:
@@ -161,8 +163,8 @@ def _describe(calibration: Dataset, validation: Dataset, *, from_test_set: bool)
     if validation.split != calibration.split:
         validated_on += f" ({validation.split})"
     sentence = (
-        f"int8 is calibrated on {len(calibration):,} images of {calibration.describe()} and validated on "
-        f"{validated_on}."
+        f"{precision} is calibrated on {len(calibration):,} images of {calibration.describe()} and "
+        f"validated on {validated_on}."
     )
     if from_test_set:
         sentence += (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pipeline import events, formatting
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
-from pipeline.precisions.registry import PRECISIONS, precisions_with_files
+from pipeline.precisions.registry import PRECISIONS, default_precisions
 from stages.common.artifacts import ArtifactStore
 from stages.common.calibration import Calibration
 from stages.common.inputs import BundleData, Inputs
@@ -36,8 +36,8 @@ class Context:
         return context
 
     def precisions_to_make(self, named: Sequence[str]) -> Sequence[str]:
-        """Return the named precisions, or else all those that have files and can be made."""
-        wanted = named or precisions_with_files()
+        """Return the named precisions, or else the default ones that can be made."""
+        wanted = named or default_precisions()
         calibrated = [name for name in wanted if PRECISIONS[name].needs_calibration]
         if not calibrated:
             return wanted

@@ -42,7 +42,7 @@ class OnnxExporter:
 
     def record_calibration_images(self, variant: OnnxVariant) -> None:
         if PRECISIONS[variant.precision].needs_calibration:
-            self._calibration.record()
+            self._calibration.record(variant.precision)
 
     def has_current_record(self, variant: OnnxVariant) -> bool:
         """Whether the manifest says that the file is current. The file itself is not read."""

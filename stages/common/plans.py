@@ -12,7 +12,7 @@ from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import onnx_variant
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.engines.tensorrt.builder import PlanBuilder
-from pipeline.precisions.registry import ANY_TARGET
+from pipeline.precisions.registry import ANY_TARGET, PRECISIONS
 from pipeline.precisions.variants import OnnxVariant
 from pipeline.system import environment
 from pipeline.system.devices import nvidia_gpus, only_visible
@@ -43,6 +43,9 @@ class Plan:
         activity = f"Building the {precision} TensorRT engine"
         events.begin(activity)
         on_gpu = bool(nvidia_gpus())
+        require_hardware = PRECISIONS[self.source.precision].require_hardware
+        if on_gpu and require_hardware:
+            require_hardware(self._config.device)
         timing_cache = files.cache_folder("tensorrt", f"{self.target}.cache")
         env = only_visible(self._config.device) if on_gpu else None
         source_path = self._bundle.path / self.source.file

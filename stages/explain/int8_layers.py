@@ -10,12 +10,14 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from pipeline.convert.to_half import half_name
 from pipeline.images.preprocessing import Floats
 from pipeline.int8.assemble import quantized_name
 from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.observe import probe
 from pipeline.int8.placement import quantized_tensors
 from pipeline.int8.quantizer import graph_to_quantize
+from pipeline.onnx_io.simulation import with_rounding_simulated
 from stages.explain.records import LayerNoise, decibels
 
 _POOR_SNR_DB = 15  # a good range gives 25 to 45
@@ -77,7 +79,7 @@ class _OutputComparison:
 def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list[LayerNoise]:
     """Return the faulty layers in running order, since a fault affects later ones, and then the noisiest."""
     fp32_graph = graph_to_quantize(onnx.load(fp32))
-    int8_graph = Graph(onnx.load(int8))
+    int8_graph = Graph(with_rounding_simulated(onnx.load(int8)))
     layers = fp32_graph.layers
     placements = {layer: quantized_tensors(fp32_graph, [layer], target) for layer in layers}
     tensors = [name for placement in placements.values() for name in placement]
@@ -118,9 +120,13 @@ def _measure(
         if quantized_name(name) in int8_graph.producers
     }
     outputs = [layer.output for layer in fp32_graph.layers]
+    # In TensorRT's file a layer's output is in fp16, and named accordingly.
+    int8_names = {
+        name: half_name(name) if half_name(name) in int8_graph.producers else name for name in outputs
+    }
     unquantized = [node.input[0] for node in quantize_nodes.values()]
     run_fp32 = probe(fp32_graph, outputs)
-    run_int8 = probe(int8_graph, [*outputs, *unquantized], simulate_int8=True)
+    run_int8 = probe(int8_graph, [*int8_names.values(), *unquantized], simulate=True)
     noises = {name: _QuantizationNoise() for name in quantize_nodes}
     comparisons = {layer: _OutputComparison(layer) for layer in fp32_graph.layers}
     for images in batches:
@@ -131,7 +137,7 @@ def _measure(
             values = np.maximum(int8_values[source], np.float32(fp32_graph.floor_of(name)))
             noises[name].add(values, float(int8_graph.constants[scale]), int8_graph.constants[zero_point])
         for layer, comparison in comparisons.items():
-            comparison.add(fp32_values[layer.output], int8_values[layer.output])
+            comparison.add(fp32_values[layer.output], int8_values[int8_names[layer.output]])
     return noises, comparisons
 
 

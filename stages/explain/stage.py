@@ -215,8 +215,7 @@ def _effect(step: Step) -> str:
 def _precision_remedy(context: Context, config: RunConfig, layers: list[LayerNoise]) -> str:
     """Return the command that keeps the faulty layers in fp32, or else the noisiest one."""
     # --keep-float applies only to an ONNX file of this precision.
-    has_file = PRECISIONS[config.precision].convert is not None and ENGINES[config.engine].reads != "weights"
-    if not has_file or not layers:
+    if not steps.runs_converted_file(config) or not layers:
         return "Use --precision fp32"
     faulty = [layer for layer in layers if layer.fault] or layers[:1]
     new_names = dict.fromkeys(name for layer in faulty for name in layer.keep_float)

@@ -34,20 +34,25 @@ def batches(
     return (np.asarray(batch.checked_images()) for batch in loader.batches(np.arange(len(images))[:count]))
 
 
-def logits_of(path: Path, inputs: Iterator[Floats], *, simulate_int8: bool = False) -> Floats:
-    return run_batches(open_session(path, simulate_int8=simulate_int8), inputs)
+def logits_of(path: Path, inputs: Iterator[Floats], *, simulate: bool = False) -> Floats:
+    return run_batches(open_session(path, simulate=simulate), inputs)
 
 
 def float_layers(context: Context, config: RunConfig) -> list[str]:
     """Return the layers that the configuration's file already leaves in fp32."""
     precision = PRECISIONS[config.precision]
-    if precision.convert is None or ENGINES[config.engine].reads == "weights":
+    if not runs_converted_file(config):
         return []
     variant = float_input_variant(config)
     if not precision.needs_calibration:
         return list(context.options.keep_float(variant))
     record = context.artifacts.onnx(variant).details.get(precision.name, {})
     return list(record.get("recipe", {}).get("keep_float", []))
+
+
+def runs_converted_file(config: RunConfig) -> bool:
+    """Whether the precision comes from a file of its own, and not from the engine's own conversion."""
+    return ENGINES[config.engine].reads != "weights" and float_input_variant(config) != FP32_ONNX
 
 
 def float_input_variant(config: RunConfig) -> OnnxVariant:
@@ -125,9 +130,10 @@ def _simulated_logits(context: Context, config: RunConfig, feed: str, images: Da
     """Apply the precision's rounding but compute in fp32, so that no engine's own kernels play a part."""
     bundle = context.bundle
     inputs = batches(bundle.preprocess, images, feed=feed)
-    if PRECISIONS[config.precision].torch_dtype is None:
+    is_for_tensorrt = runs_converted_file(config) and float_input_variant(config).target == "tensorrt"
+    if is_for_tensorrt or PRECISIONS[config.precision].torch_dtype is None:
         onnx = context.artifacts.onnx(float_input_variant(config))
-        return logits_of(onnx.path, inputs, simulate_int8=True)
+        return logits_of(onnx.path, inputs, simulate=True)
     if bundle.manifest.architecture.is_graph:
         raise PipeError(
             "This model has no PyTorch modules in which to simulate the rounding, so the engine's step "

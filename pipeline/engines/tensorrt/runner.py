@@ -21,8 +21,8 @@ class TrtEngine(Engine):
     reads = "plan"
     target = "tensorrt"
     library = "tensorrt"
-    precisions: ClassVar = {"cuda": ("fp32", "tf32", "fp16", "int8")}
-    only_on_request = (("cuda", "tf32"),)
+    precisions: ClassVar = {"cuda": ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")}
+    only_on_request = (("cuda", "tf32"), ("cuda", "bf16"), ("cuda", "fp8"))
     tuning_order = 0
     packs: ClassVar = {TRITON: PackSupport(("cuda",), is_default=True)}
 

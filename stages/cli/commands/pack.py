@@ -25,7 +25,7 @@ OPTIONS = (
     | PACK_OPTIONS.with_single_values()
     .varying("engine", choices=partial(_choices_by_target, engines_for))
     .varying("device", help="What production runs on.", choices=partial(_choices_by_target, devices_for))
-    .varying("precision", choices=precisions_with_files, help="The numeric format. openvino also takes bf16.")
+    .varying("precision", choices=precisions_with_files)
     .varying("out", help="Where to write the pack.")
     | options_of(BuildOptions)
 )
