@@ -18,7 +18,7 @@ from pipeline.feeds.tensors import TensorFeed
 from pipeline.models import blocks, layout, state_dicts
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.tasks.base import Forward, TrainingTask, ValidationMetrics
-from pipeline.training import optimizers, runtime, sampling, schedule
+from pipeline.training import optimizers, runtime, sampling, schedule, trial_steps
 from pipeline.training.checkpoints import Checkpoint
 from pipeline.training.history import Epoch, RunningMetrics, TrainState
 from pipeline.training.settings import TrainSettings
@@ -54,9 +54,10 @@ class LabelledFeed(NamedTuple):
 
 @dataclass(frozen=True)
 class StepOptions:
-    """How a step runs. `pipe train` sets only `compiled`; the rest is for benchmarks and profiles."""
+    """How a step runs. `pipe train` sets the first two; the rest is for benchmarks and profiles."""
 
     compiled: bool = False
+    cuda_graph: bool = False
     channels_last: bool = True
     forward_only: bool = False
     phase: Callable[[str], AbstractContextManager[object]] = nullcontext
@@ -98,10 +99,14 @@ class Trainer:
         self._optimizer = optimizers.create(model, settings, lr_scales or {})
         self._autocast = runtime.autocast(self._device, settings.precision)
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=settings.precision == "fp16")
+        blocks.set_training(model, freeze_bn=settings.freeze_bn)  # as the trial steps must see it
         self._ddp = self._wrap_in_ddp(model) if group.is_distributed else None
         self._forward: Forward = model if self._ddp is None else self._ddp
         if self._step_options.compiled:
             self._forward = torch.compile(self._forward, dynamic=False)
+        elif self._step_options.cuda_graph:
+            images = self._blank_images(settings.batch_size)
+            self._forward = trial_steps.as_cuda_graph(model, images, settings.precision)
         self._average = WeightAverage(model, settings.ema_decay) if settings.ema else None
 
     @property
@@ -163,9 +168,17 @@ class Trainer:
         share = validation.targets[self._group.dist.share]
         batches = map(self._in_layout, validation.feed.tensors(np.arange(len(share))))
         activity = f"Validating epoch {self.state.current_epoch}" if self._settings.epochs else "Validating"
+        precision = self._settings.precision if self._device.type == "cuda" else "fp32"
         with self.kept_weights():
             return validate_model(
-                self.model, self.task, batches, validation.targets, self._group, stop=stop, activity=activity
+                self.model,
+                self.task,
+                batches,
+                validation.targets,
+                self._group,
+                stop=stop,
+                activity=activity,
+                precision=precision,
             )
 
     def finish_epoch(self, metrics: ValidationMetrics) -> None:
@@ -290,14 +303,25 @@ class Trainer:
 
     def _wrap_in_ddp(self, model: nn.Module) -> DistributedDataParallel:
         on_cuda = self._device.type == "cuda"
+        has_unused = on_cuda and trial_steps.has_unused_parameters(model, self._loss_on_blank_images)
         return DistributedDataParallel(
             model,
             device_ids=[self._device] if on_cuda else None,
             broadcast_buffers=False,  # only validation reads them, and it broadcasts them itself
             # Besides its usual job, this stops DDP from rebuilding its gradient buckets after the first
             # step. That would reorder the sums, and a resumed run would differ from an uninterrupted one.
-            find_unused_parameters=self._settings.deterministic or not on_cuda,
+            find_unused_parameters=has_unused or self._settings.deterministic or not on_cuda,
         )
+
+    def _loss_on_blank_images(self) -> Tensor:
+        images = self._blank_images(2)  # batch norm cannot train on one
+        targets = torch.from_numpy(self._training.targets[:2]).to(self._device)
+        with self._autocast:
+            return self.task.loss(self.model, images, targets).loss
+
+    def _blank_images(self, count: int) -> Tensor:
+        images = torch.zeros(count, *self._training.size, 3, device=self._device)
+        return self._in_layout(images.permute(0, 3, 1, 2))
 
 
 def _with_waits_timed(batches: Iterator[Tensor], running: RunningMetrics) -> Iterator[Tensor]:

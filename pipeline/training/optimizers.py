@@ -25,11 +25,26 @@ def create(model: nn.Module, settings: TrainSettings, lr_scales: Mapping[str, fl
         {"params": parameters, "weight_decay": weight_decay, "lr_scale": lr_scale}
         for (weight_decay, lr_scale), parameters in parameters_by_group.items()
     ]
-    momentum = settings.momentum
     if settings.optimizer == "sgd":
-        return SGD(groups, settings.lr, momentum, nesterov=settings.nesterov and momentum > 0, foreach=True)
+        return _sgd(groups, settings, fused=_is_on_cuda(model))
     adam = Adam if settings.optimizer == "adam" else AdamW
-    return adam(groups, settings.lr, (momentum, 0.999), fused=True)
+    return adam(groups, settings.lr, (settings.momentum, 0.999), fused=True)
+
+
+def _is_on_cuda(model: nn.Module) -> bool:
+    return next(model.parameters()).is_cuda
+
+
+def _sgd(groups: list[dict[str, Any]], settings: TrainSettings, *, fused: bool) -> Optimizer:
+    """The fused kernel skips a step with infinite gradients by itself, so fp16 need not wait for the GPU."""
+    momentum = settings.momentum
+    nesterov = settings.nesterov and momentum > 0
+    optimizer = SGD(groups, settings.lr, momentum, nesterov=nesterov, foreach=not fused, fused=fused)
+    if fused and momentum:  # if it skipped the first step, it would leave its buffers uninitialized
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 def layer_scales(block_numbers: Mapping[str, int], layer_decay: float, *, has_head: bool) -> dict[str, float]:
@@ -59,7 +74,8 @@ def restore(optimizer: Optimizer, model: nn.Module, state: NamedState) -> None:
         stored = state.get(names[parameter])
         if stored is not None:
             state_by_index[index] = {key: _match_layout(value, parameter) for key, value in stored.items()}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state_by_index})
+    fresh = optimizer.state_dict()
+    optimizer.load_state_dict(fresh | {"state": fresh["state"] | state_by_index})
 
 
 def _match_layout(value: Any, parameter: nn.Parameter) -> Any:

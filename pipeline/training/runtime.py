@@ -48,9 +48,9 @@ def prepared(threads: int, *, deterministic: bool = False) -> Iterator[None]:
             torch.use_deterministic_algorithms(was_deterministic)
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
+def autocast(device: torch.device, precision: str, *, caches_weights: bool = True) -> torch.autocast:
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
-    return torch.autocast(device.type, dtype, enabled=precision != "fp32")
+    return torch.autocast(device.type, dtype, enabled=precision != "fp32", cache_enabled=caches_weights)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Everything that is decided before the first step. `train`, `bench-train` and `profile` share it."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,10 @@ from stages.train.backbone_choice import Trial
 from stages.train.model_init import ModelInit
 from stages.train.options import TrainOptions
 
+_MAX_PIXELS_FOR_GRAPH = 128 * 64 * 64
+# A graph replays one path through a model. The user's own may choose its path in Python, step by step.
+_FAMILIES_WITHOUT_BRANCHES = ("cifar_resnet", "timm/", "torchvision/")
+
 
 @dataclass(frozen=True)
 class TrainingSetup:
@@ -60,7 +65,9 @@ class TrainingSetup:
     def create_trainer(
         self, training: LabelledFeed, group: ProcessGroup, step_options: StepOptions | None = None
     ) -> Trainer:
-        step_options = replace(step_options or StepOptions(), compiled=bool(self.options.compile))
+        if step_options is None:  # a benchmark or a profile must see each phase, so it gets no graph
+            step_options = StepOptions(cuda_graph=self._gains_from_cuda_graph(group))
+        step_options = replace(step_options, compiled=bool(self.options.compile))
         return Trainer(
             self.model,
             training,
@@ -71,6 +78,16 @@ class TrainingSetup:
             augment_batch=self._batch_augmenter(group.device),
             lr_scales=self._lr_scales(),
         )
+
+    def _gains_from_cuda_graph(self, group: ProcessGroup) -> bool:
+        """Whether launching kernels takes longer than running them, and every step launches the same ones."""
+        settings = self.settings
+        if group.device.type != "cuda" or group.is_distributed or settings.deterministic:
+            return False
+        if settings.accumulate > 1 or not settings.epochs:  # a replay overwrites the last one's gradients
+            return False
+        is_small = settings.batch_size * math.prod(self.manifest.preprocess.size) <= _MAX_PIXELS_FOR_GRAPH
+        return is_small and self.manifest.architecture.name.startswith(_FAMILIES_WITHOUT_BRANCHES)
 
     def _batch_augmenter(self, device: torch.device) -> AugmentBatch | None:
         if not self.settings.batch_augment:
