@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -7,12 +8,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pipeline.data.dataset import Dataset
-from pipeline.errors import BadInput
-from pipeline.feeds import dali, decoder_fallback
+from pipeline.errors import BadInput, Unavailable
+from pipeline.feeds import dali
 from pipeline.feeds.buffers import BufferPool
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
 from pipeline.images.reading import find_images
+from pipeline.system import environment
 from pipeline.system.devices import CUDA
 from tests.helpers import FAST_FEEDS, FEEDS, needs_dali, needs_gpu, needs_simd, photo
 
@@ -145,10 +147,7 @@ def test_an_unreadable_file_is_named_and_spoils_no_other_image(feed, fault, phot
 
 @needs_dali
 def test_a_warning_says_when_dali_falls_back_to_pillow(photos, monkeypatch, notes):
-    def spoil(*args, use_pillow):
-        return decoder_fallback.bytes_for_dali(*args, use_pillow=True) if use_pillow else b"not an image"
-
-    monkeypatch.setattr(dali, "bytes_for_dali", spoil)
+    monkeypatch.setattr(dali, "plain_content", lambda _: b"not an image")
     feed = open_feed("dali", photos, GREY_LEVELS, 4)
     images = np.concatenate([batch.checked_images() for batch in feed.batches()])
     assert np.abs(images - read_all("pillow", photos)).mean() < 0.5
@@ -187,3 +186,25 @@ def test_a_buffer_is_reused_only_once_it_is_released():
     assert other.ctypes.data != address
     del view
     assert buffers.take(4).ctypes.data == address
+
+
+@needs_dali
+def test_dali_reads_several_batches_of_files_at_once_on_other_threads(photos, monkeypatch):
+    all_reading = threading.Barrier(8, timeout=20)  # it breaks unless two batches are being read together
+    real = dali.plain_content
+
+    def read(path):
+        assert threading.current_thread() is not threading.main_thread()
+        all_reading.wait()
+        return real(path)
+
+    dataset = photos.take(np.arange(8))
+    expected = read_all("dali", dataset)
+    monkeypatch.setattr(dali, "plain_content", read)
+    np.testing.assert_array_equal(read_all("dali", dataset), expected)
+
+
+def test_a_dali_that_ignores_exif_is_refused(photos, monkeypatch):
+    monkeypatch.setattr(environment, "version", lambda _: "2.1.1")
+    with pytest.raises(Unavailable, match="EXIF"):
+        open_feed("dali", photos, GREY_LEVELS, 4)

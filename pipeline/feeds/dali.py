@@ -1,5 +1,7 @@
 """The DALI feed: decodes on the GPU for an engine on CUDA, and with DALI's CPU operators otherwise."""
 
+import threading
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +14,8 @@ from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import Unavailable, is_out_of_memory, summarize
 from pipeline.feeds.base import Batch, BatchRequest, CudaImages, Feed, Images, is_fitted
 from pipeline.feeds.dali_graph import decoded, normalized
-from pipeline.feeds.decoder_fallback import bytes_for_dali, encode_bmp
+from pipeline.feeds.decoder_fallback import decoded_by_pillow, encode_bmp, plain_content
+from pipeline.feeds.read_ahead import ReadAhead
 from pipeline.images.augmentation import AugmentParams
 from pipeline.images.preprocessing import FLOAT32, Pixels, Preprocess
 from pipeline.images.reading import UnreadableImage
@@ -20,6 +23,9 @@ from pipeline.system import environment
 from pipeline.system.devices import Device
 
 _BATCHES_AHEAD = 2
+_FIRST_WITH_EXIF = (2, 2)
+
+_Content = bytes | UnreadableImage
 
 
 class DaliFeed(Feed):
@@ -31,6 +37,7 @@ class DaliFeed(Feed):
         super().__init__(dataset, preprocess, batch_size, device, workers)
         self._on_gpu = device.kind == "cuda"
         self._idle_pipelines: dict[tuple[str, ...], Any] = {}
+        self._pillow_slots = threading.Semaphore(workers)  # a decoded photo is large, and readers are many
 
     @staticmethod
     def require() -> None:
@@ -38,6 +45,11 @@ class DaliFeed(Feed):
             raise Unavailable(
                 "DALI is not installed. On Linux run `pip install nvidia-dali-cuda120`; Windows and macOS "
                 "have no DALI, so use --feed pillow there."
+            )
+        if environment.is_older("dali", _FIRST_WITH_EXIF):
+            raise Unavailable(
+                f"DALI {environment.version('dali')} ignores a photo's EXIF orientation. Upgrade it to 2.2 "
+                "or later, or use --feed pillow."
             )
 
     @property
@@ -49,8 +61,11 @@ class DaliFeed(Feed):
         return self.channels_last and not self._on_gpu
 
     def _batches(self, requests: list[BatchRequest]) -> Iterator[Batch]:
-        if not requests:
-            return
+        if requests:
+            with ReadAhead(self._read, [request.indices for request in requests]) as files:
+                yield from self._decode(requests, files)
+
+    def _decode(self, requests: list[BatchRequest], files: ReadAhead[_Content]) -> Iterator[Batch]:
         augment = requests[0].augment
         kinds = tuple(augment)
         # The pipeline is put back only after a complete pass, since an abandoned one leaves batches in it.
@@ -62,7 +77,8 @@ class DaliFeed(Feed):
             try:
                 for number in range(done + len(in_flight), min(done + _BATCHES_AHEAD + 1, len(requests))):
                     request = requests[number]
-                    samples, unreadable = self._samples(request.indices, use_pillow=number < use_pillow_until)
+                    use_pillow = number < use_pillow_until
+                    samples, unreadable = self._samples(files, number, request.indices, use_pillow=use_pillow)
                     pipeline.feed_input("source", samples)
                     for kind, rows in request.augment.items():
                         pipeline.feed_input(kind, rows)
@@ -85,7 +101,9 @@ class DaliFeed(Feed):
 
     def _build(self, augment: AugmentParams) -> Any:
         pipeline = self.define(augment, self.device.index if self._on_gpu else None)
-        pipeline.build()
+        with warnings.catch_warnings():  # of cuFFT and NPP, which none of these operators uses
+            warnings.filterwarnings("ignore", ".* is no longer shipped with CUDA runtime")
+            pipeline.build()
         return pipeline
 
     def define(self, augment: AugmentParams, gpu: int | None) -> Any:
@@ -116,22 +134,30 @@ class DaliFeed(Feed):
         return pipeline
 
     def _samples(
-        self, indices: Indices, *, use_pillow: bool
+        self, files: ReadAhead[_Content], number: int, indices: Indices, *, use_pillow: bool
     ) -> tuple[Pixels | list[Pixels], dict[int, UnreadableImage]]:
         """Return DALI's input for a batch, and the errors of the images that were left blank."""
-        paths = self.dataset.paths
-        if paths is None:
+        if self.dataset.paths is None:
             return np.asarray(self.dataset.images)[indices], {}
+        contents = map(self._read_with_pillow, indices) if use_pillow else files.take(number)
         samples = []
         unreadable = {}
-        for index in indices:
-            try:
-                content = bytes_for_dali(paths[index], self.preprocess, use_pillow=use_pillow)
-            except UnreadableImage as error:
+        for index, content in zip(indices.tolist(), contents, strict=True):
+            if isinstance(content, UnreadableImage):
+                unreadable[index] = content
                 content = encode_bmp(Image.new("RGB", (8, 8)))
-                unreadable[int(index)] = error
             samples.append(np.frombuffer(content, np.uint8))
         return samples, unreadable
+
+    def _read(self, index: int) -> _Content:
+        return plain_content(str(self.dataset.images[index])) or self._read_with_pillow(index)
+
+    def _read_with_pillow(self, index: int) -> _Content:
+        try:
+            with self._pillow_slots:
+                return decoded_by_pillow(str(self.dataset.images[index]), self.preprocess)
+        except UnreadableImage as error:
+            return error
 
     def _images(self, tensor: Any) -> Images:
         if self._on_gpu:  # outputs() without a stream has already waited for the GPU

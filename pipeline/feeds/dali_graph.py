@@ -1,5 +1,6 @@
 """The DALI graph, which is the same for the CPU and the GPU but for the device of its operators."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,10 +28,13 @@ def serialized(
 
     with (
         _without_source_paths(),
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         (pipeline := Pipeline(batch_size=batch_size, num_threads=1, device_id=None)),
     ):
         files = fn.external_source(name=source, dtype=types.UINT8, ndim=1)
-        images = decoded(files, preprocess, {}, encoded=True, fitted=False, on_gpu=on_gpu)
+        # From 2.2 on these are aliases. Before, as in Triton 26.03 to 26.06, only they follow EXIF.
+        decoders = fn.experimental
+        images = decoded(files, preprocess, {}, encoded=True, fitted=False, on_gpu=on_gpu, decoders=decoders)
         pipeline.set_outputs(normalized(images, preprocess, {}, "CHW") if input_type == FLOAT32 else images)
     return bytes(pipeline.serialize())
 
@@ -56,18 +60,22 @@ def decoded(
     encoded: bool,
     fitted: bool,
     on_gpu: bool,
+    decoders: Any = None,
 ) -> Any:
     """Decode, resize, crop and augment, giving RGB bytes at the model's size.
 
     `source` has `encoded` files or HWC pixels, which may be `fitted` to that size already. `params` has a
-    node for each kind of augmentation.
+    node for each kind of augmentation. `decoders` is the module of DALI's to decode with, if not `fn`.
     """
     from nvidia.dali import fn, types
 
     if encoded:
-        shape = fn.peek_image_shape(source)  # like the decoder, it follows the EXIF orientation
+        module = decoders or fn
+        shape = module.peek_image_shape(source)  # like the decoder, it follows the EXIF orientation
         # Without fancy upsampling, nvJPEG's chroma differs from libjpeg's, and so from Pillow's.
-        images = fn.decoders.image(source, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True)
+        images = module.decoders.image(
+            source, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True
+        )
     else:
         shape = source.shape()
         images = source.gpu() if on_gpu else source

@@ -1,7 +1,7 @@
 """Decides which files DALI may decode. The rest go through Pillow, so that both feeds see the same pixels.
 
 DALI refuses some formats, reads others wrongly with no error, and silently fills in a truncated JPEG.
-Headers are read by hand because this runs for every file, on the thread that feeds the GPU.
+Headers are read by hand because this runs for every file, and holds the GIL.
 """
 
 import io
@@ -20,20 +20,23 @@ _PLAIN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _FRAME_HEADER = struct.Struct(">BHHB")
 _START_OF_SCAN = 0xDA
 _PNG_EXTRAS = (b"tRNS", b"acTL", b"eXIf", b"Raw profile", b"tiff:Orientation")
-# DALI holds three whole batches at their full size, so Pillow reduces larger photos one at a time.
+# DALI holds three whole batches at their full size, so Pillow reduces larger photos first.
 _MAX_PIXELS = 26 * 10**6
 _MAX_BYTES = 10**8
 
 
-def bytes_for_dali(path: str, preprocess: Preprocess, *, use_pillow: bool = False) -> bytes:
-    """Return a plain JPEG or PNG as it is, and any other file decoded by Pillow. Raises UnreadableImage."""
+def plain_content(path: str) -> bytes | None:
+    """Return the content of a JPEG or PNG that DALI decodes as Pillow does, and None for any other file."""
     content = b""
-    with suppress(OSError), tree.open_file(path) as file:  # read_image reports the error
-        if not use_pillow and file.seek(0, os.SEEK_END) <= _MAX_BYTES:
+    with suppress(OSError), tree.open_file(path) as file:  # `decoded_by_pillow` reports the error
+        if file.seek(0, os.SEEK_END) <= _MAX_BYTES:
             file.seek(0)
             content = file.read()
-    if _is_plain_jpeg(content) or _is_plain_png(content):
-        return content
+    return content if _is_plain_jpeg(content) or _is_plain_png(content) else None
+
+
+def decoded_by_pillow(path: str, preprocess: Preprocess) -> bytes:
+    """Return any image as a BMP file. Raises UnreadableImage."""
     image = read_image(path, value_range=preprocess.value_range)
     if image.width * image.height > _MAX_PIXELS:
         rows, columns = preprocess.axes(image.height, image.width)

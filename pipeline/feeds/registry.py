@@ -17,10 +17,17 @@ FEEDS: dict[str, type[Feed]] = {
     "pillow": PillowFeed,
     "memory": MemoryFeed,
 }
+_MAX_GPU_DECODER_THREADS = 16  # each holds 16 MB on the GPU, and as much in pinned memory
 
 
 def default_feed() -> str:
     return "dali" if environment.version("dali") else "pillow"
+
+
+def default_workers(feed: str, device: Device, local_world_size: int = 1) -> int:
+    """Return one worker for each of this rank's CPUs, or fewer for DALI on a GPU."""
+    cpus = max(environment.usable_cpus() // local_world_size, 1)
+    return min(cpus, _MAX_GPU_DECODER_THREADS) if feed == "dali" and device.kind == "cuda" else cpus
 
 
 def open_feed(
@@ -32,9 +39,9 @@ def open_feed(
     workers: int | None = None,
     input_type: str = FLOAT32,
 ) -> Feed:
-    """Open a feed for an engine on `device`. With no `workers`, it has one for each CPU."""
+    """Open a feed for an engine on `device`."""
     require_choice("feed", name, FEEDS)
-    workers = environment.usable_cpus() if workers is None else max(workers, 1)
+    workers = default_workers(name, device) if workers is None else max(workers, 1)
     FEEDS[name].require()
     feed = FEEDS[name](dataset, preprocess, batch_size, device, workers)
     feed.input_type = input_type

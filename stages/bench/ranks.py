@@ -9,6 +9,7 @@ from typing import TypeVar
 from pipeline import events
 from pipeline.engines.base import RunConfig
 from pipeline.errors import BadInput
+from pipeline.feeds.registry import default_workers
 from pipeline.system import environment
 from pipeline.system.devices import Device, only_visible
 from pipeline.system.distributed.dist_info import DistInfo, from_torchrun
@@ -41,6 +42,10 @@ class Ranks:
             return config
         threads = environment.default_threads() // self.dist.local_world_size
         return replace(config, threads=max(threads, config.streams))
+
+    def own_workers(self, feed: str, device: Device) -> int:
+        """Return this rank's share of the machine's decoding threads."""
+        return default_workers(feed, device, self.dist.local_world_size)
 
 
 SINGLE_PROCESS = Ranks()

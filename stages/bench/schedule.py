@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -63,7 +63,10 @@ def measure_accuracy(rows: list[PendingRow], workload: Workload, ranks: Ranks) -
 
     def score_own_share(pending: PendingRow) -> tuple[Scorer, Measurements]:
         config = ranks.with_own_threads(pending.config)
-        with _start(pending, config, workload, _LOW_MEMORY_MALLOC) as worker:
+        own_workload = workload
+        if workload.workers is None:
+            own_workload = replace(workload, workers=ranks.own_workers(pending.row.feed, config.device))
+        with _start(pending, config, own_workload, _LOW_MEMORY_MALLOC) as worker:
             worker.call(RowRunner.score, ranks.dist)
             return worker.call(RowRunner.measurements)
 
@@ -192,4 +195,4 @@ def _fill_speed(row: Row, speed: SpeedMeasurements) -> None:
 def _hardware_name(device: Device) -> str:
     if device.kind == "cuda":
         return nvidia_gpus()[device.index].name
-    return environment.cpu_name() if device.kind == "cpu" else f"DirectML adapter {device.index}"
+    return environment.cpu_name() if device.kind == "cpu" else str(device)

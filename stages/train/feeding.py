@@ -9,12 +9,11 @@ from pipeline.bundle.targets import renumber
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.errors import BadInput
 from pipeline.feeds import device_cache
-from pipeline.feeds.registry import default_feed, open_feed
+from pipeline.feeds.registry import default_feed, default_workers, open_feed
 from pipeline.feeds.resize_cache import RecoveringLoader, shrink
 from pipeline.feeds.tensors import StreamingLoader, TensorFeed
 from pipeline.images.augmentation import RESIZED_CROP
 from pipeline.images.preprocessing import Preprocess
-from pipeline.system import environment
 from pipeline.system.devices import CPU, Device
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
@@ -73,7 +72,7 @@ def open_for_rank(
     """Return the training feed, and a feed of this rank's share of the validation set."""
     dist = group.dist
     if workers is None:
-        workers = environment.usable_cpus() // dist.local_world_size
+        workers = default_workers(name, Device(group.device.type), dist.local_world_size)
 
     def feed_of(dataset: Dataset, augment: tuple[str, ...]) -> TensorFeed:
         return open_tensor_feed(
