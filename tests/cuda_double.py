@@ -202,6 +202,8 @@ class Driver:
 
     def _cuStreamEndCapture(self, stream):
         queue = self._find(stream, Queue)
+        if queue.capture is None:
+            raise Refused("ILLEGAL_STATE")
         captured = tuple(queue.capture)
         queue.capture = None
         if queue.is_invalidated:

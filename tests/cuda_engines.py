@@ -12,7 +12,7 @@ from pipeline.onnx_io import ort_session
 from pipeline.onnx_io.ort_session import open_session as on_cpu
 from pipeline.precisions.variants import OnnxVariant
 from pipeline.system.cuda import memory
-from pipeline.system.devices import CPU, TF32_OVERRIDE
+from pipeline.system.devices import CPU
 from tests import tensorrt_double
 
 
@@ -27,10 +27,11 @@ def file_for(config, bundle):
     return bundle.path / OnnxVariant.of(config.precision, "tensorrt").file
 
 
-def _ort(monkeypatch, cuda, *, is_capturable=True):
-    monkeypatch.setenv(TF32_OVERRIDE, "0")  # so that it is put back
+def _ort(monkeypatch, cuda, *, is_capturable=True, fails_in_capture=False):
+    cuda.provider_options = []
 
     def open_session(path, device, *, provider_options, fixed_batch, **_):
+        cuda.provider_options.append(provider_options)
         if provider_options["enable_cuda_graph"] and not is_capturable:
             raise RuntimeError("This session cannot use the graph capture feature as requested by the user")
         session = on_cpu(path, fixed_batch=fixed_batch)
@@ -44,10 +45,17 @@ def _ort(monkeypatch, cuda, *, is_capturable=True):
         def compute():
             bound["logits"][:] = session.run(None, {"images": bound["images"]})[0]
 
+        def run(*_):
+            stream = provider_options["user_compute_stream"]
+            if provider_options["enable_cuda_graph"] and fails_in_capture:
+                cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+                raise RuntimeError("CUDA Concat supports at most 32 inputs during CUDA Graph capture")
+            cuda.launch(stream, compute)
+
         return SimpleNamespace(
             get_providers=lambda: ["CUDAExecutionProvider"],
             io_binding=lambda: SimpleNamespace(bind_input=bind, bind_output=bind),
-            run_with_iobinding=lambda *_: cuda.launch(provider_options["user_compute_stream"], compute),
+            run_with_iobinding=run,
         )
 
     monkeypatch.setattr(ort_session, "open_session", open_session)

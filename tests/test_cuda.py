@@ -14,23 +14,30 @@ import pytest
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
-from pipeline.engines.registry import ENGINES
+from pipeline.engines.batch_sizes import StreamsBySize
+from pipeline.engines.registry import ENGINES, unsupported_reason
+from pipeline.engines.streams import Streams
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import OutOfMemory, PipeError, is_out_of_memory
 from pipeline.feeds.registry import open_feed
+from pipeline.measure.clock import Duration
 from pipeline.onnx_io import ort_session
 from pipeline.precisions.variants import FP32_ONNX
 from pipeline.profiling.records import Detail
 from pipeline.results.records import Row
-from pipeline.runtime.session import SessionSpec
+from pipeline.results.tuning import Tuning
+from pipeline.runtime.session import EngineSession, SessionSpec
 from pipeline.system import environment
 from pipeline.system.cuda import driver, memory, monitor
-from pipeline.system.devices import CPU, CUDA, Device, only_visible
+from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, Device, only_visible
+from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.worker import Worker
 from stages.bench import runner, schedule
+from stages.bench.ranks import Ranks
 from stages.bench.rows import PendingRow
 from stages.cli import tables
-from stages.common.options import Timing
+from stages.common.options import RunOptions, Timing
+from stages.tune.space import Candidate, SearchSpace
 from tests import cuda_double, cuda_engines, tensorrt_double
 from tests.helpers import ROOT, check_schema, needs_dali, needs_gpu, pipe
 
@@ -148,6 +155,84 @@ def test_a_graph_that_cannot_be_captured_is_reported(open_on, engine, options):
     assert (captured.options["cuda_graphs"], plain.options["cuda_graphs"]) == (True, False)
     assert "no CUDA graph" in plain.options["note"]
     np.testing.assert_array_equal(captured.infer(IMAGES), plain.infer(IMAGES))
+
+
+def test_a_capture_that_fails_midway_is_ended_and_onnx_runtime_starts_again(open_on, cuda):
+    config = RunConfig("ort", CUDA, "fp32", 4)
+    expected = open_on(config).infer(IMAGES)
+    engine = open_on(config, fails_in_capture=True)
+    with_graph, without = cuda.provider_options
+    assert with_graph["user_compute_stream"] != without["user_compute_stream"] == engine.stream.handle
+    assert all(queue.capture is None for queue in cuda.objects if isinstance(queue, cuda_double.Queue))
+    assert (engine.options["cuda_graphs"], "at most 32 inputs" in engine.options["note"]) == (False, True)
+    np.testing.assert_array_equal(engine.infer(IMAGES), expected)
+
+
+def test_only_a_worker_turns_tf32_off_for_its_whole_process(open_on, digits, monkeypatch):
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != TF32_OVERRIDE})
+    config = RunConfig("ort", CUDA, "fp32", 4)
+    open_on(config)
+    assert TF32_OVERRIDE not in os.environ
+    images = open_data("digits").split("test")
+    EngineSession(SessionSpec(digits.path, config, digits.path / FP32_ONNX.file, "pillow", images))
+    assert os.environ[TF32_OVERRIDE] == "0"
+
+
+def test_two_tensorrt_streams_share_one_engine_and_take_batches_in_turn(cuda, digits, monkeypatch):
+    tensorrt_double.install(monkeypatch, cuda)
+    images = open_data("digits").split("test").sample(30)
+    one, two = (
+        Streams(replace(TRT, streams=count), digits, digits.path / FP32_ONNX.file) for count in (1, 2)
+    )
+    first, second = two._runners
+    assert first._engine is second._engine
+    assert first._context is not second._context
+    expected = one.logits(one.feed("pillow", images).batches())
+
+    def busy_ms():
+        return np.array([cuda.objects[runner.stream.handle].now_ms for runner in (first, second)])
+
+    before = busy_ms()
+    np.testing.assert_array_equal(two.logits(two.feed("pillow", images).batches()), expected)
+    assert busy_ms() - before == pytest.approx([4 * cuda_double.KERNEL_MS] * 2, abs=0.1)
+    assert two.time(Duration(3)) == pytest.approx([cuda_double.KERNEL_MS / 1000] * 6)
+
+
+@pytest.mark.parametrize(("engine", "suffix"), [("ort", "-nhwc"), ("trt", "-s2")])
+def test_tune_tries_nhwc_and_a_second_stream(digits, engine, suffix):
+    space = SearchSpace(RunOptions(), ("pillow",), digits.preprocess, ("fp16",), True, False)
+    start = Candidate(space._first_guess(RunConfig(engine, CUDA, "fp16")), "pillow")
+    neighbours = [
+        near for axis in space.axes() for near in axis(start) if not unsupported_reason(near.config)
+    ]
+    assert {str(near) for near in neighbours if near.config.nhwc or near.config.streams > 1} == {
+        f"{start}{suffix}"
+    }
+
+
+def test_nhwc_reaches_the_provider_the_tuning_and_the_pack(open_on, cuda):
+    config = RunOptions(("ort",), ("cuda",), nhwc=(True,)).config()
+    assert open_on(config).options["nhwc"]
+    assert cuda.provider_options[0]["prefer_nhwc"] == "1"
+    assert ENGINES["ort"].pack_settings(config)["engine_options"] == {"use_tf32": "0", "prefer_nhwc": "1"}
+    tuning = Tuning("throughput", config, "dali", "", 1, {}, 1, None, {}, [])
+    assert Tuning.from_json(tuning.to_json()).config == Row.of(config, "dali").config == config
+    assert "Leave out --nhwc" in unsupported_reason(replace(config, device=CPU))
+
+
+def test_a_call_of_one_image_computes_one_on_cuda(cuda, digits, monkeypatch):
+    tensorrt_double.install(monkeypatch, cuda)
+    by_size = StreamsBySize(replace(TRT, batch_size=32), digits, digits.path / FP32_ONNX.file)
+    assert [by_size.fitting(count).first_runner.input_shape[0] for count in (1, 2, 17)] == [1, 4, 32]
+
+
+@pytest.mark.parametrize(
+    ("feed", "device", "ranks", "workers"),
+    [("dali", CUDA, 1, 16), ("dali", CUDA, 16, 8), ("dali", CPU, 1, 128), ("pillow", CUDA, 8, 16)],
+)
+def test_decoding_threads_are_shared_by_ranks_and_capped_on_a_gpu(monkeypatch, feed, device, ranks, workers):
+    monkeypatch.setattr(environment, "usable_cpus", lambda: 128)
+    assert Ranks(DistInfo(local_world_size=ranks)).own_workers(feed, device) == workers
 
 
 @pytest.mark.parametrize("graphs", [True, False])

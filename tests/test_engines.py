@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
 
+from pipe_classifier import Classifier
 from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require
@@ -15,13 +17,15 @@ from pipeline.engines.streams import Streams
 from pipeline.errors import Unavailable
 from pipeline.feeds.registry import open_feed
 from pipeline.models import weights
+from pipeline.onnx_io import directml, ort_session
 from pipeline.onnx_io.ort_session import open_session
 from pipeline.precisions.parity import relative_error
 from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
 from pipeline.system import environment
-from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
+from pipeline.system.devices import CPU, CUDA, WEBGPU, Device, nvidia_gpus
 from stages import doctor
 from stages.common.context import Context
+from stages.common.options import device_for
 from tests import cuda_double, cuda_engines
 from tests.helpers import ROOT, needs_no_gpu, needs_openvino, pipe
 from tests.onnx_models import classifier
@@ -63,8 +67,6 @@ def opened(request, digits, monkeypatch):
         cuda = cuda_double.install(monkeypatch, eager_copies=kind == EAGER)
         return config, cuda_engines.open_runner(monkeypatch, cuda, config, digits), cuda
     config = RunConfig(name, Device(kind), precision)
-    monkeypatch.setenv(TF32_OVERRIDE, "")  # so that what ONNX Runtime's runner sets is undone
-    monkeypatch.delenv(TF32_OVERRIDE)
     if kind == "webgpu":
         request.getfixturevalue("webgpu")
     if name == "torch":  # it emulates bf16 on any CPU
@@ -197,3 +199,54 @@ def test_ctrl_c_is_caught_after_openvino_models_are_freed_oldest_first(tmp_path)
     command = [sys.executable, "-c", CTRL_C_AFTER_OPENVINO, classifier(tmp_path / "model.onnx")]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert (finished.returncode, finished.stdout) == (0, "interrupted\n")
+
+
+@pytest.mark.parametrize(
+    ("engine", "sizes_run"),
+    [("ort", [32] * 5), pytest.param("openvino", [1, 4, 16, 32, 1], marks=needs_openvino)],
+)
+def test_a_short_call_runs_at_the_smallest_size_that_fits(digits, monkeypatch, engine, sizes_run):
+    pictures = open_data("digits").split("test").images
+    classifier = Classifier.open(digits.path, engine=engine, device="cpu")
+    expected = classifier.logits(pictures[:32])
+    ran = []
+    real = Streams.logits
+    monkeypatch.setattr(Streams, "logits", lambda self, batches: ran.append(self) or real(self, batches))
+    for count in (1, 3, 16, 17, 1):
+        np.testing.assert_allclose(classifier.logits(pictures[:count]), expected[:count], atol=1e-4)
+    assert [streams._config.batch_size for streams in ran] == sizes_run
+    assert ran[0] is ran[-1]
+
+
+def test_plain_dml_is_the_fastest_adapter_and_has_a_name(monkeypatch):
+    import onnxruntime
+
+    def adapter(provider, options, **metadata):
+        return SimpleNamespace(
+            ep_name=provider, ep_options=options, device=SimpleNamespace(metadata=metadata)
+        )
+
+    laptop = [
+        adapter("CPUExecutionProvider", {}, Description="A CPU"),
+        adapter(
+            "DmlExecutionProvider", {"device_id": "0"}, Description="Built in", DxgiHighPerformanceIndex="1"
+        ),
+        adapter(
+            "DmlExecutionProvider", {"device_id": "1"}, Description="Discrete", DxgiHighPerformanceIndex="0"
+        ),
+        adapter("DmlExecutionProvider", {"device_id": "2"}),
+    ]
+    assert all(hasattr(onnxruntime.OrtEpDevice, name) for name in vars(laptop[0]))
+    monkeypatch.setattr(onnxruntime, "get_ep_devices", lambda: laptop)
+    monkeypatch.setattr(environment, "distribution_version", lambda name: name == "onnxruntime-directml")
+    monkeypatch.setattr(directml, "_adapters", directml._adapters.__wrapped__)
+    monkeypatch.setattr(ort_session, "start_failure", lambda _: None)
+    chosen = [device_for("ort", name) for name in ("auto", "dml", "dml:0", "dml:2")]
+    assert list(map(directml.adapter_name, chosen)) == [
+        "Discrete",
+        "Discrete",
+        "Built in",
+        "DirectML adapter 2",
+    ]
+    packed = ENGINES["ort"].pack_settings(RunConfig("ort", Device("dml"), "fp16"))
+    assert packed["engine_options"] == {"performance_preference": "high_performance"}

@@ -41,6 +41,8 @@ class RunConfig:
     """Whether so few images will be run that start-up time matters more than throughput."""
     profiled: bool = False
     """Whether `Runner.profile` will be called. Most engines must know that when they open the model."""
+    nhwc: bool = False
+    """Whether convolutions run channels-last, on an engine that leaves that choice to the user."""
 
     def __str__(self) -> str:
         return f"{self.engine} {self.precision} on {self.device}"
@@ -99,7 +101,7 @@ class Runner(ABC):
         raise Unavailable("This engine has no profiler. Use another --engine.")
 
     def clone(self) -> "Runner":
-        """Return another runner of the same model, which another thread may use at the same time."""
+        """Return another runner of the same model, which can run a batch at the same time as this one."""
         raise NotImplementedError
 
     def add_note(self, sentence: str) -> None:
@@ -133,6 +135,10 @@ class Engine(ABC):
     """The tuner tries the lowest first, in case time runs out. With None, it is never tuned."""
     stream_devices: ClassVar[tuple[str, ...]] = ()
     """The kinds of device on which its runner can `clone` itself for parallel streams."""
+    nhwc_devices: ClassVar[tuple[str, ...]] = ()
+    """The kinds of device on which it follows `RunConfig.nhwc`."""
+    dynamic_batch_devices: ClassVar[tuple[str, ...]] = ()
+    """The kinds of device on which a short batch costs less than a full one. On others it is padded."""
     library: ClassVar[str | None] = None
     """The package that decides its speed. A new version of it makes the engine's tunings out of date."""
     is_optional: ClassVar[bool] = True
@@ -153,6 +159,11 @@ class Engine(ABC):
     @staticmethod
     @abstractmethod
     def open(config: RunConfig, bundle: Bundle, artifact: Path) -> Runner: ...
+
+    @staticmethod
+    def worker_environment(config: RunConfig) -> dict[str, str]:
+        """Return variables to set in a process that runs nothing but this configuration."""
+        return {}
 
     @staticmethod
     def pack_requirements(config: RunConfig) -> list[str]:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,16 +22,17 @@ from pipeline.engines.on_cuda import CudaRunner
 from pipeline.errors import PipeError, is_out_of_memory, summarize
 from pipeline.feeds.base import Images
 from pipeline.images.preprocessing import Floats
-from pipeline.onnx_io import ort_providers, ort_session
+from pipeline.onnx_io import directml, ort_providers, ort_session
 from pipeline.onnx_io.contract import INPUT, OUTPUT
 from pipeline.precisions.registry import FP16, FP32
 from pipeline.profiling.records import Detail, Profile
 from pipeline.system import environment
-from pipeline.system.devices import CPU, CUDA, DML, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
+from pipeline.system.cuda.driver import Stream
+from pipeline.system.devices import CPU, CUDA, TF32_OVERRIDE, WEBGPU, Device, nvidia_gpus
 
 _PACKAGES_FOR_PACKS = {
     "cpu": "onnxruntime",
-    "cuda": "onnxruntime-gpu[cuda,cudnn]",
+    "cuda": ort_providers.CUDA_REQUIREMENT,
     "dml": "onnxruntime-directml",
 }
 _HOST = ("cpu", 0)
@@ -51,6 +51,8 @@ class OrtEngine(Engine):
     }
     only_on_request = (("cpu", "fp16"), ("cuda", "tf32"), ("dml", "int8"))
     stream_devices = ("cpu",)
+    nhwc_devices = ("cuda",)
+    dynamic_batch_devices = ("cpu",)
     tuning_order = 2
     is_optional = False
     packs: ClassVar = {
@@ -63,8 +65,10 @@ class OrtEngine(Engine):
         if nvidia_gpus() and environment.distribution_version(ort_providers.PACKAGES["cuda"]):
             return CUDA
         # Every Windows install has the package, with or without a GPU.
-        has_dml = environment.distribution_version(ort_providers.PACKAGES["dml"])
-        return DML if has_dml and not ort_session.start_failure(DML) else CPU
+        if not environment.distribution_version(ort_providers.PACKAGES["dml"]):
+            return CPU
+        adapter = directml.fastest_adapter()
+        return CPU if ort_session.start_failure(adapter) else adapter
 
     @staticmethod
     def require(device: Device) -> None:
@@ -77,6 +81,12 @@ class OrtEngine(Engine):
         return OrtRunner(config, bundle, artifact)
 
     @staticmethod
+    def worker_environment(config: RunConfig) -> dict[str, str]:
+        # Despite `use_tf32=0`, a convolution that has no other kernel would still use TF32.
+        is_true_fp32 = config.device.kind == "cuda" and not allows_tf32(config.precision)
+        return {TF32_OVERRIDE: "0"} if is_true_fp32 else {}
+
+    @staticmethod
     def pack_requirements(config: RunConfig) -> list[str]:
         return [f"{_PACKAGES_FOR_PACKS[config.device.kind]}>=1.23"]
 
@@ -84,8 +94,18 @@ class OrtEngine(Engine):
     def pack_settings(config: RunConfig) -> dict[str, Any]:
         options = {}
         if config.device.kind == "cuda":
-            options["use_tf32"] = "1" if allows_tf32(config.precision) else "0"
+            options = cuda_options(config)
+        elif config.device.kind == "dml":  # adapters have other numbers on another machine
+            options = {"performance_preference": "high_performance"}
         return {"provider": ort_providers.NAMES[config.device.kind], "engine_options": options}
+
+
+def cuda_options(config: RunConfig) -> dict[str, str]:
+    """Return the CUDA provider's options that decide which kernels run."""
+    options = {"use_tf32": "1" if allows_tf32(config.precision) else "0"}
+    if config.nhwc:
+        options["prefer_nhwc"] = "1"
+    return options
 
 
 def _open_session(config: RunConfig, artifact: Path, **provider_options: object) -> Any:
@@ -144,6 +164,8 @@ class OrtRunner(Runner):
         self._location = (device.kind, device.index) if self._can_allocate_on(device) else _HOST
         if device != CPU and self._location == _HOST:
             self.add_note(f"On {device}, latency includes the copies to and from the adapter.")
+        if device.kind == "dml":
+            self.options["adapter"] = directml.adapter_name(device)
         if device == WEBGPU:
             self.options["adapter"] = ort_providers.webgpu_adapter_name()
             self.add_note("On webgpu, latency includes reading the logits back, the only way to synchronize.")
@@ -205,28 +227,14 @@ class OrtCudaRunner(CudaRunner):
 
         super().__init__(config, bundle)
         self._artifact = artifact
-        if not allows_tf32(config.precision):
-            # Despite `use_tf32=0`, a convolution that has no other kernel would still use TF32.
-            os.environ.setdefault(TF32_OVERRIDE, "0")
-        self._session = self._open_on_stream(config)
+        if not (config.cuda_graphs and self._start_with_graph(config)):
+            self._start(config, with_graph=False)
         _record_options(self, self._session, config)
-
-        self._binding = self._session.io_binding()
-        location = ("cuda", config.device.index)
-        input_type = np.dtype(self.input_type).type
-        self._bind_input = functools.partial(
-            self._binding.bind_input, INPUT, *location, input_type, self.input_shape, self.input.address
-        )
-        self._bind_input()
+        self.options["nhwc"] = config.nhwc
         # If a node on the CPU reads the input, binding copies it at once, so each batch must be bound again.
         self._must_rebind = not self.options["cuda_graphs"] and self.options["cpu_nodes"] != {}
         if self.options["cuda_graphs"] and environment.is_older("onnxruntime", _FIRST_WITH_ASYNC_GRAPHS):
             self.add_note("This ONNX Runtime synchronizes after each CUDA graph, which adds to the latency.")
-        self._binding.bind_output(OUTPUT, *location, np.float32, self.output_shape, self.output.address)
-
-        # This run captures the graph. No feed exists yet: its allocations would invalidate the capture.
-        self._session.run_with_iobinding(self._binding)
-        self.stream.synchronize()
         self._async_run = onnxruntime.RunOptions()
         self._async_run.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
@@ -239,18 +247,39 @@ class OrtCudaRunner(CudaRunner):
     def profile(self, detail: Detail) -> Profile:
         return _profile(self, self._session, self._artifact, detail)
 
-    def _open_on_stream(self, config: RunConfig) -> Any:
-        """Open a session on this runner's stream, with a CUDA graph if one is wanted and possible."""
-        options = {"user_compute_stream": self.stream.handle, "use_tf32": int(allows_tf32(config.precision))}
-        if config.cuda_graphs:
-            try:
-                session = _open_session(config, self._artifact, enable_cuda_graph=1, **options)
-            except Exception as error:  # ONNX Runtime's exceptions share no base class
-                if isinstance(error, PipeError) or is_out_of_memory(error):
-                    raise
-                # Usually control flow, or nodes on the CPU. Any other cause is raised again below.
-                self.record_graph_capture(failure=f"ONNX Runtime cannot capture it ({summarize(error)})")
-            else:
-                self.record_graph_capture()
-                return session
-        return _open_session(config, self._artifact, enable_cuda_graph=0, **options)
+    def _start_with_graph(self, config: RunConfig) -> bool:
+        """Return whether it started. Opening fails on control flow, and the capture on a wide Concat."""
+        try:
+            self._start(config, with_graph=True)
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            self.stream.abandon_capture()
+            if isinstance(error, PipeError) or is_out_of_memory(error):
+                raise
+            # If the graph was not the cause, starting without it raises the error again.
+            self.record_graph_capture(failure=f"ONNX Runtime cannot capture it ({summarize(error)})")
+            self.stream = Stream()  # the failed session may still refer to the old one
+            return False
+        self.record_graph_capture()
+        return True
+
+    def _start(self, config: RunConfig, *, with_graph: bool) -> None:
+        """Open a session on this runner's stream, bind its buffers, and run it once."""
+        self.stream.synchronize()
+        self._session = _open_session(
+            config,
+            self._artifact,
+            user_compute_stream=self.stream.handle,
+            enable_cuda_graph=int(with_graph),
+            **cuda_options(config),
+        )
+        self._binding = self._session.io_binding()
+        location = ("cuda", config.device.index)
+        input_type = np.dtype(self.input_type).type
+        self._bind_input = functools.partial(
+            self._binding.bind_input, INPUT, *location, input_type, self.input_shape, self.input.address
+        )
+        self._bind_input()
+        self._binding.bind_output(OUTPUT, *location, np.float32, self.output_shape, self.output.address)
+        # This run captures the graph. No feed exists yet: its allocations would invalidate the capture.
+        self._session.run_with_iobinding(self._binding)
+        self.stream.synchronize()

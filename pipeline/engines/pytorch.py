@@ -30,6 +30,7 @@ class TorchEngine(Engine):
     library = "torch"
     precisions: ClassVar = {"cpu": ("fp32", "bf16"), "cuda": ("fp32", "tf32", "fp16", "bf16")}
     only_on_request = (("cpu", "bf16"), ("cuda", "tf32"), ("cuda", "bf16"))
+    dynamic_batch_devices: ClassVar[tuple[str, ...]] = ("cpu",)
     tuning_order = 3
     is_optional = False
 

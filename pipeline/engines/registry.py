@@ -15,6 +15,7 @@ from pipeline.images.preprocessing import FLOAT32
 from pipeline.precisions.registry import PRECISIONS
 from pipeline.precisions.variants import OnnxVariant
 from pipeline.system import plugins
+from pipeline.system.devices import CPU
 
 ENGINES: dict[str, type[Engine]] = {
     "torch": TorchEngine,
@@ -68,8 +69,10 @@ def unsupported_reason(config: RunConfig) -> str | None:
         return _unsupported_precision(config)
     if config.streams > 1 and config.device.kind not in engine.stream_devices:
         return f"{config.engine} runs one stream on {config.device.kind}. Leave out --streams."
-    if config.threads and config.streams > config.threads:
+    if config.device == CPU and config.threads and config.streams > config.threads:
         return f"{config.streams} streams need as many threads. Raise --threads, or lower --streams."
+    if config.nhwc and config.device.kind not in engine.nhwc_devices:
+        return f"{config.engine} chooses its own layout on {config.device.kind}. Leave out --nhwc."
     if config.input_type != FLOAT32 and engine.reads == "weights":
         return f"{config.engine} takes only {FLOAT32} input. Leave out --input-type, or use --engine ort."
     return None

@@ -1,9 +1,10 @@
-"""Keeps a device busy: with parallel streams on a CPU, and with the next batch already queued on a GPU."""
+"""Keeps a device busy: with parallel streams, and on a GPU with the next batch already queued."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -28,7 +29,7 @@ _COPY_DURATION = Duration(calls=20)
 class Streams:
     """The runners of one configuration.
 
-    With one stream, everything runs on the caller's thread, to which a GPU's context is bound.
+    Only a CPU's streams get threads. All else runs on the caller's, to which a GPU's context is bound.
     """
 
     def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
@@ -37,7 +38,10 @@ class Streams:
         first = ENGINES[config.engine].open(config, bundle, artifact)
         self.options = first.options | {"streams": config.streams, "input_type": config.input_type}
         self._runners = [first, *(first.clone() for _ in range(config.streams - 1))]
-        self._pool = ThreadPoolExecutor(config.streams) if config.streams > 1 else None
+        self._cuda_runners = [runner for runner in self._runners if isinstance(runner, CudaRunner)]
+        needs_threads = config.streams > 1 and not self._cuda_runners
+        self._pool = ThreadPoolExecutor(config.streams) if needs_threads else None
+        self._in_turn = cycle(self._runners)
         self._idle: SimpleQueue[Runner] = SimpleQueue()
         for runner in self._runners:
             self._idle.put(runner)
@@ -59,11 +63,11 @@ class Streams:
 
     def time(self, duration: Duration) -> list[float]:
         """Run the loaded batch repeatedly on all streams at once, and return the seconds of each run."""
-        first = self.first_runner
-        if isinstance(first, CudaRunner):
-            return clock.time_on_stream(first.enqueue, first.stream, duration)
+        if self._cuda_runners:
+            enqueues = {runner.stream: runner.enqueue for runner in self._cuda_runners}
+            return clock.time_on_streams(enqueues, duration)
         if self._pool is None:
-            return clock.time_calls(first.run, duration)
+            return clock.time_calls(self.first_runner.run, duration)
         per_stream = self._pool.map(lambda runner: clock.time_calls(runner.run, duration), self._runners)
         return [seconds for samples in per_stream for seconds in samples]
 
@@ -73,13 +77,14 @@ class Streams:
         if not isinstance(runner, CudaRunner):
             return {}
         return {
-            direction: clock.time_on_stream(copy, runner.stream, _COPY_DURATION)
+            direction: clock.time_on_streams({runner.stream: copy}, _COPY_DURATION)
             for direction, copy in runner.copies().items()
         }
 
     def infer(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Floats]]:
-        """Yield each batch with its logits, in order. A batch runs on whichever stream is free."""
-        depth = _QUEUED_PER_STREAM * len(self._runners) if self._pool else self._runners[0].depth
+        """Yield each batch with its logits, in order. The streams share the batches."""
+        per_stream = _QUEUED_PER_STREAM if self._pool else self.first_runner.depth
+        depth = per_stream * len(self._runners)
         pending: deque[tuple[Batch, Callable[[], Floats]]] = deque()
 
         def collect_oldest() -> tuple[Batch, Floats]:
@@ -105,7 +110,7 @@ class Streams:
 
     def _submit(self, images: Images) -> Callable[[], Floats]:
         if self._pool is None:
-            return self._runners[0].submit(images)
+            return next(self._in_turn).submit(images)
         return self._pool.submit(self._infer_on_idle_runner, images).result
 
     def _infer_on_idle_runner(self, images: Images) -> Floats:

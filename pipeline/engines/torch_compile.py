@@ -19,6 +19,7 @@ _COMPILERS = {"win32": "cl", "darwin": "clang++"}
 
 class CompiledTorchEngine(TorchEngine):
     by_default = False  # compiling takes a minute or so
+    dynamic_batch_devices = ()
     tuning_order = 4
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -38,24 +38,25 @@ def time_calls(work: Callable[[], object], duration: Duration) -> list[float]:
     return durations
 
 
-def time_on_stream(enqueue: Callable[[], object], stream: Stream, duration: Duration) -> list[float]:
+def time_on_streams(enqueues: Mapping[Stream, Callable[[], object]], duration: Duration) -> list[float]:
     """Return the seconds that each call's work took on the GPU, measured with CUDA events.
 
-    As in trtexec, the next call is queued while one runs, so that the GPU never waits for Python.
+    As in trtexec, each stream's next call is queued while one runs, so that the GPU never waits for Python.
     """
-    idle = [(Event(), Event()) for _ in range(2)]
+    idle = [(Event(), Event()) for _ in range(2 * len(enqueues))]
     running: deque[tuple[Event, Event]] = deque()
     durations = []
     for _ in duration.iterations():
-        start, end = idle.pop()
-        stream.record(start)
-        enqueue()
-        stream.record(end)
-        running.append((start, end))
-        if not idle:  # two calls are queued, so wait for the older one, and reuse its events
-            start, end = running.popleft()
-            durations.append(end.seconds_since(start))
-            idle.append((start, end))
+        for stream, enqueue in enqueues.items():
+            start, end = idle.pop()
+            stream.record(start)
+            enqueue()
+            stream.record(end)
+            running.append((start, end))
+            if not idle:  # every stream has two calls queued, so wait for the oldest, and reuse its events
+                start, end = running.popleft()
+                durations.append(end.seconds_since(start))
+                idle.append((start, end))
     return durations + [end.seconds_since(start) for start, end in running]
 
 

@@ -19,6 +19,8 @@ NAMES = {
     "webgpu": "WebGpuExecutionProvider",
 }
 PACKAGES = {"cuda": "onnxruntime-gpu", "dml": "onnxruntime-directml", "webgpu": "onnxruntime-ep-webgpu"}
+CUDA_REQUIREMENT = "onnxruntime-gpu[cuda,cudnn]"
+"""The extras bring libraries that the provider loads and torch does not, such as cuRAND."""
 
 
 def require(device: Device) -> None:
@@ -28,7 +30,9 @@ def require(device: Device) -> None:
         raise Unavailable("DirectML exists only on Windows. Here, use --device cpu, cuda or webgpu.")
     package = PACKAGES.get(device.kind)
     if package and not environment.distribution_version(package):
-        commands = f"`pip install {package}`"
+        commands = (
+            f'`pip install "{CUDA_REQUIREMENT}"`' if device.kind == "cuda" else f"`pip install {package}`"
+        )
         if device != WEBGPU:  # WebGPU's provider is a plug-in, which conflicts with no other package
             conflicting = " ".join(environment.DISTRIBUTIONS["onnxruntime"])
             commands = f"`pip uninstall {conflicting}`, then {commands}"
@@ -39,7 +43,10 @@ def remedy(device: Device) -> str:
     """Return what to try when the device's provider does not start."""
     if device == WEBGPU:
         return "Update the graphics driver, and on Linux install the Vulkan loader (libvulkan1)"
-    return f"Check that the driver is recent and {PACKAGES[device.kind]} is the only onnxruntime package"
+    advice = f"Check that the driver is recent and {PACKAGES[device.kind]} is the only onnxruntime package"
+    if device.kind == "cuda":
+        return f'If a library is missing, run `pip install "{CUDA_REQUIREMENT}"`. {advice}'
+    return advice
 
 
 def configure(

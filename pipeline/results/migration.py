@@ -8,7 +8,7 @@ from pipeline.results.records import ORIGINAL
 
 def upgrade_row(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the row with the fields that it lacks. Those that it has are never changed."""
-    return {"model": ORIGINAL} | _config_in_id(stored["id"], stored["batch_size"]) | stored
+    return {"model": ORIGINAL, "nhwc": False} | _config_in_id(stored["id"], stored["batch_size"]) | stored
 
 
 def _config_in_id(row_id: str, batch_size: int) -> dict[str, Any]:

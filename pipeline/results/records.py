@@ -121,6 +121,8 @@ class Row:
     input_type: Annotated[str, AddedLater] = FLOAT32
     cuda_graphs: Annotated[bool, AddedLater] = True
     """As requested. It applies only on CUDA, where options.cuda_graphs says whether they were used."""
+    nhwc: Annotated[bool, AddedLater] = False
+    """Whether ONNX Runtime on CUDA was asked to run convolutions channels-last."""
 
     @classmethod
     def of(cls, config: RunConfig, feed: str, model: str = ORIGINAL) -> "Row":
@@ -137,6 +139,7 @@ class Row:
             streams=config.streams,
             input_type=config.input_type,
             cuda_graphs=config.cuda_graphs,
+            nhwc=config.nhwc,
         )
 
     @property
@@ -154,6 +157,7 @@ class Row:
             streams=self.streams,
             input_type=self.input_type,
             cuda_graphs=self.cuda_graphs,
+            nhwc=self.nhwc,
         )
 
     @property
@@ -173,6 +177,8 @@ def _row_id(config: RunConfig, feed: str, model: str) -> str:
         parts.append(config.input_type)
     if config.device.kind == "cuda" and not config.cuda_graphs:
         parts.append("nographs")
+    if config.nhwc:
+        parts.append("nhwc")
     if model != ORIGINAL:
         parts.append(model)
     return "-".join(parts)

@@ -31,6 +31,7 @@ _CONFIG_KEYS = (
     "streams",
     "input_type",
     "cuda_graphs",
+    "nhwc",
 )
 
 
@@ -74,7 +75,7 @@ class Tuning:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Tuning":
         fields: dict[str, Any] = document | {"device": Device.parse(document["device"])}
-        config = RunConfig(**{name: fields[name] for name in _CONFIG_KEYS})
+        config = RunConfig(**{name: fields[name] for name in _CONFIG_KEYS if name in fields})
         return cls(config=config, **files.known_fields(cls, fields))
 
 

@@ -1,6 +1,7 @@
 """An engine with a feed in front of it. bench, tune, explain, profile and doctor run one in a Worker."""
 
 import math
+import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import ENGINES
 from pipeline.engines.streams import Streams
 from pipeline.feeds.base import Batch
 from pipeline.images.preprocessing import Floats
@@ -42,6 +44,8 @@ def start_session(spec: SessionSpec, timeout: float | None = None) -> "Worker[En
 class EngineSession:
     def __init__(self, spec: SessionSpec) -> None:
         started = time.perf_counter()
+        for name, value in ENGINES[spec.config.engine].worker_environment(spec.config).items():
+            os.environ.setdefault(name, value)
         self.spec = spec
         self.bundle = Bundle(spec.bundle)
         self.task = prediction_task(self.bundle.manifest)

@@ -16,8 +16,8 @@ from PIL import Image
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import RunConfig
+from pipeline.engines.batch_sizes import StreamsBySize
 from pipeline.engines.registry import require_supported
-from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput, reject_flags, require_range
 from pipeline.feeds.base import Batch
 from pipeline.feeds.pillow import fit
@@ -61,7 +61,7 @@ class Classifier:
         self._free_streams = threading.Semaphore(config.streams)
         # A GPU's context is bound to the thread that opened it.
         self._device_thread = None if config.device == CPU else ThreadPoolExecutor(1)
-        self._streams = self._run_on_engine(lambda: Streams(config, bundle, artifact))
+        self._streams = self._run_on_engine(lambda: StreamsBySize(config, bundle, artifact))
 
     @classmethod
     def open(
@@ -144,10 +144,9 @@ class Classifier:
 
     def _infer(self, pixels: Pixels) -> Floats:
         images = pixels if self._config.input_type == UINT8 else self._bundle.preprocess.normalize(pixels)
+        batch = Batch(images, np.arange(len(images)))
         with api_call():
-            logits = self._run_on_engine(
-                lambda: self._streams.logits([Batch(images, np.arange(len(images)))])
-            )
+            logits = self._run_on_engine(lambda: self._streams.fitting(len(images)).logits([batch]))
         require_finite(logits)
         return logits
 

@@ -116,6 +116,7 @@ class BuildKeywords(ExportKeywords, total=False):
 class PackKeywords(BuildKeywords, total=False):
     target: str | None
     engine: str | Sequence[str] | None
+    nhwc: bool | Sequence[bool] | None
     objective: str | None
     with_plan: bool | None
 
@@ -129,6 +130,7 @@ class TuneKeywords(BuildKeywords, total=False):
     threads: int | Sequence[int] | None
     streams: int | Sequence[int] | None
     cuda_graphs: bool | Sequence[bool] | None
+    nhwc: bool | Sequence[bool] | None
     objective: str | None
     max_latency: float | None
     time_limit: float | None
@@ -143,6 +145,7 @@ class EvaluateKeywords(BuildKeywords, total=False):
     threads: int | Sequence[int] | None
     streams: int | Sequence[int] | None
     cuda_graphs: bool | Sequence[bool] | None
+    nhwc: bool | Sequence[bool] | None
     all: bool | None
     tuned: bool | None
     objective: str | None

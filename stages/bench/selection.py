@@ -47,14 +47,16 @@ def reference_for(configs: list[RunConfig], engine: str) -> RunConfig:
 
 
 def _variations(config: RunConfig, options: RunOptions) -> Iterator[RunConfig]:
-    """Yield `config` with each combination of batch size, threads, streams, input type and CUDA graphs."""
+    """Yield `config` with each combination of the other options that apply to it."""
     graph_choices = options.cuda_graphs if config.device.kind == "cuda" else ()
-    for batch_size, threads, streams, input_type, cuda_graphs in itertools.product(
+    nhwc_choices = options.nhwc if config.device.kind in ENGINES[config.engine].nhwc_devices else ()
+    for batch_size, threads, streams, input_type, cuda_graphs, nhwc in itertools.product(
         options.batch_sizes or [DEFAULT_BATCH_SIZE],
         options.threads or [None],
         options.streams or [1],
         options.input_types or [FLOAT32],
         graph_choices or [True],
+        nhwc_choices or [False],
     ):
         yield replace(
             config,
@@ -63,6 +65,7 @@ def _variations(config: RunConfig, options: RunOptions) -> Iterator[RunConfig]:
             streams=streams,
             input_type=input_type,
             cuda_graphs=cuda_graphs,
+            nhwc=nhwc,
         )
 
 

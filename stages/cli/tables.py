@@ -32,8 +32,9 @@ _SETTINGS = [
     Column(">streams", lambda row: str(row.streams)),
     Column("input", lambda row: row.input_type),
     Column("graphs", lambda row: {True: "on", False: "off"}.get(row.options.get("cuda_graphs", ""))),
+    Column("nhwc", lambda row: {True: "on", False: "off"}.get(row.options.get("nhwc", ""))),
 ]
-_DEFAULT_SETTINGS = ("streams 1", f"input {FLOAT32}")
+_DEFAULT_SETTINGS = ("streams 1", f"input {FLOAT32}", "nhwc off")
 
 _BENCH_SUMMARY = [
     columns.TOP1,

@@ -15,10 +15,11 @@ from pipeline.feeds.registry import FEEDS
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES
 from pipeline.int8.recipe import Int8Recipe
+from pipeline.onnx_io import directml
 from pipeline.precisions.conversion import SearchSettings
 from pipeline.precisions.registry import PRECISIONS
 from pipeline.results.tuning import OBJECTIVES, THROUGHPUT
-from pipeline.system.devices import Device
+from pipeline.system.devices import DML, Device
 from stages.common import option_kinds as kinds
 from stages.common.column_options import COLUMNS
 from stages.common.declarations import Group, Option, option, section, shared
@@ -56,7 +57,13 @@ LIMIT = Option(
     INTEGER, "Use a reproducible sample of N images, spread over the classes.", Group.DATA, "limit"
 )
 FEED = Option(WORDS, "The data loader.", Group.DATA, "feed", default=(), choices=FEEDS)
-WORKERS = Option(INTEGER, "Threads that decode images.", Group.DATA, "workers", shown_default="one per CPU")
+WORKERS = Option(
+    INTEGER,
+    "Threads that decode images.",
+    Group.DATA,
+    "workers",
+    shown_default="one per CPU, up to 16 for DALI on a GPU",
+)
 SKIP_BAD = Option(SWITCH, "Skip unreadable images, and count them.", Group.DATA, "skip_bad")
 AUGMENT = Option(
     kinds.Augmentations(),
@@ -190,7 +197,7 @@ class RunOptions:
     threads: tuple[int, ...] = shared(THREADS)
     streams: tuple[int, ...] = option(
         INTEGERS,
-        "Batches that run concurrently and share the threads.",
+        "Batches that run concurrently. On a CPU they share the threads.",
         Group.RUNTIME,
         default=(),
         shown_default=RunConfig.streams,
@@ -210,6 +217,14 @@ class RunOptions:
         default=(),
         metavar="on|off",
         shown_default="on",
+    )
+    nhwc: tuple[bool, ...] = option(
+        kinds.ListOf(kinds.OnOff()),
+        "Run ONNX Runtime's CUDA convolutions channels-last.",
+        Group.RUNTIME,
+        default=(),
+        metavar="on|off",
+        shown_default="off",
     )
 
     def __post_init__(self) -> None:
@@ -247,6 +262,7 @@ class RunOptions:
             streams=one("--streams", self.streams) or RunConfig.streams,
             input_type=one("--input-type", self.input_types) or FLOAT32,
             cuda_graphs=one("--cuda-graphs", self.cuda_graphs) is not False,
+            nhwc=bool(one("--nhwc", self.nhwc)),
         )
 
     def config_if_named(self) -> RunConfig | None:
@@ -329,7 +345,7 @@ def device_for(engine: str, name: str | None) -> Device:
     """Return the named device, or else the engine's best on this machine."""
     if name is None or name == AUTO:
         return ENGINES[engine].best_device()
-    return Device.parse(name)
+    return directml.fastest_adapter() if name == DML.kind else Device.parse(name)
 
 
 def require_objective(objective: str | None) -> None:

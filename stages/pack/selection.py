@@ -82,7 +82,7 @@ def _best_measured_config(
     if options.running.batch_sizes:
         batch_size = requested.batch_size
     device = Device(row.config.device.kind)
-    return RunConfig(row.engine, device, row.precision, batch_size, input_type=row.config.input_type)
+    return RunConfig(row.engine, device, row.precision, batch_size, input_type=row.input_type, nhwc=row.nhwc)
 
 
 def _best_row(
@@ -116,6 +116,8 @@ def _can_pack(config: RunConfig, options: PackOptions, requested: RunConfig) -> 
     if (running.engines or is_triton) and config.engine != requested.engine:
         return False
     if (running.devices or is_triton) and config.device.kind != requested.device.kind:
+        return False
+    if running.nhwc and config.nhwc not in running.nhwc:
         return False
     return not running.input_types or config.input_type in running.input_types
 

@@ -43,7 +43,9 @@ class ProfileOptions:
 
 TRAIN = Option(SWITCH, "Profile a training step, of --arch or of the bundle.", Group.TRAINING, "train")
 TRAINING_ONLY = options_of(TrainOptions).only("arch", "model_arg", "size") | STEP_OPTIONS
-_INFERENCE_ONLY = options_of(RunOptions).only("engine", "streams", "input_type") | options_of(BuildOptions)
+_INFERENCE_ONLY = options_of(RunOptions).only("engine", "streams", "input_type", "nhwc") | options_of(
+    BuildOptions
+)
 
 
 def training_to_profile(

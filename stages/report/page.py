@@ -88,7 +88,7 @@ def command(result: Result, row: Row) -> str:
         "--limit": data.get("limit"),
         "--keep-accuracy": result.keep_accuracy,
         "--engine": row.engine,
-        "--device": row.device,
+        "--device": "dml:0" if row.device == "dml" else row.device,  # a plain dml is the fastest adapter
         "--precision": row.precision,
         "--feed": row.feed,
         "--batch-size": row.batch_size,
@@ -96,6 +96,7 @@ def command(result: Result, row: Row) -> str:
         "--streams": row.streams if row.streams != 1 else None,
         "--input-type": row.input_type if row.input_type != FLOAT32 else None,
         "--cuda-graphs": None if row.cuda_graphs else "off",
+        "--nhwc": "on" if row.nhwc else None,
     }
     words: list[object] = ["pipe", "eval" if result.command == "eval" else "bench", result.bundle]
     for flag, value in flags.items():

@@ -17,7 +17,7 @@ Estimate = dict[str, Any]
 class AccuracyCheck:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._estimates: dict[tuple[str, ...], Estimate | None] = {}
+        self._estimates: dict[tuple[object, ...], Estimate | None] = {}
         self.validation_set: Dataset | None = None
         """Set once a trial has been run on it."""
 
@@ -45,7 +45,7 @@ class AccuracyCheck:
         if config.precision == "fp32":
             return None
         # Batch size, threads and streams do not change the outputs.
-        key = (config.engine, str(config.device), config.precision, trial.candidate.feed)
+        key = (config.engine, str(config.device), config.precision, config.nhwc, trial.candidate.feed)
         if key not in self._estimates:
             self._estimates[key] = self._measure(trial)
         return self._estimates[key]

@@ -71,7 +71,7 @@ class SearchSpace:
         return [candidate for candidate in candidates if not unsupported_reason(candidate.config)]
 
     def axes(self) -> list[Neighbours]:
-        return [self._vary_threads_and_streams, self._vary_batch_size, self._vary_input]
+        return [self._vary_threads_and_streams, self._vary_batch_size, self._vary_layout, self._vary_input]
 
     def _engines_and_precisions(self) -> Iterator[RunConfig]:
         """Yield the likeliest winners first, in case time runs out."""
@@ -101,7 +101,7 @@ class SearchSpace:
             pixels = _CPU_BATCH_PIXELS if config.device.kind == "cpu" else _GPU_BATCH_PIXELS
             images = max(pixels / math.prod(self.preprocess.size), 1)
             batch_size = min(2 ** round(math.log2(images)), _MAX_FIRST_BATCH)
-            if config.device.kind in ENGINES[config.engine].stream_devices:
+            if config.device.kind == "cpu" and "cpu" in ENGINES[config.engine].stream_devices:
                 streams = threads or environment.default_threads()
         prefers_bytes = self.for_throughput and PRECISIONS[config.precision].bits <= 8
         usual_input_type = UINT8 if prefers_bytes else FLOAT32
@@ -112,6 +112,7 @@ class SearchSpace:
             streams=_nearest(streams, named.streams),
             input_type=named.input_types[0] if named.input_types else usual_input_type,
             cuda_graphs=any(named.cuda_graphs or [True]),
+            nhwc=_has_layout_choice(config) and all(named.nhwc or [False]),
         )
 
     def _feeds_for(self, config: RunConfig) -> list[str]:
@@ -123,8 +124,9 @@ class SearchSpace:
 
     def _vary_threads_and_streams(self, candidate: Candidate) -> list[Candidate]:
         config = candidate.config
-        if config.device.kind != "cpu":
-            return []
+        if config.device.kind != "cpu":  # a second stream fills the gaps between the first one's kernels
+            counts = self.named.streams or ((1, 2) if self.for_throughput else ())
+            return [candidate.with_config(streams=count) for count in counts]
         cores = environment.default_threads()
         total_threads = config.threads or cores
         stream_counts = self.named.streams
@@ -153,10 +155,19 @@ class SearchSpace:
             sizes = [near for near in (size * factor, max(size // factor, 1)) if near <= _MAX_BATCH]
         return [candidate.with_config(batch_size=size) for size in sizes]
 
+    def _vary_layout(self, candidate: Candidate) -> list[Candidate]:
+        if not _has_layout_choice(candidate.config):
+            return []
+        return [candidate.with_config(nhwc=nhwc) for nhwc in self.named.nhwc or (False, True)]
+
     def _vary_input(self, candidate: Candidate) -> list[Candidate]:
         input_types = self.named.input_types or INPUT_TYPES
         neighbours = [candidate.with_config(input_type=input_type) for input_type in input_types]
         return neighbours + [replace(candidate, feed=feed) for feed in self._feeds_for(candidate.config)]
+
+
+def _has_layout_choice(config: RunConfig) -> bool:
+    return config.device.kind in ENGINES[config.engine].nhwc_devices
 
 
 def _nearest(wanted: int, allowed: tuple[int, ...]) -> int:

@@ -23,6 +23,7 @@ class TrtEngine(Engine):
     library = "tensorrt"
     precisions: ClassVar = {"cuda": ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")}
     only_on_request = (("cuda", "tf32"), ("cuda", "bf16"), ("cuda", "fp8"))
+    stream_devices = ("cuda",)
     tuning_order = 0
     packs: ClassVar = {TRITON: PackSupport(("cuda",), is_default=True)}
 
@@ -41,20 +42,28 @@ class TrtEngine(Engine):
 
 
 class TrtRunner(CudaRunner):
-    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
+    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path, engine: Any = None) -> None:
+        """`engine` is the plan, if another runner has already deserialized it."""
         super().__init__(config, bundle)
+        self._arguments = (config, bundle, artifact)
         self._trt, self._logger = tensorrt_library.load()
         self._logger.errors.clear()
         self.options["library"] = self._trt.__name__
         # The bindings keep a runtime alive for its engine, and an engine for its contexts.
-        self._engine = self._trt.Runtime(self._logger).deserialize_cuda_engine(artifact.read_bytes())
-        self._check(self._engine is not None, f"open {artifact.name}")
+        if engine is None:
+            engine = self._trt.Runtime(self._logger).deserialize_cuda_engine(artifact.read_bytes())
+            self._check(engine is not None, f"open {artifact.name}")
+        self._engine = engine
         self._runtime_configs: list[Any] = []
         self._context = self._new_context(own_graph=config.cuda_graphs)
         self._replay: Callable[[], None] | None = None
         self.run()  # the first run initializes the context, which cannot be captured
         if config.cuda_graphs:
             self._capture_graph()
+
+    def clone(self) -> Runner:
+        """The clone shares the weights, and has its own context, stream and buffers."""
+        return TrtRunner(*self._arguments, engine=self._engine)
 
     def _capture_graph(self) -> None:
         if hasattr(self._trt, "CudaGraphStrategy"):  # RTX captures its own, once its kernels are compiled

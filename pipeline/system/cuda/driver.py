@@ -94,6 +94,12 @@ class Stream:
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self._stream)
 
+    def abandon_capture(self) -> None:
+        """End a capture that a library left open when it failed. Until then, no thread could allocate."""
+        status, graph = bindings().cuStreamEndCapture(self._stream)  # it fails if none was open
+        if status.name == "CUDA_SUCCESS":
+            call("cuGraphDestroy", graph)
+
     def capture_graph(self, enqueue: Callable[[], bool]) -> Callable[[], None] | None:
         """Capture what `enqueue` queues as a CUDA graph. Returns a function that replays it, or None."""
         # Thread-local, so that a feed's threads may go on allocating.

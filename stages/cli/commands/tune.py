@@ -49,6 +49,10 @@ def _print_tuning(terminal: Terminal, bundle: Bundle, tuning: Tuning) -> None:
     parts = [str(config), f"batch {config.batch_size}"]
     if config.device.kind == "cpu":
         parts.append(f"{config.streams} stream(s) of {config.threads_per_stream} thread(s)")
+    elif config.streams > 1:
+        parts.append(f"{config.streams} streams")
+    if config.nhwc:
+        parts.append("NHWC")
     parts.append(f"{config.input_type} input from the {tuning.feed} feed")
     terminal.say()
     terminal.say(f"Best for {tuning.objective}: {', '.join(parts)}.", "bold")

@@ -1,0 +1,34 @@
+"""Runs a short batch at a smaller size, on an engine that would pad it to the full one."""
+
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.bundle.store import Bundle
+from pipeline.engines.base import RunConfig
+from pipeline.engines.registry import ENGINES
+from pipeline.engines.streams import Streams
+
+_SMALLER_SIZES = (1, 4, 16, 64)
+
+
+class StreamsBySize:
+    """Each size holds a copy of the model, so one below the full size is opened only when it is needed."""
+
+    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
+        self._config = config
+        self._bundle = bundle
+        self._artifact = artifact
+        is_padded = config.device.kind not in ENGINES[config.engine].dynamic_batch_devices
+        self._smaller_sizes = [size for size in _SMALLER_SIZES if is_padded and size < config.batch_size]
+        self._opened = {config.batch_size: Streams(config, bundle, artifact)}
+        self._lock = threading.Lock()
+
+    def fitting(self, image_count: int) -> Streams:
+        """Return the streams of the smallest size that holds this many images."""
+        size = next((size for size in self._smaller_sizes if size >= image_count), self._config.batch_size)
+        with self._lock:
+            if size not in self._opened:
+                config = replace(self._config, batch_size=size)
+                self._opened[size] = Streams(config, self._bundle, self._artifact)
+            return self._opened[size]
