@@ -7,7 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,9 @@ import pytest
 from google.protobuf import text_format
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
-from pipeline.engines.base import STANDALONE, PackSupport
+from pipeline.engines.base import STANDALONE, PackSupport, RunConfig
 from pipeline.engines.openvino import OpenVinoEngine
 from pipeline.engines.ort import OrtEngine
 from pipeline.engines.registry import ENGINES
@@ -28,9 +29,10 @@ from pipeline.images.preprocessing import CHANNEL_ORDERS, INTERPOLATIONS, RESIZE
 from pipeline.images.reading import read_image, walk_images
 from pipeline.results import result_files
 from pipeline.system import environment
+from pipeline.system.devices import CUDA
 from stages import Classifier, pack_model
 from stages.common.artifacts import Artifact, ArtifactStore
-from stages.pack import standalone
+from stages.pack import standalone, triton
 from tests.helpers import digit_files, needs_dali, needs_openvino, photo, pipe
 
 
@@ -321,6 +323,33 @@ def test_tritons_configs_parse_and_fit_one_another_and_the_model(digits, parse_c
     assert decodes_on_gpu == (platform == "tensorrt_plan")
     assert b"dali_graph.py" not in (root / dali.name / "1/model.dali").read_bytes()
     assert not list(root.rglob("*.plan"))
+
+
+@needs_dali
+def test_triton_warms_up_and_has_a_graph_for_every_batch_size(digits, parse_config):
+    root = pack_model(digits.path, target="triton", batch_size=12).path
+    model, dali = (parse_config(root / name) for name in ("digits_classifier", "digits_preprocess"))
+    cuda = model.optimization.cuda
+    ranges = [range(spec.graph_lower_bound.batch_size, spec.batch_size + 1) for spec in cuda.graph_spec]
+    assert (cuda.graphs, [size for sizes in ranges for size in sizes]) == (True, list(range(1, 13)))
+    for spec in cuda.graph_spec:
+        assert spec.input["images"].dim == spec.graph_lower_bound.input["images"].dim == model.input[0].dims
+    assert [warmup.batch_size for warmup in model.model_warmup] == [1, 2, 4, 8, 12]
+    assert [config.instance_group[0].count for config in (model, dali)] == [2, 2]
+    sample = dali.model_warmup[0].inputs["encoded"]
+    image = root / dali.name / "warmup" / sample.input_data_file
+    assert ([image.stat().st_size], Image.open(image).format) == (sample.dims, "JPEG")
+    assert "--cuda-memory-pool-byte-size=0:67108864" in (root / "README.md").read_text("utf-8")
+    full_size = replace(digits.preprocess, size=(224, 224))
+    assert triton.memory_pool_bytes(RunConfig("trt", CUDA, "fp16", 64), full_size) == 6 * 64 * 602112
+
+
+def test_tritons_onnx_runtime_gets_the_providers_options(digits, parse_config):
+    root = pack_model(digits.path, target="triton", engine="ort", precision="fp32", nhwc=True).path
+    model = parse_config(root / "digits_classifier")
+    (cuda,) = model.optimization.execution_accelerators.gpu_execution_accelerator
+    assert (cuda.name, dict(cuda.parameters)) == ("cuda", {"use_tf32": "0", "prefer_nhwc": "1"})
+    assert model.parameters["cudnn_conv_algo_search"].string_value == "1"
 
 
 @needs_dali

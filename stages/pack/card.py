@@ -15,7 +15,7 @@ from pipeline.system import environment
 from stages.common import budget
 from stages.pack import templates
 from stages.pack.selection import PackedModel
-from stages.pack.triton import TritonModelNames
+from stages.pack.triton import TritonModelNames, memory_pool_bytes
 from stages.report.tables import escaped, leakage_warnings, markdown_table
 
 _MAX_LABELS_LISTED = 20
@@ -31,6 +31,7 @@ def render(
     manifest = bundle.manifest
     input_type = model.config.input_type
     image_shape = ", ".join(map(str, bundle.preprocess.batch_shape(0, input_type)[1:]))
+    has_gpu_ensemble = triton and triton.ensemble and model.config.device.kind == "cuda"
     return templates.render(
         "card.md",
         name=escaped(bundle.path.name),
@@ -48,6 +49,7 @@ def render(
         measured=[*_benchmark_paragraphs(model), *_export_paragraphs(model)],
         triton=triton,
         plan=plan,
+        pool_bytes=memory_pool_bytes(model.config, bundle.preprocess) if has_gpu_ensemble else None,
         dali=environment.version("dali"),
     )
 
