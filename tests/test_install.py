@@ -14,7 +14,8 @@ from tests.helpers import ROOT
     ("system", "machine", "expected"),
     [
         ("linux", "x86_64", ["onnxruntime-gpu", "nvidia-dali-cuda120"]),
-        ("linux", "aarch64", ["onnxruntime"]),
+        ("linux", "aarch64", ["onnxruntime-gpu", "nvidia-dali-cuda120"]),
+        ("linux", "ppc64le", ["onnxruntime"]),
         ("win32", "AMD64", ["onnxruntime-directml"]),
         ("darwin", "arm64", ["onnxruntime"]),
         ("darwin", "x86_64", ["onnxruntime"]),
@@ -26,7 +27,7 @@ def test_each_platform_gets_one_onnxruntime(system, machine, expected):
     assert [
         r.name
         for r in map(Requirement, listed)
-        if r.marker and "bindings" not in r.name and r.marker.evaluate(platform)
+        if r.name.startswith(("onnxruntime", "nvidia-dali")) and r.marker.evaluate(platform)
     ] == expected
 
 

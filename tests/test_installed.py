@@ -88,10 +88,11 @@ def project(tmp_path):
 
 
 def run_every_stage(scripts, project, **env):
-    document = run(scripts / "pipe", "run", "--time-limit", 5, "--json", cwd=project, **env).json
+    finished = run(scripts / "pipe", "run", "--time-limit", 5, "--json", cwd=project, **env)
+    document = finished.json
     assert all(row["status"] == "ok" and row["top1"] > 0.97 for row in document["rows"])
     assert "<svg" in (project / document["report"]).read_text("utf-8")
-    return document
+    return finished
 
 
 def test_from_a_wheel_to_a_pack_that_runs_on_its_requirements_alone(scripts, project):
@@ -130,6 +131,6 @@ def test_with_no_dali_and_no_posix(scripts, project):
     run(scripts / "pip", "uninstall", "--yes", "nvidia-dali-cuda120")
     (project / "site").mkdir()
     (project / "site/sitecustomize.py").write_text(NO_POSIX)
-    document = run_every_stage(scripts, project, PYTHONPATH=str(project / "site"))
+    document = run_every_stage(scripts, project, PYTHONPATH=str(project / "site")).json
     assert document["environment"]["versions"]["dali"] is None
     assert {row["feed"] for row in document["rows"] if not row["tuned"]} == {"pillow"}
