@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import gpu_loops
+import slow_reads
 from loops import BenchRow
 from PIL import Image
 from turns import Scoreboard, race_loops
@@ -18,11 +19,11 @@ from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import require
 from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import Unavailable
-from pipeline.feeds.registry import FEEDS
+from pipeline.feeds.registry import FEEDS, open_feed
 from pipeline.system.devices import CPU, Device
 from stages.common.context import Context
 
-RACES = ("torch", "training", "ort", "trt", "fed")
+RACES = ("torch", "training", "ort", "trt", "fed", "reads")
 _ROUNDS = 7
 _PHOTO = (500, 375)
 
@@ -66,6 +67,11 @@ class GpuRaces:
         rates = race_loops({way: (gpu_loops.Fed, *given, way) for way in ways}, _ROUNDS)
         slower = list(map(min, rates["feed"], rates["engine"]))
         self._board.ratio(f"{config}, files to labels: the slower part", rates["together"], slower, least=0.9)
+
+    def _reads(self) -> None:
+        images = open_data(str(self._photos)).first_of("train")
+        feed = open_feed("dali", images, self._bundle.preprocess, self._batch, self._device)
+        slow_reads.compare(self._board, feed, _ROUNDS)
 
     def _training(self) -> None:
         require(self._config("torch"))

@@ -8,6 +8,7 @@ runs one of STREAMS without end, and prints a line for each image.
 import itertools
 import sys
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -80,10 +81,16 @@ def make_files(model: str, work: Path, calibration: Path) -> None:
     quantization.quantize_static(work / "prepared.onnx", work / ORT_INT8, Reader())
 
 
-def compiled(path: Path, hint: str, batch_size: int = 1, **config: object) -> Any:
+@cache
+def openvino_core() -> Any:
+    """A peer imports nothing of pipe's, so this repeats its `shared_core`."""
     import openvino
 
-    core = openvino.Core()
+    return openvino.Core()
+
+
+def compiled(path: Path, hint: str, batch_size: int = 1, **config: object) -> Any:
+    core = openvino_core()
     model = core.read_model(path)
     model.reshape([batch_size, *(side.get_length() for side in list(model.input().partial_shape)[1:])])
     return core.compile_model(

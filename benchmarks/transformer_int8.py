@@ -20,6 +20,7 @@ from turns import PIPE, Scoreboard, race_loops
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for
 from pipeline.data.dataset import Dataset
+from pipeline.engines.openvino import shared_core
 from pipeline.feeds.registry import open_feed
 from pipeline.measure.budget import DEFAULT_BUDGET, AccuracyEstimator
 from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
@@ -34,7 +35,7 @@ def make_nncf_file(fp32: Path, calibration: Calibration, path: Path) -> None:
     import openvino
 
     images = [image.copy() for image in calibration.calibration_batches(1, "Reading the calibration images")]
-    model = openvino.Core().read_model(fp32)
+    model = shared_core().read_model(fp32)
     quantized = nncf.quantize(
         model, nncf.Dataset(images), subset_size=len(images), model_type=nncf.ModelType.TRANSFORMER
     )

@@ -12,7 +12,7 @@ Update the driver, or install the CUDA 12 builds, which need 525 or newer and a 
 
     python3 -m venv .venv
     .venv/bin/pip install torch torchvision --index-url https://download.pytorch.org/whl/cu126
-    .venv/bin/pip install "onnxruntime-gpu<1.27" "cuda-bindings<13" tensorrt-cu12
+    .venv/bin/pip install "onnxruntime-gpu[cuda,cudnn]<1.27" "cuda-bindings<13" tensorrt-cu12
     make demo TENSORRT_EXTRA=
 """
 

@@ -69,7 +69,7 @@ class SchemaBuilder:
             inlined = next((hint for hint in hints if isinstance(hint, Inlined)), None)
             if inlined:
                 nested = self._record(get_args(annotation)[0], path, inlined.names)
-                required += nested["required"]
+                required += [name for name in nested["required"] if name not in inlined.added_later]
                 properties |= nested["properties"]
                 continue
             if AddedLater not in hints and name not in getattr(record, "__optional_keys__", ()):

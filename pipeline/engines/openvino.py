@@ -42,7 +42,7 @@ def _last_line(error: RuntimeError) -> str:
 
 
 @functools.cache
-def _core() -> Any:
+def shared_core() -> Any:
     """Each core installs a signal stack. If two are freed out of order, the next Ctrl-C is a segfault."""
     import openvino
 
@@ -51,7 +51,7 @@ def _core() -> Any:
 
 def compile_for_shape(source: Path | bytes, shape: Sequence[int], properties: dict[str, Any]) -> Any:
     """Compile an ONNX model for the CPU. Its kernels are fastest with a static shape."""
-    core = _core()
+    core = shared_core()
     try:
         model = core.read_model(source)
         model.reshape(list(shape))

@@ -20,8 +20,9 @@ class JsonOf:
 class Inlined:
     """A nested record's fields are written among its parent's: those in `names`, or else all."""
 
-    def __init__(self, names: tuple[str, ...] = ()) -> None:
+    def __init__(self, names: tuple[str, ...] = (), added_later: tuple[str, ...] = ()) -> None:
         self.names = names
+        self.added_later = added_later
 
 
 class AddedLater:

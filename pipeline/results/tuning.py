@@ -49,7 +49,7 @@ class TrialRecord(TypedDict):
 @dataclass(frozen=True)
 class Tuning:
     objective: str
-    config: Annotated[RunConfig, Inlined(_CONFIG_KEYS)]
+    config: Annotated[RunConfig, Inlined(_CONFIG_KEYS, added_later=("nhwc",))]
     feed: str
     file: str
     """The file that it runs, by its name in the bundle."""
