@@ -126,6 +126,8 @@ def test_a_batch_norm_needs_no_casts_even_if_its_variance_overflows_fp16():
     )
     converted = to_half(model)
     assert [node.op_type for node in converted.graph.node].count("Cast") == 2
+    # ONNX Runtime's CUDA kernel takes parameters only in the type of its input.
+    assert {tensor.data_type for tensor in converted.graph.initializer} == {TensorProto.FLOAT16}
     assert relative_error(run(converted, IMAGES, True), run(model, IMAGES)) < 2e-3
 
 

@@ -180,8 +180,10 @@ class _HalfRewriter:
         float_type = next((variable for name, variable in inputs if name in self._floats), None)
         if float_type not in _type_variables_allowing(schema, self._half):
             return
+        # ONNX lets a batch norm's parameters differ in type, but ONNX Runtime would then run it on the CPU.
+        takes_one_type = node.op_type == "BatchNormalization"
         for index, (name, variable) in enumerate(inputs):
-            if name and variable == float_type:
+            if name and (variable == float_type or takes_one_type):
                 self._ensure_half(name)
                 node.input[index] = self._half_name(name)
         for index, (name, variable) in enumerate(outputs):
