@@ -218,3 +218,8 @@ def test_accuracy_is_judged_with_no_gpu(digits, tmp_path, precision):
     assert 0 < steps["precision"]["divergence"] < 0.01
     assert steps["precision"]["top1"] > 0.9
     assert "needs an NVIDIA GPU" in steps["engine"]["reason"]
+
+
+def test_an_fp8_files_recipe_can_be_reused(digits):
+    pipe("export", digits.path, "--precision", "fp8", "--keep-float", "layer3.0.conv2", "--search-time", 0)
+    assert Int8Recipe.read(digits.path / "onnx/fp8-tensorrt.onnx").keep_float == ("layer3.0.conv2",)

@@ -55,7 +55,7 @@ class Int8Recipe:
 
     @classmethod
     def read(cls, path: Path) -> "Int8Recipe":
-        """Read a recipe from a JSON file, or from an int8 ONNX file that pipe made."""
+        """Read a recipe from a JSON file, or from an int8 or fp8 ONNX file that pipe made."""
         text = (
             _read_from_metadata(path) if path.suffix.lower() == ".onnx" else files.read_text(path, most_mb=1)
         )
@@ -75,7 +75,9 @@ def _read_from_metadata(path: Path) -> str:
         properties = onnx.load(path, load_external_data=False).metadata_props
     except DecodeError:
         properties = []  # type: ignore[assignment]
-    recipes = [entry.value for entry in properties if entry.key == "int8_recipe"]
+    recipes = [entry.value for entry in properties if entry.key in ("int8_recipe", "fp8_recipe")]
     if not recipes:
-        raise BadInput(f"{path} holds no recipe. Name an int8 file that `pipe export` made, or a JSON file.")
+        raise BadInput(
+            f"{path} holds no recipe. Name an int8 or fp8 file that `pipe export` made, or a JSON file."
+        )
     return str(recipes[0])
