@@ -326,8 +326,9 @@ def test_tritons_configs_parse_and_fit_one_another_and_the_model(digits, parse_c
 
 
 @needs_dali
-def test_triton_warms_up_and_has_a_graph_for_every_batch_size(digits, parse_config):
+def test_triton_warms_up_and_has_a_graph_for_every_batch_size(digits, parse_config, recwarn):
     root = pack_model(digits.path, target="triton", batch_size=12).path
+    assert not [warning for warning in recwarn if "nvidia.dali" in str(warning.message)]
     model, dali = (parse_config(root / name) for name in ("digits_classifier", "digits_preprocess"))
     cuda = model.optimization.cuda
     ranges = [range(spec.graph_lower_bound.batch_size, spec.batch_size + 1) for spec in cuda.graph_spec]

@@ -28,7 +28,7 @@ def serialized(
 
     with (
         _without_source_paths(),
-        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+        warnings.catch_warnings(record=True),  # DALI overrides any filter to call the aliases deprecated
         (pipeline := Pipeline(batch_size=batch_size, num_threads=1, device_id=None)),
     ):
         files = fn.external_source(name=source, dtype=types.UINT8, ndim=1)
