@@ -214,7 +214,9 @@ def test_only_tensorrt_takes_the_bf16_file():
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_accuracy_is_judged_with_no_gpu(digits, tmp_path, precision):
     flags = "--engine", "trt", "--precision", precision, "--limit", 100, "--json"
-    steps = {step["name"]: step for step in pipe("explain", *flags, cwd=tmp_path).json["steps"]}
+    explanation = pipe("explain", *flags, cwd=tmp_path).json
+    steps = {step["name"]: step for step in explanation["steps"]}
+    assert min(layer["own_snr_db"] for layer in explanation["layers"]) > 20
     assert 0 < steps["precision"]["divergence"] < 0.01
     assert steps["precision"]["top1"] > 0.9
     assert "needs an NVIDIA GPU" in steps["engine"]["reason"]

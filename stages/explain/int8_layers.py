@@ -1,4 +1,4 @@
-"""Ranks the layers of an int8 file by the quantization noise that they add. It reads the file as it is."""
+"""Ranks the layers of an int8 or fp8 file by the noise that they add. It reads the file as it is."""
 
 import math
 from collections.abc import Iterator
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from pipeline.convert.to_half import half_name
 from pipeline.images.preprocessing import Floats
+from pipeline.int8 import fp8
 from pipeline.int8.assemble import quantized_name
 from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.observe import probe
-from pipeline.int8.placement import quantized_tensors
+from pipeline.int8.placement import FP8, quantized_tensors
 from pipeline.int8.quantizer import graph_to_quantize
 from pipeline.onnx_io.simulation import with_rounding_simulated
 from stages.explain.records import LayerNoise, decibels
@@ -34,13 +35,19 @@ class _QuantizationNoise:
     count: int = 0
 
     def add(self, values: Floats, scale: float, zero_point: NDArray[Any]) -> None:
-        limits = np.iinfo(zero_point.dtype)
-        integers = np.rint(values / scale) + int(zero_point)
-        clipped = np.clip(integers, limits.min, limits.max)
-        error = (clipped - int(zero_point)) * scale - values
+        steps = values / scale
+        if zero_point.dtype == fp8.DTYPE:
+            rounded = fp8.nearest(steps)
+            is_clipped = np.abs(steps) > fp8.LARGEST
+        else:
+            limits = np.iinfo(zero_point.dtype)
+            integers = np.rint(steps)
+            rounded = np.clip(integers, limits.min - int(zero_point), limits.max - int(zero_point))
+            is_clipped = rounded != integers
+        error = rounded * scale - values
         self.signal += float(np.vdot(values, values))
         self.noise += float(np.vdot(error, error))
-        self.clipped_count += int((clipped != integers).sum())
+        self.clipped_count += int(is_clipped.sum())
         self.count += values.size
 
     @property
@@ -99,7 +106,8 @@ def rank(fp32: Path, int8: Path, target: str, batches: Iterator[Floats]) -> list
         ]
         worst = min(attributed, key=lambda name: noises[name].snr_db)
         noise = noises[worst]
-        fault = _describe_fault(noise, "input" if worst in inputs[layer] else "output")
+        side = "input" if worst in inputs[layer] else "output"
+        fault = _describe_fault(noise, side, "fp8" if target == FP8 else "int8")
         sharing = [other.name for other in layers if worst in placements[other]]
         keep_float = list(dict.fromkeys([layer.name, *sharing]))
         findings.append(
@@ -141,9 +149,9 @@ def _measure(
     return noises, comparisons
 
 
-def _describe_fault(noise: _QuantizationNoise, side: str) -> str | None:
+def _describe_fault(noise: _QuantizationNoise, side: str, precision: str) -> str | None:
     if noise.snr_db < _POOR_SNR_DB:
         if noise.clipped_share > _HEAVY_CLIPPING:
-            return f"has {noise.clipped_share:.0%} of its {side} clipped by its int8 range"
-        return f"has an int8 range at its {side} that is too wide for most values"
+            return f"has {noise.clipped_share:.0%} of its {side} clipped by its {precision} range"
+        return f"has an {precision} range at its {side} that is too wide for most values"
     return None

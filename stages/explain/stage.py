@@ -12,7 +12,7 @@ from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, precisions_on, require_supported
 from pipeline.errors import BadInput
 from pipeline.feeds.registry import FEEDS, default_feed
-from pipeline.precisions.registry import FP32, INT8, PRECISIONS
+from pipeline.precisions.registry import FP8, FP32, INT8, PRECISIONS
 from pipeline.precisions.variants import FP32_ONNX, all_variants
 from pipeline.results import result_files
 from pipeline.results.records import Row
@@ -131,19 +131,21 @@ def _rank_layers(context: Context, config: RunConfig, images: Dataset) -> list[L
     """Return the layers from the worst, or none if this precision or model has no layer analysis."""
     bundle = context.bundle
     precision = PRECISIONS[config.precision]
-    is_int8 = precision is INT8  # its analysis reads the Q/DQ nodes that pipe's own quantizer writes
+    is_quantized = precision in (INT8, FP8)  # its analysis reads the Q/DQ nodes of pipe's own quantizer
     can_round_modules = precision.torch_dtype is not None and not bundle.manifest.architecture.is_graph
-    if not (is_int8 or can_round_modules):
+    if not (is_quantized or can_round_modules):
         return []
     events.begin("Comparing layer by layer")
     batches = steps.batches(bundle.preprocess, images, _LAYER_IMAGES)
-    if is_int8:
+    if is_quantized:
+        from pipeline.int8 import placement
         from stages.explain import int8_layers
 
         variant = steps.float_input_variant(config)
         fp32 = context.artifacts.onnx(FP32_ONNX).path
-        int8 = context.artifacts.onnx(variant).path
-        return int8_layers.rank(fp32, int8, variant.target, batches)
+        quantized = context.artifacts.onnx(variant).path
+        target = placement.FP8 if precision is FP8 else variant.target
+        return int8_layers.rank(fp32, quantized, target, batches)
     from stages.explain import half_precision
 
     return half_precision.rank(bundle, config.precision, steps.float_layers(context, config), batches)
