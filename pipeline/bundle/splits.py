@@ -115,9 +115,7 @@ def _without_training_groups(bundle: Bundle, images: Dataset) -> Dataset:
 def for_int8(bundle: Bundle, data: DatasetSplits, test_set: Dataset | None) -> CalibrationSplits:
     """Return int8's calibration and validation images. None is a test image, unless no others exist."""
     if data.source == FAKE:
-        raise BadInput(
-            "int8 ranges taken from fake images do not hold on real ones. Name real --calibration."
-        )
+        raise BadInput("Ranges taken from fake images do not hold on real ones. Name real --calibration.")
     candidates = data.first_of("train", "val").sample(_CANDIDATES)
     test_digests = set(test_set.digests) if test_set else set()
     pool = candidates.without(test_digests)

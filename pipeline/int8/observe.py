@@ -119,7 +119,7 @@ def observe(graph: Graph, tensors: Collection[str], batches: Iterable[Floats]) -
             stats = _batch_stats(channels_first, len(images) * _SAMPLES_PER_IMAGE, rng)
             if not np.isfinite([stats.lows, stats.highs]).all():
                 raise PipeError(
-                    f"The tensor {name} holds NaN or infinity, so int8 cannot be calibrated. "
+                    f"The tensor {name} holds NaN or infinity, so it cannot be calibrated. "
                     "Check the model's weights."
                 )
             batch_stats[name].append(stats)

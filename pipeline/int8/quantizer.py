@@ -102,7 +102,9 @@ class Quantizer:
                 f"The model has no convolution or linear layer '{module}' to keep in float."
                 f"{near_matches(module, names)} `pipe summary` lists its layers."
             )
-        events.note(f"{module} has no convolution or linear layer, so keeping it in float changes only fp16.")
+        events.note(
+            f"{module} has no convolution or linear layer, so keeping it in float changes only fp16 and bf16."
+        )
         return []
 
     @cached_property

@@ -126,7 +126,7 @@ class BuildOptions:
 
     calibration: str | None = option(
         LOCATION,
-        "Calibration images for int8.",
+        "Calibration images for int8 and fp8.",
         Group.EXPORT,
         metavar="DATA",
         shown_default="the training split",
@@ -144,14 +144,17 @@ class BuildOptions:
         shown_default=SearchSettings.keep_accuracy,
     )
     keep_float: tuple[str, ...] | None = option(
-        kinds.LayerList(), "Layers that int8 and fp16 leave in fp32.", Group.EXPORT, metavar="LAYER"
+        kinds.LayerList(),
+        "Layers to leave unquantized, and in fp32 in an fp16 or bf16 file.",
+        Group.EXPORT,
+        metavar="LAYER",
     )
     recipe: Int8Recipe | None = option(
-        kinds.RecipeFile(), "Reuse the int8 recipe in this JSON or ONNX file.", Group.EXPORT
+        kinds.RecipeFile(), "Reuse the int8 or fp8 recipe in this JSON or ONNX file.", Group.EXPORT
     )
     search_time: float | None = option(
         REAL,
-        "How long to search for an int8 recipe if the first loses too much accuracy.",
+        "How long to search for an int8 or fp8 recipe if the first loses too much accuracy.",
         Group.EXPORT,
         metavar="SECONDS",
         shown_default=SearchSettings.search_time,

@@ -56,7 +56,7 @@ class AccuracyCheck:
         try:
             images = calibration.validation_set
         except Unavailable:
-            events.note("The validation images were not found. Using the int8 accuracy recorded at export.")
+            events.note("The validation images were not found. Using the accuracy recorded at export.")
             return self._estimate_at_export(trial)
         self.validation_set = images
         estimator = calibration.estimator(self._context.artifacts.onnx(FP32_ONNX).path)
