@@ -214,7 +214,7 @@ def test_only_tensorrt_takes_the_bf16_file():
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_accuracy_is_judged_with_no_gpu(digits, tmp_path, precision):
     flags = "--engine", "trt", "--precision", precision, "--limit", 100, "--json"
-    explanation = pipe("explain", *flags, cwd=tmp_path).json
+    explanation = pipe("explain", *flags, cwd=tmp_path).json["explanation"]
     steps = {step["name"]: step for step in explanation["steps"]}
     assert min(layer["own_snr_db"] for layer in explanation["layers"]) > 20
     assert 0 < steps["precision"]["divergence"] < 0.01
@@ -222,6 +222,6 @@ def test_accuracy_is_judged_with_no_gpu(digits, tmp_path, precision):
     assert "needs an NVIDIA GPU" in steps["engine"]["reason"]
 
 
-def test_an_fp8_files_recipe_can_be_reused(digits):
-    pipe("export", digits.path, "--precision", "fp8", "--keep-float", "layer3.0.conv2", "--search-time", 0)
+def test_an_fp8_files_recipe_can_be_reused(digits, tmp_path):
+    pipe("export", "--precision", "fp8", "--keep-float", "layer3.0.conv2", "--search-time", 0, cwd=tmp_path)
     assert Int8Recipe.read(digits.path / "onnx/fp8-tensorrt.onnx").keep_float == ("layer3.0.conv2",)
