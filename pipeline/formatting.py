@@ -1,5 +1,7 @@
 """Formats figures and names in the same way for the terminal, the report and spreadsheets."""
 
+import csv
+import io
 import shlex
 import subprocess
 import sys
@@ -27,10 +29,26 @@ def series(words: Iterable[str], conjunction: str) -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    """Join the first few names, and count the others."""
+    listed = list(names)
+    others = [f"{len(listed) - most:,} more"] if len(listed) > most else []
+    return series([*listed[:most], *others], "and")
+
+
 def cell(text: str) -> str:
     """Escape a CSV cell that a spreadsheet would otherwise run as a formula."""
     looks_like_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if looks_like_formula else text
+
+
+def comma_separated(lines: Iterable[Iterable[object]]) -> str:
+    """Return the lines as CSV in which text stays text. None is an empty cell."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for line in lines:
+        writer.writerow(cell(printable(value)) if isinstance(value, str) else value for value in line)
+    return text.getvalue()
 
 
 def size(byte_count: float) -> str:

@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from pipeline.runtime.predictions import Guess, Prediction
     from stages.api.classifier import Classifier
     from stages.api.functions import (
+        audit_data,
         benchmark,
         build_engines,
         compare_results,
         evaluate,
         export_onnx,
+        fit_threshold,
         load_model,
         pack_model,
         train_model,
@@ -33,11 +35,13 @@ __all__ = [
     "Prediction",
     "Result",
     "Row",
+    "audit_data",
     "benchmark",
     "build_engines",
     "compare_results",
     "evaluate",
     "export_onnx",
+    "fit_threshold",
     "load_model",
     "pack_model",
     "train_model",

@@ -18,6 +18,8 @@ def build(
     batch_sizes: Sequence[int] = (),
     device: Device = CUDA,
     input_types: Sequence[str] = (),
+    *,
+    features: bool = False,
 ) -> list[Artifact]:
     if device.kind != "cuda":
         raise BadInput(f"TensorRT builds engines for CUDA, not for {device}. Leave out --device.")
@@ -35,7 +37,11 @@ def build(
         for input_type in input_types or [FLOAT32]
         for batch_size in batch_sizes or [DEFAULT_BATCH_SIZE]
     ]
-    artifacts = [context.artifacts.plan(config) for config in configs]
+    artifacts = [
+        context.artifacts.plan(context.artifacts.with_features(config) if has_features else config)
+        for config in configs
+        for has_features in context.feature_choices(is_asked=features)
+    ]
     context.artifacts.warn_if_not_fp32()
     context.data.remember()
     return artifacts

@@ -11,7 +11,11 @@ from stages.common.context import Context
 
 
 def export(
-    context: Context, precisions: Sequence[str] = (), input_types: Sequence[str] = ()
+    context: Context,
+    precisions: Sequence[str] = (),
+    input_types: Sequence[str] = (),
+    *,
+    features: bool = False,
 ) -> list[Artifact]:
     """Return a file for each precision, target and input type. With no `precisions`, all that can be made.
 
@@ -23,10 +27,11 @@ def export(
     wanted = context.precisions_to_make(context.artifacts.narrow(precisions))
     context.artifacts.warn_if_not_fp32()
     artifacts = [
-        context.artifacts.onnx(variant._replace(input_type=input_type))
+        context.artifacts.onnx(variant._replace(input_type=input_type, has_features=has_features))
         for variant in all_variants()
         if variant.precision in wanted
         for input_type in input_types or [FLOAT32]
+        for has_features in context.feature_choices(is_asked=features)
     ]
     context.data.remember()  # later commands then need no --data
     return artifacts

@@ -1,10 +1,12 @@
 """`pipe predict`: the top labels of image files. On ONNX Runtime it never imports torch."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline import events, files
 from pipeline.archives import tree
@@ -19,11 +21,14 @@ from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require_supported
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
+from pipeline.feeds.pillow import fit
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.deep_sample import DeepSample
-from pipeline.images.reading import has_images, no_images_in, walk_images, warn_of_other_files
+from pipeline.images.preprocessing import Floats
+from pipeline.images.reading import has_images, no_images_in, read_image, walk_images, warn_of_other_files
 from pipeline.results.tuning import Tuning
-from pipeline.runtime.predictions import Prediction, top_classes
+from pipeline.runtime import heat_map
+from pipeline.runtime.predictions import OutputReader, Prediction
 from stages.common import tunings
 from stages.common.context import Context
 from stages.common.options import RunOptions
@@ -39,6 +44,23 @@ class PredictConfig:
     config: RunConfig
     feed: str
     tuned: bool = False
+
+
+class Extras(NamedTuple):
+    """What to give for each image besides its labels."""
+
+    features: bool = False
+    heat_maps: Path | None = None
+    """The folder to save them in."""
+
+
+_NO_EXTRAS = Extras()
+
+
+class Answer(NamedTuple):
+    prediction: Prediction
+    features: Floats | None = None
+    heat_map: Path | None = None
 
 
 class ImagePaths:
@@ -122,19 +144,61 @@ def choose_config(context: Context, named: RunConfig | None, images: ImagePaths)
     return PredictConfig(config, feeds[0] if feeds else "pillow")
 
 
-def predict(context: Context, images: ImagePaths, how: PredictConfig, top: int = 5) -> Iterator[Prediction]:
-    """Yield one prediction for each image, in order, as each batch finishes."""
+def predict(
+    context: Context, images: ImagePaths, how: PredictConfig, top: int = 5, extras: Extras = _NO_EXTRAS
+) -> Iterator[Answer]:
+    """Yield one answer for each image, in order, as each batch finishes."""
     bundle = context.bundle
     FEEDS[how.feed].require()
-    streams = Streams(how.config, bundle, context.artifacts.for_config(how.config).path)
+    reader = OutputReader(bundle)
+    config = (
+        context.artifacts.with_features(how.config)
+        if reader.needs_features or extras.features
+        else how.config
+    )
+    streams = Streams(config, bundle, context.artifacts.for_config(config).path)
+    heat_maps = _HeatMaps(extras.heat_maps, bundle, streams, reader) if extras.heat_maps else None
     has_warned = False
     for paths in images.chunks():
         if not has_warned:
             has_warned = DeepSample.of_files(paths).warn_if_flat(bundle.preprocess.value_range)
         feed = streams.feed(how.feed, Dataset("images", ALL_SPLIT, paths), context.data_options.workers)
-        for batch, batch_logits in streams.infer(feed.batches()):
-            for index, logits in zip(batch.indices, batch_logits, strict=True):
+        for batch, outputs in streams.infer(feed.batches()):
+            is_readable = [index not in batch.unreadable for index in batch.indices]
+            readable = outputs[is_readable]
+            names = [paths[index] for index in batch.indices[is_readable]]
+            answers = zip(reader.predictions(names, readable, top), reader.features(readable), strict=True)
+            for index in batch.indices:
                 if index in batch.unreadable:
-                    yield Prediction(paths[index], [], batch.unreadable[index].single_image_message)
-                else:
-                    yield Prediction(paths[index], top_classes(bundle, logits, top))
+                    yield Answer(Prediction(paths[index], [], batch.unreadable[index].single_image_message))
+                    continue
+                prediction, features = next(answers)
+                picture = heat_maps.save(paths[index]) if heat_maps else None
+                yield Answer(prediction, features if extras.features else None, picture)
+
+
+class _HeatMaps:
+    def __init__(self, folder: Path, bundle: Bundle, streams: Streams, reader: OutputReader) -> None:
+        self._folder = folder
+        self._preprocess = bundle.preprocess
+        self._streams = streams
+        self._reader = reader
+        self._names: Counter[str] = Counter()
+
+    def save(self, image: str) -> Path:
+        """Draw one image's heat map. Images that share a name get a number each."""
+        preprocess = self._preprocess
+        pixels = fit(read_image(image, value_range=preprocess.value_range), preprocess)
+        falls = heat_map.importance(
+            pixels,
+            preprocess.pad_color,
+            lambda batch: self._reader.logits(self._streams.logits_of_pixels(batch)),
+        )
+        stem = Path(image).stem
+        self._names[stem.casefold()] += 1
+        count = self._names[stem.casefold()]
+        path = self._folder / (f"{stem}.heat-map.png" if count == 1 else f"{stem}.heat-map-{count}.png")
+        content = io.BytesIO()
+        heat_map.draw(pixels, falls).save(content, "PNG")
+        files.write_bytes(path, content.getvalue())
+        return path

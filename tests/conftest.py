@@ -1,4 +1,5 @@
 import ctypes
+import importlib.util
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from google.protobuf import text_format
 from hypothesis import settings
 
 from pipeline import events  # before any test imports ONNX Runtime, as it switches telemetry off
@@ -89,3 +91,25 @@ def colours(tmp_path, monkeypatch):
 def notes():
     with events.collecting_notes() as collected:
         yield collected
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (
+        path := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    ):
+        pytest.skip("Chromium is not on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture(scope="module")
+def parse_config():
+    path = Path(sys.prefix, "triton/tritonclient/grpc/model_config_pb2.py")
+    if not path.is_file():
+        pytest.skip("Triton's schema is missing: `make test` installs it")
+    spec = importlib.util.spec_from_file_location("model_config_pb2", path)
+    schema = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(schema)
+    return lambda folder: text_format.Parse((folder / "config.pbtxt").read_text(), schema.ModelConfig())

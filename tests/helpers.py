@@ -175,3 +175,16 @@ def examples(page, language):
     return re.findall(
         rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.MULTILINE | re.DOTALL
     )
+
+
+def opened(browser, path, width):
+    """The page, once it is shown to ask for nothing, to log nothing and to fit the width."""
+    page, events = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+    page.on("console", lambda message: events.append(message.text))
+    page.on("pageerror", events.append)
+    page.on("request", lambda request: events.append(request.url))
+    page.goto(Path(path).as_uri())
+    assert events == [Path(path).as_uri()]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    return page

@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from google.protobuf import text_format
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -46,17 +45,6 @@ def script(tmp_path_factory):
     folder = tmp_path_factory.mktemp("script")
     (folder / "pack.json").write_text("{}")
     return runpy.run_path(shutil.copy(standalone.SCRIPT, folder))
-
-
-@pytest.fixture(scope="module")
-def parse_config():
-    path = Path(sys.prefix, "triton/tritonclient/grpc/model_config_pb2.py")
-    if not path.is_file():
-        pytest.skip("Triton's schema is missing: `make test` installs it")
-    spec = importlib.util.spec_from_file_location("model_config_pb2", path)
-    schema = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(schema)
-    return lambda folder: text_format.Parse((folder / "config.pbtxt").read_text(), schema.ModelConfig())
 
 
 def run_isolated(pack, images, tmp_path):

@@ -1,6 +1,5 @@
 import csv
 import io
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,8 @@ from pipeline.results.result_files import Stored
 from pipeline.system.devices import CUDA
 from stages import report
 from stages.report import charts
-from tests.helpers import photo, pipe
+from stages.report.classes import confident_mistakes
+from tests.helpers import opened, photo, pipe
 from tests.made_up import result, row, spoiled, truth
 
 AWKWARD = "=1+1 <img src=//x.invalid/a> [link](//x.invalid) | [bold]\x1b[31m " + "long" * 12
@@ -29,6 +29,8 @@ def stored(classes, folder):
     worse = spoiled(labels, 0.1)
     rows = row("torch fp32", labels, 100), row("ort fp32", labels, 200), row("ort int8", worse, 500), failed
     outcome = result(targets, *rows, names=[f"{AWKWARD} {index}" for index in range(classes)])
+    for scored in outcome.ran:
+        scored.confidences = np.linspace(0.4, 1, len(targets)).tolist()
     photo(300, 200).save(picture := folder / "<b>cat.jpg")
     here, gone = np.flatnonzero(worse != labels)[:2].tolist()
     outcome.data["changed"] = [
@@ -38,38 +40,24 @@ def stored(classes, folder):
     return Stored(outcome, folder / "result.json", None)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (
-        path := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    ):
-        pytest.skip("Chromium is not on the PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-
-
-def opened(browser, path, width):
-    """The page, once it is shown to ask for nothing, to log nothing and to fit the width."""
-    page, events = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
-    page.on("console", lambda message: events.append(message.text))
-    page.on("pageerror", events.append)
-    page.on("request", lambda request: events.append(request.url))
-    page.goto(Path(path).as_uri())
-    assert events == [Path(path).as_uri()]
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    return page
-
-
 @pytest.mark.parametrize("width", [360, 1280])
 @pytest.mark.parametrize("classes", [2, 10, 1000])
 def test_the_page_in_a_browser(browser, tmp_path, classes, width):
     saved = stored(classes, tmp_path)
     page = opened(browser, report.write([saved]), width)
-    assert page.inner_text("h1 + div").split() == saved.result.ship["sentence"].split()
+    assert page.inner_text(".ship").split() == saved.result.ship["sentence"].split()
+    shipped = saved.result.row(saved.result.ship["throughput"]["row"])
+    assert page.locator("h1 + .summary b").all_inner_texts() == [
+        f"{shipped.top1:.1%} right",
+        f"{1000 / shipped.fed_images_per_s:.2f} ms an image",
+        "fp32 on ort",
+    ]
+    assert "pipe threshold" in page.inner_text(".doubts")
+    if classes < 1000:
+        assert page.locator(".matrix tr:first-child th span").first.text_content().startswith("=1+1 <img")
     assert page.locator("h2").all_inner_texts() == [
         *(
+            "The statistics",
             "Accuracy against speed",
             "Latency",
             "Throughput by batch size",
@@ -77,15 +65,32 @@ def test_the_page_in_a_browser(browser, tmp_path, classes, width):
             "Recall per class",
         ),
         "Worst confusions" if classes == 1000 else "Confusion matrix",
+        *("The most confident mistakes", "Reliability", "Accuracy against coverage"),
         *("Labels that changed", "Rows that did not run", "How this was measured"),
     ]
     assert AWKWARD.replace("\x1b", "?") in page.inner_text("body")
-    assert [page.locator(selector).count() for selector in ("img", ".gone", "a", "script", ".mark")] == [
-        1,
-        1,
-        0,
-        0,
-        3,
+    assert [page.locator(selector).count() for selector in ("a", "script", ".mark")] == [0, 0, 3]
+    changed = page.locator("section", has_text="Labels that changed")
+    assert [changed.locator(selector).count() for selector in ("img", ".gone")] == [1, 1]
+
+
+def test_mistakes_are_grouped_by_confusion_and_the_surest_come_first(tmp_path):
+    targets = np.array([0, 0, 0, 1, 1, 2])
+    scored = row("torch fp32", np.array([1, 1, 0, 1, 2, 2]), 100)
+    scored.confidences = [0.6, 0.8, 1, 1, 0.99, 1]
+    outcome = result(targets, scored, names=["cat", "dog", "fox"])
+    outcome.data["paths"] = [str(tmp_path / f"{index}.png") for index in range(6)]
+    for seed, path in enumerate(outcome.data["paths"]):
+        photo(30, 20, seed).save(path)
+    outcome.data["digests"] = list(map(content_digest, outcome.data["paths"]))
+    groups = confident_mistakes(outcome, scored)
+    assert [(group["truth"], group["predicted"], group["count"]) for group in groups] == [
+        ("cat", "dog", 2),
+        ("dog", "fox", 1),
+    ]
+    assert [(image["name"], sure) for image, sure in groups[0]["images"] if image["url"]] == [
+        ("1.png", 0.8),
+        ("0.png", 0.6),
     ]
 
 

@@ -17,12 +17,13 @@ from pipeline.data.labels import MAX_CLASSES, Labels
 from pipeline.errors import BadInput, summarize
 from pipeline.images.preprocessing import Preprocess
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
 FOREIGN_ONNX = "model.onnx"
 LAST = "checkpoints/last.pt"
 BEST = "checkpoints/best.pt"
+THRESHOLD = "threshold.npz"
 TENSORBOARD = "tensorboard"
 SUPERSEDES = "supersedes"
 _FILE_NAME = re.compile(r"((checkpoints|onnx|engines|roles|tuning|results)/)?\w[\w.-]*")
@@ -91,8 +92,18 @@ class Manifest:
         return "ort" if self.architecture.is_onnx else "torch"
 
     @property
+    def threshold(self) -> Record | None:
+        """The record of the threshold, if there is one and it is for the present weights."""
+        record = self.files.get(THRESHOLD)
+        model = self.files.get(self.model_file)
+        is_current = record and model and record.made_from.inputs.get(self.model_file) in model.digests
+        return record if is_current else None
+
+    @property
     def format(self) -> int:
         """The oldest format that holds this bundle, so that an older release opens it if it can."""
+        if THRESHOLD in self.files:  # an older release would answer, and pack the model, without it
+            return 3
         return 2 if self.columns or self.preprocess.value_range else 1
 
     def to_json(self) -> dict[str, Any]:

@@ -130,6 +130,13 @@ class Bundle:
         with self.writing(self.manifest.model_file, Provenance()) as (temporary, _):
             temporary.write_bytes(content)
 
+    def delete(self, name: str) -> None:
+        with self._lock_file(name), self._locked_manifest() as latest:
+            self._save(
+                replace(latest, files={key: record for key, record in latest.files.items() if key != name})
+            )
+            inside(self.path, name).unlink(missing_ok=True)
+
     def require_unchanged(self) -> None:
         """Raise BadInput if another command has replaced the model since this bundle was opened."""
         self._require_same_model(read_manifest(self.path))

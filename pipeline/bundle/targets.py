@@ -5,7 +5,7 @@ import numpy as np
 from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset, Indices
-from pipeline.data.labels import Labels, is_number
+from pipeline.data.labels import Labels, UnknownClass, is_number
 from pipeline.errors import BadInput
 
 _MAX_CLASSES_SHOWN = 12
@@ -16,7 +16,28 @@ def targets_for(bundle: Bundle, images: Dataset) -> Indices | None:
     if images.targets is None:
         return None
     labels = bundle.manifest.labels or _infer_labels(images, bundle.manifest.architecture.classes)
-    return renumber(images, labels)
+    try:
+        return renumber(images, labels)
+    except UnknownClass as error:
+        raise BadInput(f"{error} To score only the other classes, add --skip-unknown.") from error
+
+
+def without_unknown_classes(bundle: Bundle, images: Dataset) -> tuple[Dataset, dict[str, int]]:
+    """Return the images of the classes that the model has, and how many each other class had."""
+    labels = bundle.manifest.labels
+    if images.targets is None or labels is None:
+        return images, {}
+    present, counts = np.unique(images.targets, return_counts=True)
+    names = [images.classes[index] for index in present]
+    known = labels.matching(names)
+    if not known:
+        raise BadInput(
+            f"The model has none of the classes of {images.describe()}, such as '{names[0]}'. Rename the "
+            "folders, or give the model its labels with `pipe load --labels`."
+        )
+    unknown = {name: int(count) for name, count in zip(names, counts, strict=True) if name not in known}
+    is_kept = np.isin(images.targets, present[[name in known for name in names]])
+    return images.take(np.flatnonzero(is_kept)), unknown
 
 
 def renumber(images: Dataset, labels: Labels) -> Indices:

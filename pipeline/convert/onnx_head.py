@@ -15,11 +15,11 @@ _OPS_AFTER_HEAD = (
 )
 
 
-def find_head(model: onnx.ModelProto) -> onnx.NodeProto | None:
+def find_head(model: onnx.ModelProto, output: str = OUTPUT) -> onnx.NodeProto | None:
     """Return the last layer, or None if the model ends in no linear layer or convolution."""
     producers = graphs.producers_in(model.graph)
     constants = graphs.constants_in(model.graph)
-    node = producers.get(OUTPUT)
+    node = producers.get(output)
     while node is not None and node.op_type not in _HEAD_OPS:
         variables = [name for name in node.input if name not in constants]
         is_bias = node.op_type == "Add" and len(variables) == 1
@@ -35,15 +35,23 @@ def backbone_of(original: onnx.ModelProto, head: onnx.NodeProto | None) -> onnx.
     model.CopyFrom(original)
     prefix = _unused_prefix(model, "features")
     graphs.rename(model.graph, {OUTPUT: f"{prefix}/old_output"})
-    chain = graphs.Chain(model.graph, head.input[0] if head else f"{prefix}/old_output", prefix)
+    chain = features_chain(model.graph, head, f"{prefix}/old_output", prefix)
+    chain.end_as(OUTPUT)
+    model.graph.node.extend(chain.nodes)
+    declare_output(model, width=None)
+    return graphs.without_dead_nodes(model)
+
+
+def features_chain(
+    graph: onnx.GraphProto, head: onnx.NodeProto | None, logits: str, prefix: str
+) -> graphs.Chain:
+    """Return the nodes that turn the head's input, or with no head the logits, into vectors of floats."""
+    chain = graphs.Chain(graph, head.input[0] if head else logits, prefix)
     if head and head.op_type == "Conv":
         chain.then("GlobalAveragePool")
     chain.then("Flatten")
     chain.then("Cast", to=TensorProto.FLOAT)
-    chain.end_as(OUTPUT)
-    model.graph.node.extend(chain.nodes)
-    _declare_output(model, width=None)
-    return graphs.without_dead_nodes(model)
+    return chain
 
 
 def with_head(backbone: onnx.ModelProto, weight: Floats, bias: Floats) -> onnx.ModelProto:
@@ -55,11 +63,11 @@ def with_head(backbone: onnx.ModelProto, weight: Floats, bias: Floats) -> onnx.M
     names = [f"{prefix}.weight", f"{prefix}.bias"]
     model.graph.initializer.extend(map(numpy_helper.from_array, (weight, bias), names))
     model.graph.node.append(helper.make_node("Gemm", [features, *names], [OUTPUT], name=prefix, transB=1))
-    _declare_output(model, len(bias))
+    declare_output(model, len(bias))
     return model
 
 
-def _declare_output(model: onnx.ModelProto, width: int | None) -> None:
+def declare_output(model: onnx.ModelProto, width: int | None) -> None:
     del model.graph.output[:]
     model.graph.output.append(helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, [BATCH_AXIS, width]))
 

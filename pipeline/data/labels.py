@@ -13,6 +13,10 @@ MAX_CLASSES = 10**6
 _SYNSET = r"n\d{8}"
 
 
+class UnknownClass(BadInput):
+    """A class of the data is none of the model's."""
+
+
 @dataclass(frozen=True)
 class Labels:
     names: tuple[str, ...]
@@ -51,7 +55,19 @@ class Labels:
         return self.synsets if by_synset and self.synsets else self.names
 
     def indices_of(self, classes: Sequence[str]) -> list[int]:
-        """Return the model's index for each class, matched by name, synset or class number."""
+        """Return the model's index for each class. Raises UnknownClass if one has none."""
+        indices = self.matching(classes)
+        unknown = [name for name in classes if name not in indices]
+        if unknown:
+            raise UnknownClass(
+                f"The data has a class '{unknown[0]}', which is not among the model's {len(self.names):,} "
+                f"labels.{near_matches(unknown[0], self.names)} Rename the folder, or give the model its "
+                "labels with `pipe load --labels`."
+            )
+        return [indices[name] for name in classes]
+
+    def matching(self, classes: Sequence[str]) -> dict[str, int]:
+        """Return the model's index for each class that matches one, by name, synset or class number."""
         by_exact_name = _group_indices((name, index) for index, name in enumerate(self.names))
         by_folded_name = _group_indices((fold(name), index) for index, name in enumerate(self.names))
         by_synset = _group_indices((fold(synset), index) for index, synset in enumerate(self.synsets or ()))
@@ -61,7 +77,7 @@ class Labels:
         # Where the labels are numbers themselves, a folder "7" cannot also mean the eighth class.
         by_number = all(map(is_number, classes)) and not any(map(is_number, self.names))
 
-        def index_of(name: str) -> int:
+        def index_of(name: str) -> int | None:
             folded = fold(name)
             indices = (
                 by_exact_name.get(name)
@@ -78,13 +94,9 @@ class Labels:
                 return min(indices)
             if by_number and int(name) < len(self.names):
                 return int(name)
-            raise BadInput(
-                f"The data has a class '{name}', which is not among the model's {len(self.names):,} labels."
-                f"{near_matches(name, self.names)} Rename the folder, or give the model its labels with "
-                "`pipe load --labels`."
-            )
+            return None
 
-        return [index_of(name) for name in classes]
+        return {name: index for name in classes if (index := index_of(name)) is not None}
 
 
 def is_synset(name: str) -> bool:

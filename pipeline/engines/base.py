@@ -43,6 +43,8 @@ class RunConfig:
     """Whether `Runner.profile` will be called. Most engines must know that when they open the model."""
     nhwc: bool = False
     """Whether convolutions run channels-last, on an engine that leaves that choice to the user."""
+    features: int = 0
+    """How many features follow each image's logits. The artifact store knows the model's number."""
 
     def __str__(self) -> str:
         return f"{self.engine} {self.precision} on {self.device}"

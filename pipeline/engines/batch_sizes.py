@@ -16,7 +16,7 @@ class StreamsBySize:
     """Each size holds a copy of the model, so one below the full size is opened only when it is needed."""
 
     def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
-        self._config = config
+        self.config = config
         self._bundle = bundle
         self._artifact = artifact
         is_padded = config.device.kind not in ENGINES[config.engine].dynamic_batch_devices
@@ -26,9 +26,9 @@ class StreamsBySize:
 
     def fitting(self, image_count: int) -> Streams:
         """Return the streams of the smallest size that holds this many images."""
-        size = next((size for size in self._smaller_sizes if size >= image_count), self._config.batch_size)
+        size = next((size for size in self._smaller_sizes if size >= image_count), self.config.batch_size)
         with self._lock:
             if size not in self._opened:
-                config = replace(self._config, batch_size=size)
+                config = replace(self.config, batch_size=size)
                 self._opened[size] = Streams(config, self._bundle, self._artifact)
             return self._opened[size]

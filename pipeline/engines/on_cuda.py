@@ -45,7 +45,7 @@ class CudaRunner(Runner):
         allocator = allocator or memory.allocator_for(config.device)
         self.input_type = config.input_type
         self.input_shape = bundle.preprocess.batch_shape(config.batch_size, config.input_type)
-        self.output_shape = config.batch_size, bundle.manifest.architecture.classes
+        self.output_shape = config.batch_size, bundle.manifest.architecture.classes + config.features
         self.stream = Stream()
         self._upload_stream = Stream()
         self._slots = deque(_BufferSlot(self, allocator) for _ in range(self.depth))

@@ -158,7 +158,7 @@ class OrtRunner(Runner):
         self._config = config
         self._artifact = artifact
         self._ort_value = OrtValue
-        self._classes = bundle.manifest.architecture.classes
+        self._output_width = bundle.manifest.architecture.classes + config.features
         self._use_session(_open_session(config, artifact))
         _record_options(self, self._session, config)
         self._location = (device.kind, device.index) if self._can_allocate_on(device) else _HOST
@@ -189,7 +189,7 @@ class OrtRunner(Runner):
         self._input = self._ort_value.ortvalue_from_numpy(contiguous, *self._location)
         self._binding.bind_ortvalue_input(INPUT, self._input)
         if size not in self._outputs:
-            shape = [size, self._classes]
+            shape = [size, self._output_width]
             self._outputs[size] = self._ort_value.ortvalue_from_shape_and_type(
                 shape, np.float32, *self._location
             )

@@ -86,7 +86,7 @@ def load_forward(config: RunConfig, bundle: Bundle, *, name_layers: bool = False
     """
     import torch
 
-    from pipeline.models import layout, weights
+    from pipeline.models import heads, layout, weights
 
     device = torch_device(config.device)
     dtype = getattr(torch, PRECISIONS[config.precision].torch_dtype or "float32")
@@ -101,6 +101,8 @@ def load_forward(config: RunConfig, bundle: Bundle, *, name_layers: bool = False
         from pipeline.profiling import of_torch
 
         run = of_torch.with_named_layers(model)
+    if config.features:
+        run = heads.with_features(model, bundle.manifest.architecture, config.features)
 
     def forward(images: torch.Tensor) -> torch.Tensor:
         return run(images.to(dtype).contiguous(memory_format=torch.channels_last)).float()

@@ -45,7 +45,8 @@ def precisions_on(engine: str, device_kind: str) -> tuple[str, ...]:
 
 def onnx_variant(config: RunConfig) -> OnnxVariant:
     """Return the ONNX file that this configuration runs, or that its TensorRT engine is built from."""
-    return OnnxVariant.of(config.precision, ENGINES[config.engine].target, config.input_type)
+    variant = OnnxVariant.of(config.precision, ENGINES[config.engine].target, config.input_type)
+    return variant._replace(has_features=config.features > 0)
 
 
 def require(config: RunConfig) -> None:

@@ -18,7 +18,7 @@ from pipeline.engines.on_cuda import CudaRunner
 from pipeline.engines.registry import ENGINES
 from pipeline.feeds.base import Batch, Feed, Images
 from pipeline.feeds.registry import open_feed
-from pipeline.images.preprocessing import Floats
+from pipeline.images.preprocessing import UINT8, Floats, Pixels
 from pipeline.measure import clock
 from pipeline.measure.clock import Duration
 
@@ -107,6 +107,14 @@ class Streams:
     def logits(self, batches: Iterable[Batch]) -> Floats:
         """Return the logits of every image. Raises BadInput if one cannot be read."""
         return np.concatenate([logits for _, logits in self.infer(map(Batch.checked, batches))])
+
+    def logits_of_pixels(self, pixels: Pixels) -> Floats:
+        """Return the logits of RGB images that are already at the model's size."""
+        config = self._config
+        images = pixels if config.input_type == UINT8 else self._preprocess.normalize(pixels)
+        starts = range(0, len(images), config.batch_size)
+        parts = (images[start : start + config.batch_size] for start in starts)
+        return self.logits(Batch(part, np.arange(len(part))) for part in parts)
 
     def _submit(self, images: Images) -> Callable[[], Floats]:
         if self._pool is None:

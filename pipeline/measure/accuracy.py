@@ -29,6 +29,10 @@ def log_softmax(logits: Floats) -> NDArray[np.float64]:
     return log_probabilities
 
 
+def softmax(logits: Floats, temperature: float = 1.0) -> NDArray[np.float64]:
+    return np.exp(log_softmax(logits / np.float32(temperature)))
+
+
 def top_labels(logits: Floats) -> Indices:
     """Return each image's likeliest class, or NO_LABEL if its outputs are not finite."""
     is_finite = np.isfinite(logits).all(axis=1)
@@ -48,13 +52,17 @@ def require_finite(logits: Floats) -> None:
 
 
 class Scorer:
-    """Collects each image's top label and loss, from batches in any order.
+    """Collects each image's top label, confidence and loss, from batches in any order.
 
     An image whose outputs are not finite counts as wrong, and gets the label NO_LABEL.
     """
 
-    def __init__(self, images: int, targets: Indices | None) -> None:
+    def __init__(self, images: int, targets: Indices | None, temperature: float = 1.0) -> None:
+        """The `temperature` calibrates the confidences, and leaves the loss as the model gives it."""
         self._targets = targets
+        self._temperature = temperature
+        self.confidences = np.zeros(images)
+        """The probability of each image's top label."""
         self._classes = 0
         self._times_seen = np.zeros(images, np.int64)
         self._top_labels = np.zeros(images, np.int64)
@@ -70,6 +78,7 @@ class Scorer:
             indices = indices[is_finite]
             logits = logits[is_finite]
         self._classes = logits.shape[1]
+        self.confidences[indices] = softmax(logits, self._temperature).max(axis=1)
         if self._targets is not None:
             targets = self._targets[indices, None]
             target_logits = np.take_along_axis(logits, targets, axis=1)
@@ -86,6 +95,7 @@ class Scorer:
         self._top_labels += other._top_labels
         self._in_top5 |= other._in_top5
         self._losses += other._losses
+        self.confidences += other.confidences
 
     def top_labels(self) -> Indices:
         """Return each image's top label. Raises PipeError unless every image was added exactly once."""

@@ -1,6 +1,6 @@
 """Finds a model's classification head among its state-dict keys."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.bundle.architecture import Architecture
+from pipeline.errors import Unavailable
 from pipeline.models.graph_classifier import HEAD_KEYS, GraphClassifier
 from pipeline.models.zoo import registry
 
@@ -36,6 +37,24 @@ def layer_names(head: Collection[str]) -> list[str]:
 def pooled(features: Tensor) -> Tensor:
     """Return a layer's input as one vector for each image."""
     return features.flatten(2).mean(2) if features.ndim > 2 else features
+
+
+def with_features(model: nn.Module, architecture: Architecture, width: int) -> Callable[[Tensor], Tensor]:
+    """Return a function that gives each image's logits and then its `width` features, as in ONNX."""
+    inputs: list[Tensor] = []
+    for name in layer_names(head_of(model, architecture)):
+        model.get_submodule(name).register_forward_pre_hook(lambda _, given: inputs.append(pooled(given[0])))
+
+    def forward(images: Tensor) -> Tensor:
+        inputs.clear()
+        logits = model(images)
+        # A model that ends in no single layer has its logits for features.
+        candidates = [features for features in (*reversed(inputs), logits) if features.shape[1] == width]
+        if not candidates:
+            raise Unavailable("PyTorch cannot give this model's features. Use --engine ort.")
+        return torch.cat([logits, candidates[0]], dim=1)
+
+    return forward
 
 
 def is_linear(model: nn.Module, architecture: Architecture, size: tuple[int, int]) -> bool:

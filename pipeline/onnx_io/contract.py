@@ -6,6 +6,7 @@ from pipeline.bundle.manifest import Manifest
 
 INPUT = "images"
 OUTPUT = "logits"
+ACCEPTED = "accepted"  # the second output of a pack whose bundle has a threshold
 BATCH_AXIS = "batch"
 OPSET = 18  # the exporter's native opset, so nothing is converted; every TensorRT 10 reads it
 QDQ_OPSET = 19  # the first whose QuantizeLinear and DequantizeLinear take fp16 and fp8

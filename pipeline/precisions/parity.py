@@ -49,6 +49,9 @@ def check(
         one_by_one = np.concatenate([session.run(None, {INPUT: image[None]})[0] for image in images])
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise failure(f"it does not run ({summarize(error)})") from error
+    if variant.has_features:
+        batched = batched[:, : reference.shape[1]]
+        one_by_one = one_by_one[:, : reference.shape[1]]
     if not batched.shape == one_by_one.shape == reference.shape:
         raise failure(f"its output has the shape {batched.shape}, and the reference's has {reference.shape}")
     if not np.isfinite([batched, one_by_one]).all():

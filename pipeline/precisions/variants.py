@@ -13,6 +13,8 @@ class OnnxVariant(NamedTuple):
     precision: str
     target: str
     input_type: str = FLOAT32
+    has_features: bool = False
+    """Whether each image's logits are followed by its features."""
 
     @classmethod
     def of(cls, precision: str, target: str, input_type: str = FLOAT32) -> "OnnxVariant":
@@ -29,7 +31,8 @@ class OnnxVariant(NamedTuple):
         raise Unavailable(f"{precision} has no ONNX file for the target '{target}'. Use another --engine.")
 
     def __str__(self) -> str:
-        return "-".join(part for part in self if part not in (ANY_TARGET, FLOAT32))
+        parts = [self.precision, self.target, *(["features"] if self.has_features else []), self.input_type]
+        return "-".join(part for part in parts if part not in (ANY_TARGET, FLOAT32))
 
     @property
     def file(self) -> str:
@@ -40,6 +43,8 @@ class OnnxVariant(NamedTuple):
         """The file that this one is made from. None for fp32, which is exported from the model."""
         if self.input_type != FLOAT32:
             return self._replace(input_type=FLOAT32)
+        if self.has_features:
+            return self._replace(has_features=False)
         return None if self == FP32_ONNX else FP32_ONNX
 
 

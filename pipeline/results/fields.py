@@ -72,6 +72,17 @@ class RegressedClass(TypedDict):
     reference_recall: float
 
 
+class ClassMetrics(TypedDict):
+    label: str
+    images: int
+    """Those that have this label."""
+    precision: float
+    """0 if no image was given this class."""
+    recall: float
+    """0 if no image has this label."""
+    f1: float
+
+
 class AccuracyComparison(TypedDict):
     labels_changed: int
     """Images whose top label is not the reference's."""
@@ -120,6 +131,10 @@ class EvaluationData(TypedDict):
     """Each image's true class index."""
     digests: NotRequired[list[str]]
     """A hash of each image's content."""
+    paths: NotRequired[list[str] | None]
+    """Each image's path. Null if they are not files."""
+    unknown_classes: NotRequired[dict[str, int]]
+    """The classes that the model lacks, each with the number of images that --skip-unknown left out."""
     changed: NotRequired[list[ChangedImage]]
     """Up to 24 images for each row whose label is not the reference's."""
     leakage: NotRequired[list[str]]

@@ -13,9 +13,12 @@ from pipeline.images.preprocessing import FLOAT32
 from pipeline.measure.accuracy import NO_LABEL
 from pipeline.measure.budget import DEFAULT_BUDGET
 from pipeline.measure.paired import CorrectMask, Verdict
+from pipeline.measure.per_class import scores_by_class
 from pipeline.results.fields import (
     AccuracyComparison,
     ArtifactFile,
+    ChangedImage,
+    ClassMetrics,
     CopyTimes,
     Environment,
     EvaluationData,
@@ -123,6 +126,11 @@ class Row:
     """As requested. It applies only on CUDA, where options.cuda_graphs says whether they were used."""
     nhwc: Annotated[bool, AddedLater] = False
     """Whether ONNX Runtime on CUDA was asked to run convolutions channels-last."""
+    confidences: Annotated[list[float] | None, AddedLater] = None
+    """The probability of each image's top label, to four decimals. It is calibrated if the bundle has a
+    threshold."""
+    classes: Annotated[list[ClassMetrics] | None, AddedLater] = None
+    """For each class that is some image's label or prediction. Null if the images have no labels."""
 
     @classmethod
     def of(cls, config: RunConfig, feed: str, model: str = ORIGINAL) -> "Row":
@@ -229,6 +237,37 @@ class Result:
             return "not finite"
         names = self.data.get("labels")
         return str(names[index] if names else index)
+
+    def image(self, index: int) -> ChangedImage:
+        """Return what is known of one test image. An early result knows only those that some row changed."""
+        digests = self.data.get("digests")
+        paths = self.data.get("paths")
+        for image in () if paths else self.data.get("changed", ()):
+            if image["index"] == index:
+                return image
+        return ChangedImage(
+            index=index, digest=digests[index] if digests else "", path=paths[index] if paths else None
+        )
+
+    def image_name(self, index: int) -> str:
+        """Return the image's path, or else its split and its position among the test images."""
+        return self.image(index)["path"] or f"{self.data['split']}/{index}"
+
+    def leading_row(self) -> Row | None:
+        """Return the row that stands for the model: the reference, the first fp32 row, or the first."""
+        fp32_rows = [row for row in self.ran if row.precision == "fp32"]
+        return self.row(self.reference) or next(iter(fp32_rows or self.ran), None)
+
+    def class_metrics(self, row: Row) -> list[ClassMetrics] | None:
+        targets = self.data.get("targets")
+        if not targets or not row.top_labels:
+            return None
+        return [
+            ClassMetrics(label=self.label(index), images=images, precision=precision, recall=recall, f1=f1)
+            for index, (images, precision, recall, f1) in scores_by_class(
+                np.array(targets), np.array(row.top_labels)
+            ).items()
+        ]
 
     def marks(self, row: Row) -> CorrectMask | None:
         """Return, for each image, whether the row got it right. None if the images have no labels."""

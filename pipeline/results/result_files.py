@@ -11,7 +11,7 @@ from pipeline.bundle import workspace
 from pipeline.bundle.manifest import Provenance, is_result
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput, summarize
-from pipeline.results import migration
+from pipeline.results import image_table, migration
 from pipeline.results.records import FORMAT, Result, Row
 
 REPORT = "results/report.html"
@@ -33,12 +33,20 @@ def save(bundle: Bundle, result: Result) -> Path | None:
     try:
         with bundle.writing(name, Provenance()) as (temporary, _):
             temporary.write_text(files.to_json(result.to_json()), encoding="utf-8")
+        if result.command == "eval" and result.ran:
+            with bundle.writing(table_beside(Path(name)).as_posix(), Provenance()) as (temporary, _):
+                temporary.write_bytes(image_table.render(result).encode())
     except (OSError, BadInput) as error:
         first_sentence = str(error).partition(". ")[0]  # without its advice, which would not fit here
         cause = getattr(error, "strerror", None) or first_sentence
         events.warn(f"The result is not saved in the bundle ({cause}). To keep it, add --save FILE.")
         return None
     return bundle.path / name
+
+
+def table_beside(saved: Path) -> Path:
+    """Return where the CSV of an evaluation's images is, given the file that `save` returned."""
+    return saved.with_suffix(".csv")
 
 
 def all_in(bundle: Bundle) -> Iterator[Stored]:
@@ -117,9 +125,14 @@ def _check(result: Result) -> None:
     digests = result.data.get("digests")
     if targets and digests and len(digests) != len(targets):
         raise ValueError(f"it has hashes for {len(digests)} of {len(targets)} images")
+    paths = result.data.get("paths")
+    if paths and len(paths) != result.data["images"]:
+        raise ValueError(f"it has paths for {len(paths)} of {result.data['images']} images")
     for row in result.ran:
         figures = [getattr(row, name) for name in _FIGURES]
         if not all(figure is None or 0 <= figure < math.inf for figure in figures):
             raise ValueError(f"{row.id} has a figure that is negative or not finite")
         if targets and row.top_labels and len(row.top_labels) != len(targets):
             raise ValueError(f"{row.id} has labels for {len(row.top_labels)} of {len(targets)} images")
+        if row.confidences and len(row.confidences) != len(row.top_labels or ()):
+            raise ValueError(f"{row.id} does not have one confidence for each label")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict
 from pipeline import events, files
 from pipeline.bundle import image_lists
 from pipeline.bundle.image_lists import ImageList
-from pipeline.bundle.manifest import FORMAT, Provenance, now
+from pipeline.bundle.manifest import Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.engines.base import RunConfig
@@ -19,6 +19,7 @@ from pipeline.results.schema_hints import Inlined, JsonOf
 from pipeline.system import environment
 from pipeline.system.devices import Device
 
+FORMAT = 2
 THROUGHPUT = "throughput"
 LATENCY = "latency"
 OBJECTIVES = (THROUGHPUT, LATENCY)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pipeline.bundle.manifest import Manifest
 from pipeline.data.dataset import Indices
 from pipeline.images.preprocessing import Floats
-from pipeline.measure.accuracy import Scorer, log_softmax, top_labels
+from pipeline.measure.accuracy import Scorer, softmax, top_labels
 from pipeline.measure.budget import AccuracyEstimator
 from pipeline.tasks.base import BatchLoss, Forward, PredictionTask, TrainingTask, ValidationMetrics, Validator
 
@@ -21,7 +21,10 @@ _AUXILIARY_WEIGHT = 0.3  # Szegedy et al., "Going Deeper with Convolutions"
 class ClassificationTask(PredictionTask, TrainingTask):
     reports_top1 = True
 
-    def __init__(self, label_smoothing: float = 0.0, *, reports_top5: bool = True) -> None:
+    def __init__(
+        self, label_smoothing: float = 0.0, *, reports_top5: bool = True, temperature: float = 1.0
+    ) -> None:
+        self.temperature = temperature
         self.label_smoothing = label_smoothing
         self.reports_top5 = reports_top5
 
@@ -29,10 +32,10 @@ class ClassificationTask(PredictionTask, TrainingTask):
         return top_labels(logits)
 
     def probabilities(self, logits: Floats) -> NDArray[np.float64]:
-        return np.exp(log_softmax(logits))
+        return softmax(logits, self.temperature)
 
     def scorer(self, images: int, targets: Indices | None) -> Scorer:
-        return Scorer(images, targets)
+        return Scorer(images, targets, self.temperature)
 
     def estimator(self, reference_logits: Floats, targets: Indices | None) -> AccuracyEstimator:
         return AccuracyEstimator(reference_logits, targets)

@@ -7,8 +7,9 @@ from pipeline.tasks.classification import ClassificationTask
 
 
 def prediction_task(manifest: Manifest) -> PredictionTask:
-    """Return the task by which a bundle's outputs are read. Format 1 holds only single-label classifiers."""
-    return ClassificationTask()
+    """Return the task by which a bundle's outputs are read. So far all are single-label classifiers."""
+    threshold = manifest.threshold
+    return ClassificationTask(temperature=threshold.details["temperature"] if threshold else 1.0)
 
 
 def training_task_class(arch: str | None) -> type[TrainingTask]:

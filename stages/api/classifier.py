@@ -19,14 +19,13 @@ from pipeline.engines.base import RunConfig
 from pipeline.engines.batch_sizes import StreamsBySize
 from pipeline.engines.registry import require_supported
 from pipeline.errors import BadInput, reject_flags, require_range
-from pipeline.feeds.base import Batch
 from pipeline.feeds.pillow import fit
 from pipeline.images import deep, reading
 from pipeline.images.deep_sample import DeepSample
-from pipeline.images.preprocessing import UINT8, Floats, Pixels
+from pipeline.images.preprocessing import Floats, Pixels
 from pipeline.images.reading import Decoded, UnreadableImage
 from pipeline.measure.accuracy import require_finite
-from pipeline.runtime.predictions import Prediction, top_classes
+from pipeline.runtime.predictions import OutputReader, Prediction
 from pipeline.system.devices import CPU
 from stages.api.boundary import api_call
 from stages.api.keywords import StrPath
@@ -49,10 +48,13 @@ _PILLOW_LOAD_LOCK = threading.Lock()  # Pillow loads a file lazily, which is not
 class Classifier:
     """A thread-safe classifier. Each thread decodes its own images, and waits for a free engine stream."""
 
-    def __init__(self, bundle: Bundle, config: RunConfig, artifact: Path) -> None:
+    def __init__(self, context: Context, config: RunConfig) -> None:
         """Use `Classifier.open`."""
+        bundle = context.bundle
         self._bundle = bundle
+        self._artifacts = context.artifacts
         self._config = config
+        self._reader = OutputReader(bundle)
         self.labels = tuple(map(bundle.label, range(bundle.manifest.architecture.classes)))
         self.engine = config.engine
         self.device = str(config.device)
@@ -61,7 +63,9 @@ class Classifier:
         self._free_streams = threading.Semaphore(config.streams)
         # A GPU's context is bound to the thread that opened it.
         self._device_thread = None if config.device == CPU else ThreadPoolExecutor(1)
-        self._streams = self._run_on_engine(lambda: StreamsBySize(config, bundle, artifact))
+        self._streams = self._open_streams(with_features=self._reader.needs_features)
+        self._feature_streams = self._streams if self._reader.needs_features else None
+        self._opening = threading.Lock()
 
     @classmethod
     def open(
@@ -110,26 +114,43 @@ class Classifier:
                 reject_flags("only with tuned=True", objective=objective)
                 config = values.build(RunOptions).config()
             require_supported(config)
-            return cls(context.bundle, config, context.artifacts.for_config(config).path)
+            return cls(context, config)
 
     def predict(self, images: ImageInput | Iterable[ImageInput], top: int = 5) -> list[Prediction]:
         """Return one prediction for each image, in order. Raises BadInput if one cannot be read."""
         require_range("top", top, 1)
         return [
-            Prediction(name, top_classes(self._bundle, row, top))
-            for names, logits in self._batches(images)
-            for name, row in zip(names, logits, strict=True)
+            prediction
+            for names, outputs in self._batches(images, self._streams)
+            for prediction in self._reader.predictions(names, outputs, top)
         ]
 
     def logits(self, images: ImageInput | Iterable[ImageInput]) -> Floats:
-        """Return a row for each image, with a column for each of `labels`."""
-        empty = np.empty((0, len(self.labels)), np.float32)
-        return np.concatenate([empty, *(logits for _, logits in self._batches(images))])
+        """Return a row for each image, with a column for each of `labels`. They are not calibrated."""
+        return self._reader.logits(self._outputs(images, self._streams))
 
-    def _batches(self, images: ImageInput | Iterable[ImageInput]) -> Iterable[tuple[list[str], Floats]]:
+    def features(self, images: ImageInput | Iterable[ImageInput]) -> Floats:
+        """Return a row for each image: its embedding, which is the input of the model's last layer."""
+        with self._opening, api_call():
+            self._feature_streams = self._feature_streams or self._open_streams(with_features=True)
+        return self._reader.features(self._outputs(images, self._feature_streams))
+
+    def _open_streams(self, *, with_features: bool) -> StreamsBySize:
+        config = self._artifacts.with_features(self._config) if with_features else self._config
+        artifact = self._artifacts.for_config(config).path
+        return self._run_on_engine(lambda: StreamsBySize(config, self._bundle, artifact))
+
+    def _outputs(self, images: ImageInput | Iterable[ImageInput], streams: StreamsBySize) -> Floats:
+        empty = np.empty((0, len(self.labels) + streams.config.features), np.float32)
+        return np.concatenate([empty, *(outputs for _, outputs in self._batches(images, streams))])
+
+    def _batches(
+        self, images: ImageInput | Iterable[ImageInput], streams: StreamsBySize
+    ) -> Iterable[tuple[list[str], Floats]]:
         prepared = starmap(self._prepare, enumerate(_as_iterable(images)))
         while batch := list(islice(prepared, self._config.batch_size)):
-            yield [name for name, _ in batch], self._infer(np.stack([pixels for _, pixels in batch]))
+            pixels = np.stack([pixels for _, pixels in batch])
+            yield [name for name, _ in batch], self._infer(pixels, streams)
 
     def _prepare(self, index: int, image: Any) -> tuple[str, Pixels]:
         """Decode and resize an image now, because an iterator may close or overwrite it when it advances."""
@@ -142,11 +163,9 @@ class Classifier:
                 self._has_warned_of_flat_image |= sample.warn_if_flat(preprocess.value_range)
         return name, fit(reading.to_rgb(decoded, preprocess.value_range), preprocess)
 
-    def _infer(self, pixels: Pixels) -> Floats:
-        images = pixels if self._config.input_type == UINT8 else self._bundle.preprocess.normalize(pixels)
-        batch = Batch(images, np.arange(len(images)))
+    def _infer(self, pixels: Pixels, streams: StreamsBySize) -> Floats:
         with api_call():
-            logits = self._run_on_engine(lambda: self._streams.fitting(len(images)).logits([batch]))
+            logits = self._run_on_engine(lambda: streams.fitting(len(pixels)).logits_of_pixels(pixels))
         require_finite(logits)
         return logits
 

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 from pipeline.errors import PipeError
 from pipeline.results import result_files
 from pipeline.results.records import Result
-from stages import bench, build, compare, export, load, pack, report, train, tune
+from stages import bench, build, compare, export, load, pack, report, threshold, train, tune
 from stages.api import accepted
 from stages.api.boundary import api_call
 from stages.api.keywords import (
+    AuditKeywords,
     BenchmarkKeywords,
     BuildKeywords,
     CompareKeywords,
@@ -24,14 +25,17 @@ from stages.api.keywords import (
     LoadKeywords,
     PackKeywords,
     StrPath,
+    ThresholdKeywords,
     TrainKeywords,
     TuneKeywords,
 )
+from stages.audit.options import AuditOptions
 from stages.common.artifacts import Artifact, check_budgets
 from stages.common.context import Context
 from stages.common.declarations import OptionValues
 from stages.common.inputs import Inputs
 from stages.common.options import (
+    FEATURES,
     BuildOptions,
     DataOptions,
     RowFilter,
@@ -75,7 +79,9 @@ def export_onnx(model: Model, **keywords: Unpack[ExportKeywords]) -> list[Artifa
     """Write and check ONNX files, as `pipe export` does."""
     values = accepted.EXPORT.parse(keywords)
     options = values.build(RunOptions)
-    artifacts = export.export(_open_context(model, values), options.precisions, options.input_types)
+    artifacts = export.export(
+        _open_context(model, values), options.precisions, options.input_types, features=values[FEATURES]
+    )
     return _return_or_raise(artifacts, check_budgets(artifacts))
 
 
@@ -86,7 +92,9 @@ def build_engines(model: Model, **keywords: Unpack[BuildKeywords]) -> list[Artif
     options = values.build(RunOptions)
     gpu = device_for("trt", one("--device", options.devices))
     context = _open_context(model, values)
-    artifacts = build.build(context, options.precisions, options.batch_sizes, gpu, options.input_types)
+    artifacts = build.build(
+        context, options.precisions, options.batch_sizes, gpu, options.input_types, features=values[FEATURES]
+    )
     return _return_or_raise(artifacts, check_budgets(artifacts))
 
 
@@ -118,6 +126,24 @@ def evaluate(model: Model, **keywords: Unpack[EvaluateKeywords]) -> Result:
     row_filter = values.build(RowFilter)
     outcome = bench.evaluate(_open_context(model, values), run_options, row_filter)
     return _return_or_raise(outcome.result, outcome.error)
+
+
+@api_call()
+def fit_threshold(model: Model, **keywords: Unpack[ThresholdKeywords]) -> dict[str, Any]:
+    """Store which answers to accept, as `pipe threshold` does, and return the fields of its JSON."""
+    values = accepted.THRESHOLD.parse(keywords)
+    options = values.build(threshold.ThresholdOptions)
+    named = values.build(RunOptions).config_if_named()
+    return asdict(threshold.fit(_open_context(model, values), options, named))
+
+
+@api_call()
+def audit_data(data: StrPath, **keywords: Unpack[AuditKeywords]) -> dict[str, Any]:
+    """Find duplicates and suspected labels, as `pipe audit` does, and return the fields of its JSON."""
+    options = accepted.AUDIT.parse(keywords).build(AuditOptions, data=os.fspath(data))
+    from stages.audit.stage import audit  # which imports torch
+
+    return asdict(audit(options))
 
 
 @api_call()

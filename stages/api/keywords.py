@@ -104,6 +104,7 @@ class ExportKeywords(LoadKeywords, total=False):
     keep_float: str | Sequence[str] | None
     recipe: StrPath | None
     search_time: float | None
+    features: bool | None
 
 
 class BuildKeywords(ExportKeywords, total=False):
@@ -113,7 +114,20 @@ class BuildKeywords(ExportKeywords, total=False):
     optimization_level: int | None
 
 
-class PackKeywords(BuildKeywords, total=False):
+class PackKeywords(LoadKeywords, total=False):
+    skip_bad: bool | None
+    precision: str | Sequence[str] | None
+    input_type: str | Sequence[str] | None
+    calibration: StrPath | None
+    force: bool | None
+    keep_accuracy: float | None
+    keep_float: str | Sequence[str] | None
+    recipe: StrPath | None
+    search_time: float | None
+    device: str | Sequence[str] | None
+    batch_size: int | Sequence[int] | None
+    workspace: int | None
+    optimization_level: int | None
     target: str | None
     engine: str | Sequence[str] | None
     nhwc: bool | Sequence[bool] | None
@@ -121,11 +135,25 @@ class PackKeywords(BuildKeywords, total=False):
     with_plan: bool | None
 
 
-class TuneKeywords(BuildKeywords, total=False):
+class TuneKeywords(LoadKeywords, total=False):
+    skip_bad: bool | None
+    precision: str | Sequence[str] | None
+    input_type: str | Sequence[str] | None
+    calibration: StrPath | None
+    force: bool | None
+    keep_accuracy: float | None
+    keep_float: str | Sequence[str] | None
+    recipe: StrPath | None
+    search_time: float | None
+    device: str | Sequence[str] | None
+    batch_size: int | Sequence[int] | None
+    workspace: int | None
+    optimization_level: int | None
     split: str | None
     limit: int | None
     feed: str | Sequence[str] | None
     workers: int | None
+    skip_unknown: bool | None
     engine: str | Sequence[str] | None
     threads: int | Sequence[int] | None
     streams: int | Sequence[int] | None
@@ -136,11 +164,25 @@ class TuneKeywords(BuildKeywords, total=False):
     time_limit: float | None
 
 
-class EvaluateKeywords(BuildKeywords, total=False):
+class EvaluateKeywords(LoadKeywords, total=False):
+    skip_bad: bool | None
+    precision: str | Sequence[str] | None
+    input_type: str | Sequence[str] | None
+    calibration: StrPath | None
+    force: bool | None
+    keep_accuracy: float | None
+    keep_float: str | Sequence[str] | None
+    recipe: StrPath | None
+    search_time: float | None
+    device: str | Sequence[str] | None
+    batch_size: int | Sequence[int] | None
+    workspace: int | None
+    optimization_level: int | None
     split: str | None
     limit: int | None
     feed: str | Sequence[str] | None
     workers: int | None
+    skip_unknown: bool | None
     engine: str | Sequence[str] | None
     threads: int | Sequence[int] | None
     streams: int | Sequence[int] | None
@@ -157,6 +199,45 @@ class BenchmarkKeywords(EvaluateKeywords, total=False):
     warmup: int | None
     iterations: int | None
     rounds: int | None
+
+
+class ThresholdKeywords(LoadKeywords, total=False):
+    skip_bad: bool | None
+    precision: str | Sequence[str] | None
+    input_type: str | Sequence[str] | None
+    calibration: StrPath | None
+    force: bool | None
+    keep_accuracy: float | None
+    keep_float: str | Sequence[str] | None
+    recipe: StrPath | None
+    search_time: float | None
+    device: str | Sequence[str] | None
+    batch_size: int | Sequence[int] | None
+    workspace: int | None
+    optimization_level: int | None
+    split: str | None
+    limit: int | None
+    feed: str | Sequence[str] | None
+    workers: int | None
+    skip_unknown: bool | None
+    engine: str | Sequence[str] | None
+    threads: int | Sequence[int] | None
+    streams: int | Sequence[int] | None
+    cuda_graphs: bool | Sequence[bool] | None
+    nhwc: bool | Sequence[bool] | None
+    min_accuracy: float | str | None
+
+
+class AuditKeywords(TypedDict, total=False):
+    image_column: str | int | None
+    label_column: str | int | None
+    group_column: str | int | None
+    limit: int | None
+    skip_bad: bool | None
+    pretrained: StrPath | None
+    size: int | None
+    device: str | None
+    save: StrPath | None
 
 
 class CompareKeywords(TypedDict, total=False):

@@ -136,6 +136,7 @@ def describe(
         labels=_class_names(bundle, images),
         targets=None if targets is None else targets.tolist(),
         digests=images.digests,
+        paths=images.paths,
         changed=_changed_images(images, rows, reference) if reference else [],
     )
 

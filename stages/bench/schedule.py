@@ -173,6 +173,7 @@ def _fill_accuracy(row: Row, scorer: Scorer) -> None:
     top_labels = scorer.top_labels()
     row.images = len(top_labels)
     row.top_labels = top_labels.tolist()
+    row.confidences = scorer.confidences.round(4).tolist()
     accuracy = scorer.accuracy()
     if accuracy:
         row.top1 = accuracy.top1

@@ -142,6 +142,8 @@ def measure_rows(
         if context.data.splits and context.data.splits.columns:
             data["columns"] = context.data.splits.columns.as_dict()
         data["leakage"] = leakage
+        if context.data.unknown_classes:
+            data["unknown_classes"] = context.data.unknown_classes
         result = Result(
             command=command,
             bundle=str(bundle.path),
@@ -155,6 +157,8 @@ def measure_rows(
             strict=row_filter.strict,
             model_sha256=bundle.manifest.files[bundle.manifest.model_file].sha256,
         )
+        for row in result.ran:
+            row.classes = result.class_metrics(row)
         verdict.compare_with_reference(result)
         result.ship = recommendation.recommend(result)
         evaluation_set.warn_of_chance(result, bundle.manifest.architecture.classes)

@@ -51,6 +51,7 @@ def _suggestions(command: str, bundle: Bundle, *, has_loss: bool) -> list[_Sugge
         "load": [bench, predict],
         "export": [tune, bench],
         "build": [bench],
+        "threshold": [predict, report, pack],
         "tune": [bench_tuned, predict],
     }
     suggestions = by_command.get(command, [predict])

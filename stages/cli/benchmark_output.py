@@ -9,18 +9,20 @@ from pipeline import formatting
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import ALL_SPLIT
 from pipeline.files import to_json
-from pipeline.results import recommendation
+from pipeline.results import image_table, recommendation, result_files
 from pipeline.results.records import Result
 from pipeline.system.devices import nvidia_gpus
 from stages.bench import Outcome
 from stages.cli import advice, tables
 from stages.cli.tables import Column
-from stages.cli.terminal import Terminal, short
+from stages.cli.terminal import Terminal, plain, short
 from stages.common import outputs
 from stages.common.artifacts import Artifact
 
 if TYPE_CHECKING:
     from stages.cli.document import Document
+
+_MAX_CLASSES = 20
 
 
 def print_benchmark(
@@ -41,7 +43,8 @@ def print_benchmark(
     save_failed = True
     try:  # saved first and printed in any case, so that neither a closed pipe nor a full disk loses it
         if save:
-            outputs.write_text(save, to_json(result.to_json()))
+            is_table = result.command == "eval" and save.suffix.lower() == ".csv"
+            outputs.write_text(save, image_table.render(result) if is_table else to_json(result.to_json()))
         save_failed = False
     finally:
         if artifacts is not None:
@@ -50,6 +53,8 @@ def print_benchmark(
         if not save_failed and not outcome.error:
             advice.next_steps(terminal, bundle, has_loss=any(row.verdict == "lost" for row in result.rows))
         if result.ran:
+            if result.command == "eval":
+                _print_classes(terminal, result)
             _print_table(terminal, result, verbose=verbose)
             _print_recommendation(terminal, result)
     if outcome.error:
@@ -98,6 +103,9 @@ def _print_remarks(terminal: Terminal, outcome: Outcome, report: Path | None) ->
         terminal.say_wrapped(note, "dim")
     if outcome.saved_as:
         terminal.say_wrapped(f"Saved as {short(outcome.saved_as)}", "dim")
+    if outcome.saved_as and result.command == "eval" and result.ran:
+        table = result_files.table_beside(outcome.saved_as)
+        terminal.say_wrapped(f"Each image's prediction is in {short(table)}", "dim")
     if report:
         terminal.say_wrapped(f"The report is {short(report)}", "dim")
 
@@ -125,6 +133,24 @@ def _print_rows_not_kept(terminal: Terminal, result: Result) -> None:
             terminal.say_wrapped(f"{', '.join(ids)}: {reason}")
 
 
+def _print_classes(terminal: Terminal, result: Result) -> None:
+    row = result.leading_row()
+    if row is None or not row.classes:
+        return
+    classes = row.classes
+    title = f"Each class in {row.id}"
+    if len(classes) > _MAX_CLASSES:
+        title = f"The {_MAX_CLASSES} weakest of {len(classes):,} classes in {row.id}. --json has them all"
+        classes = sorted(classes, key=lambda metrics: (metrics["f1"], -metrics["images"]))[:_MAX_CLASSES]
+    table = tables.new(">images", ">precision", ">recall", ">F1", "")
+    for metrics in classes:
+        figures = (f"{value:.1%}" for value in (metrics["precision"], metrics["recall"], metrics["f1"]))
+        table.add_row(f"{metrics['images']:,}", *figures, plain(metrics["label"]))
+    terminal.say()
+    terminal.say_wrapped(title, "bold")
+    terminal.show(table)
+
+
 def _print_table(terminal: Terminal, result: Result, *, verbose: bool) -> None:
     rows = result.ran
     terminal.say()
@@ -150,6 +176,8 @@ def _describe_data(result: Result) -> str:
         description += f" ({data['split']})"
     if data.get("unreadable"):
         description += f" ({data['unreadable']:,} unreadable left out)"
+    if data.get("unknown_classes"):
+        description += f" ({sum(data['unknown_classes'].values()):,} of unknown classes left out)"
     return description
 
 

@@ -36,7 +36,7 @@ CALIBRATION_DATA = (
     .only("data", *COLUMNS, "skip_bad")
     .varying(
         "data",
-        help="Real images, to check the exported files on and to calibrate int8.",
+        help="Real images, to check the exported files on and to calibrate int8 and fp8.",
         shown_default="the bundle's data",
     )
 )

@@ -6,6 +6,7 @@ It imports every stage, so the command line imports it only for type checking.
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict, get_type_hints
 
+from pipeline.bundle.threshold import UNFAMILIAR, UNSURE
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import (
     CHANNEL_ORDERS,
@@ -32,6 +33,7 @@ from pipeline.results.schema_hints import AddedLater, Constraints, Fraction, Inl
 from pipeline.results.tuning import OBJECTIVES, Tuning
 from pipeline.runtime.predictions import Guess
 from pipeline.training.history import Epoch
+from stages.audit.records import Audit
 from stages.bench_feed.stage import FeedRow
 from stages.bench_train.results import TrainingRow
 from stages.common.artifacts import Artifact
@@ -41,6 +43,7 @@ from stages.explain import Explanation
 from stages.listing import BundleSummary, DataSummary
 from stages.pack import Pack
 from stages.profile import Profiled
+from stages.threshold import Findings
 from stages.train.backbone_choice import Trial
 
 Json = dict[str, Any]
@@ -52,6 +55,14 @@ class PredictionRecord(TypedDict):
     """The likeliest first."""
     error: NotRequired[str]
     """In place of top, if the image could not be read."""
+    accepted: NotRequired[bool]
+    """Present if the bundle has a threshold."""
+    reason: NotRequired[Annotated[str, Constraints(enum=[UNSURE, UNFAMILIAR])]]
+    """Why it is not accepted."""
+    heat_map: NotRequired[str]
+    """The picture that --heat-map saved."""
+    features: NotRequired[list[float]]
+    """Under --features."""
 
 
 _TOP_OR_ERROR = Constraints(oneOf=[{"required": ["top"]}, {"required": ["error"]}])
@@ -146,6 +157,10 @@ class Document(TypedDict, total=False):
     predictions: list[Annotated[Json, JsonOf(Annotated[PredictionRecord, _TOP_OR_ERROR])]]
     pack: Annotated[Json, JsonOf(Pack)]
 
+    # audit and threshold
+    audit: Annotated[Audit, Inlined()]
+    findings: Annotated[Findings, Inlined()]
+
     # list and doctor
     bundles: list[Annotated[Json, JsonOf(BundleSummary)]]
     """Those under artifacts/, the newest first."""
@@ -169,6 +184,8 @@ REQUIRED_ON_SUCCESS = {
     ("compare",): ("results", "comparison"),
     ("explain",): ("bundle", "explanation"),
     ("report",): ("results",),
+    ("audit",): ("suspected_labels", "duplicates"),
+    ("threshold",): ("bundle",),
     ("doctor",): ("environment", "checks"),
 }
 """The fields that each command's document has, unless it has `error`."""
@@ -349,7 +366,7 @@ REFINEMENTS: dict[str, Refinement | str] = {
     "explanation.layers.own_snr_db": "Of the rounding at this layer, from -120 to 120.",
     "explanation.layers.total_snr_db": "Of its output, after all the rounding so far.",
     "explanation.layers.keep_float": "What --keep-float must name to undo that rounding.",
-    "explanation.layers.clipped": "int8: the fraction of values outside the range.",
+    "explanation.layers.clipped": "int8 and fp8: the fraction of values outside the range.",
     "explanation.layers.peak": "fp16 and bf16: the largest value in or around it.",
     "explanation.suspects": "Other preprocessing that was tried, the likeliest first.",
     "explanation.suspects.flags": "Those that differ from the bundle's.",

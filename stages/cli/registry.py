@@ -10,6 +10,7 @@ from stages.common.option_kinds import SWITCH
 
 NAMES = (
     "run",
+    "audit",
     "train",
     "load",
     "export",
@@ -17,6 +18,7 @@ NAMES = (
     "tune",
     "bench",
     "eval",
+    "threshold",
     "predict",
     "pack",
     "explain",

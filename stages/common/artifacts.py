@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,11 +17,11 @@ from pipeline.engines.registry import ENGINES, onnx_variant, require
 from pipeline.errors import CheckFailed, OutOfMemory, PipeError, Unavailable
 from pipeline.images.preprocessing import Preprocess
 from pipeline.precisions.registry import FP16, FP32, PRECISIONS, default_precisions
-from pipeline.precisions.variants import OnnxVariant
+from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
 from pipeline.system import environment
 from pipeline.system.devices import nvidia_gpus
 from stages.common import budget
-from stages.common.onnx_files import OnnxExporter
+from stages.common.onnx_files import FEATURES, OnnxExporter
 from stages.common.plans import Plan
 from stages.common.stored_options import EffectiveOptions
 
@@ -136,11 +136,22 @@ class ArtifactStore:
             events.warn(str(missed_budget))
         return artifact
 
+    def with_features(self, config: RunConfig) -> RunConfig:
+        """Return the configuration that also gives each image's features. It makes the file that does."""
+        variant = onnx_variant(config)._replace(has_features=True)
+        return replace(config, features=self.onnx(variant).details[FEATURES])
+
     def onnx(self, variant: OnnxVariant) -> Artifact:
         def is_current() -> bool:
             return self._exporter.has_current_record(variant) and self._bundle.is_intact(variant.file)
 
+        def write(path: Path) -> dict[str, Any]:
+            if variant.has_features:  # a quantized file's features are matched to those of fp32
+                self.onnx(FP32_ONNX)
+            return self._exporter.write(variant, path)
+
         flags = f"--precision {variant.precision} --input-type {variant.input_type}"
+        flags += " --features" if variant.has_features else ""
         rule = _Rule(
             variant.file,
             variant.precision,
@@ -148,7 +159,7 @@ class ArtifactStore:
             variant.source,
             is_current,
             provenance=partial(self._exporter.provenance, variant),
-            write=partial(self._exporter.write, variant),
+            write=write,
             command=f"pipe export {formatting.command(self._bundle.path)} {flags}",
         )
         return self._provide_once(rule, variant)
@@ -164,6 +175,7 @@ class ArtifactStore:
             f"--precision {config.precision} --input-type {config.input_type} "
             f"--batch-size {config.batch_size}"
         )
+        flags += " --features" if config.features else ""
         rule = _Rule(
             plan.file,
             config.precision,

@@ -99,8 +99,12 @@ class Calibration:
         """Raise BadInput now, and not after the long work, if there are no images to calibrate on."""
         self.digests()
 
-    def calibration_batches(self, batch_size: int, activity: str) -> Iterator[Floats]:
-        feed = open_feed("pillow", self.calibration_set, self._bundle.preprocess, batch_size)
+    def calibration_batches(
+        self, batch_size: int, activity: str, most: int | None = None
+    ) -> Iterator[Floats]:
+        """Yield all the calibration images, or a sample that fills `most` batches."""
+        images = self.calibration_set.sample(most * batch_size if most else None)
+        feed = open_feed("pillow", images, self._bundle.preprocess, batch_size)
         for batch in events.track(feed.batches(), activity, len(feed)):
             yield np.asarray(batch.checked_images())
 

@@ -50,6 +50,10 @@ class Context:
         self.calibration.require_usable()
         return wanted
 
+    def feature_choices(self, *, is_asked: bool) -> list[bool]:
+        """Return the values of `has_features` for which `export` and `build` make files."""
+        return [False, True] if is_asked or self.bundle.manifest.threshold else [False]
+
     def _open_artifacts(self, *, calibrates_on_data: bool, keeps_stored_options: bool) -> None:
         bundle = self.bundle
         self.options = EffectiveOptions(bundle, self.inputs.build_options, keeps_stored=keeps_stored_options)

@@ -4,10 +4,11 @@ from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from pipeline import events
+from pipeline import events, formatting
 from pipeline.bundle import splits
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.store import Bundle
+from pipeline.bundle.targets import without_unknown_classes
 from pipeline.data import screening
 from pipeline.data.column_choice import AUTOMATIC, ColumnError
 from pipeline.data.dataset import Dataset, DatasetSplits
@@ -115,6 +116,8 @@ class BundleData:
         self._bundle = bundle
         self._inputs = inputs
         inputs.read_for(bundle.manifest)
+        self.unknown_classes: dict[str, int] = {}
+        """How many images of each class --skip-unknown left out of `test_set`, once that has been read."""
 
     @cached_property
     def splits(self) -> DatasetSplits | None:
@@ -125,7 +128,16 @@ class BundleData:
         """The images on which accuracy is measured, before any --limit."""
         if self.splits is None:
             return None
-        return splits.for_testing(self._bundle, self.splits, self._inputs.data_options.split)
+        images = splits.for_testing(self._bundle, self.splits, self._inputs.data_options.split)
+        if not self._inputs.data_options.skip_unknown:
+            return images
+        images, self.unknown_classes = without_unknown_classes(self._bundle, images)
+        if self.unknown_classes:
+            events.warn(
+                f"Left out {sum(self.unknown_classes.values()):,} test image(s) of classes that the model "
+                f"lacks: {formatting.some_of(self.unknown_classes)}. The accuracy is that of the rest."
+            )
+        return images
 
     @property
     def test_set_or_fake(self) -> Dataset:

@@ -19,7 +19,7 @@ from pipeline.precisions.conversion import Conversion, SearchSettings
 from pipeline.precisions.registry import PRECISIONS
 from pipeline.precisions.variants import FP32_ONNX, OnnxVariant
 from pipeline.system import environment
-from stages.common import budget
+from stages.common import budget, feature_files
 from stages.common.calibration import IMAGE_LISTS, Calibration
 from stages.common.reference import Reference
 from stages.common.stored_options import EffectiveOptions
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     import onnx
 
 Details = dict[str, Any]
+FEATURES = "features"
+"""The key, in the details of a file that gives features, of their number."""
 
 
 class OnnxExporter:
@@ -116,9 +118,13 @@ class OnnxExporter:
         from pipeline.convert import byte_input
 
         model = onnx.load(self._bundle.path / variant.source.file)
-        byte_input.add_uint8_input(model, self._bundle.preprocess)
         source_details = self._bundle.manifest.files[variant.source.file].details
-        return model, {key: value for key, value in source_details.items() if key != SUPERSEDES}
+        details = {key: value for key, value in source_details.items() if key != SUPERSEDES}
+        if variant.input_type == FLOAT32:
+            details[FEATURES] = feature_files.add_features(model, variant, self._bundle, self._calibration)
+        else:
+            byte_input.add_uint8_input(model, self._bundle.preprocess)
+        return model, details
 
     def _convert(self, variant: OnnxVariant) -> tuple["onnx.ModelProto", Details]:
         precision = PRECISIONS[variant.precision]
@@ -168,8 +174,8 @@ class OnnxExporter:
 
 
 def _is_converted(variant: OnnxVariant) -> bool:
-    """Whether a precision's converter makes it, as opposed to the export or a change of input type."""
-    return variant.input_type == FLOAT32 and variant != FP32_ONNX
+    """Whether a precision's converter makes it, as opposed to the export or a change of input or output."""
+    return variant.input_type == FLOAT32 and not variant.has_features and variant != FP32_ONNX
 
 
 def _is_calibrated(variant: OnnxVariant) -> bool:

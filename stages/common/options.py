@@ -65,6 +65,13 @@ WORKERS = Option(
     shown_default="one per CPU, up to 16 for DALI on a GPU",
 )
 SKIP_BAD = Option(SWITCH, "Skip unreadable images, and count them.", Group.DATA, "skip_bad")
+FEATURES = Option(
+    SWITCH,
+    "Also make the files that give each image's features. A bundle with a threshold always gets them.",
+    Group.EXPORT,
+    "features",
+    default=False,
+)
 AUGMENT = Option(
     kinds.Augmentations(),
     "Training augmentations.",
@@ -112,6 +119,12 @@ class DataOptions:
     workers: int | None = shared(WORKERS)
     skip_bad: bool = shared(SKIP_BAD, default=False)
     columns: ColumnChoice = section(ColumnChoice, COLUMNS)
+    skip_unknown: bool = option(
+        SWITCH,
+        "Leave out the test images of classes that the model lacks, and count them.",
+        Group.DATA,
+        default=False,
+    )
 
     def __post_init__(self) -> None:
         for feed in self.feeds:

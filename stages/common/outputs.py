@@ -22,6 +22,8 @@ _WRITTEN_BY_PIPE = re.compile(
     | "traceEvents"                                  # a profiler's trace
     | \A\{"image":\ ".*",\ "(top|error)":            # predictions, as JSON Lines
     | \Aimage,label_1,index_1,                       # predictions, as CSV
+    | \Aimage,label,prediction,confidence            # an evaluation's images, as CSV
+    | \Afinding,group,image,                         # an audit
     | \Arun,id,engine,                               # a report, as CSV
     | \|\ row\ \|\ verdict\ \|                       # a report, as Markdown
     | <!DOCTYPE\ html>                               # a report, as HTML

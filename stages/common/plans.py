@@ -28,7 +28,7 @@ class Plan:
         self._config = config
         self.source = onnx_variant(config)
         self.target = tensorrt_library.target(config.device)
-        stem = OnnxVariant(config.precision, ANY_TARGET, config.input_type)
+        stem = OnnxVariant(config.precision, ANY_TARGET, config.input_type, self.source.has_features)
         self.file = f"engines/{stem}-b{config.batch_size}-{self.target}.plan"
         self._build_settings = options.tensorrt_settings(self.file, config.precision, config.batch_size)
         self.settings = tensorrt_library.binding(config.device) | asdict(self._build_settings)

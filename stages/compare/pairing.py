@@ -55,12 +55,6 @@ def _model_digest(result: Result) -> str | None:
     return result.model_sha256
 
 
-def leading_row(result: Result) -> Row | None:
-    """Return the row that stands for the model: the reference, or else the first fp32 row, or the first."""
-    fp32_rows = [row for row in result.ran if row.precision == "fp32"]
-    return result.row(result.reference) or next(iter(fp32_rows or result.ran), None)
-
-
 def counterpart(row: Row, new: Result) -> Row | None:
     """Return the row of the new result that has the same configuration, or the same tuning objective."""
     if row.tuned:  # tuning may settle on another configuration each time

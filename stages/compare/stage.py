@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Annotated, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from pipeline.measure.paired import ALPHA, CorrectMask, PairedCounts, regressed_
 from pipeline.results import verdict
 from pipeline.results.fields import Rate
 from pipeline.results.records import Result, Row
-from pipeline.results.schema_hints import Interval
+from pipeline.results.schema_hints import AddedLater, Interval
 from pipeline.system import environment
 from stages.compare import pairing
 from stages.compare.options import Limits
@@ -63,6 +63,15 @@ class SpeedChange(TypedDict):
     """The largest own_slowdown that noise could explain."""
 
 
+class Mistake(TypedDict):
+    image: str
+    """Its path, or else its split and its position in the new result."""
+    label: str
+    prediction: str
+    confidence: float | None
+    """Null if the result has no confidences."""
+
+
 @dataclass
 class Change:
     """How one row of the baseline differs in the new result."""
@@ -75,6 +84,8 @@ class Change:
     """For images_per_s, latency_ms (p50) and fed_images_per_s."""
     failures: list[str] = field(default_factory=list)
     """Empty if it passes."""
+    newly_wrong: Annotated[list[Mistake], AddedLater] = field(default_factory=list)
+    """The images that the baseline got right and the new row gets wrong, the most confident first."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +146,7 @@ class _Gate:
         self._machine_differences = [key for key in base_machine if base_machine[key] != new_machine[key]]
         self._images = pairing.shared_images(base, new)
         self._are_different_models = pairing.are_different_models(base, new)
-        self._leading_row = pairing.leading_row(base)
+        self._leading_row = base.leading_row()
         self.pairs = self._pair_rows()
         self._ran_in_both = [
             (row, new_row) for row, new_row in self.pairs if new_row and new_row.status == "ok"
@@ -148,7 +159,7 @@ class _Gate:
         """
         pairs = [(row, pairing.counterpart(row, self._new)) for row in self._base.ran]
         leading_row = self._leading_row
-        new_leading_row = pairing.leading_row(self._new)
+        new_leading_row = self._new.leading_row()
         if leading_row is None or new_leading_row is None or not self._are_different_models:
             return pairs
         if leading_row.engine == new_leading_row.engine or pairing.counterpart(leading_row, self._new):
@@ -208,6 +219,7 @@ class _Gate:
             change.failures.append(f"It ran in the baseline, and is now {status}.")
             return change
         self._compare_top1(change, row, new_row)
+        change.newly_wrong = self._newly_wrong(row, new_row)
         if self._are_different_models and row is self._leading_row:
             self._compare_classes(change, row, new_row)
         if not change.failures and row.verdict != "lost" and self._has_hidden_loss(new_row):
@@ -223,6 +235,24 @@ class _Gate:
         if self._images is None or base_correct is None or new_correct is None:
             return None
         return base_correct[self._images.base], new_correct[self._images.new]
+
+    def _newly_wrong(self, row: Row, new_row: Row) -> list[Mistake]:
+        marks = self._shared_marks(row, new_row)
+        if self._images is None or marks is None or not new_row.top_labels:
+            return []
+        was_right, is_right = marks
+        new = self._new
+        targets = new.data["targets"] or []
+        mistakes = [
+            Mistake(
+                image=new.image_name(index),
+                label=new.label(targets[index]),
+                prediction=new.label(new_row.top_labels[index]),
+                confidence=new_row.confidences[index] if new_row.confidences else None,
+            )
+            for index in self._images.new[was_right & ~is_right].tolist()
+        ]
+        return sorted(mistakes, key=lambda mistake: -(mistake["confidence"] or 0))
 
     def _paired_counts(self, row: Row, new_row: Row) -> PairedCounts | None:
         marks = self._shared_marks(row, new_row)

@@ -1,12 +1,16 @@
 """Selects the ONNX file that goes into a pack, and finds what was measured of it."""
 
+import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 
 from pipeline import events
 from pipeline.bundle.store import Bundle
+from pipeline.bundle.threshold import Threshold
 from pipeline.engines.base import DEFAULT_BATCH_SIZE, TRITON, RunConfig
 from pipeline.engines.registry import ENGINES, onnx_variant, require_supported
 from pipeline.precisions.registry import FP32, PRECISIONS
+from pipeline.precisions.variants import OnnxVariant
 from pipeline.results import recommendation, result_files
 from pipeline.results.history import Evidence, best_evidence
 from pipeline.results.records import Result, Row
@@ -23,6 +27,16 @@ class PackedModel:
     onnx: Artifact
     evidence: Evidence | None
     """What was measured of this file, if anything."""
+    gated: bytes | None = None
+    """With a threshold, the file with a second output that says whether an answer is accepted."""
+
+    @property
+    def content(self) -> Path | bytes:
+        return self.gated or self.onnx.path
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.gated).hexdigest() if self.gated else self.onnx.sha256
 
     @property
     def rows(self) -> list[Row]:
@@ -50,7 +64,21 @@ def select_model(context: Context, options: PackOptions) -> PackedModel:
             f"{onnx.path.name} has not been evaluated, and the model card says so. To evaluate it, run "
             f"`pipe bench --engine {config.engine} --precision {config.precision} --data FOLDER`."
         )
-    return PackedModel(config, onnx, evidence)
+    return PackedModel(config, onnx, evidence, _with_threshold(context, variant))
+
+
+def _with_threshold(context: Context, variant: OnnxVariant) -> bytes | None:
+    manifest = context.bundle.manifest
+    threshold = Threshold.of(context.bundle)
+    if threshold is None or manifest.threshold is None:
+        return None
+    import onnx
+
+    from pipeline.convert.feature_output import add_acceptance
+
+    model = onnx.load(context.artifacts.onnx(variant._replace(has_features=True)).path)
+    add_acceptance(model, manifest.architecture.classes, threshold, manifest.threshold.details["temperature"])
+    return bytes(model.SerializeToString())
 
 
 def _requested_config(options: PackOptions) -> RunConfig:

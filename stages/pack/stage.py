@@ -8,7 +8,7 @@ from pipeline import files
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import TRITON
-from pipeline.errors import CheckFailed
+from pipeline.errors import BadInput, CheckFailed
 from pipeline.formatting import printable
 from pipeline.results import records
 from stages.common.artifacts import check_budgets
@@ -45,7 +45,9 @@ def pack(context: Context, options: PackOptions) -> tuple[Pack, CheckFailed | No
         "input_type": config.input_type,
     }
     index = records.document("pack", target=options.target, **runs_as, batch_size=config.batch_size)
-    index |= {"sha256": model.onnx.sha256, "preprocess": asdict(bundle.preprocess)}
+    index |= {"sha256": model.sha256, "preprocess": asdict(bundle.preprocess)}
+    if bundle.manifest.threshold:
+        index |= {key: bundle.manifest.threshold.details[key] for key in ("temperature", "threshold")}
     if options.target == TRITON:
         contents, settings = _triton_pack(context, model, with_plan=options.with_plan)
     else:
@@ -75,6 +77,8 @@ def _triton_pack(
     names = triton.TritonModelNames.of(bundle)
     plan = None
     plan_details = None
+    if with_plan and model.gated:
+        raise BadInput("With a threshold, the plan is built on the server. Leave out --with-plan.")
     if with_plan:
         plan = triton.build_plan(context, model.config)
         plan_details = {

@@ -29,7 +29,7 @@ def contents(model: PackedModel, labels: str) -> Contents:
     engine_requirements = ENGINES[model.config.engine].pack_requirements(model.config)
     requirements = ["numpy>=2.0", "pillow>=11.3", *engine_requirements]
     return {
-        "model.onnx": model.onnx.path,
+        "model.onnx": model.content,
         "labels.txt": labels,
         "predict.py": SCRIPT,
         "requirements.txt": "".join(f"{line}\n" for line in requirements),

@@ -16,7 +16,7 @@ from pipeline.engines.tensorrt import library as tensorrt_library
 from pipeline.errors import Unavailable
 from pipeline.feeds import dali_graph
 from pipeline.images.preprocessing import UINT8, Preprocess
-from pipeline.onnx_io.contract import INPUT, OUTPUT
+from pipeline.onnx_io.contract import ACCEPTED, INPUT, OUTPUT
 from pipeline.system import environment
 from stages.common.artifacts import Artifact
 from stages.common.context import Context
@@ -100,7 +100,12 @@ def contents(
         "names": names,
         "config": config,
         "needs_plan": model.needs_plan,
-        "tensors": {"encoded": ENCODED, "input": INPUT, "output": OUTPUT},
+        "tensors": {
+            "encoded": ENCODED,
+            "input": INPUT,
+            "output": OUTPUT,
+            "accepted": ACCEPTED if model.gated else None,
+        },
         "input_type": "TYPE_UINT8" if config.input_type == UINT8 else "TYPE_FP32",
         "input_dims": list(shape[1:]),
         "classes": bundle.manifest.architecture.classes,
@@ -114,7 +119,7 @@ def contents(
     pack_files: Contents = {
         f"{names.classifier}/config.pbtxt": templates.render("classifier.pbtxt", **variables),
         f"{names.classifier}/labels.txt": labels,
-        f"{names.classifier}/1/model.onnx": model.onnx.path,
+        f"{names.classifier}/1/model.onnx": model.content,
     }
     if model.needs_plan:
         pack_files["build_plan.sh"] = templates.render("build_plan.sh", **variables)

@@ -17,7 +17,7 @@ _MIN_LOG_SPAN = 0.4
 _BADGE_WIDTH = 5
 _BADGE_HEIGHT = 9
 _MAX_EPOCHS = 120
-_MAX_PERCENT = 100.001  # allows for rounding in a tick's value
+MAX_PERCENT = 100.001  # allows for rounding in a tick's value
 _GOLDEN_RATIO = 0.618
 _PERCENTILES: Final = ("p50", "p90", "p99")
 
@@ -133,9 +133,9 @@ def accuracy_against_speed(entries: list[NumberedRow]) -> dict[str, Any] | None:
         "x_title": "engine img/s",
         "y_title": "top-1, %" if has_top1 else "agreement with the reference, %",
         "x_ticks": x_axis.ticks(),
-        "y_ticks": y_axis.ticks(max_value=_MAX_PERCENT),
+        "y_ticks": y_axis.ticks(max_value=MAX_PERCENT),
         "floor": None if budget is None else y_axis.position(budget),
-        "lines": [("front", _segments(front, x_axis, y_axis))],
+        "lines": [("front", segments(front, x_axis, y_axis))],
         "marks": markers,
     }
 
@@ -207,8 +207,8 @@ def curves(history: list[dict[str, Any]], metric: str) -> dict[str, Any]:
         "x_title": "epoch",
         "y_title": "top-1, %" if is_top1 else "loss",
         "x_ticks": [(position, text) for position, text in x_axis.ticks() if not text.startswith("-")],
-        "y_ticks": y_axis.ticks(max_value=_MAX_PERCENT if is_top1 else math.inf),
-        "lines": [(split, _segments(points, x_axis, y_axis)) for split, points in series.items()],
+        "y_ticks": y_axis.ticks(max_value=MAX_PERCENT if is_top1 else math.inf),
+        "lines": [(split, segments(points, x_axis, y_axis)) for split, points in series.items()],
     }
 
 
@@ -240,7 +240,7 @@ def _free_badge_y(x: float, y: float, markers: list[_Marker]) -> float:
     return y
 
 
-def _segments(points: Sequence[Point], x_axis: ChartAxis, y_axis: ChartAxis) -> list[tuple[float, ...]]:
+def segments(points: Sequence[Point], x_axis: ChartAxis, y_axis: ChartAxis) -> list[tuple[float, ...]]:
     positions = [(x_axis.position(x), y_axis.position(y)) for x, y in points]
     return [(*start, *end) for start, end in pairwise(positions)]
 

@@ -1,27 +1,19 @@
-"""One row's results for each class, and the images whose label it changed."""
+"""One row's results for each class, its mistakes, and the images whose label it changed."""
 
-import base64
-import io
-from collections import Counter
-from contextlib import suppress
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from pipeline import events
-from pipeline.data import downloads
-from pipeline.data.dataset import content_digest
-from pipeline.data.sources import open_data
-from pipeline.errors import PipeError
-from pipeline.images.reading import read_stretched
-from pipeline.results.fields import ChangedImage
+from pipeline.measure.per_class import scores_by_class
 from pipeline.results.records import Result, Row
+from stages.report import pictures
 
 _MAX_LISTED_CLASSES = 20
 _MAX_MATRIX_CLASSES = 12
 _MAX_THUMBNAILS = 24
-_THUMBNAIL_SIZE = 112
+_MAX_CONFUSIONS = 12
+_MAX_PER_CONFUSION = 6
 
 
 def row_to_detail(result: Result) -> Row | None:
@@ -58,12 +50,14 @@ def recalls(result: Result, row: Row) -> dict[str, Any] | None:
     listed = present
     if len(present) > _MAX_LISTED_CLASSES:
         listed = sorted(present, key=worst_first)[:_MAX_LISTED_CLASSES]
+    scores = scores_by_class(targets, np.array(row.top_labels))
     classes = [
         {
             "label": result.label(index),
             "images": int(counts[index]),
             "is_regressed": index in regressed,
-            "recall": hits[index] / counts[index],
+            "recall": scores[index].recall,
+            "precision": scores[index].precision,
             "reference": reference_hits[index] / counts[index],
         }
         for index in listed
@@ -89,8 +83,34 @@ def confusions(result: Result, row: Row) -> dict[str, Any] | None:
     matrix = []
     for target in sorted(totals):
         line = [counts[target, predicted] for predicted in indices]
-        matrix.append((target, result.label(target), [(count, count / totals[target]) for count in line]))
-    return {"columns": indices, "matrix": matrix}
+        matrix.append((result.label(target), [(count, count / totals[target]) for count in line]))
+    return {"columns": list(map(result.label, indices)), "matrix": matrix}
+
+
+def confident_mistakes(result: Result, row: Row) -> list[dict[str, Any]]:
+    """Return the most frequent confusions, each with pictures of its most confident mistakes."""
+    targets = result.data.get("targets")
+    labels = row.top_labels
+    confidences = row.confidences
+    if not targets or not labels or not confidences:
+        return []
+    by_confusion = defaultdict(list)
+    for index in sorted(range(len(targets)), key=lambda index: -confidences[index]):
+        if labels[index] != targets[index]:
+            by_confusion[targets[index], labels[index]].append(index)
+    # Ties keep their order, so among confusions of one image the most confident come first.
+    frequent = sorted(by_confusion.items(), key=lambda confusion: -len(confusion[1]))[:_MAX_CONFUSIONS]
+    shown = {confusion: indices[:_MAX_PER_CONFUSION] for confusion, indices in frequent}
+    thumbnails = pictures.of_result(result, [index for indices in shown.values() for index in indices])
+    return [
+        {
+            "truth": result.label(target),
+            "predicted": result.label(predicted),
+            "count": len(by_confusion[target, predicted]),
+            "images": [(thumbnails[index], confidences[index]) for index in indices],
+        }
+        for (target, predicted), indices in shown.items()
+    ]
 
 
 def changed_images(result: Result, row: Row) -> list[dict[str, Any]]:
@@ -101,59 +121,14 @@ def changed_images(result: Result, row: Row) -> list[dict[str, Any]]:
     before = reference.top_labels
     after = row.top_labels
     targets = result.data.get("targets")
-    changed = [
-        image for image in result.data.get("changed") or () if before[image["index"]] != after[image["index"]]
+    sampled = [image["index"] for image in result.data.get("changed") or ()]
+    changed = [index for index in sampled if before[index] != after[index]][:_MAX_THUMBNAILS]
+    return [
+        {
+            "picture": thumbnail,
+            "before": result.label(before[index]),
+            "after": result.label(after[index]),
+            "truth": result.label(targets[index]) if targets else None,
+        }
+        for index, thumbnail in pictures.of_result(result, changed).items()
     ]
-    changed = changed[:_MAX_THUMBNAILS]
-    pictures = _pictures_from_files(changed) | _pictures_from_arrays(result, changed)
-
-    thumbnails = []
-    for image in changed:
-        index = image["index"]
-        path = str(image["path"] or f"image {index}").replace("\\", "/")
-        picture = pictures.get(image["digest"])
-        thumbnails.append(
-            {
-                "name": path.rpartition("/")[2],
-                "picture": _as_data_url(picture) if picture else None,
-                "before": result.label(before[index]),
-                "after": result.label(after[index]),
-                "truth": result.label(targets[index]) if targets else None,
-            }
-        )
-    return thumbnails
-
-
-def _pictures_from_files(changed: list[ChangedImage]) -> dict[str, Image.Image]:
-    """Return the pictures by their hashes. A file that has changed since it was evaluated is left out."""
-    pictures = {}
-    for image in changed:
-        with suppress(OSError, PipeError):
-            if image["path"] and content_digest(image["path"]) == image["digest"]:
-                pictures[image["digest"]] = read_stretched(image["path"], min_side=_THUMBNAIL_SIZE)
-    return pictures
-
-
-def _pictures_from_arrays(result: Result, changed: list[ChangedImage]) -> dict[str, Image.Image]:
-    """Return the pictures of a data set such as CIFAR by their hashes, unless it would need a download."""
-    source = result.data["source"]
-    digests = {image["digest"] for image in changed if not image["path"]}
-    if not digests or (source in downloads.SETS and not downloads.is_cached(source)):
-        return {}
-    pictures = {}
-    with suppress(OSError, PipeError), events.silenced():
-        dataset = open_data(source).split(result.data["split"])
-        for index, digest in enumerate(dataset.digests):
-            if digest in digests:
-                pictures[digest] = Image.fromarray(np.asarray(dataset.images[index]))
-    return pictures
-
-
-def _as_data_url(picture: Image.Image) -> dict[str, Any]:
-    picture.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
-    is_tiny = max(picture.size) < _THUMBNAIL_SIZE
-    image_format = "png" if is_tiny else "jpeg"
-    buffer = io.BytesIO()
-    picture.save(buffer, image_format, quality=80)
-    encoded = base64.b64encode(buffer.getvalue()).decode()
-    return {"url": f"data:image/{image_format};base64,{encoded}", "is_tiny": is_tiny}

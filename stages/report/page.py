@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import jinja2
-from markupsafe import Markup
-
 from pipeline import formatting
 from pipeline.bundle import workspace
 from pipeline.bundle.store import Bundle
@@ -14,29 +11,24 @@ from pipeline.data.dataset import ALL_SPLIT
 from pipeline.errors import flag_of
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.results import result_files
-from pipeline.results.columns import VERDICT_WORDS
 from pipeline.results.records import Result, Row
 from pipeline.results.result_files import Stored
-from stages.report import charts, classes, tables
+from stages.report import charts, classes, html, summary, tables, trust
 
 
 def render(stored: Sequence[Stored]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else formatting.printable(value),
-    )
-    templates.filters["figure"] = formatting.figure
-    templates.globals["verdict_words"] = VERDICT_WORDS
     results = [saved.result for saved in stored]
     entries = tables.number_rows(results)
     ran = [entry for entry in entries if entry.row.status == "ok"]
-    history = _training_history(stored[0])
-    return templates.get_template("report.html").render(
+    bundles = list(map(_bundle_of, stored))
+    training = bundles[0].manifest.training if bundles[0] else None
+    history = training["history"] if training else []
+    records = [bundle.manifest.threshold if bundle else None for bundle in bundles]
+    thresholds = [record.details if record else None for record in records]
+    return html.render(
+        "report.html",
+        summaries=list(map(summary.of, results, thresholds)),
         title=PureWindowsPath(results[0].bundle).name,
-        leakage=tables.leakage_warnings(results),
         recommendations=tables.recommendations(results),
         ran=ran,
         did_not_run=[entry for entry in entries if entry.row.status != "ok"],
@@ -46,23 +38,26 @@ def render(stored: Sequence[Stored]) -> str:
         batches=charts.throughput_by_batch(ran),
         shares=charts.time_shares(ran),
         curves=[charts.curves(history, metric) for metric in ("loss", "top1")] if history else [],
-        runs=[_run_details(result, entries) for result in results],
+        runs=[
+            _run_details(result, entries, threshold)
+            for result, threshold in zip(results, thresholds, strict=True)
+        ],
     )
 
 
-def _training_history(stored: Stored) -> list[dict[str, Any]]:
-    """Return the bundle's epochs, unless its weights have changed since the result was measured."""
+def _bundle_of(stored: Stored) -> Bundle | None:
+    """Return the result's bundle, unless its weights have changed since the result was measured."""
     bundle = stored.bundle
     path = Path(stored.result.bundle)
     if bundle is None and workspace.is_bundle(path):
         bundle = Bundle(path)
-    if bundle is None or not bundle.manifest.training:
-        return []
-    is_same_model = any(result_files.is_current(bundle, row) for row in stored.result.rows)
-    return list(bundle.manifest.training["history"]) if is_same_model else []
+    is_same_model = bundle and any(result_files.is_current(bundle, row) for row in stored.result.rows)
+    return bundle if is_same_model else None
 
 
-def _run_details(result: Result, entries: list[tables.NumberedRow]) -> dict[str, Any]:
+def _run_details(
+    result: Result, entries: list[tables.NumberedRow], threshold: dict[str, Any] | None
+) -> dict[str, Any]:
     versions = {"Python": result.environment.get("python"), **result.environment.get("versions", {})}
     details: dict[str, Any] = {
         "result": result,
@@ -74,6 +69,8 @@ def _run_details(result: Result, entries: list[tables.NumberedRow]) -> dict[str,
         details["subject"] = next(entry for entry in entries if entry.row is row)
         details["recalls"] = classes.recalls(result, row)
         details["confusions"] = classes.confusions(result, row)
+        details["mistakes"] = classes.confident_mistakes(result, row)
+        details["trust"] = trust.charts(result, row, threshold)
         details["changed"] = classes.changed_images(result, row)
     return details
 
@@ -104,4 +101,6 @@ def command(result: Result, row: Row) -> str:
             words += [flag, value]
     if data.get("unreadable"):
         words.append("--skip-bad")
+    if data.get("unknown_classes"):
+        words.append("--skip-unknown")
     return formatting.command(*words)

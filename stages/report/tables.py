@@ -1,7 +1,5 @@
 """The rows of one or more results, with the numbers that a report gives them, and as Markdown and CSV."""
 
-import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -166,17 +164,9 @@ def escaped(text: str) -> str:
 
 def comma_separated(results: list[Result]) -> str:
     """Return the rows as CSV, in the JSON's units and with nothing rounded."""
-    text = io.StringIO()
     records = [_csv_record(entry) for entry in number_rows(results)]
-    writer = csv.DictWriter(text, records[0] if records else _CSV_FIELDS, lineterminator="\n")
-    writer.writeheader()
-    for record in records:
-        writer.writerow({name: _csv_cell(value) for name, value in record.items()})
-    return text.getvalue()
-
-
-def _csv_cell(value: object) -> object:
-    return formatting.cell(formatting.printable(value)) if isinstance(value, str) else value
+    headings = records[0] if records else _CSV_FIELDS
+    return formatting.comma_separated([headings, *(record.values() for record in records)])
 
 
 def _csv_record(entry: NumberedRow) -> dict[str, Any]:

@@ -105,23 +105,30 @@ def _load_all(options: TrainOptions, sample: Dataset, labels: Labels) -> dict[Ca
     return inits
 
 
+def frozen_features(
+    init: ModelInit, images: Dataset, device: torch.device, activity: str, precision: str | None = None
+) -> torch.Tensor:
+    """Return what the model's head would read, as one vector for each image."""
+    model = init.model
+    layout.to_channels_last(model, device)
+    feed = StreamingLoader(open_feed("pillow", images, init.manifest.preprocess, _BATCH_SIZE), device)
+    head = heads.head_of(model, init.manifest.architecture)
+    with runtime.autocast(device, precision or defaults.precision_for_features(model, device)):
+        inputs = linear_probe.head_inputs(
+            model, head, feed.tensors(np.arange(len(images))), activity, len(images)
+        )
+    model.cpu()
+    return torch.cat(list(inputs.values()), dim=1)
+
+
 def _score(
     trial: Trial, init: ModelInit, sample: Dataset, device: torch.device, precision: str | None
 ) -> _Score:
     assert sample.targets is not None
-    model = init.model
-    layout.to_channels_last(model, device)
-    feed = StreamingLoader(open_feed("pillow", sample, init.manifest.preprocess, _BATCH_SIZE), device)
-    head = heads.head_of(model, init.manifest.architecture)
     activity = f"Trying {trial.backbone} at {trial.size_text} pixels"
-    with runtime.autocast(device, precision or defaults.precision_for_features(model, device)):
-        inputs = linear_probe.head_inputs(
-            model, head, feed.tensors(np.arange(len(sample))), activity, len(sample)
-        )
-    model.cpu()
-
+    features = frozen_features(init, sample, device, activity, precision)
     classes, targets = torch.from_numpy(sample.targets).unique(return_inverse=True)
-    examples = Examples(torch.cat(list(inputs.values()), dim=1), targets, torch.ones(len(sample)))
+    examples = Examples(features, targets, torch.ones(len(sample)))
     logits = held_out_logits(examples, torch.from_numpy(holdout.folds(sample, _FOLDS)), len(classes))
     loss = torch.nn.functional.cross_entropy(logits, targets)
     return _Score((logits.argmax(1) == targets).numpy(), float(loss))

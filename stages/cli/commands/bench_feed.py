@@ -12,7 +12,7 @@ from stages.cli.timing_output import print_rows, save_and_print_heading
 from stages.common.declarations import OptionValues, options_of
 from stages.common.options import DataOptions
 
-_DATA = options_of(DataOptions).without("split", "feed")
+_DATA = options_of(DataOptions).without("split", "feed", "skip_unknown")
 OPTIONS = _DATA | options_of(bench_feed.FeedTrials) | SAVE
 
 

@@ -6,7 +6,7 @@ from stages.cli.bundle_output import finish_with_artifacts
 from stages.cli.common_options import BUNDLE_OPTIONS, CALIBRATION_DATA, open_context
 from stages.cli.terminal import Terminal
 from stages.common.declarations import OptionValues, options_of
-from stages.common.options import DEVICE, PRECISION, BuildOptions, RunOptions, device_for, one
+from stages.common.options import DEVICE, FEATURES, PRECISION, BuildOptions, RunOptions, device_for, one
 
 OPTIONS = (
     BUNDLE_OPTIONS
@@ -15,6 +15,7 @@ OPTIONS = (
     | PRECISION.variant(choices=lambda: precisions_on("trt", "cuda"))
     | DEVICE.variant(help="The GPU to build for.", choices=(), metavar="cuda[:N]", single=True)
     | options_of(BuildOptions)
+    | FEATURES
 )
 
 
@@ -26,5 +27,7 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     options = values.build(RunOptions)
     context = open_context(terminal, values)
     gpu = device_for("trt", one("--device", options.devices))
-    artifacts = build.build(context, options.precisions, options.batch_sizes, gpu, options.input_types)
+    artifacts = build.build(
+        context, options.precisions, options.batch_sizes, gpu, options.input_types, features=values[FEATURES]
+    )
     finish_with_artifacts(terminal, context.bundle, artifacts)

@@ -1,5 +1,6 @@
 """`pipe compare`."""
 
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from stages.cli.terminal import Terminal, plain, short
 from stages.common.declarations import OptionValues, options_of
 from stages.common.option_kinds import PATH
 from stages.compare.stage import Comparison, SpeedChange
+
+_MAX_MISTAKES = 10
 
 BASE = argument(
     PATH, "BASE", "The baseline: a result file, or a bundle for its newest result.", required=True
@@ -59,9 +62,29 @@ def _print_comparison(terminal: Terminal, base: Path, new: Path, comparison: Com
             terminal.say(f"{change.id} is compared with {change.new_id}.", "dim")
         for failure in change.failures:
             terminal.say(f"{change.id}: {failure}", "red")
+    _print_newly_wrong(terminal, comparison)
     if not comparison.error():
         scope = " in what could be compared" if comparison.not_compared else ""
         terminal.say(f"No regression{scope}.", "bold")
+
+
+def _print_newly_wrong(terminal: Terminal, comparison: Comparison) -> None:
+    """Rows that make the same mistakes share one list."""
+    changes_by_images = defaultdict(list)
+    for change in comparison.changes:
+        if change.newly_wrong:
+            changes_by_images[frozenset(mistake["image"] for mistake in change.newly_wrong)].append(change)
+    for changes in changes_by_images.values():
+        mistakes = changes[0].newly_wrong
+        ids = ", ".join(str(change.new_id) for change in changes)
+        terminal.say()
+        terminal.say(f"{len(mistakes):,} image(s) are newly wrong in {ids}", "bold")
+        table = tables.new("label", "now", "")
+        for mistake in mistakes[:_MAX_MISTAKES]:
+            table.add_row(*map(plain, (mistake["label"], mistake["prediction"], short(mistake["image"]))))
+        terminal.show(table)
+        if len(mistakes) > _MAX_MISTAKES:
+            terminal.say(f"These are the first {_MAX_MISTAKES}. --json lists them all.", "dim")
 
 
 def _table_of(comparison: Comparison) -> Table:

@@ -11,13 +11,13 @@ from stages.common.options import BuildOptions, DataOptions, RowFilter, RunOptio
 OPTIONS = (
     BUNDLE_OPTIONS
     | options_of(DataOptions, RunOptions, RowFilter, BuildOptions).without("strict")
-    | SAVE
+    | SAVE.variant(help="Also write the result to this JSON file, or each image's prediction to this .csv.")
     | VERBOSE
 )
 
 
 def command(terminal: Terminal, values: OptionValues) -> None:
-    """Measure only accuracy and loss, for the same rows as `pipe bench`.
+    """Measure only accuracy, overall and for each class, for the same rows as `pipe bench`.
 
     Under torchrun, the images are sharded across the ranks.
 

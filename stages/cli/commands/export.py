@@ -6,7 +6,7 @@ from stages.cli.bundle_output import finish_with_artifacts
 from stages.cli.common_options import BUNDLE_OPTIONS, CALIBRATION_DATA, open_context
 from stages.cli.terminal import Terminal
 from stages.common.declarations import Group, OptionValues, options_of
-from stages.common.options import BuildOptions, RunOptions
+from stages.common.options import FEATURES, BuildOptions, RunOptions
 
 OPTIONS = (
     BUNDLE_OPTIONS
@@ -15,6 +15,7 @@ OPTIONS = (
     .only("precision", "input_type")
     .varying("precision", choices=precisions_with_files)
     | options_of(BuildOptions).without_group(Group.TENSORRT)
+    | FEATURES
 )
 
 
@@ -27,5 +28,5 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     """
     options = values.build(RunOptions)
     context = open_context(terminal, values)
-    artifacts = export.export(context, options.precisions, options.input_types)
+    artifacts = export.export(context, options.precisions, options.input_types, features=values[FEATURES])
     finish_with_artifacts(terminal, context.bundle, artifacts)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from pipeline import events, formatting
 from pipeline.errors import BadInput, require_choice, require_range
-from pipeline.runtime.predictions import Prediction
+from pipeline.images import reading
 from stages import predict
 from stages.cli.common_options import BUNDLE, SAVE, argument, inputs_from, require_writable
 from stages.cli.terminal import CLOSED_PIPE, Terminal, discard
@@ -19,8 +19,9 @@ from stages.common import outputs
 from stages.common.column_options import COLUMNS
 from stages.common.context import Context
 from stages.common.declarations import Group, Option, OptionSet, OptionValues, options_of
-from stages.common.option_kinds import INTEGER, WORD, FilePaths
-from stages.common.options import SKIP_BAD, BuildOptions, DataOptions, RunOptions, one
+from stages.common.option_kinds import INTEGER, PATH, WORD, FilePaths
+from stages.common.options import FEATURES, SKIP_BAD, BuildOptions, DataOptions, RunOptions, one
+from stages.predict import Answer
 
 _TEXT, _JSON_LINES, _CSV = _FORMATS = ("text", "jsonl", "csv")
 _FORMAT_OF_SUFFIX = {".jsonl": _JSON_LINES, ".csv": _CSV}
@@ -37,8 +38,15 @@ FORMAT = Option(
     choices=_FORMATS,
     shown_default="from --save's suffix",
 )
+WITH_FEATURES = FEATURES.variant(
+    help="Also give each image's features, the input of the model's last layer.", group=Group.OUTPUT
+)
+HEAT_MAP = Option(
+    PATH, "Save a picture of where the model looked, for each image.", Group.OUTPUT, "heat_map", metavar="DIR"
+)
 OPTIONS = (
     OptionSet(IMAGES, BUNDLE, TOP, FORMAT, SAVE.variant(help="Write the predictions to this file."))
+    | OptionSet(WITH_FEATURES, HEAT_MAP)
     | OptionSet(SKIP_BAD.variant(help="Go on past a damaged or missing shard."))
     | options_of(RunOptions).with_single_values()
     | options_of(DataOptions).only("feed", "workers").with_single_values()
@@ -46,13 +54,14 @@ OPTIONS = (
     | options_of(BuildOptions).all_hidden()
 )
 
-Writer = Callable[[Prediction], None]
+Writer = Callable[[Answer], None]
 
 
 def command(terminal: Terminal, values: OptionValues) -> None:
     """Print each image's top labels, with probabilities.
 
     By default it runs on ONNX Runtime in fp32. For many images it uses the result of `pipe tune`, if any.
+    After `pipe threshold`, it says whether each answer is accepted.
 
     Example: pipe predict cat.jpg holiday/ --top 3 --save predictions.csv
     """
@@ -62,6 +71,8 @@ def command(terminal: Terminal, values: OptionValues) -> None:
     one("--feed", inputs.data_options.feeds)
     require_writable(values)
     output_format = _choose_format(values[FORMAT], save, as_json=terminal.as_json)
+    extras = predict.Extras(values[WITH_FEATURES], values[HEAT_MAP])
+    _check_extras(extras, is_text=output_format == _TEXT and not terminal.as_json)
     named_config = values.build(RunOptions).config_if_named()
     images = predict.ImagePaths(
         values[IMAGES], inputs.data_options.columns, skip_bad=inputs.data_options.skip_bad
@@ -76,10 +87,31 @@ def command(terminal: Terminal, values: OptionValues) -> None:
         "tuned": chosen.tuned,
     }
     top = min(values[TOP], context.bundle.manifest.architecture.classes)
-    predictions: Iterable[Prediction] = predict.predict(context, images, chosen, top)
+    answers: Iterable[Answer] = predict.predict(context, images, chosen, top, extras)
     if save:
-        predictions = events.track(predictions, "Labelling", images.count)
-    _write_predictions(terminal, predictions, output_format, top, save)
+        answers = events.track(answers, "Labelling", images.count)
+    feature_count = context.artifacts.with_features(chosen.config).features if extras.features else 0
+    columns = _Columns(
+        top, context.bundle.manifest.threshold is not None, bool(extras.heat_maps), feature_count
+    )
+    _write_answers(terminal, answers, output_format, columns, save)
+
+
+class _Columns(NamedTuple):
+    """What a line of CSV has."""
+
+    top: int
+    accepted: bool
+    heat_map: bool
+    features: int
+
+
+def _check_extras(extras: predict.Extras, *, is_text: bool) -> None:
+    if extras.features and is_text:
+        raise BadInput("--features gives hundreds of numbers for each image. Add --json, or --save FILE.csv.")
+    folder = extras.heat_maps
+    if folder and (folder.is_file() or (folder.suffix.lower() in reading.SUFFIXES and not folder.is_dir())):
+        raise BadInput(f"--heat-map takes a folder for the pictures, and not a file such as {folder}.")
 
 
 def _choose_format(name: str | None, save: Path | None, *, as_json: bool) -> str:
@@ -95,27 +127,30 @@ def _choose_format(name: str | None, save: Path | None, *, as_json: bool) -> str
     return output_format
 
 
-def _write_predictions(
-    terminal: Terminal, predictions: Iterable[Prediction], output_format: str, top: int, save: Path | None
+def _write_answers(
+    terminal: Terminal, answers: Iterable[Answer], output_format: str, columns: _Columns, save: Path | None
 ) -> None:
-    """Write every prediction, and then raise BadInput if any image could not be read."""
+    """Write every answer, and then raise BadInput if any image could not be read."""
     json_records: list[Any] = []
     terminal.fields["predictions"] = json_records
     first_error = None
     labelled = 0
+    rejected = 0
     unreadable = 0
-    with _open_writer(terminal, output_format, top, save) as write:
-        for prediction in predictions:
-            write(prediction)
+    with _open_writer(terminal, output_format, columns, save) as write:
+        for answer in answers:
+            write(answer)
             if terminal.as_json:
-                json_records.append(_to_json(prediction))
-            if prediction.error:
-                first_error = first_error or prediction.error
+                json_records.append(_to_json(answer))
+            if answer.prediction.error:
+                first_error = first_error or answer.prediction.error
                 unreadable += 1
             else:
                 labelled += 1
+                rejected += answer.prediction.accepted is False
     if save:
-        terminal.say(f"Labelled {labelled:,} image(s) into {save}.")
+        remark = f" {rejected:,} of the answers are not accepted." if columns.accepted else ""
+        terminal.say(f"Labelled {labelled:,} image(s) into {save}.{remark}")
     if unreadable > 1:
         raise BadInput(f"{unreadable:,} images could not be read. {first_error}")
     if first_error:
@@ -123,13 +158,15 @@ def _write_predictions(
 
 
 @contextmanager
-def _open_writer(terminal: Terminal, output_format: str, top: int, save: Path | None) -> Iterator[Writer]:
+def _open_writer(
+    terminal: Terminal, output_format: str, columns: _Columns, save: Path | None
+) -> Iterator[Writer]:
     if save:
         with outputs.streaming(save) as file:
-            yield _line_writer(file, output_format, top)
+            yield _line_writer(file, output_format, columns)
     elif output_format != _TEXT:
         try:
-            yield _line_writer(sys.stdout, output_format, top)
+            yield _line_writer(sys.stdout, output_format, columns)
             sys.stdout.flush()
         except BrokenPipeError:
             discard(sys.stdout)
@@ -137,43 +174,74 @@ def _open_writer(terminal: Terminal, output_format: str, top: int, save: Path | 
     elif terminal.as_json:
         yield lambda _: None
     else:
-        yield partial(_print_prediction, terminal)
+        yield partial(_print_answer, terminal)
 
 
-def _print_prediction(terminal: Terminal, prediction: Prediction) -> None:
+def _print_answer(terminal: Terminal, answer: Answer) -> None:
+    prediction = answer.prediction
     terminal.say(prediction.image, "bold")
     if prediction.error:
         terminal.say(f"  {prediction.error}", "red")
     for score in prediction.top:
         terminal.say(f"  {score.probability:7.2%}  {score.label}")
+    if prediction.accepted:
+        terminal.say("  Accepted.", "green")
+    elif prediction.reason:
+        terminal.say(f"  Not accepted: {prediction.reason}.", "yellow")
+    if answer.heat_map:
+        terminal.say(f"  The heat map is {answer.heat_map}", "dim")
 
 
-def _to_json(prediction: Prediction) -> dict[str, Any]:
+def _to_json(answer: Answer) -> dict[str, Any]:
+    prediction = answer.prediction
     if prediction.error:
         return {"image": prediction.image, "error": prediction.error}
-    return {"image": prediction.image, "top": [vars(score) for score in prediction.top]}
+    record = {
+        "image": prediction.image,
+        "top": [vars(score) for score in prediction.top],
+        "accepted": prediction.accepted,
+        "reason": prediction.reason,
+        "heat_map": str(answer.heat_map) if answer.heat_map else None,
+        "features": None if answer.features is None else answer.features.tolist(),
+    }
+    return {key: value for key, value in record.items() if value is not None}
 
 
-def _line_writer(stream: TextIO, output_format: str, top: int) -> Writer:
+def _line_writer(stream: TextIO, output_format: str, columns: _Columns) -> Writer:
     if output_format == _JSON_LINES:
-        return lambda prediction: print(json.dumps(_to_json(prediction)), file=stream)
-    return _csv_writer(stream, top)
+        return lambda answer: print(json.dumps(_to_json(answer)), file=stream)
+    return _csv_writer(stream, columns)
 
 
-def _csv_writer(stream: TextIO, top: int) -> Writer:
+def _csv_writer(stream: TextIO, columns: _Columns) -> Writer:
     table = csv.writer(stream, lineterminator="\n")
-    headings = [f"{name}_{rank}" for rank in range(1, top + 1) for name in ("label", "index", "probability")]
-    table.writerow(["image", *headings, "error"])
+    ranks = range(1, columns.top + 1)
+    ranked = [f"{name}_{rank}" for rank in ranks for name in ("label", "index", "probability")]
+    later = ["accepted", "reason"] if columns.accepted else []
+    later += ["heat_map"] if columns.heat_map else []
+    later += [f"feature_{index}" for index in range(columns.features)]
+    table.writerow(["image", *ranked, "error", *later])
 
     def escape(text: str) -> str:
         return formatting.cell(formatting.printable(text) if stream.isatty() else text)
 
-    def write(prediction: Prediction) -> None:
-        cells: list[object] = []
+    def write(answer: Answer) -> None:
+        prediction = answer.prediction
+        if prediction.error:
+            table.writerow(
+                [escape(prediction.image), *[""] * len(ranked), escape(prediction.error), *[""] * len(later)]
+            )
+            return
+        cells: list[object] = [escape(prediction.image)]
         for score in prediction.top:
             cells += (escape(score.label), score.index, f"{score.probability:.6g}")
-        if not cells:
-            cells = [""] * len(headings)
-        table.writerow([escape(prediction.image), *cells, escape(prediction.error or "")])
+        cells.append("")
+        if columns.accepted:
+            cells += (int(bool(prediction.accepted)), prediction.reason)
+        if answer.heat_map:
+            cells.append(escape(str(answer.heat_map)))
+        if answer.features is not None:
+            cells += (f"{value:.6g}" for value in answer.features.tolist())
+        table.writerow(cells)
 
     return write

@@ -156,7 +156,7 @@ def prepare(image: Image.Image, preprocess: dict[str, Any], input_type: str = "f
 
 
 def open_model() -> Callable[[NDArray[Any]], Any]:
-    """Return a function from a batch of prepared images to its logits."""
+    """Return a function from a batch of prepared images to its logits and, with a threshold, `accepted`."""
     path = str(HERE / "model.onnx")
     options = PACK["engine_options"]
     if PACK["library"] == "openvino":
@@ -174,7 +174,7 @@ def open_model() -> Callable[[NDArray[Any]], Any]:
     )
     if session.get_providers()[0] != provider:
         raise RuntimeError(f"{provider} did not start. Check the driver and requirements.txt.")
-    return lambda images: session.run(None, {"images": images})[0]
+    return lambda images: session.run(None, {"images": images})
 
 
 @cache
@@ -199,7 +199,8 @@ def open_in_openvino(path: str, options: dict[str, Any]) -> Callable[[NDArray[An
         # The images of a short batch run one by one, so that only two shapes are ever compiled.
         batches = [images] if len(images) == PACK["batch_size"] else np.split(images, len(images))
         request = compiled_for(batches[0].shape).create_infer_request()
-        return np.concatenate([request.infer(batch)[0] for batch in batches])
+        outputs = [request.infer(batch).to_tuple() for batch in batches]
+        return [np.concatenate(parts) for parts in zip(*outputs, strict=True)]
 
     return run
 
@@ -212,7 +213,10 @@ class Classifier:
         self._lock = nullcontext() if PACK["device"] == "cpu" else threading.Lock()
 
     def predict(self, images: File | Sequence[File], top: int = 5) -> list[list[dict[str, Any]]]:
-        """Return the `top` most probable classes of each image, which is a path or a file's bytes."""
+        """Return the `top` most probable classes of each image, which is a path or a file's bytes.
+
+        If the pack has a threshold, each image's first class also says whether that answer is `accepted`.
+        """
         if top < 1:
             raise ValueError(f"top must be 1 or more, not {top}.")
         if isinstance(images, File):
@@ -220,22 +224,26 @@ class Classifier:
         predictions: list[list[dict[str, Any]]] = []
         batch_size = PACK["batch_size"]
         for start in range(0, len(images), batch_size):
-            logits = self._logits(images[start : start + batch_size])
-            predictions += [self._top_classes(row, top) for row in logits]
+            logits, *accepted = self._outputs(images[start : start + batch_size])
+            for position, row in enumerate(logits):
+                classes = self._top_classes(row, top)
+                if accepted:
+                    classes[0]["accepted"] = bool(accepted[0][position, 0])
+                predictions.append(classes)
         return predictions
 
-    def _logits(self, files: Sequence[File]) -> NDArray[Any]:
+    def _outputs(self, files: Sequence[File]) -> list[NDArray[Any]]:
         preprocess = PACK["preprocess"]
         images = (read(file, preprocess["value_range"]) for file in files)
         batch = np.array([prepare(image, preprocess, PACK["input_type"]) for image in images])
         with self._lock:
-            logits = np.asarray(self._run(batch), np.float64)
-        if not np.isfinite(logits).all():
+            outputs: list[NDArray[Any]] = self._run(batch)
+        if not np.isfinite(outputs[0]).all():
             raise RuntimeError("The model's outputs are not finite.")
-        return logits
+        return outputs
 
     def _top_classes(self, logits: NDArray[Any], top: int) -> list[dict[str, Any]]:
-        scores = np.exp(logits - logits.max())
+        scores = np.exp((logits.astype(np.float64) - logits.max()) / PACK.get("temperature", 1))
         probabilities = scores / scores.sum()
         return [
             {"index": index, "label": self.labels[index], "probability": float(probabilities[index])}
@@ -254,7 +262,11 @@ def main() -> int:
     status = 0
     for image in arguments.images:
         try:
-            print(json.dumps({"image": image, "top": classifier.predict([image], arguments.top)[0]}))
+            (classes,) = classifier.predict([image], arguments.top)
+            line = {"image": image, "top": classes}
+            if "accepted" in classes[0]:
+                line["accepted"] = classes[0].pop("accepted")
+            print(json.dumps(line))
         except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
             print(json.dumps({"image": image, "error": f"Cannot read it: {error}"}))
             status = 2
