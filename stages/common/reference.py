@@ -82,5 +82,6 @@ class Reference:
             return run_batches(open_session(self._bundle.verified(FOREIGN_ONNX)), [images])
         import torch
 
+        module = self._module  # made outside inference mode, or torch 2.9 could not export its weights
         with torch.inference_mode():
-            return np.asarray(self._module(torch.from_numpy(images)).numpy())
+            return np.asarray(module(torch.from_numpy(images)).numpy())
