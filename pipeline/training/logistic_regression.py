@@ -83,12 +83,14 @@ class Solver:
         return best
 
 
-def held_out_logits(examples: Examples, folds: Tensor, classes: int) -> Tensor:
+def held_out_logits(
+    examples: Examples, folds: Tensor, classes: int, penalty: float = DEFAULT_PENALTY
+) -> Tensor:
     """Return each example's logits from a fit to the other folds."""
     logits = examples.features.new_zeros(len(folds), classes)
     for fold in folds.unique():
         is_held_out = folds == fold
-        fit = Solver(examples.select(~is_held_out), classes).fit()
+        fit = Solver(examples.select(~is_held_out), classes).fit(penalty)
         logits[is_held_out] = fit.logits(examples.features[is_held_out])
     return logits
 
