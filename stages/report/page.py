@@ -37,7 +37,7 @@ def render(stored: Sequence[Stored]) -> str:
         latencies=charts.latencies(ran),
         batches=charts.throughput_by_batch(ran),
         shares=charts.time_shares(ran),
-        curves=[charts.curves(history, metric) for metric in ("loss", "top1")] if history else [],
+        curves=[charts.curves(history, metric) for metric in ("loss", "top1")] if len(history) > 1 else [],
         runs=[
             _run_details(result, entries, threshold)
             for result, threshold in zip(results, thresholds, strict=True)
