@@ -222,7 +222,7 @@ def test_new_weights_end_the_threshold_with_a_warning_and_damage_is_an_error(gat
 
 def test_what_cannot_be_promised_changes_nothing(gated, monkeypatch):
     before = gated.manifest.threshold
-    with pytest.raises(CheckFailed, match=r"too few to promise 99\.9%\. That takes 3,057"):
+    with pytest.raises(CheckFailed, match=r"too few to promise 99\.9%\. That takes 3,088"):
         fit_threshold(gated.path, min_accuracy=0.999)
     with pytest.raises(BadInput, match="100%"):
         fit_threshold(gated.path, min_accuracy=1)

@@ -14,24 +14,34 @@ from pipeline.images.preprocessing import Floats
 
 UNSURE = "low confidence"
 UNFAMILIAR = "unlike the training images"
+_NEIGHBOURS = 10
 
 
 class KnownImages(NamedTuple):
     """The features of some training images, against which a new image's are measured (Sun et al., 2022)."""
 
-    centre: Floats
     directions: Floats
-    """Each image's features less `centre`, scaled to length 1."""
+    """Each image's features, scaled to length 1."""
 
     @classmethod
     def of(cls, features: Floats) -> Self:
-        centre = features.mean(axis=0)
         # Rounded as they will be stored, so that what is checked is what ships.
-        return cls(centre, _unit(features - centre).astype(np.float16).astype(np.float32))
+        return cls(_unit(features).astype(np.float16).astype(np.float32))
 
-    def similarities(self, features: Floats) -> Floats:
-        """Return the cosine similarity of each image to each known one."""
-        return np.asarray(_unit(features - self.centre) @ self.directions.T)
+    @property
+    def neighbours(self) -> int:
+        """Several, since a training set has a few images of anything."""
+        return min(_NEIGHBOURS, len(self.directions) - 1)
+
+    def similarities(self, features: Floats, *, includes_known: bool = False) -> Floats:
+        """Return each image's mean cosine similarity to its nearest known images.
+
+        With `includes_known`, the first images are the known ones, and none is its own neighbour.
+        """
+        cosines = _unit(features) @ self.directions.T
+        if includes_known:
+            np.fill_diagonal(cosines, -1)
+        return np.asarray(np.sort(cosines, axis=1)[:, -self.neighbours :].mean(axis=1))
 
 
 @dataclass(frozen=True)
@@ -39,12 +49,12 @@ class Threshold:
     confidence: float
     """The lowest calibrated confidence that is accepted."""
     similarity: float
-    """The lowest similarity to the nearest known image that is accepted."""
+    """The lowest similarity to the nearest known images that is accepted."""
     known: KnownImages
 
     def rejections(self, confidences: NDArray[np.float64], features: Floats) -> list[str | None]:
         """Return why each answer is not accepted, or None if it is."""
-        is_familiar = self.known.similarities(features).max(axis=1) >= self.similarity
+        is_familiar = self.known.similarities(features) >= self.similarity
         is_sure = confidences >= self.confidence
         reasons = np.select([~is_familiar, ~is_sure], [UNFAMILIAR, UNSURE], "")
         return [reason or None for reason in reasons.tolist()]
@@ -54,7 +64,7 @@ class Threshold:
         provenance = Provenance(bundle.hashes(bundle.manifest.model_file))
         with bundle.writing(THRESHOLD, provenance) as (temporary, details):
             with temporary.open("wb") as file:
-                np.savez(file, centre=self.known.centre, directions=self.known.directions.astype(np.float16))
+                np.savez(file, directions=self.known.directions.astype(np.float16))
             details.update(findings, threshold=self.confidence, similarity=self.similarity)
 
     @classmethod
@@ -71,7 +81,7 @@ class Threshold:
         if not bundle.is_intact(THRESHOLD):
             raise BadInput(f"{bundle.path / THRESHOLD} is missing or damaged. Run {command} again.")
         with np.load(bundle.path / THRESHOLD) as arrays:
-            known = KnownImages(arrays["centre"], arrays["directions"].astype(np.float32))
+            known = KnownImages(arrays["directions"].astype(np.float32))
         return cls(record.details["threshold"], record.details["similarity"], known)
 
 

@@ -58,12 +58,13 @@ def add_acceptance(model: onnx.ModelProto, classes: int, threshold: Threshold, t
         "GreaterOrEqual", [confidence, constant("min_confidence", threshold.confidence)], "is_sure"
     )
 
-    centred = node("Sub", [features, constant("centre", threshold.known.centre)], "centred")
-    direction = node("Div", [centred, node("ReduceL2", [centred, columns], "length")], "direction")
+    direction = node("Div", [features, node("ReduceL2", [features, columns], "length")], "direction")
     similarities = node(
         "MatMul", [direction, constant("known", threshold.known.directions.T)], "similarities"
     )
-    nearest = node("ReduceMax", [similarities, columns], "nearest")
+    count = constant("count", [threshold.known.neighbours], np.int64)
+    graph.node.append(helper.make_node("TopK", [similarities, count], ["accept/highest", "accept/neighbours"]))
+    nearest = node("ReduceMean", ["accept/highest", columns], "nearest")
     is_familiar = node(
         "GreaterOrEqual", [nearest, constant("min_similarity", threshold.similarity)], "is_familiar"
     )
