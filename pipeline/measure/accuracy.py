@@ -39,6 +39,12 @@ def top_labels(logits: Floats) -> Indices:
     return np.where(is_finite, logits.argmax(axis=1), NO_LABEL)
 
 
+def top_two_margins(logits: Floats) -> Floats:
+    """Return how far each image's highest logit lies above its second."""
+    top_two = np.partition(logits, -2, axis=1)[:, -2:]
+    return top_two[:, 1] - top_two[:, 0]
+
+
 def mean_kl_divergence(reference_logits: Floats, logits: Floats) -> float:
     """Return the mean Kullback-Leibler divergence from the reference's softmax. It is 0 for no images."""
     expected = log_softmax(reference_logits)

@@ -54,13 +54,7 @@ class AccuracyEstimator:
         self._reference = reference
         self._targets = targets
         self._reference_labels = reference.argmax(axis=1)
-        if targets is None:
-            accuracy = max(_mean_confidence(reference), _MIN_ASSUMED_ACCURACY)
-        else:
-            correct = int((self._reference_labels == targets).sum())
-            accuracy = (correct + 1) / (len(targets) + 2)  # Laplace's rule, which never gives 0 or 1
-        # Calibrated by a temperature, each probability is the chance that its class is the true one.
-        self._probabilities = np.exp(log_softmax(reference * _inverse_temperature(reference, accuracy)))
+        self._probabilities = calibrated_probabilities(reference, targets)
 
     def divergence(self, logits: Floats) -> float:
         """Return the mean KL divergence from the reference. `logits` may cover only the first few images."""
@@ -89,6 +83,16 @@ class AccuracyEstimator:
             kept=min(kept, upper_bound),
             kept_at_most=upper_bound,
         )
+
+
+def calibrated_probabilities(logits: Floats, targets: Indices | None) -> NDArray[np.float64]:
+    """Return the chance that each class is the true one, at the temperature that fits the accuracy."""
+    if targets is None:
+        accuracy = max(_mean_confidence(logits), _MIN_ASSUMED_ACCURACY)
+    else:
+        correct = int((logits.argmax(axis=1) == targets).sum())
+        accuracy = (correct + 1) / (len(targets) + 2)  # Laplace's rule, which never gives 0 or 1
+    return np.exp(log_softmax(logits * _inverse_temperature(logits, accuracy)))
 
 
 def _ratio_and_upper_bound(after: NDArray[Any], before: NDArray[Any]) -> tuple[float, float]:

@@ -1,0 +1,81 @@
+"""Makes a captured model take a smaller image. Only a transformer needs changing for that."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipeline.models.capture.program import Program
+
+Size = tuple[int, int]
+
+_MIN_PATCH = 4
+_MAX_EXTRA_TOKENS = 8  # a class token, a distillation token, and registers
+
+
+def patch_size(program: Program) -> int | None:
+    """Return the side of a patch, if the first convolution cuts the image into patches."""
+    first = next((step for step in program.steps if step["op"].startswith("conv2d")), None)
+    if first is None or len(first["args"]) < 4 or "weight" not in first["args"][1]:
+        return None
+    kernel = program.state[first["args"][1]["weight"]].shape[-1]
+    stride = first["args"][3][0]
+    return kernel if kernel == stride >= _MIN_PATCH else None
+
+
+def resized(program: Program, old_size: Size, size: Size, classes: int) -> Program | None:
+    """Return a program for images of `size`, or None if this model's shapes cannot be changed."""
+    for attempt in _attempts(program, old_size, size):
+        try:
+            with torch.no_grad():
+                logits = attempt.module()(torch.zeros(2, 3, *size))
+        except (RuntimeError, IndexError):
+            continue
+        if logits.shape == (2, classes):
+            return attempt
+    return None
+
+
+def _attempts(program: Program, old_size: Size, size: Size) -> Iterator[Program]:
+    """Yield the least changed first, since a number of tokens may equal a number of channels by chance."""
+    yield program
+    patch = patch_size(program)
+    if patch is None:
+        return
+    old_grid = (old_size[0] // patch, old_size[1] // patch)
+    grid = (size[0] // patch, size[1] // patch)
+    state = {key: _with_positions_resampled(tensor, old_grid, grid) for key, tensor in program.state.items()}
+    old_patches = math.prod(old_grid)
+    patches = math.prod(grid)
+    token_counts = {old_patches + extra: patches + extra for extra in range(1, _MAX_EXTRA_TOKENS + 1)}
+    for lengths in (token_counts, token_counts | {old_patches: patches}):
+        steps = [step | {"args": _with_lengths(step["args"], lengths)} for step in program.steps]
+        yield Program(steps, program.output, state)
+
+
+def _with_positions_resampled(weight: Tensor, old_grid: Size, grid: Size) -> Tensor:
+    """Resample a position embedding, which is a grid or a row of tokens. Other weights stay as they are."""
+    if weight.ndim == 4 and len(weight) == 1 and weight.shape[2:] == old_grid:
+        return _resample(weight, grid)
+    extra_tokens = weight.shape[1] - math.prod(old_grid) if weight.ndim == 3 else -1
+    if not 0 <= extra_tokens <= _MAX_EXTRA_TOKENS or len(weight) != 1:
+        return weight
+    as_grid = weight[:, extra_tokens:].transpose(1, 2).unflatten(2, old_grid)
+    as_tokens = _resample(as_grid, grid).flatten(2).transpose(1, 2)
+    return torch.cat([weight[:, :extra_tokens], as_tokens], dim=1)
+
+
+def _resample(embedding: Tensor, grid: Size) -> Tensor:
+    return functional.interpolate(embedding, grid, mode="bicubic", antialias=True).contiguous()
+
+
+def _with_lengths(argument: Any, lengths: Mapping[int, int]) -> Any:
+    """Replace these integers throughout a step's arguments."""
+    if isinstance(argument, list):
+        return [_with_lengths(item, lengths) for item in argument]
+    if isinstance(argument, dict) and "batch" in argument:
+        return {"batch": _with_lengths(argument["batch"], lengths)}
+    return lengths.get(argument, argument) if type(argument) is int else argument
