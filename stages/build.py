@@ -38,9 +38,10 @@ def build(
         for batch_size in batch_sizes or [DEFAULT_BATCH_SIZE]
     ]
     artifacts = [
-        context.artifacts.plan(context.artifacts.with_features(config) if has_features else config)
+        stage.artifacts.plan(stage.artifacts.with_features(config) if has_features else config)
+        for stage in context.stages
         for config in configs
-        for has_features in context.feature_choices(is_asked=features)
+        for has_features in stage.feature_choices(is_asked=features and stage is context)
     ]
     context.artifacts.warn_if_not_fp32()
     context.data.remember()

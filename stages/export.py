@@ -27,11 +27,12 @@ def export(
     wanted = context.precisions_to_make(context.artifacts.narrow(precisions))
     context.artifacts.warn_if_not_fp32()
     artifacts = [
-        context.artifacts.onnx(variant._replace(input_type=input_type, has_features=has_features))
+        stage.artifacts.onnx(variant._replace(input_type=input_type, has_features=has_features))
+        for stage in context.stages
         for variant in all_variants()
         if variant.precision in wanted
         for input_type in input_types or [FLOAT32]
-        for has_features in context.feature_choices(is_asked=features)
+        for has_features in stage.feature_choices(is_asked=features and stage is context)
     ]
     context.data.remember()  # later commands then need no --data
     return artifacts

@@ -18,6 +18,7 @@ from pipeline.data.shards.discovery import is_shard_name
 from pipeline.data.shards.reader import stored_images
 from pipeline.data.sources import DIGITS, shards_of
 from pipeline.engines.base import RunConfig
+from pipeline.engines.cascade import open_streams
 from pipeline.engines.registry import ENGINES, require_supported
 from pipeline.engines.streams import Streams
 from pipeline.errors import BadInput
@@ -156,7 +157,8 @@ def predict(
         if reader.needs_features or extras.features
         else how.config
     )
-    streams = Streams(config, bundle, context.artifacts.for_config(config).path)
+    artifact = context.artifacts.for_config(config).path
+    streams = open_streams(config, bundle, artifact, context.second_stage(config))
     heat_maps = _HeatMaps(extras.heat_maps, bundle, streams, reader) if extras.heat_maps else None
     has_warned = False
     for paths in images.chunks():

@@ -17,6 +17,8 @@ INHERITED = "roles/inherited.txt"
 """The training images of the bundle that this one was fine-tuned from."""
 PRECISION_VALIDATION = "roles/precision-judging.txt"
 """The validation images that choose between int8 recipes."""
+COMPRESSION = "roles/compression.txt"
+"""The images on which `pipe compress` fitted and chose its model."""
 
 
 @dataclass(frozen=True)

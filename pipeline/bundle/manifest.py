@@ -12,12 +12,13 @@ from filelock import BaseFileLock, FileLock
 
 from pipeline import files
 from pipeline.bundle.architecture import Architecture
+from pipeline.bundle.compression import COMPRESSED, ORIGINAL, Compression
 from pipeline.data.column_choice import AUTOMATIC, ColumnChoice
 from pipeline.data.labels import MAX_CLASSES, Labels
 from pipeline.errors import BadInput, summarize
 from pipeline.images.preprocessing import Preprocess
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "bundle.json"
 WEIGHTS = "weights.safetensors"
 FOREIGN_ONNX = "model.onnx"
@@ -81,6 +82,16 @@ class Manifest:
     files: dict[str, Record] = field(default_factory=dict)
     columns: ColumnChoice = AUTOMATIC
     """The columns that `data` is read from, if the user named any."""
+    compression: Compression | None = None
+
+    @property
+    def model(self) -> str:
+        """What rows call this bundle's own model."""
+        return COMPRESSED if self.compression else ORIGINAL
+
+    @property
+    def is_cascade(self) -> bool:
+        return self.compression is not None and self.compression.min_margin is not None
 
     @property
     def model_file(self) -> str:
@@ -102,6 +113,8 @@ class Manifest:
     @property
     def format(self) -> int:
         """The oldest format that holds this bundle, so that an older release opens it if it can."""
+        if self.compression:  # an older release would run a cascade's first stage alone
+            return 4
         if THRESHOLD in self.files:  # an older release would answer, and pack the model, without it
             return 3
         return 2 if self.columns or self.preprocess.value_range else 1
@@ -113,6 +126,8 @@ class Manifest:
         document = {"format": self.format, **asdict(self), **converted}
         if not self.columns:
             del document["columns"]
+        if not self.compression:
+            del document["compression"]
         return document
 
     @classmethod
@@ -120,12 +135,14 @@ class Manifest:
         bad_names = [name for name in document["files"] if not _FILE_NAME.fullmatch(name)]
         if bad_names:
             raise ValueError(f"it names {bad_names[0]}, which is not a valid path in a bundle")
+        compression = document.get("compression")
         manifest = cls(
             architecture=_from_fields(Architecture, document["architecture"]),
             labels=Labels.from_json(document["labels"], document["synsets"]),
             preprocess=Preprocess.from_json(document["preprocess"]),
             files={name: Record.from_json(record) for name, record in document["files"].items()},
             columns=_from_fields(ColumnChoice, document.get("columns", {})),
+            compression=None if compression is None else _from_fields(Compression, compression),
             **{name: document[name] for name in ("source", "data", "training", "updated")},
         )
         classes = manifest.architecture.classes

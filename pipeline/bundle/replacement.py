@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from pipeline import events, files
+from pipeline.bundle.compression import ORIGINAL
 from pipeline.bundle.manifest import MANIFEST, TENSORBOARD, inside, manifest_lock, read_manifest
 from pipeline.errors import BadInput
 
@@ -45,11 +46,23 @@ def finish_if_interrupted(path: Path) -> None:
 def _clear_the_way(folder: Path, path: Path) -> None:
     """Set aside the user's own files that the new bundle's would replace."""
     old_paths = _paths_of_old_bundle(path)
+    in_the_way = []
     for name, record in read_manifest(folder).files.items():
         target = inside(path, name)
         if target.is_file() and target not in old_paths and files.sha256(target) != record.sha256:
-            kept = files.set_aside(target)
-            events.warn(f"{target} is not in the bundle's manifest, so it is kept as {kept.name}.")
+            in_the_way.append(target)
+    if (folder / ORIGINAL).exists() and (path / ORIGINAL).exists() and not _holds_original(path):
+        in_the_way.append(path / ORIGINAL)
+    for target in in_the_way:
+        kept = files.set_aside(target)
+        events.warn(f"{target} is not in the bundle's manifest, so it is kept as {kept.name}.")
+
+
+def _holds_original(path: Path) -> bool:
+    """Whether this is a compressed bundle, with its original in a folder of its own."""
+    with suppress(BadInput):
+        return read_manifest(path).compression is not None and not (path / ORIGINAL).is_symlink()
+    return False
 
 
 def _move_into_place(path: Path) -> None:
@@ -61,6 +74,11 @@ def _move_into_place(path: Path) -> None:
             if (folder / name).exists():
                 target.parent.mkdir(exist_ok=True)
                 files.atomic_rename(folder / name, target)
+        has_new_original = (folder / ORIGINAL).exists()
+        if _holds_original(path) and (has_new_original or not _holds_original(folder)):
+            shutil.rmtree(path / ORIGINAL, ignore_errors=True)
+        if has_new_original:
+            (folder / ORIGINAL).rename(path / ORIGINAL)
         for old in set(_paths_of_old_bundle(path)) - set(new_paths.values()):
             with suppress(PermissionError):  # on Windows, while TensorBoard reads it
                 old.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import image_lists
-from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION
+from pipeline.bundle.image_lists import COMPRESSION, INHERITED, TRAINING, VALIDATION
 from pipeline.bundle.store import Bundle
 from pipeline.data import holdout
 from pipeline.data.dataset import Dataset, DatasetSplits
@@ -90,6 +90,8 @@ def for_testing(bundle: Bundle, data: DatasetSplits, split: str | None = None) -
     if split:
         return data.split(split)
     images = data.first_of("test", "val")
+    if bundle.manifest.compression:
+        images = images.without(image_lists.recognized(bundle, images, COMPRESSION)) or images
     if not is_split_by_elimination(bundle, data):
         return images
     # Each step is skipped if it would leave no images.

@@ -1,7 +1,8 @@
 """The bundle: the one folder that every stage reads and writes. docs/formats.md gives its format."""
 
 import json
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from pipeline import events, files
 from pipeline.bundle import replacement
+from pipeline.bundle.compression import ORIGINAL
 from pipeline.bundle.manifest import (
     MANIFEST,
     Manifest,
@@ -57,6 +59,32 @@ class Bundle:
     @property
     def preprocess(self) -> Preprocess:
         return self.manifest.preprocess
+
+    def original(self) -> "Bundle":
+        """Return the bundle of the model that this one was compressed from, or this one if it was not."""
+        compression = self.manifest.compression
+        if compression is None:
+            return self
+        folder = inside(self.path, f"{ORIGINAL}/{MANIFEST}").parent
+        original = Bundle(folder) if (folder / MANIFEST).is_file() else None
+        record = original.manifest.files.get(original.manifest.model_file) if original else None
+        if original is None or record is None or record.sha256 != compression.original_sha256:
+            raise BadInput(
+                f"{folder} does not hold the model that this bundle was compressed from. Restore that "
+                "folder, or run `pipe compress` again."
+            )
+        return original
+
+    def copy_files(self, source: "Bundle", names: Iterable[str]) -> None:
+        """Copy files of another bundle, with their records. One that is missing there is missing here too."""
+        records = {name: source.manifest.files[name] for name in names}
+        for name in records:
+            if (source.path / name).is_file():
+                path = inside(self.path, name)
+                with files.temporary_beside(path) as temporary:
+                    shutil.copyfile(source.path / name, temporary)
+                    files.atomic_rename(temporary, path)
+        self.update(files=self.manifest.files | records)
 
     def label(self, index: int) -> str:
         return self.manifest.labels.names[index] if self.manifest.labels else str(index)
@@ -180,7 +208,7 @@ class Bundle:
 def _model_identity(manifest: Manifest) -> tuple[object, ...]:
     record = manifest.files.get(manifest.model_file)
     sha256 = record.sha256 if record else None
-    return sha256, manifest.architecture, manifest.preprocess, manifest.labels
+    return sha256, manifest.architecture, manifest.preprocess, manifest.labels, manifest.compression
 
 
 def _canonical_json(settings: dict[str, Any]) -> str:

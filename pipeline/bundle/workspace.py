@@ -14,6 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipeline import events, files
+from pipeline.bundle.compression import ORIGINAL
 from pipeline.bundle.manifest import BEST, FOREIGN_ONNX, LAST, MANIFEST, WEIGHTS, Manifest
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
@@ -79,14 +80,28 @@ def bundle_containing(path: Path) -> Path | None:
 
 
 def open_bundle(path: Path | None, *, for_inference: bool = False) -> Bundle:
-    """Open the bundle that is named, or else the newest."""
+    """Open the bundle that is named, or else the newest, where new files can be added to it."""
+    return writable(find_bundle(path), for_inference=for_inference)
+
+
+def find_bundle(path: Path | None) -> Bundle:
+    """Open the bundle that is named, or else the newest, to read it."""
     bundle = Bundle(locate(path)) if path is not None else newest_bundle()
     if bundle:
-        return writable(bundle, for_inference=for_inference)
+        return bundle
     raise BadInput(
         f"There is no bundle under {ARTIFACTS}/. Name one, or make one with `pipe train` or "
         "`pipe load timm/resnet50.a1_in1k`."
     )
+
+
+def note_if_cascade(bundle: Bundle) -> None:
+    """For a command that takes one model."""
+    if bundle.manifest.is_cascade:
+        events.warn(
+            f"{bundle.path} is a cascade, and this takes only its cheap model, which alone is less accurate. "
+            f"The other is {bundle.path / ORIGINAL}."
+        )
 
 
 def writable(bundle: Bundle, *, for_inference: bool = False) -> Bundle:
@@ -95,13 +110,19 @@ def writable(bundle: Bundle, *, for_inference: bool = False) -> Bundle:
         return bundle
     stamp = hashlib.sha256(os.fsencode(bundle.path) + (bundle.path / MANIFEST).read_bytes()).hexdigest()[:12]
     path = _folder_for_copy(stamp, may_be_temporary=for_inference) / bundle.path.name
+    _mirror(bundle, path)
+    events.note(f"{bundle.path} is read-only, so new files go to {path}.")
+    return Bundle(path)
+
+
+def _mirror(bundle: Bundle, path: Path) -> None:
+    if bundle.manifest.compression:
+        _mirror(bundle.original(), path / ORIGINAL)
     for name in bundle.manifest.files:
         if (bundle.path / name).is_file() and not (path / name).exists():
             _link_or_copy(bundle.path / name, path / name)
     if not is_bundle(path):
         files.write_json(path / MANIFEST, bundle.manifest.to_json())
-    events.note(f"{bundle.path} is read-only, so new files go to {path}.")
-    return Bundle(path)
 
 
 def _folder_for_copy(stamp: str, *, may_be_temporary: bool) -> Path:

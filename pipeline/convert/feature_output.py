@@ -63,7 +63,9 @@ def add_acceptance(model: onnx.ModelProto, classes: int, threshold: Threshold, t
         "MatMul", [direction, constant("known", threshold.known.directions.T)], "similarities"
     )
     count = constant("count", [threshold.known.neighbours], np.int64)
-    graph.node.append(helper.make_node("TopK", [similarities, count], ["accept/highest", "accept/neighbours"]))
+    graph.node.append(
+        helper.make_node("TopK", [similarities, count], ["accept/highest", "accept/neighbours"])
+    )
     nearest = node("ReduceMean", ["accept/highest", columns], "nearest")
     is_familiar = node(
         "GreaterOrEqual", [nearest, constant("min_similarity", threshold.similarity)], "is_familiar"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipeline.bundle.store import Bundle
 from pipeline.engines.base import RunConfig
+from pipeline.engines.cascade import SecondStage, open_streams
 from pipeline.engines.registry import ENGINES
 from pipeline.engines.streams import Streams
 
@@ -15,13 +16,16 @@ _SMALLER_SIZES = (1, 4, 16, 64)
 class StreamsBySize:
     """Each size holds a copy of the model, so one below the full size is opened only when it is needed."""
 
-    def __init__(self, config: RunConfig, bundle: Bundle, artifact: Path) -> None:
+    def __init__(
+        self, config: RunConfig, bundle: Bundle, artifact: Path, second: SecondStage | None = None
+    ) -> None:
         self.config = config
         self._bundle = bundle
         self._artifact = artifact
+        self._second = second
         is_padded = config.device.kind not in ENGINES[config.engine].dynamic_batch_devices
         self._smaller_sizes = [size for size in _SMALLER_SIZES if is_padded and size < config.batch_size]
-        self._opened = {config.batch_size: Streams(config, bundle, artifact)}
+        self._opened = {config.batch_size: open_streams(config, bundle, artifact, second)}
         self._lock = threading.Lock()
 
     def fitting(self, image_count: int) -> Streams:
@@ -30,5 +34,5 @@ class StreamsBySize:
         with self._lock:
             if size not in self._opened:
                 config = replace(self.config, batch_size=size)
-                self._opened[size] = Streams(config, self._bundle, self._artifact)
+                self._opened[size] = open_streams(config, self._bundle, self._artifact, self._second)
             return self._opened[size]

@@ -50,6 +50,15 @@ class Streams:
     def first_runner(self) -> Runner:
         return self._runners[0]
 
+    @property
+    def passed_on(self) -> int | None:
+        """How many images a cascade has passed on to its second stage. None if this is no cascade."""
+        return None
+
+    def worst_case_ms(self) -> float | None:
+        """Return a cascade's latency for a batch that it passes on whole, once `time` has run."""
+        return None
+
     def feed(self, name: str, images: Dataset, workers: int | None = None) -> Feed:
         """Open a feed with this configuration's batch size, input type and device."""
         config = self._config
@@ -110,10 +119,13 @@ class Streams:
 
     def logits_of_pixels(self, pixels: Pixels) -> Floats:
         """Return the logits of RGB images that are already at the model's size."""
-        config = self._config
-        images = pixels if config.input_type == UINT8 else self._preprocess.normalize(pixels)
-        starts = range(0, len(images), config.batch_size)
-        parts = (images[start : start + config.batch_size] for start in starts)
+        takes_bytes = self._config.input_type == UINT8
+        return self.logits_of_inputs(pixels if takes_bytes else self._preprocess.normalize(pixels))
+
+    def logits_of_inputs(self, images: Floats | Pixels) -> Floats:
+        """Return the logits of any number of images that are already as the model takes them."""
+        batch_size = self._config.batch_size
+        parts = (images[start : start + batch_size] for start in range(0, len(images), batch_size))
         return self.logits(Batch(part, np.arange(len(part))) for part in parts)
 
     def _submit(self, images: Images) -> Callable[[], Floats]:

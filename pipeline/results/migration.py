@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from pipeline.bundle.compression import ORIGINAL
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES
-from pipeline.results.records import ORIGINAL
 
 
 def upgrade_row(stored: dict[str, Any]) -> dict[str, Any]:

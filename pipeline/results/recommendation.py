@@ -3,10 +3,11 @@
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+from pipeline.bundle.compression import ORIGINAL
 from pipeline.formatting import figure
 from pipeline.results import verdict
 from pipeline.results.fields import Rate, Recommendation, RecommendedRow, Speedup
-from pipeline.results.records import ORIGINAL, Result, Row
+from pipeline.results.records import Result, Row
 from pipeline.results.tuning import LATENCY, THROUGHPUT
 
 # With no true labels, assume that at least one in this many changed predictions loses a correct answer.
@@ -169,7 +170,8 @@ def _unconfirmed_paragraph(result: Result, row: Row, objective: str, title: str)
 
 def _how_to_run(result: Result, row: Row) -> str:
     file = file_of(result, row)
-    words = [file, "with", row.engine]
+    files = [file] if row.passed_on is None else [file, "and", f"{ORIGINAL}/{file}"]
+    words = [*files, "with", row.engine]
     if row.precision != "fp32" and row.precision not in file:
         words += ["in", row.precision]
     if row.device != "cpu":
@@ -196,6 +198,8 @@ def _describe_speed(result: Result, row: Row, objective: str) -> str:
     if speedup and baseline and baseline is not row:
         baseline_name = "fp32" if baseline.engine == "ort" else "PyTorch"
         parts.append(f"{speedup['ratio']:.2f}x {baseline_name}'s throughput")
+    if row.passed_on is not None:
+        parts.append(f"on images of which {row.passed_on:.0%} are passed on to the original")
     return ", ".join(parts)
 
 

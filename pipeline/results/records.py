@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from pipeline.bundle.compression import ORIGINAL
 from pipeline.engines.base import RunConfig
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.measure.accuracy import NO_LABEL
@@ -33,7 +34,6 @@ from pipeline.system.devices import Device
 
 FORMAT = 1
 """The format's version. It goes up only for a change that an earlier release could not read."""
-ORIGINAL = "original"
 
 
 def document(command: str, **fields: Any) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class Row:
     top_labels: list[int] | None = None
     """Each image's top class index, in the data's order. -1 if its outputs are not finite."""
     model: Annotated[str, AddedLater] = ORIGINAL
-    """Which model it ran. The one that the bundle was made from is "original"."""
+    """Which model it ran: "original", or "compressed" for the one that `pipe compress` made from it."""
     threads: Annotated[int | None, AddedLater] = None
     """As requested, over all streams. Null is the default; options.threads has the number that ran."""
     streams: Annotated[int, AddedLater] = 1
@@ -131,6 +131,11 @@ class Row:
     threshold."""
     classes: Annotated[list[ClassMetrics] | None, AddedLater] = None
     """For each class that is some image's label or prediction. Null if the images have no labels."""
+    passed_on: Annotated[Fraction | None, AddedLater] = None
+    """Of a cascade, the share of the images that the original answered. latency_ms and images_per_s are for
+    batches that pass on this share."""
+    worst_case_ms: Annotated[float | None, AddedLater] = None
+    """Of a cascade, the median milliseconds of a batch that is passed on whole."""
 
     @classmethod
     def of(cls, config: RunConfig, feed: str, model: str = ORIGINAL) -> "Row":
@@ -254,9 +259,15 @@ class Result:
         return self.image(index)["path"] or f"{self.data['split']}/{index}"
 
     def leading_row(self) -> Row | None:
-        """Return the row that stands for the model: the reference, the first fp32 row, or the first."""
-        fp32_rows = [row for row in self.ran if row.precision == "fp32"]
-        return self.row(self.reference) or next(iter(fp32_rows or self.ran), None)
+        """Return the row that stands for the model: the reference, the first fp32 row, or the first.
+
+        In a compressed bundle's result it is never one of the original's.
+        """
+        compressed = [row for row in self.ran if row.model != ORIGINAL]
+        rows = compressed or self.ran
+        fp32_rows = [row for row in rows if row.precision == "fp32"]
+        reference = None if compressed else self.row(self.reference)
+        return reference or next(iter(fp32_rows or rows), None)
 
     def class_metrics(self, row: Row) -> list[ClassMetrics] | None:
         targets = self.data.get("targets")

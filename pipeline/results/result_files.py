@@ -70,6 +70,8 @@ def is_current(bundle: Bundle, row: Row) -> bool:
     if row.artifact is None:
         return False
     digest = row.artifact["sha256"]
+    if row.model != bundle.manifest.model:
+        bundle = bundle.original()
     records = bundle.manifest.files
     return any(digest in records[name].digests and bundle.has_current_inputs(name) for name in records)
 

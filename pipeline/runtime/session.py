@@ -14,8 +14,8 @@ from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.engines.base import RunConfig
+from pipeline.engines.cascade import SecondStage, open_streams
 from pipeline.engines.registry import ENGINES
-from pipeline.engines.streams import Streams
 from pipeline.feeds.base import Batch
 from pipeline.images.preprocessing import Floats
 from pipeline.measure.clock import Duration, time_calls
@@ -35,6 +35,7 @@ class SessionSpec:
     feed: str
     images: Dataset
     workers: int | None = None
+    second_stage: SecondStage | None = None
 
 
 def start_session(spec: SessionSpec, timeout: float | None = None) -> "Worker[EngineSession]":
@@ -49,7 +50,7 @@ class EngineSession:
         self.spec = spec
         self.bundle = Bundle(spec.bundle)
         self.task = prediction_task(self.bundle.manifest)
-        self.streams = Streams(spec.config, self.bundle, spec.artifact)
+        self.streams = open_streams(spec.config, self.bundle, spec.artifact, spec.second_stage)
         self.feed = self.streams.feed(spec.feed, spec.images, spec.workers)
         self._startup_seconds = time.perf_counter() - started
         self._images_in_flight = spec.config.batch_size * spec.config.streams
@@ -65,6 +66,9 @@ class EngineSession:
         if activity:
             batches = events.track(batches, activity, len(feed))
         return self.streams.logits(batches)
+
+    def logits_of_inputs(self, images: Floats) -> Floats:
+        return self.streams.logits_of_inputs(images)
 
     def cycled_batches(self, image_count: int) -> Iterator[Batch]:
         """Yield batches of this many images in all, repeating the session's images as often as needed."""

@@ -52,7 +52,7 @@ class Classifier:
         """Use `Classifier.open`."""
         bundle = context.bundle
         self._bundle = bundle
-        self._artifacts = context.artifacts
+        self._context = context
         self._config = config
         self._reader = OutputReader(bundle)
         self.labels = tuple(map(bundle.label, range(bundle.manifest.architecture.classes)))
@@ -136,9 +136,11 @@ class Classifier:
         return self._reader.features(self._outputs(images, self._feature_streams))
 
     def _open_streams(self, *, with_features: bool) -> StreamsBySize:
-        config = self._artifacts.with_features(self._config) if with_features else self._config
-        artifact = self._artifacts.for_config(config).path
-        return self._run_on_engine(lambda: StreamsBySize(config, self._bundle, artifact))
+        artifacts = self._context.artifacts
+        config = artifacts.with_features(self._config) if with_features else self._config
+        artifact = artifacts.for_config(config).path
+        second_stage = self._context.second_stage(config)
+        return self._run_on_engine(lambda: StreamsBySize(config, self._bundle, artifact, second_stage))
 
     def _outputs(self, images: ImageInput | Iterable[ImageInput], streams: StreamsBySize) -> Floats:
         empty = np.empty((0, len(self.labels) + streams.config.features), np.float32)

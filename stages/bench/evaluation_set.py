@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import image_lists, leakage, splits
-from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION, ImageList
+from pipeline.bundle.image_lists import COMPRESSION, INHERITED, TRAINING, VALIDATION, ImageList
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import ALL_SPLIT, Dataset, Indices
 from pipeline.data.sources import FAKE
@@ -38,6 +38,16 @@ def _note_missing_labels(images: Dataset) -> None:
     events.note(f"{cause}, so no accuracy was measured. For accuracy, add --data with class folders.")
 
 
+def note_dependence_on_data(images: Dataset) -> None:
+    if images.source == FAKE:
+        events.warn("A cascade's speed depends on the images, so these figures mean little. Add real --data.")
+    else:
+        events.note(
+            "A cascade's speed depends on the images: the more it passes on to the original, the slower it "
+            "is. Its latency is for a batch with the average share, and its worst for one passed on whole."
+        )
+
+
 def check(context: Context, images: Dataset) -> list[str]:
     """Say what makes the accuracy on these images doubtful, and return the warnings of data leakage."""
     if images.targets is None:
@@ -47,6 +57,13 @@ def check(context: Context, images: Dataset) -> list[str]:
     training = ImageList.read(bundle, TRAINING, INHERITED)
     warnings = leakage.describe(training, images, "test")
     warnings += _of_unmatched_images(context, training)
+    compressed_on = image_lists.recorded(bundle, COMPRESSION)
+    reused = sum(digest in compressed_on for digest in images.digests)
+    if reused:
+        warnings.append(
+            f"Data leakage: {reused:,} of the {len(images):,} test images were used by `pipe compress`, so "
+            "the compressed model's accuracy is overestimated."
+        )
     for warning in warnings:
         events.warn(warning)
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline import events
+from pipeline.bundle.compression import ORIGINAL
 from pipeline.engines.base import DEFAULT_BATCH_SIZE, RunConfig
+from pipeline.engines.cascade import SecondStage
 from pipeline.engines.registry import unsupported_reason
 from pipeline.errors import PipeError, Unavailable, attempt
 from pipeline.feeds.registry import FEEDS, default_feed
@@ -15,7 +17,7 @@ from pipeline.precisions.registry import PRECISIONS, default_precisions
 from pipeline.results.records import Row
 from pipeline.results.tuning import THROUGHPUT, Tuning
 from stages.bench import selection
-from stages.common import budget
+from stages.common import budget, tunings
 from stages.common.context import Context
 from stages.common.options import RunOptions
 
@@ -33,10 +35,15 @@ class PendingRow:
     artifact: Path | None = None
     error: PipeError | None = None
     """Set if what happened to this row should also fail the command."""
+    bundle: Path | None = None
+    """The bundle of its model. In a compressed bundle's table, some rows run the original's."""
+    second_stage: SecondStage | None = None
 
     @classmethod
-    def of(cls, config: RunConfig, feed: str, *, is_required: bool = False) -> "PendingRow":
-        return cls(config, Row.of(config, feed), is_required)
+    def of(
+        cls, config: RunConfig, feed: str, model: str = ORIGINAL, *, is_required: bool = False
+    ) -> "PendingRow":
+        return cls(config, Row.of(config, feed, model), is_required)
 
     @property
     def is_ok(self) -> bool:
@@ -66,8 +73,12 @@ class PendingRow:
             self.row.status = "skipped"
             self.row.reason = reason
             return
+        if self.row.model == ORIGINAL:
+            context = context.original
+        self.bundle = context.bundle.path
         with self.recording_failure():
             artifact = context.artifacts.for_config(self.config)
+            self.second_stage = context.second_stage(self.config)
             context.artifacts.warn_if_not_fp32()
             self.artifact = artifact.path
             self.row.artifact = {
@@ -90,37 +101,55 @@ def select_rows(
     if not everything and options == RunOptions():
         events.note("Running the default rows for this machine. --all adds every other device and precision.")
     return [
-        PendingRow.of(selected.config, feed, is_required=selected.is_required)
+        PendingRow.of(selected.config, feed, context.bundle.manifest.model, is_required=selected.is_required)
         for selected in selection.select_configs(options, everything=everything, left_out=left_out)
         for feed in feeds
-        if options.engines or context.artifacts.supports(selected.config.engine)
+        if options.engines or context.supports(selected.config.engine)
     ]
 
 
-def add_tuned_rows(rows: list[PendingRow], tunings: Sequence[Tuning]) -> None:
+def add_tuned_rows(rows: list[PendingRow], stored: Sequence[Tuning], model: str) -> None:
     """Add a row for each tuning, or mark the row that already has its configuration."""
-    for tuning in tunings:
-        row_id = Row.of(tuning.config, tuning.feed).id
+    for tuning in stored:
+        row_id = Row.of(tuning.config, tuning.feed, model).id
         tuned = next((pending for pending in rows if pending.row.id == row_id), None)
         if tuned is None:
-            tuned = PendingRow.of(tuning.config, tuning.feed, is_required=True)
+            tuned = PendingRow.of(tuning.config, tuning.feed, model, is_required=True)
             rows.append(tuned)
         tuned.row.tuned = True
         tuned.row.objective = tuning.objective
 
 
+def add_original_rows(context: Context, rows: list[PendingRow]) -> None:
+    """Set the original beside a compressed model: as tuned, and in the precision of the search."""
+    compression = context.bundle.manifest.compression
+    if compression is None:
+        return
+    for pending in list(rows):
+        objective = pending.row.objective
+        tuned = tunings.current(context.original, objective) if objective else []
+        wants_twin = objective or pending.config.precision == compression.precision
+        twin = PendingRow.of(pending.config, pending.row.feed)
+        is_listed = any(other.row.id == twin.row.id for other in rows)
+        if tuned:
+            add_tuned_rows(rows, tuned, ORIGINAL)
+        elif wants_twin and not is_listed and context.original.supports(pending.config.engine):
+            rows.append(twin)
+
+
 def find_reference(context: Context, rows: list[PendingRow]) -> PendingRow | None:
-    """Return the first fp32 row on the model's own engine: torch, or ort if loaded from ONNX."""
-    engine = context.bundle.manifest.reference_engine
+    """Return the original's first fp32 row on its own engine: torch, or ort if loaded from ONNX."""
+    engine = context.original.bundle.manifest.reference_engine
     for pending in rows:
-        if pending.is_ok and pending.config.engine == engine and pending.config.precision == "fp32":
+        row = pending.row
+        if pending.is_ok and (row.model, row.engine, row.precision) == (ORIGINAL, engine, "fp32"):
             return pending
     return None
 
 
 def new_reference(context: Context, rows: list[PendingRow], *, only_tuned: bool) -> PendingRow:
     """Return a reference row to add, for when `find_reference` finds none among these working rows."""
-    engine = context.bundle.manifest.reference_engine
+    engine = context.original.bundle.manifest.reference_engine
     config = selection.reference_for([pending.config for pending in rows], engine)
     if only_tuned and rows[0].row.objective == THROUGHPUT:
         # The tuned batch size and threads may suit many streams. The reference has one, and would look slow.

@@ -42,6 +42,7 @@ class SpeedMeasurements:
     feed_wait_share: float | None
     copy_ms: CopyTimes | None
     rounds: Rounds
+    worst_case_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Measurements:
     peak_memory_mb: float
     gpu: GpuReadings | None = None
     speed: SpeedMeasurements | None = None
+    passed_on: int | None = None
+    """How many of the scored images a cascade passed on."""
 
 
 class RowRunner:
@@ -69,6 +72,7 @@ class RowRunner:
         self._streams = self._session.streams
         self._feed = self._session.feed
         self._scorer = self._session.task.scorer(len(spec.images), targets)
+        self._passed_on = self._streams.passed_on
         self._chunks = [np.arange(len(spec.images))]
         self._batch_seconds: list[float] = []
         self._end_to_end_images = 0
@@ -135,6 +139,7 @@ class RowRunner:
             peak_memory_mb=peak_memory_mb(),
             gpu=cast(GpuReadings | None, self._monitor.summary()) if self._monitor else None,
             speed=self._speed() if self._batch_seconds else None,
+            passed_on=self._passed_on,
         )
 
     def _speed(self) -> SpeedMeasurements:
@@ -157,6 +162,7 @@ class RowRunner:
             feed_wait_share=feed_wait_share,
             copy_ms=cast(CopyTimes, copy_ms) if copy_ms else None,
             rounds=rounds,
+            worst_case_ms=self._streams.worst_case_ms(),
         )
 
     def _split_test_set(self, seconds_per_batch: float, rounds: int) -> list[Indices]:
@@ -196,5 +202,8 @@ class RowRunner:
             started = time.perf_counter()
 
     def _score(self, batches: Iterable[Batch]) -> None:
+        passed_on_before = self._streams.passed_on or 0
         for batch, logits in self._session.infer(batches):
             self._scorer.add(batch.indices, logits)
+        if self._passed_on is not None:
+            self._passed_on += (self._streams.passed_on or 0) - passed_on_before

@@ -78,6 +78,9 @@ def measure_accuracy(rows: list[PendingRow], workload: Workload, ranks: Ranks) -
             scorer, measurements = by_rank[0]
             for other_scorer, _ in by_rank[1:]:
                 scorer.merge(other_scorer)
+            if measurements.passed_on is not None:
+                passed_on = sum(of_rank.passed_on or 0 for _, of_rank in by_rank)
+                measurements = replace(measurements, passed_on=passed_on)
             if len(by_rank) > 1:
                 measurements.options["ranks"] = ranks.dist.world_size
             _fill_row(pending, scorer, measurements)
@@ -100,7 +103,13 @@ def _start(
     assert pending.artifact
     events.begin(f"Starting {config}", minor=True)
     spec = SessionSpec(
-        workload.bundle, config, pending.artifact, pending.row.feed, workload.images, workload.workers
+        pending.bundle or workload.bundle,
+        config,
+        pending.artifact,
+        pending.row.feed,
+        workload.images,
+        workload.workers,
+        pending.second_stage,
     )
     return Worker(partial(RowRunner, spec, workload.targets), env=env, timeout=workload.timeout)
 
@@ -158,6 +167,8 @@ def _fill_row(pending: PendingRow, scorer: Scorer, measurements: Measurements) -
     _fill_accuracy(row, scorer)
     if measurements.speed:
         _fill_speed(row, measurements.speed)
+    if measurements.passed_on is not None:
+        row.passed_on = measurements.passed_on / len(row.top_labels or ())
     row.options = measurements.options
     row.peak_memory_mb = measurements.peak_memory_mb
     row.gpu = measurements.gpu
@@ -191,6 +202,7 @@ def _fill_speed(row: Row, speed: SpeedMeasurements) -> None:
     row.feed_wait_share = speed.feed_wait_share
     row.copy_ms = speed.copy_ms
     row.rounds = speed.rounds
+    row.worst_case_ms = speed.worst_case_ms
 
 
 def _hardware_name(device: Device) -> str:

@@ -23,7 +23,14 @@ from pipeline.system.distributed.dist_info import from_torchrun
 from stages import tune
 from stages.bench import evaluation_set, schedule
 from stages.bench.ranks import SINGLE_PROCESS, Ranks
-from stages.bench.rows import PendingRow, add_tuned_rows, find_reference, new_reference, select_rows
+from stages.bench.rows import (
+    PendingRow,
+    add_original_rows,
+    add_tuned_rows,
+    find_reference,
+    new_reference,
+    select_rows,
+)
 from stages.common import tunings
 from stages.common.context import Context
 from stages.common.options import RowFilter, RunOptions, Timing, TuneOptions
@@ -124,6 +131,9 @@ def measure_rows(
         targets = targets_for(bundle, images)
         DeepSample.of_files(images.paths).warn_if_flat(bundle.preprocess.value_range)
 
+        if bundle.manifest.is_cascade and timing:
+            evaluation_set.note_dependence_on_data(images)
+
         workload = schedule.Workload(
             bundle.path, images, targets, context.data_options.workers, row_filter.timeout
         )
@@ -180,14 +190,16 @@ def _prepare_rows(
 ) -> tuple[list[PendingRow], PendingRow | None]:
     """Return all the rows, each with its file, and the reference among them."""
     rows = select_rows(context, options, everything=row_filter.everything, is_eval=is_eval) if options else []
-    add_tuned_rows(rows, tuned)
+    add_tuned_rows(rows, tuned, context.bundle.manifest.model)
+    if not is_eval:
+        add_original_rows(context, rows)
     for pending in rows:
         pending.provide_artifact(context)
 
     working = [pending for pending in rows if pending.is_ok]
     reference = find_reference(context, working)
-    # `eval` runs just the rows that were asked for, unless the tuner chose them.
-    needs_reference = not is_eval or options is None
+    # `eval` runs just the rows that were asked for, unless the tuner or `pipe compress` chose them.
+    needs_reference = not is_eval or options is None or context.original is not context
     if reference is None and working and needs_reference:
         reference = new_reference(context, working, only_tuned=options is None)
         reference.provide_artifact(context)

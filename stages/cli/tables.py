@@ -10,7 +10,7 @@ from rich.table import Table
 from pipeline.formatting import figure
 from pipeline.images.preprocessing import FLOAT32
 from pipeline.results import columns
-from pipeline.results.records import ORIGINAL, Row
+from pipeline.results.records import Row
 from stages.cli.terminal import plain
 
 # The other commands build their tables from these too.
@@ -39,7 +39,9 @@ _DEFAULT_SETTINGS = ("streams 1", f"input {FLOAT32}", "nhwc off")
 _BENCH_SUMMARY = [
     columns.TOP1,
     columns.VERDICT,
+    columns.PASSED_ON,
     columns.P50,
+    columns.WORST_CASE,
     columns.ENGINE_RATE,
     columns.END_TO_END_RATE,
     columns.SPEEDUP,
@@ -50,6 +52,7 @@ _EVAL_SUMMARY = [
     columns.BALANCED_TOP1,
     columns.LOSS,
     columns.LABELS_CHANGED,
+    columns.PASSED_ON,
     columns.VERDICT,
 ]
 
@@ -58,6 +61,8 @@ _COST = [
     columns.P50,
     columns.P90,
     columns.P99,
+    columns.PASSED_ON,
+    columns.WORST_CASE,
     columns.ENGINE_RATE,
     columns.END_TO_END_RATE,
     columns.PEAK_MEMORY,
@@ -194,11 +199,11 @@ def _name_among(row: Row, rows: list[Row]) -> str:
     words = [row.engine, row.precision]
     if _varies(_DEVICE, rows) or row.device != "cpu":
         words.insert(1, row.device)
-    if row.model != ORIGINAL:
+    if _varies(_MODEL, rows):
         words.insert(0, row.model)
     parts = [" ".join(words)]
     if row.tuned:
-        is_only_tuned_row = sum(other.tuned for other in rows) == 1
+        is_only_tuned_row = sum(other.tuned and other.model == row.model for other in rows) == 1
         parts.append("tuned" if is_only_tuned_row else f"tuned for {row.objective}")
     else:
         varying = [column for column in _SETTINGS if _varies(column, _untuned(rows))]

@@ -2,11 +2,17 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from pipeline import events, formatting
 from pipeline.bundle.store import Bundle
+from pipeline.data.dataset import Dataset
+from pipeline.engines.base import RunConfig
+from pipeline.engines.cascade import SecondStage
 from pipeline.errors import BadInput
 from pipeline.precisions.registry import PRECISIONS, default_precisions
+from pipeline.runtime.session import SessionSpec
 from stages.common.artifacts import ArtifactStore
 from stages.common.calibration import Calibration
 from stages.common.inputs import BundleData, Inputs
@@ -26,12 +32,49 @@ class Context:
         self.may_build = may_build
         self._open_artifacts(calibrates_on_data=False, keeps_stored_options=True)
 
+    @cached_property
+    def original(self) -> "Context":
+        """The context of the model that the user brought, which is this one unless it is compressed."""
+        if not self.bundle.manifest.compression:
+            return self
+        return Context(self.bundle.original(), self.inputs, may_build=self.may_build)
+
+    @property
+    def stages(self) -> list["Context"]:
+        """The contexts of the models that label an image: two in a cascade, and otherwise this one."""
+        return [self, self.original] if self.bundle.manifest.is_cascade else [self]
+
+    def supports(self, engine: str) -> bool:
+        """Whether every stage can give the kind of file that this engine reads."""
+        return all(stage.artifacts.supports(engine) for stage in self.stages)
+
+    def second_stage(self, config: RunConfig) -> SecondStage | None:
+        """Return the original's part in a cascade, with its file made. None if this is no cascade."""
+        compression = self.bundle.manifest.compression
+        if compression is None or compression.min_margin is None:
+            return None
+        artifact = self.original.artifacts.for_config(replace(config, features=0))
+        return SecondStage(
+            self.original.bundle.path, artifact.path, compression.min_margin, compression.passed_on
+        )
+
+    def session_spec(self, config: RunConfig, feed: str, images: Dataset) -> SessionSpec:
+        """Make the files that this configuration runs, and return what opens them in a child process."""
+        artifact = self.artifacts.for_config(config).path
+        workers = self.data_options.workers
+        return SessionSpec(
+            self.bundle.path, config, artifact, feed, images, workers, self.second_stage(config)
+        )
+
     def calibrating_on_data(self, *, keeps_stored_options: bool) -> "Context":
         """Return a copy in which --data also replaces the calibration images, as in `export` and `run`.
 
         With `keeps_stored_options`, an option that is left out keeps the value that a file was made with.
         """
+        if self.bundle.manifest.compression:  # it was chosen with its files as they are
+            return self
         context = copy.copy(self)
+        vars(context).pop("original", None)
         context._open_artifacts(calibrates_on_data=True, keeps_stored_options=keeps_stored_options)
         return context
 

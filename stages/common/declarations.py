@@ -33,6 +33,7 @@ class Group(Enum):
     PACK = "Pack"
     TRAINING = "Training"
     OPTIMIZER = "Optimizer and schedule"
+    COMPRESSION = "Compression"
     RUNTIME = "Runtime"
     ROWS = "Rows"
     TUNING = "Tuning"

@@ -25,7 +25,9 @@ class EffectiveOptions:
     @property
     def keep_accuracy(self) -> float:
         """The accuracy budget: the share of fp32's top-1 that a faster configuration must keep."""
-        return _given_or(self._given.keep_accuracy, self._stored_search().keep_accuracy)
+        compression = self._bundle.manifest.compression
+        stored = compression.keep_accuracy if compression else self._stored_search().keep_accuracy
+        return _given_or(self._given.keep_accuracy, stored)
 
     def keep_float(self, variant: OnnxVariant) -> tuple[str, ...]:
         """Return the modules that the file of an uncalibrated precision leaves in fp32."""

@@ -43,6 +43,7 @@ def _is_current(context: Context, stored: Tuning) -> bool:
         meets_budget = stored.request["keep_accuracy"] >= context.options.keep_accuracy
         if meets_budget and tuning.is_current(bundle, stored):
             context.artifacts.for_config(stored.config)
+            context.second_stage(stored.config)
             if tuning.is_current(bundle, stored):  # that call may have replaced the tuned file
                 return True
     except (PipeError, OSError) as error:

@@ -1,10 +1,12 @@
 """What two results have in common: their images, and which row corresponds to which."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.bundle.compression import COMPRESSED, ORIGINAL
 from pipeline.data.dataset import Indices
 from pipeline.results.records import Result, Row
 
@@ -70,3 +72,26 @@ def counterpart(row: Row, new: Result) -> Row | None:
     # Where there is no DALI, the same row runs with another default feed.
     alike = [new_row for new_row in new.rows if (new_row.model, new_row.config) == (row.model, row.config)]
     return alike[0] if len(alike) == 1 else None
+
+
+def with_own_models(base: Result, new: Result) -> tuple[Result, Result]:
+    """If just one result is of a compressed bundle, make its model the counterpart of the other's.
+
+    Its rows of the original would otherwise be compared, and would hide any loss.
+    """
+    if _is_compressed(base) == _is_compressed(new):
+        return base, new
+    return _with_own_model(base), _with_own_model(new)
+
+
+def _is_compressed(result: Result) -> bool:
+    return any(row.model == COMPRESSED for row in result.rows)
+
+
+def _with_own_model(result: Result) -> Result:
+    if not _is_compressed(result):
+        return result
+    own = [row for row in result.rows if row.model == COMPRESSED]
+    return replace(
+        result, rows=[replace(row, id=Row.of(row.config, row.feed).id, model=ORIGINAL) for row in own]
+    )

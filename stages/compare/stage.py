@@ -116,6 +116,7 @@ class Comparison:
 
 
 def compare(base: Result, new: Result, limits: Limits) -> Comparison:
+    base, new = pairing.with_own_models(base, new)
     if not base.ran:
         raise BadInput("No row ran in the baseline, so there is nothing to compare with. Name another.")
     gate = _Gate(base, new, limits)

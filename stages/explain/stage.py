@@ -27,6 +27,7 @@ _LAYER_IMAGES = 32
 _UNKNOWN = "unknown"
 _NEGLIGIBLE_DIVERGENCE = 1e-4  # floating-point noise
 _REMEDIES = {
+    "compression": "Run `pipe compress` again, with more images or a higher --keep-accuracy",
     "feed": "Use --feed pillow, which gives exactly the reference's pixels",
     "export": "Try a newer torch and onnxscript, and then `pipe export --force`",
     "engine": "Use another --engine or --device",
@@ -68,17 +69,22 @@ def explain(context: Context, config: RunConfig | None) -> Explanation:
     images = _sample(context, config, test_set)
     targets = targets_for(bundle, images)
 
+    if bundle.manifest.is_cascade:
+        original = formatting.command(context.original.bundle.path)
+        events.note(
+            f"The steps change only the cascade's cheap model. For the other, run `pipe explain {original}`."
+        )
     ablation, baseline = steps.run_ablation(context, config, feed, images, targets)
     if targets is None:
         events.note("These images have no labels, so the preprocessing cannot be checked.")
         trials = []
     else:
-        fp32 = context.artifacts.onnx(FP32_ONNX).path
-        trials = preprocessing.try_alternatives(bundle, fp32, images, targets, baseline)
+        fp32 = context.original.artifacts.onnx(FP32_ONNX).path
+        trials = preprocessing.try_alternatives(context.original.bundle, fp32, images, targets, baseline)
     layers = _rank_layers(context, config, images)
     diagnosis = _diagnose(context, config, ablation, layers, trials)
     return Explanation(
-        row=Row.of(config, feed).id,
+        row=Row.of(config, feed, bundle.manifest.model).id,
         images=len(images),
         cause=diagnosis.cause,
         sentence=diagnosis.sentence,
@@ -101,6 +107,7 @@ def _worst_row(bundle: Bundle) -> tuple[RunConfig, str]:
     """Return the configuration and feed of the newest result's row that agrees least with the reference."""
     stored = result_files.newest_in(bundle)
     rows = [row for row in stored.result.ran if not stored.result.is_plain(row)] if stored else []
+    rows = [row for row in rows if row.model == bundle.manifest.model]
     unloaded = [row.id for row in rows if not _is_registered(row)]
     if unloaded:
         events.note(

@@ -13,7 +13,13 @@ from pipeline.engines.registry import ENGINES
 from pipeline.errors import CheckFailed, PipeError, attempt
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Floats, Preprocess
-from pipeline.measure.accuracy import NO_LABEL, mean_kl_divergence, require_finite, top_labels
+from pipeline.measure.accuracy import (
+    NO_LABEL,
+    mean_kl_divergence,
+    require_finite,
+    top_labels,
+    top_two_margins,
+)
 from pipeline.measure.paired import ALPHA, PairedCounts
 from pipeline.onnx_io.ort_session import open_session, run_batches
 from pipeline.precisions.registry import FP32, PRECISIONS
@@ -63,7 +69,7 @@ def float_input_variant(config: RunConfig) -> OnnxVariant:
 def run_ablation(
     context: Context, config: RunConfig, feed: str, images: Dataset, targets: Indices | None
 ) -> tuple[list[Step], Floats]:
-    """Return the steps, and the fp32 ONNX file's logits with the reference's feed."""
+    """Return the steps, and the original's fp32 logits with the reference's feed."""
     preprocess = context.bundle.preprocess
     engine = context.bundle.manifest.reference_engine
     events.begin("Running the reference")
@@ -92,9 +98,25 @@ def run_ablation(
         partial(_engine_logits, context, config, feed, images),
     )
 
+    compression = context.bundle.manifest.compression
+    original = previous
+    if compression:
+        engine = context.original.bundle.manifest.reference_engine
+        reference = RunConfig(engine, ENGINES[engine].best_device(), FP32.name, _BATCH_SIZE)
+        original = _engine_logits(context.original, reference, _REFERENCE_FEED, images)
+
+    def answers(logits: Floats) -> Floats:
+        """In a cascade, the later steps change only the cheap model."""
+        if compression is None or compression.min_margin is None:
+            return logits
+        return np.where((top_two_margins(logits) < compression.min_margin)[:, None], original, logits)
+
     steps = [
-        Step("reference", f"{engine} in fp32, with the {_REFERENCE_FEED} feed", _top1(previous, targets))
+        Step("reference", f"{engine} in fp32, with the {_REFERENCE_FEED} feed", _top1(original, targets))
     ]
+    if compression:
+        previous = answers(previous)
+        steps.append(_compare("compression", compression.description, original, previous, targets))
     for name in ("export", "feed", "precision", "engine"):
         events.begin(f"Changing the {name}")
         if name not in changes:
@@ -102,7 +124,7 @@ def run_ablation(
             continue
         description, compute_logits = changes[name]
         with attempt() as outcome:
-            logits = compute_logits()
+            logits = answers(compute_logits())
         if outcome.error:
             # Without the advice, which may be to run this very command.
             reason = str(outcome.error).removesuffix(PRECISIONS[config.precision].parity_advice).strip()
@@ -111,7 +133,7 @@ def run_ablation(
             continue
         steps.append(_compare(name, description, previous, logits, targets))
         previous = logits
-    return steps, baseline
+    return steps, original if compression else baseline
 
 
 def _engine_logits(context: Context, config: RunConfig, feed: str, images: Dataset) -> Floats:

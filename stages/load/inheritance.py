@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipeline import events, files
-from pipeline.bundle import image_lists, lineage
+from pipeline.bundle import image_lists, lineage, workspace
 from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION, ImageList
 from pipeline.bundle.manifest import FOREIGN_ONNX, Manifest
 from pipeline.bundle.store import Bundle
@@ -30,6 +30,7 @@ class Inheritance:
         bundle = lineage.bundle_of(path) if path.is_file() else None
         if bundle is None:
             return cls()
+        workspace.note_if_cascade(bundle)
         names = image_lists.inheritable(bundle, TRAINING, VALIDATION, INHERITED)
         kept = "settings and its record of the training images are" if TRAINING in names else "settings are"
         is_onnx_file = file_kinds.kind_of(path) == file_kinds.ONNX

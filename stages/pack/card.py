@@ -37,7 +37,8 @@ def render(
         name=escaped(bundle.path.name),
         classes=manifest.architecture.classes,
         architecture=escaped(manifest.architecture.name),
-        origin=_origin(manifest),
+        origin=_origin(bundle),
+        cascade=manifest.compression if manifest.is_cascade else None,
         version=pipeline.__version__,
         labels=_labels(manifest),
         config=model.config,
@@ -61,7 +62,12 @@ def _without_folders(source: str) -> str:
     return escaped(path.name if path.anchor else source)
 
 
-def _origin(manifest: Manifest) -> str:
+def _origin(bundle: Bundle) -> str:
+    manifest = bundle.manifest
+    if manifest.compression:
+        original = bundle.original()
+        name = escaped(original.manifest.architecture.name)
+        return f"{escaped(manifest.compression.description)}. The original is {name}, {_origin(original)}"
     if not manifest.training:
         return f"loaded from {_without_folders(manifest.source or 'a file')}"
     if manifest.source == manifest.architecture.name:

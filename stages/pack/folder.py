@@ -83,11 +83,12 @@ def _users_files_in_the_way(folder: Path, contents: Contents, old_names: list[st
     """Return the files that the earlier pack did not write, and that cannot stay under their names."""
     added = [name for name in contents if name not in old_names]
     names = {name for name in added if _would_change(folder / name, contents[name])}
-    old_digest = _read_index(folder).get("sha256")
+    index = _read_index(folder)
+    old_digests = (index.get("sha256"), index.get("cascade", {}).get("sha256"))
     for name in old_names:
         if not name.endswith(".onnx"):
             continue
-        if _is_file_inside(folder, folder / name) and files.sha256(folder / name) != old_digest:
+        if _is_file_inside(folder, folder / name) and files.sha256(folder / name) not in old_digests:
             names.add(name)
         plan = name.removesuffix(".onnx") + ".plan"  # Triton would go on serving the old model from it
         is_same_model = name in contents and not _would_change(folder / name, contents[name])

@@ -1,7 +1,7 @@
 """Selects the ONNX file that goes into a pack, and finds what was measured of it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline import events
@@ -9,6 +9,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.bundle.threshold import Threshold
 from pipeline.engines.base import DEFAULT_BATCH_SIZE, TRITON, RunConfig
 from pipeline.engines.registry import ENGINES, onnx_variant, require_supported
+from pipeline.errors import BadInput
 from pipeline.precisions.registry import FP32, PRECISIONS
 from pipeline.precisions.variants import OnnxVariant
 from pipeline.results import recommendation, result_files
@@ -27,16 +28,19 @@ class PackedModel:
     onnx: Artifact
     evidence: Evidence | None
     """What was measured of this file, if anything."""
-    gated: bytes | None = None
-    """With a threshold, the file with a second output that says whether an answer is accepted."""
+    rewritten: bytes | None = None
+    """What is packed in the file's place, to hold a threshold or a cascade's second stage too."""
+    has_threshold: bool = False
+    second_stage: Artifact | None = None
+    """Of a cascade, the original's file."""
 
     @property
     def content(self) -> Path | bytes:
-        return self.gated or self.onnx.path
+        return self.rewritten or self.onnx.path
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(self.gated).hexdigest() if self.gated else self.onnx.sha256
+        return hashlib.sha256(self.rewritten).hexdigest() if self.rewritten else self.onnx.sha256
 
     @property
     def rows(self) -> list[Row]:
@@ -51,7 +55,7 @@ class PackedModel:
 def select_model(context: Context, options: PackOptions) -> PackedModel:
     bundle = context.bundle
     results = [stored.result for stored in result_files.all_in(bundle)]
-    config = _requested_config(options)
+    config = _requested_config(_without_tensorrt(options) if bundle.manifest.is_cascade else options)
     if not options.running.precisions:
         config = _best_measured_config(bundle, results, options, requested=config)
     require_supported(config)
@@ -64,21 +68,52 @@ def select_model(context: Context, options: PackOptions) -> PackedModel:
             f"{onnx.path.name} has not been evaluated, and the model card says so. To evaluate it, run "
             f"`pipe bench --engine {config.engine} --precision {config.precision} --data FOLDER`."
         )
-    return PackedModel(config, onnx, evidence, _with_threshold(context, variant))
+    threshold = Threshold.of(bundle)
+    second_stage = context.original.artifacts.onnx(variant) if bundle.manifest.is_cascade else None
+    if options.target == TRITON:
+        rewritten = _rewritten(context, variant, threshold, second_stage)
+    else:  # predict.py runs the second stage itself, and then checks the confidence
+        gate = replace(threshold, confidence=0.0) if threshold and second_stage else threshold
+        rewritten = _rewritten(context, variant, gate, None)
+    return PackedModel(config, onnx, evidence, rewritten, threshold is not None, second_stage)
 
 
-def _with_threshold(context: Context, variant: OnnxVariant) -> bytes | None:
-    manifest = context.bundle.manifest
-    threshold = Threshold.of(context.bundle)
-    if threshold is None or manifest.threshold is None:
+def _rewritten(
+    context: Context, variant: OnnxVariant, threshold: Threshold | None, second_stage: Artifact | None
+) -> bytes | None:
+    if threshold is None and second_stage is None:
         return None
     import onnx
 
+    from pipeline.convert import cascade_graph
     from pipeline.convert.feature_output import add_acceptance
 
-    model = onnx.load(context.artifacts.onnx(variant._replace(has_features=True)).path)
-    add_acceptance(model, manifest.architecture.classes, threshold, manifest.threshold.details["temperature"])
+    manifest = context.bundle.manifest
+    has_features = threshold is not None
+    model = onnx.load(context.artifacts.onnx(variant._replace(has_features=has_features)).path)
+    if second_stage and manifest.compression and manifest.compression.min_margin is not None:
+        original = onnx.load(second_stage.path)
+        model = cascade_graph.joined(
+            model, original, manifest.compression.min_margin, has_features=has_features
+        )
+    if threshold and manifest.threshold:
+        add_acceptance(
+            model, manifest.architecture.classes, threshold, manifest.threshold.details["temperature"]
+        )
     return bytes(model.SerializeToString())
+
+
+def _without_tensorrt(options: PackOptions) -> PackOptions:
+    """In Triton a cascade is one graph whose shapes depend on the images, which only ONNX Runtime runs."""
+    if options.target != TRITON:
+        return options
+    engines = options.running.engines
+    if options.with_plan or any(ENGINES[name].reads == "plan" for name in engines):
+        raise BadInput(
+            "Triton runs a cascade only on ONNX Runtime. Use --engine ort, or for TensorRT, compress with "
+            "--method resize,distill."
+        )
+    return replace(options, running=replace(options.running, engines=engines or ("ort",)))
 
 
 def _requested_config(options: PackOptions) -> RunConfig:
@@ -122,6 +157,7 @@ def _best_row(
             row
             for row in result.ran
             if row.rounds
+            and row.model == bundle.manifest.model
             and _can_pack(row.config, options, requested)
             and result_files.is_current(bundle, row)
         ]

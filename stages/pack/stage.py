@@ -64,6 +64,9 @@ def pack(context: Context, options: PackOptions) -> tuple[Pack, CheckFailed | No
 def _standalone_pack(bundle: Bundle, model: PackedModel) -> tuple[folder.Contents, dict[str, Any]]:
     """Return the files of a standalone pack, and its own entries of pack.json."""
     settings = standalone.settings(model.config)
+    compression = bundle.manifest.compression
+    if model.second_stage and compression:
+        settings["cascade"] = {"min_margin": compression.min_margin, "sha256": model.second_stage.sha256}
     contents = standalone.contents(model, _labels_text(bundle))
     contents["README.md"] = card.render(bundle, model)
     return contents, settings
@@ -77,7 +80,7 @@ def _triton_pack(
     names = triton.TritonModelNames.of(bundle)
     plan = None
     plan_details = None
-    if with_plan and model.gated:
+    if with_plan and model.has_threshold:
         raise BadInput("With a threshold, the plan is built on the server. Leave out --with-plan.")
     if with_plan:
         plan = triton.build_plan(context, model.config)
@@ -104,4 +107,4 @@ def _accuracy_error(model: PackedModel) -> CheckFailed | None:
         return CheckFailed(
             f"The packed model lost accuracy as {row.id}. {row.verdict_reason} Pack another --precision."
         )
-    return check_budgets([model.onnx])
+    return check_budgets([model.onnx, model.second_stage] if model.second_stage else [model.onnx])

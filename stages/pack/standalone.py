@@ -28,8 +28,10 @@ def settings(config: RunConfig) -> dict[str, Any]:
 def contents(model: PackedModel, labels: str) -> Contents:
     engine_requirements = ENGINES[model.config.engine].pack_requirements(model.config)
     requirements = ["numpy>=2.0", "pillow>=11.3", *engine_requirements]
+    second_stage: Contents = {"original.onnx": model.second_stage.path} if model.second_stage else {}
     return {
         "model.onnx": model.content,
+        **second_stage,
         "labels.txt": labels,
         "predict.py": SCRIPT,
         "requirements.txt": "".join(f"{line}\n" for line in requirements),

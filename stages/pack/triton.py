@@ -104,7 +104,7 @@ def contents(
             "encoded": ENCODED,
             "input": INPUT,
             "output": OUTPUT,
-            "accepted": ACCEPTED if model.gated else None,
+            "accepted": ACCEPTED if model.has_threshold else None,
         },
         "input_type": "TYPE_UINT8" if config.input_type == UINT8 else "TYPE_FP32",
         "input_dims": list(shape[1:]),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline import events, files
+from pipeline.bundle.workspace import note_if_cascade
 from pipeline.data.dataset import DatasetSplits
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, unsupported_reason
@@ -66,6 +67,7 @@ def profile_inference(context: Context, config: RunConfig, options: ProfileOptio
         raise BadInput("A profile follows one stream. Leave out --streams.")
     _require_cuda_for_nsight(options, config.device)
     _note_limits(config, options)
+    note_if_cascade(context.bundle)
     # A CUDA graph is one launch, in which no profiler can tell the layers apart.
     config = replace(config, profiled=not options.nsight, cuda_graphs=False)
     images = context.data.test_set_or_fake.sample(config.batch_size)

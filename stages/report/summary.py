@@ -5,6 +5,7 @@ from statistics import NormalDist
 from typing import Any
 
 from pipeline import formatting
+from pipeline.bundle.compression import ORIGINAL
 from pipeline.measure.paired import ALPHA
 from pipeline.results import recommendation
 from pipeline.results.records import Result, Row
@@ -66,12 +67,19 @@ def _file(result: Result, row: Row | None) -> tuple[str, str, str]:
         else "Its accuracy is not confirmed"
     )
     size = formatting.size(row.artifact["bytes"])
-    detail = f"{recommendation.file_of(result, row)}, {size}. {status}."
-    return "What to ship", f"{row.precision} on {row.engine}", detail
+    second_stage = "" if row.passed_on is None else f", with its twin under {ORIGINAL}/"
+    detail = f"{recommendation.file_of(result, row)}, {size}{second_stage}. {status}."
+    model = "" if row.model == ORIGINAL else f"{row.model} "
+    return "What to ship", f"{model}{row.precision} on {row.engine}", detail
 
 
 def _doubts(result: Result, row: Row, threshold: dict[str, Any] | None) -> list[str]:
-    doubts = list(result.data.get("leakage", []))
+    doubts = [warning.partition(" For example")[0] for warning in result.data.get("leakage", [])]
+    if row.passed_on is not None:
+        doubts.append(
+            f"Its speed depends on the images. A cheap model passed {row.passed_on:.0%} of these on to the "
+            "original, and harder ones make it slower."
+        )
     if row.top1 is None:
         return [*doubts, "The accuracy is unknown, because the images have no labels."]
     if row.verdict in ("undecided", "lost"):

@@ -61,6 +61,7 @@ def _summarize_graph(bundle: Bundle, options: SummaryOptions) -> Summary:
         raise BadInput(
             f"{bundle.manifest.architecture.name} is a fixed graph. Leave out the flags that change it."
         )
+    workspace.note_if_cascade(bundle)
     graph = Graph(onnx.load(Context(bundle).artifacts.onnx(FP32_ONNX).path))
     block_of = {} if bundle.manifest.architecture.is_onnx else _blocks_of_captured(bundle)
     rows = []

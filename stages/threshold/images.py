@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import image_lists
-from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION
+from pipeline.bundle.image_lists import COMPRESSION, INHERITED, TRAINING, VALIDATION
 from pipeline.data import holdout
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE
@@ -59,10 +59,11 @@ def _unseen(context: Context, images: Dataset) -> Dataset:
     """Leave out the images that the model was trained on: it is too sure of those, and too often right."""
     if not images:
         return images
-    unseen = images.without(image_lists.recognized(context.bundle, images, TRAINING, INHERITED))
+    unseen = images.without(image_lists.recognized(context.bundle, images, TRAINING, INHERITED, COMPRESSION))
     if len(unseen) < len(images):
         events.note(
-            f"Left out {len(images) - len(unseen):,} image(s) of {images.describe()} that trained the model."
+            f"Left out {len(images) - len(unseen):,} image(s) of {images.describe()} "
+            "that trained or compressed the model."
         )
     return unseen
 

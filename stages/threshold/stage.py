@@ -24,14 +24,14 @@ from pipeline.precisions.registry import PRECISIONS
 from pipeline.results import result_files
 from pipeline.results.records import Row
 from pipeline.results.schema_hints import Fraction
-from pipeline.runtime.session import EngineSession, SessionSpec, start_session
+from pipeline.runtime.session import EngineSession, start_session
 from stages.common import tunings
 from stages.common.context import Context
 from stages.common.options import RunOptions
 from stages.threshold import images as threshold_images
 from stages.threshold.options import ThresholdOptions
 
-_UNFAMILIAR_SHARE = 0.02  # of the validation images: those least like the training images set the limit
+_UNFAMILIAR_SHARE = 0.03  # of the validation images: those least like the training images set the limit
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def fit(context: Context, options: ThresholdOptions, named: RunConfig | None) ->
         unfamiliar=float(1 - is_familiar.mean()),
         validation_images=len(images.validation),
         test_images=len(images.test),
-        checked_with=Row.of(config, feed).id,
+        checked_with=Row.of(config, feed, context.bundle.manifest.model).id,
     )
     curves = {
         "before": reliability.by_confidence(softmax(test.logits).max(axis=1), test.is_right),
@@ -164,7 +164,8 @@ def _config_that_ships(context: Context, named: RunConfig | None) -> tuple[RunCo
     for stored in result_files.all_in(context.bundle):
         pick = stored.result.ship["throughput"] if stored.result.ship else None
         row = stored.result.row(pick["row"]) if pick else None
-        if row and result_files.is_current(context.bundle, row) and _can_run(row):
+        is_own = row is not None and row.model == context.bundle.manifest.model
+        if row and is_own and result_files.is_current(context.bundle, row) and _can_run(row):
             return row.config, named_feed or row.feed
     tuning = tunings.for_inference(context)
     if tuning:
@@ -195,11 +196,7 @@ def _run(
     assert validation_targets is not None
     assert test_targets is not None
     config = context.artifacts.with_features(config)
-    artifact = context.artifacts.for_config(config)
-    spec = SessionSpec(
-        bundle.path, config, artifact.path, feed, images.validation, context.data_options.workers
-    )
-    with start_session(spec) as worker:
+    with start_session(context.session_spec(config, feed, images.validation)) as worker:
 
         def run(dataset: Dataset, role: str) -> tuple[Floats, Floats]:
             outputs = worker.call(EngineSession.logits, dataset, f"Running the {role} images")
@@ -215,12 +212,10 @@ def _known_images(training: Floats | None, validation: Floats) -> tuple[KnownIma
     """Return the known images, and each validation image's similarity to the nearest of them."""
     if training is not None:
         known = KnownImages.of(training)
-        return known, known.similarities(validation).max(axis=1)
+        return known, known.similarities(validation)
     events.note("The data has no training images, so the validation images show what the model knows.")
     known = KnownImages.of(validation[: threshold_images.MAX_KNOWN])
-    similarities = known.similarities(validation)
-    np.fill_diagonal(similarities, -1)  # an image is not its own neighbour
-    return known, similarities.max(axis=1)
+    return known, known.similarities(validation, includes_known=True)
 
 
 def _require_enough(images: int, min_accuracy: float) -> None:

@@ -101,6 +101,7 @@ def _wrong_size(preprocess: Preprocess) -> BadInput:
 
 def _of_bundle(bundle: Bundle, path: Path, options: TrainOptions) -> GraphBackbone:
     manifest = bundle.manifest
+    workspace.note_if_cascade(bundle)
     _reject_model_flags(options)
     if path.is_file() and path.name != manifest.model_file:
         raise BadInput(f"{path} does not hold the model's graph. Use --pretrained {bundle.path}.")

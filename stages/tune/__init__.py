@@ -1,5 +1,5 @@
 """`pipe tune`: find the fastest configuration on this machine that keeps the accuracy budget."""
 
-from stages.tune.stage import NothingToTune, current_or_new, tune
+from stages.tune.stage import NothingToTune, current_or_new, likely_fastest, tune
 
-__all__ = ["NothingToTune", "current_or_new", "tune"]
+__all__ = ["NothingToTune", "current_or_new", "likely_fastest", "tune"]

@@ -52,14 +52,17 @@ class AccuracyCheck:
 
     def _measure(self, trial: Trial) -> Estimate | None:
         assert trial.worker
-        calibration = self._context.calibration
+        original = (
+            self._context.original
+        )  # a compressed model's budget covers compression and precision together
+        calibration = original.calibration
         try:
             images = calibration.validation_set
         except Unavailable:
             events.note("The validation images were not found. Using the accuracy recorded at export.")
             return self._estimate_at_export(trial)
         self.validation_set = images
-        estimator = calibration.estimator(self._context.artifacts.onnx(FP32_ONNX).path)
+        estimator = calibration.estimator(original.artifacts.onnx(FP32_ONNX).path)
         logits = trial.worker.call(EngineSession.logits, images)
         return estimator(logits).to_json(self._context.options.keep_accuracy)
 

@@ -48,6 +48,8 @@ class SearchSpace:
     for_throughput: bool
     has_latency_limit: bool
     """If so, the search starts at batch size 1, which is the likeliest to be within the limit."""
+    batch_factor: int = 1
+    """A compressed model does less with each image, so it starts with a larger batch."""
 
     def starting_points(self) -> list[Candidate]:
         """Return a good guess for each engine and precision. Raises Unavailable if a named one cannot run."""
@@ -99,7 +101,7 @@ class SearchSpace:
         streams = 1
         if self.for_throughput and not self.has_latency_limit:
             pixels = _CPU_BATCH_PIXELS if config.device.kind == "cpu" else _GPU_BATCH_PIXELS
-            images = max(pixels / math.prod(self.preprocess.size), 1)
+            images = max(self.batch_factor * pixels / math.prod(self.preprocess.size), 1)
             batch_size = min(2 ** round(math.log2(images)), _MAX_FIRST_BATCH)
             if config.device.kind == "cpu" and "cpu" in ENGINES[config.engine].stream_devices:
                 streams = threads or environment.default_threads()

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -10,16 +11,17 @@ from typing import Any
 from pipeline import events
 from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
+from pipeline.engines import cascade
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, onnx_variant
 from pipeline.errors import BadInput, CheckFailed, PipeError, attempt
 from pipeline.feeds.registry import FEEDS
 from pipeline.measure import clock
-from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.registry import FP32, PRECISIONS
 from pipeline.precisions.variants import all_variants
 from pipeline.results import tuning
 from pipeline.results.tuning import THROUGHPUT, Tuning
-from pipeline.runtime.session import EngineSession, SessionSpec, start_session
+from pipeline.runtime.session import EngineSession, start_session
 from pipeline.system import environment
 from pipeline.system.worker import Worker
 from stages.common import budget, tunings
@@ -73,6 +75,15 @@ def current_or_new(context: Context, named: RunOptions, options: TuneOptions) ->
     return result
 
 
+def likely_fastest(context: Context, named: RunOptions) -> Candidate:
+    """Return the stored tuning for throughput if nothing is named, or else the tuner's first guess."""
+    is_free = named == RunOptions() and not context.data_options.feeds
+    stored = tunings.for_inference(context, THROUGHPUT) if is_free else None
+    if stored:
+        return Candidate(stored.config, stored.feed)
+    return next(_usable_starting_points(context, _search_space(context, named, TuneOptions())))
+
+
 class _Tuner:
     def __init__(self, context: Context, named: RunOptions, options: TuneOptions) -> None:
         """Exports the files to try, so that this is not counted against the time limit."""
@@ -80,17 +91,8 @@ class _Tuner:
         self._max_latency_ms = options.max_latency_ms
         self._accuracy = AccuracyCheck(context)
         self.objective = options.objective or THROUGHPUT
-        for feed in context.data_options.feeds:
-            FEEDS[feed].require()
-        self._space = SearchSpace(
-            named,
-            context.data_options.feeds,
-            context.bundle.preprocess,
-            _checkable_precisions(context, named),
-            for_throughput=self.objective == THROUGHPUT,
-            has_latency_limit=options.max_latency_ms is not None,
-        )
-        self._starting_points = _usable_starting_points(context, self._space)
+        self._space = _search_space(context, named, options)
+        self._starting_points = list(_usable_starting_points(context, self._space))
         self.request = _describe_request(context, named, options)
 
     def run(self) -> Tuning:
@@ -156,16 +158,7 @@ class _Tuner:
         return images.take(images.stratified_order()[: context.data_options.limit or _TIMING_IMAGES])
 
     def _start(self, candidate: Candidate) -> Worker[EngineSession]:
-        context = self._context
-        artifact = context.artifacts.for_config(candidate.config)
-        spec = SessionSpec(
-            context.bundle.path,
-            candidate.config,
-            artifact.path,
-            candidate.feed,
-            self._timing_images,
-            context.data_options.workers,
-        )
+        spec = self._context.session_spec(candidate.config, candidate.feed, self._timing_images)
         return start_session(spec, DEFAULT_TIMEOUT)
 
     def _describe(self, best: Trial, search: Search) -> Tuning:
@@ -188,9 +181,27 @@ class _Tuner:
         )
 
 
+def _search_space(context: Context, named: RunOptions, options: TuneOptions) -> SearchSpace:
+    for feed in context.data_options.feeds:
+        FEEDS[feed].require()
+    return SearchSpace(
+        named,
+        context.data_options.feeds,
+        context.bundle.preprocess,
+        _checkable_precisions(context, named),
+        for_throughput=options.objective in (None, THROUGHPUT),
+        has_latency_limit=options.max_latency_ms is not None,
+        batch_factor=cascade.BATCH_RATIO if context.bundle.manifest.compression else 1,
+    )
+
+
 def _checkable_precisions(context: Context, named: RunOptions) -> tuple[str, ...]:
     """Return the precisions to try. Any but fp32 needs real images to check its accuracy on."""
     precisions = tuple(context.artifacts.narrow(named.precisions) or PRECISIONS)
+    compression = context.bundle.manifest.compression
+    if compression and not named.precisions:  # a narrower one would spend a budget that is spent already
+        min_bits = PRECISIONS.get(compression.precision, FP32).bits
+        precisions = tuple(name for name in precisions if PRECISIONS[name].bits >= min_bits)
     if context.calibration.is_possible or precisions == ("fp32",):
         return precisions
     if "fp32" not in precisions:
@@ -203,33 +214,35 @@ def _checkable_precisions(context: Context, named: RunOptions) -> tuple[str, ...
     return ("fp32",)
 
 
-def _usable_starting_points(context: Context, space: SearchSpace) -> list[Candidate]:
+def _usable_starting_points(context: Context, space: SearchSpace) -> Iterator[Candidate]:
     """Export each starting point's file, and leave out those that are not shown to keep the budget."""
-    candidates = [
-        point for point in space.starting_points() if context.artifacts.supports(point.config.engine)
-    ]
+    candidates = [point for point in space.starting_points() if context.supports(point.config.engine)]
     if not candidates:
         raise NothingToTune("No engine can be tuned with all the options that were named. Name fewer.")
-    usable = []
+    has_usable = False
     last_error = None
     for candidate in candidates:
         with attempt() as outcome:
             _require_file_within_budget(context, candidate.config)
-            usable.append(candidate)
         if outcome.error:
             events.note(f"Tuning leaves out {candidate.config.precision}. {outcome.error}")
             last_error = outcome.error
-    if last_error and not usable:
+        else:
+            has_usable = True
+            yield candidate
+    if last_error and not has_usable:
         raise last_error
-    return usable
 
 
 def _require_file_within_budget(context: Context, config: RunConfig) -> None:
     if ENGINES[config.engine].reads == "weights":
         return
-    artifact = context.artifacts.onnx(onnx_variant(config))
-    if budget.status(artifact.precision, artifact.details) != "met":
-        raise CheckFailed(budget.describe_shortfall(artifact.path.name, artifact.precision, artifact.details))
+    for stage in context.stages:
+        artifact = stage.artifacts.onnx(onnx_variant(config))
+        if budget.status(artifact.precision, artifact.details) != "met":
+            raise CheckFailed(
+                budget.describe_shortfall(artifact.path.name, artifact.precision, artifact.details)
+            )
 
 
 def _runners_up(search: Search) -> list[RunConfig]:

@@ -155,9 +155,9 @@ def prepare(image: Image.Image, preprocess: dict[str, Any], input_type: str = "f
     return np.asarray((pixels - mean) / std).transpose(2, 0, 1)
 
 
-def open_model() -> Callable[[NDArray[Any]], Any]:
+def open_model(name: str = "model.onnx") -> Callable[[NDArray[Any]], Any]:
     """Return a function from a batch of prepared images to its logits and, with a threshold, `accepted`."""
-    path = str(HERE / "model.onnx")
+    path = str(HERE / name)
     options = PACK["engine_options"]
     if PACK["library"] == "openvino":
         return open_in_openvino(path, options)
@@ -209,6 +209,7 @@ class Classifier:
     def __init__(self) -> None:
         self.labels = (HERE / "labels.txt").read_text("utf-8").splitlines()
         self._run = open_model()
+        self._run_original = open_model("original.onnx") if "cascade" in PACK else None
         # On a GPU, only one thread at a time may run the session.
         self._lock = nullcontext() if PACK["device"] == "cpu" else threading.Lock()
 
@@ -228,7 +229,8 @@ class Classifier:
             for position, row in enumerate(logits):
                 classes = self._top_classes(row, top)
                 if accepted:
-                    classes[0]["accepted"] = bool(accepted[0][position, 0])
+                    is_sure = classes[0]["probability"] >= PACK["threshold"]
+                    classes[0]["accepted"] = bool(accepted[0][position, 0] and is_sure)
                 predictions.append(classes)
         return predictions
 
@@ -238,6 +240,11 @@ class Classifier:
         batch = np.array([prepare(image, preprocess, PACK["input_type"]) for image in images])
         with self._lock:
             outputs: list[NDArray[Any]] = self._run(batch)
+            if self._run_original:  # a cascade: the original answers where the cheap model is unsure
+                runner_up, highest = np.sort(outputs[0], axis=1)[:, -2:].T
+                is_unsure = highest - runner_up < PACK["cascade"]["min_margin"]
+                if is_unsure.any():
+                    outputs[0][is_unsure] = self._run_original(batch[is_unsure])[0]
         if not np.isfinite(outputs[0]).all():
             raise RuntimeError("The model's outputs are not finite.")
         return outputs
