@@ -9,7 +9,7 @@ TRITON_SCHEMA := .venv/triton
 # With no virtual environment, test-gpu takes the machine's own Python, and installs nothing.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint keywords test-slow test-install test-gpu bench bench-training bench-archives bench-transformer
+.PHONY: demo test lint keywords test-slow test-install test-gpu bench bench-training bench-archives bench-transformer bench-compression
 
 demo: $(INSTALLED)
 	$(BIN)/pipe run
@@ -51,6 +51,9 @@ bench-archives: $(INSTALLED)
 bench-transformer: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/transformer_int8.py $(BUNDLE)
+
+bench-compression: $(INSTALLED)
+	$(BIN)/python benchmarks/compression.py $(BUNDLE) $(DATA)
 
 # A software Vulkan driver, on which ONNX Runtime's device path runs for real. Debian's Mesa is too old.
 $(LAVAPIPE): | $(INSTALLED)

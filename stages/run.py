@@ -9,14 +9,16 @@ from pipeline import events
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for
 from pipeline.data.sources import DIGITS, open_data
-from pipeline.errors import BadInput, PipeError, attempt, most_severe
+from pipeline.errors import BadInput, CheckFailed, PipeError, attempt, most_severe
 from pipeline.results.result_files import Stored
 from pipeline.results.tuning import Tuning
 from stages import bench, load, report, train, tune
 from stages.common.artifacts import Artifact, check_budgets
 from stages.common.context import Context
 from stages.common.declarations import OptionValues, options_of
+from stages.common.inputs import Inputs
 from stages.common.options import AUTO, DataOptions, RowFilter, RunOptions, Timing, TuneOptions
+from stages.compress import CompressOptions, Findings
 from stages.train import TrainOptions
 
 T = TypeVar("T")
@@ -48,6 +50,9 @@ def run(
     context.data.remember()
 
     tuning, tuning_error = _tune(context, options, tune_options)
+    if tuning and context.original is not context:  # the comparison is fair only if both are tuned
+        events.note("The original is tuned too.")
+        _tune(context.original, options, tune_options)
     tunings = [tuning] if tuning else []
     outcome = bench.measure_rows("run", context, options, timing, tunings, row_filter)
     page = None
@@ -59,6 +64,22 @@ def run(
     missed_budget = check_budgets([made for made in artifacts if made.precision in options.precisions])
     error = most_severe([outcome.error, missed_budget, tuning_error, *context.artifacts.failures()])
     return Run(artifacts, tuning, replace(outcome, error=error), page)
+
+
+def compress_first(
+    bundle: Bundle, inputs: Inputs, options: CompressOptions, named: RunOptions
+) -> Findings | None:
+    """Search as `pipe compress` does. If the images are too few, the run goes on with the original."""
+    from stages.compress.stage import compress  # which imports torch
+
+    running = RunOptions(
+        engines=named.engines, devices=named.devices, precisions=named.precisions, threads=named.threads
+    )
+    try:
+        return compress(bundle, inputs, options, running)
+    except CheckFailed as error:
+        events.warn(f"The model is not compressed. {error}")
+        return None
 
 
 def _tune(

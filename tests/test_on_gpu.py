@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from pipe_classifier import Classifier
+from pipe_classifier import Classifier, compress_model, evaluate
 from pipeline.data.sources import open_data
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require
@@ -15,6 +15,7 @@ from pipeline.precisions.parity import relative_error
 from pipeline.precisions.variants import FP32_ONNX
 from pipeline.system.devices import CPU, CUDA
 from stages.common.context import Context
+from tests.compressed import make_cascade
 from tests.helpers import needs_gpu
 
 pytestmark = [pytest.mark.gpu, needs_gpu]
@@ -51,6 +52,26 @@ def test_every_size_of_call_gives_the_same_logits(digits, engine):
     expected = classifier.logits(pictures[:32])
     for count in (1, 3, 9, 1):
         assert relative_error(classifier.logits(pictures[:count]), expected[:count]) < 1e-3
+
+
+@pytest.mark.parametrize("engine", ["torch", "ort", "trt"])
+def test_a_cascade_gives_the_cpus_labels(digits, engine, tmp_path):
+    require_or_skip(RunConfig(engine, CUDA, "fp32"))
+    bundle = make_cascade(digits, tmp_path / "cascade")
+    (on_cpu,) = evaluate(bundle.path, engine="ort", device="cpu", precision="fp32").rows[1:]
+    (on_gpu,) = evaluate(bundle.path, engine=engine, device="cuda", precision="fp32").rows[1:]
+    assert on_gpu.passed_on == pytest.approx(on_cpu.passed_on, abs=0.02)
+    assert np.equal(on_gpu.top_labels, on_cpu.top_labels).mean() > 0.99
+
+
+def test_a_student_is_distilled_and_timed_on_the_gpu(digits, tmp_path):
+    require_or_skip(RunConfig("ort", CUDA, "fp32"))
+    how = {"student": "cifar_resnet8", "keep_accuracy": 0.9, "time_limit": 120}
+    found = compress_model(digits.path, engine="ort", device="cuda", out=tmp_path / "small", **how)
+    assert "cuda" in found["measured_with"]
+    assert any(
+        model["method"].startswith("distill") and model["within_budget"] for model in found["candidates"]
+    )
 
 
 def test_onnx_runtime_runs_a_concat_that_is_too_wide_to_capture(digits, tmp_path):

@@ -12,6 +12,7 @@ from stages.common.options import (
     TuneOptions,
 )
 from stages.compare.options import Limits
+from stages.compress.options import COMPRESS_OPTIONS
 from stages.load.options import LoadOptions
 from stages.pack.options import PACK_OPTIONS
 from stages.threshold.options import ThresholdOptions
@@ -32,6 +33,7 @@ TUNE = _RUN | options_of(TuneOptions)
 EVALUATE = _RUN | options_of(RowFilter).without("strict")
 BENCHMARK = EVALUATE | options_of(RowFilter, Timing)
 THRESHOLD = _RUN | options_of(ThresholdOptions)
+COMPRESS = LOAD | COMPRESS_OPTIONS
 AUDIT = options_of(AuditOptions).without("data")
 COMPARE = options_of(Limits)
 
@@ -45,6 +47,7 @@ BY_TYPED_DICT = {
     "EvaluateKeywords": EVALUATE,
     "BenchmarkKeywords": BENCHMARK,
     "ThresholdKeywords": THRESHOLD,
+    "CompressKeywords": COMPRESS,
     "AuditKeywords": AUDIT,
     "CompareKeywords": COMPARE,
 }

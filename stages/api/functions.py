@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
-from pipeline.errors import PipeError
+from pipeline.errors import PipeError, Stopped
 from pipeline.results import result_files
 from pipeline.results.records import Result
 from stages import bench, build, compare, export, load, pack, report, threshold, train, tune
@@ -20,6 +20,7 @@ from stages.api.keywords import (
     BenchmarkKeywords,
     BuildKeywords,
     CompareKeywords,
+    CompressKeywords,
     EvaluateKeywords,
     ExportKeywords,
     LoadKeywords,
@@ -45,6 +46,7 @@ from stages.common.options import (
     device_for,
     one,
 )
+from stages.compress import CompressOptions
 from stages.pack import Pack
 
 if TYPE_CHECKING:
@@ -72,6 +74,25 @@ def train_model(model: "nn.Module | None" = None, **keywords: Unpack[TrainKeywor
     values = accepted.TRAIN.parse(keywords)
     bundle = train.train(values.build(train.TrainOptions, module=model))
     return bundle.path if bundle else None
+
+
+@api_call()
+def compress_model(model: Model, **keywords: Unpack[CompressKeywords]) -> dict[str, Any]:
+    """Search for a faster model, as `pipe compress` does, and return the fields of its JSON.
+
+    `out` and `overwrite` refer to the compressed bundle.
+    """
+    values = accepted.COMPRESS.parse(keywords)
+    options = values.build(CompressOptions)
+    inputs = Inputs(values.build(DataOptions), values.build(BuildOptions))
+    bundle = load.open_or_load(_source(model), values.without("out", "overwrite").build(load.LoadOptions))
+    from stages.compress.stage import compress  # which imports torch
+
+    try:
+        return asdict(compress(bundle, inputs, options, values.build(RunOptions)))
+    except Stopped as error:
+        error.result = asdict(error.result)
+        raise
 
 
 @api_call()

@@ -228,6 +228,22 @@ class ThresholdKeywords(LoadKeywords, total=False):
     min_accuracy: float | str | None
 
 
+class CompressKeywords(LoadKeywords, total=False):
+    time_limit: float | None
+    method: str | Sequence[str] | None
+    student: StrPath | None
+    limit: int | None
+    workers: int | None
+    skip_bad: bool | None
+    skip_unknown: bool | None
+    engine: str | Sequence[str] | None
+    device: str | Sequence[str] | None
+    precision: str | Sequence[str] | None
+    threads: int | Sequence[int] | None
+    keep_accuracy: float | None
+    calibration: StrPath | None
+
+
 class AuditKeywords(TypedDict, total=False):
     image_column: str | int | None
     label_column: str | int | None

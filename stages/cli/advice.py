@@ -43,8 +43,13 @@ def _suggestions(command: str, bundle: Bundle, *, has_loss: bool) -> list[_Sugge
     pack = _Suggestion(f"pipe pack {path}", "write the files for production")
     report = _Suggestion(f"pipe report {path}", "write an HTML report")
     explain = _Suggestion(f"pipe explain {path}{data}", "find where the accuracy was lost")
+    run = _Suggestion(f"pipe run {path}{data}", "tune it, and measure it on the test set")
+    compress = _Suggestion(
+        f"pipe run {path}{data} --compress", "search for a faster model of the same accuracy"
+    )
     by_command = {
-        "run": [predict, pack],
+        "run": [predict, pack] if bundle.manifest.compression else [predict, pack, compress],
+        "compress": [run],
         "bench": [report, predict, pack],
         "eval": [report, predict],
         "train": [export],

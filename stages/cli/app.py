@@ -76,7 +76,7 @@ def invoke(arguments: list[str]) -> int:
             if exception and status == PipeError.exit_status:
                 captured.write("".join(traceback.format_exception(exception)))
             bundle = terminal.fields.get("bundle")
-            if bundle:
+            if bundle and terminal.logs_to_bundle:
                 captured.append_to(Path(bundle), formatting.command("pipe", *arguments))
         elif exception:
             traceback.print_exception(exception)

@@ -38,6 +38,7 @@ from stages.bench_feed.stage import FeedRow
 from stages.bench_train.results import TrainingRow
 from stages.common.artifacts import Artifact
 from stages.compare import Comparison
+from stages.compress import Findings as CompressionFindings
 from stages.doctor import Check
 from stages.explain import Explanation
 from stages.listing import BundleSummary, DataSummary
@@ -161,6 +162,9 @@ class Document(TypedDict, total=False):
     audit: Annotated[Audit, Inlined()]
     findings: Annotated[Findings, Inlined()]
 
+    # compress
+    compression: Annotated[CompressionFindings, Inlined()]
+
     # list and doctor
     bundles: list[Annotated[Json, JsonOf(BundleSummary)]]
     """Those under artifacts/, the newest first."""
@@ -186,6 +190,7 @@ REQUIRED_ON_SUCCESS = {
     ("report",): ("results",),
     ("audit",): ("suspected_labels", "duplicates"),
     ("threshold",): ("bundle",),
+    ("compress",): ("bundle", "original", "chosen", "candidates"),
     ("doctor",): ("environment", "checks"),
 }
 """The fields that each command's document has, unless it has `error`."""
@@ -346,6 +351,7 @@ REFINEMENTS: dict[str, Refinement | str] = {
     "operators.stack": "From the innermost call outwards, under --stacks.",
     "explanation.cause": _one_of(
         "preprocessing",
+        "compression",
         "export",
         "feed",
         "precision",
@@ -355,7 +361,7 @@ REFINEMENTS: dict[str, Refinement | str] = {
         description="Null if nothing is lost. It is unknown if only the engine, which did not run, is left.",
     ),
     "explanation.steps": "The reference, and then each change compared with the step before it.",
-    "explanation.steps.name": _one_of("reference", "export", "feed", "precision", "engine"),
+    "explanation.steps.name": _one_of("reference", "compression", "export", "feed", "precision", "engine"),
     "explanation.steps.top1": _FRACTION,
     "explanation.steps.top1_change": _FRACTION,
     "explanation.steps.significant": "By McNemar's test, at 5%.",

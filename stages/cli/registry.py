@@ -13,6 +13,7 @@ NAMES = (
     "audit",
     "train",
     "load",
+    "compress",
     "export",
     "build",
     "tune",

@@ -1,0 +1,260 @@
+"""The order in which cheap models are tried, and the best of them so far."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline import events
+from pipeline.compress.selection import Choice, Validation
+from pipeline.errors import BadInput, PipeError, attempt
+from stages.common.options import BuildOptions
+from stages.compress import distillation, trial
+from stages.compress.baseline import Baseline
+from stages.compress.cheap_models import STUDENT, CheapModel, Family, SmallerInputs, Students
+from stages.compress.clock import Clock
+from stages.compress.fitting import Fitter
+from stages.compress.images import CompressionImages
+from stages.compress.options import CASCADE, DEFAULT_STUDENT, DISTILL, CompressOptions
+from stages.compress.trial import Trial
+
+MIN_SPEEDUP = 1.1
+"""Less is within the noise of a short timing."""
+_WORTHWHILE_SPEEDUP = 1.25
+_SHARE_FOR_EACH_HEAD = 0.05  # of the time limit
+_SHARE_FOR_EACH_RECIPE = 0.03
+_PROMISING = 0.6  # a student with this share of the best speed may overtake it once it is distilled
+
+
+class Offer(NamedTuple):
+    """A trial's model, alone or in a cascade."""
+
+    trial: Trial
+    choice: Choice
+
+    @property
+    def speedup(self) -> float:
+        return self.trial.speedup_as(self.choice)
+
+    @property
+    def method(self) -> str:
+        return self.trial.method if self.choice.min_margin is None else f"{self.trial.method}+{CASCADE}"
+
+    @property
+    def description(self) -> str:
+        if self.choice.min_margin is None:
+            return self.trial.description
+        return f"{self.trial.description}, passing on {self.choice.passed_on:.0%}"
+
+
+class _Rung(NamedTuple):
+    family: Family
+    number: int
+    """The index of its size."""
+
+
+class Search:
+    def __init__(
+        self,
+        baseline: Baseline,
+        images: CompressionImages,
+        validation: Validation,
+        options: CompressOptions,
+        clock: Clock,
+        scratch: Path,
+    ) -> None:
+        self.offers: list[Offer] = []
+        self.ran_out_of_time = False
+        self.validation = validation
+        self.validation_set = images.validation.take(np.arange(len(validation.reference)))
+        self._baseline = baseline
+        self._budget = baseline.context.options.keep_accuracy
+        self._options = options
+        self._clock = clock
+        self._scratch = scratch
+        self._fitter = Fitter(baseline, images.fitting, _SHARE_FOR_EACH_HEAD * clock.limit)
+        self._trials: list[Trial] = []
+        self._rungs: dict[_Rung, Trial | None] = {}
+        self._students: dict[_Rung, CheapModel] = {}
+        self._seconds_for_trial = 0.0
+        self._seconds_for_rung = 0.0
+
+    @property
+    def best(self) -> Offer | None:
+        usable = [
+            offer for offer in self.offers if offer.choice.is_within_budget and offer.speedup >= MIN_SPEEDUP
+        ]
+        return max(usable, key=lambda offer: offer.speedup, default=None)
+
+    def images_needed(self) -> int | None:
+        """Return the fewest validation images with which some model would be clearly faster, and safe."""
+        counts = []
+        for tried in self._trials:
+            most_passed_on = 1 / _WORTHWHILE_SPEEDUP - 1 / tried.speedup
+            if most_passed_on > 0:
+                share = most_passed_on if CASCADE in self._options.methods else 0.0
+                counts.append(tried.selector.images_to_confirm(share, self._budget, len(self._trials)))
+        return min(filter(None, counts), default=None)
+
+    def run(self, after_each: Callable[[], None], checkpoints: Path) -> None:
+        """Try each family at one size, and then the sizes next to the best. Distillation gets the rest."""
+        families = self._families()
+        for family in families:
+            if family.sizes and (not self._trials or self._has_time()):
+                self._try_rung(_Rung(family, family.first))
+                after_each()
+        distills_first = self._is_student_promising()
+        if distills_first:
+            self._distill(checkpoints)
+            after_each()
+        while (rung := self._next_rung()) and self._has_time():
+            self._try_rung(rung)
+            after_each()
+        if not distills_first:
+            self._distill(checkpoints)
+
+    def _families(self) -> list[Family]:
+        bundle = self._baseline.context.bundle
+        sample = self._fitter.images or self.validation_set
+        families: list[Family] = []
+        if self._options.tries_smaller_input:
+            try:
+                families.append(SmallerInputs(bundle, sample, len(self._fitter.images)))
+            except BadInput as error:
+                events.note(f"Left out smaller inputs. {error}")
+        if self._options.tries_student:
+            students = Students(bundle, self._options.student or DEFAULT_STUDENT, sample)
+            families.insert(0 if self._options.student else len(families), students)
+        return families
+
+    def _has_time(self) -> bool:
+        has_time = self._clock.seconds_left > self._seconds_for_rung
+        self.ran_out_of_time |= not has_time
+        return has_time
+
+    def _try_rung(self, rung: _Rung) -> None:
+        started = time.monotonic()
+        self._rungs[rung] = None
+        family = rung.family
+        try:
+            model = family.at(family.sizes[rung.number])
+        except PipeError as error:
+            if isinstance(family, Students) and self._options.student:
+                raise
+            events.note(
+                f"Left out {'the student' if isinstance(family, Students) else 'a smaller input'}. {error}"
+            )
+            return
+        if isinstance(family, Students) and family.is_untrained:
+            self._students[rung] = model
+            return
+
+        def fitted() -> CheapModel:
+            self._fitter.fit_head(model)
+            if model.method == STUDENT:
+                self._students[rung] = model
+            return model
+
+        self._rungs[rung] = self._try(model.description, fitted)
+        self._seconds_for_rung = time.monotonic() - started
+
+    def _try(self, description: str, prepare: Callable[[], CheapModel]) -> Trial | None:
+        self._clock.begin(f"Trying {description}")
+        with attempt() as outcome:
+            model = prepare()
+            self._clock.begin(f"Exporting and timing {model.description}")
+            started = time.monotonic()
+            build = BuildOptions(
+                keep_accuracy=self._budget, search_time=_SHARE_FOR_EACH_RECIPE * self._clock.limit
+            )
+            folder = self._scratch / f"trial-{time.monotonic_ns()}"
+            tried = trial.run(model, self._baseline, self.validation_set, self.validation, folder, build)
+            self._seconds_for_trial = time.monotonic() - started
+        if outcome.error:
+            events.note(f"Left out {description}. {outcome.error}")
+            return None
+        self._trials.append(tried)
+        # Each further try widens the margin of all.
+        self.offers = [offer for earlier in self._trials for offer in self._offers_of(earlier)]
+        events.note(self._describe(tried))
+        return tried
+
+    def _offers_of(self, tried: Trial) -> list[Offer]:
+        methods = self._options.methods
+        alone = tried.selector.alone(self._budget, len(self._trials))
+        if CASCADE not in methods:
+            return [Offer(tried, alone)]
+        may_be_alone = set(methods) != {CASCADE}
+        if alone.is_within_budget and may_be_alone:
+            return [Offer(tried, alone)]
+        cascade = tried.selector.cascade(self._budget, len(self._trials))
+        choices = [cascade] if alone.is_within_budget and cascade else [alone, cascade]
+        return [Offer(tried, choice) for choice in choices if choice]
+
+    def _safe_offer_of(self, tried: Trial | None) -> Offer | None:
+        return next(
+            (offer for offer in self.offers if offer.trial is tried and offer.choice.is_within_budget), None
+        )
+
+    def _speedup_of(self, rung: _Rung) -> float:
+        offer = self._safe_offer_of(self._rungs[rung])
+        return offer.speedup if offer else 0.0
+
+    def _describe(self, tried: Trial) -> str:
+        offer = self._safe_offer_of(tried)
+        if offer is None:
+            return f"Not within the budget: {tried.description}."
+        return f"Within the budget, at {offer.speedup:.2f}x the original's speed: {offer.description}."
+
+    def _next_rung(self) -> _Rung | None:
+        """Step from the best size: down if the cheap model takes most of the time, and otherwise up."""
+        tried = [rung for rung, result in self._rungs.items() if result]
+        if not tried:
+            return None
+        best = max(tried, key=lambda rung: (self._speedup_of(rung), rung.number))
+        offer = self._safe_offer_of(self._rungs[best])
+        if offer is None:
+            steps: tuple[int, ...] = (1,)
+        else:
+            steps = (-1, 1) if 1 / offer.trial.speedup > offer.choice.passed_on else (1, -1)
+        neighbours = [_Rung(best.family, best.number + step) for step in steps]
+        return next(
+            (
+                rung
+                for rung in neighbours
+                if 0 <= rung.number < len(best.family.sizes) and rung not in self._rungs
+            ),
+            None,
+        )
+
+    def _is_student_promising(self) -> bool:
+        best = self.best
+        return best is None or any(
+            self._speedup_of(rung) >= _PROMISING * best.speedup for rung in self._students
+        )
+
+    def _distill(self, checkpoints: Path) -> None:
+        if DISTILL not in self._options.methods or not self._students:
+            return
+        rung = max(self._students, key=self._speedup_of)
+        student = self._students[rung]
+        untuned = self._rungs[rung]
+        best = self.best
+        if untuned and untuned.speedup < (best.speedup if best else MIN_SPEEDUP):
+            events.note(f"Left out distillation, since {student.description} is too slow to win even alone.")
+            return
+        seconds = 0.9 * self._clock.seconds_left - self._seconds_for_trial
+        is_untrained = isinstance(rung.family, Students) and rung.family.is_untrained
+        train = partial(
+            distillation.distill,
+            student,
+            self._baseline,
+            self._fitter,
+            seconds,
+            checkpoints,
+            is_untrained=is_untrained,
+        )
+        self._try(f"the distillation of {student.description}", train)

@@ -1,0 +1,85 @@
+"""Tries one cheap model as it would ship: exported, in the search's precision and engine, and timed."""
+
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from pipeline import events
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.store import Bundle
+from pipeline.compress.selection import Choice, Selector, Validation
+from pipeline.data.dataset import Dataset
+from pipeline.engines.cascade import BATCH_RATIO
+from pipeline.images.preprocessing import Floats
+from pipeline.int8.graph import Graph
+from pipeline.measure.accuracy import require_finite
+from pipeline.precisions.variants import FP32_ONNX
+from pipeline.runtime.session import EngineSession, start_session
+from stages.common.context import Context
+from stages.common.options import DEFAULT_TIMEOUT, BuildOptions
+from stages.compress.baseline import Baseline
+from stages.compress.cheap_models import CheapModel
+
+_MAX_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Trial:
+    method: str
+    description: str
+    bundle: Bundle
+    multiply_adds: int
+    speedup: float
+    """Over the original, from files to labels, if it answers every image."""
+    selector: Selector
+
+    def speedup_as(self, choice: Choice) -> float:
+        return 1 / (1 / self.speedup + choice.passed_on)
+
+
+def run(
+    model: CheapModel,
+    baseline: Baseline,
+    images: Dataset,
+    validation: Validation,
+    folder: Path,
+    build: BuildOptions,
+) -> Trial:
+    inputs = copy.copy(baseline.context.inputs)
+    inputs.build_options = build
+    context = Context(_store(model, baseline.context.bundle, folder), inputs)
+    config = replace(baseline.config, batch_size=min(BATCH_RATIO * baseline.config.batch_size, _MAX_BATCH))
+    with events.silenced():  # its files are not judged by a budget of their own
+        spec = context.session_spec(config, baseline.feed, baseline.timing_images)
+    with start_session(spec, DEFAULT_TIMEOUT) as worker, events.silenced():
+        logits = worker.call(EngineSession.logits, images)
+        require_finite(logits)
+        speedup = baseline.speedup_of(worker)
+    selector = Selector(validation, logits, may_remember=model.may_remember)
+    return Trial(model.method, model.description, context.bundle, multiply_adds(context), speedup, selector)
+
+
+def multiply_adds(context: Context) -> int:
+    graph = Graph(onnx.load(context.artifacts.onnx(FP32_ONNX).path))
+    return sum(layer.multiply_adds for layer in graph.layers)
+
+
+def top1_and_agreement(validation: Validation, logits: Floats) -> tuple[float | None, float]:
+    rows = validation.is_representative
+    labels = logits.argmax(axis=1)[rows]
+    top1 = None if validation.targets is None else float(np.mean(labels == validation.targets[rows]))
+    return top1, float(np.mean(labels == validation.reference.argmax(axis=1)[rows]))
+
+
+def _store(model: CheapModel, original: Bundle, folder: Path) -> Bundle:
+    """Write its bundle, with the original's record of the splits and of the calibration images."""
+    old = original.manifest
+    manifest = Manifest(model.architecture, old.labels, old.preprocess, data=old.data, columns=old.columns)
+    bundle = Bundle.create(folder, manifest)
+    lists = [name for name in old.files if name.startswith("roles/") and not name.startswith("roles/tuning-")]
+    bundle.copy_files(original, lists)
+    bundle.write_model(model.serialize())
+    return bundle
