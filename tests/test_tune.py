@@ -23,7 +23,7 @@ from stages.common.inputs import Inputs
 from stages.common.options import BuildOptions, DataOptions, RunOptions, TuneOptions
 from stages.tune.search import Search
 from stages.tune.space import Candidate, SearchSpace
-from tests.helpers import pipe
+from tests.helpers import needs_simd, pipe
 
 ORT = RunOptions(("ort",), ("cpu",))
 
@@ -191,3 +191,46 @@ def test_a_tuning_lists_its_own_validation_images_and_leaves_int8_alone(digits, 
     assert tuning.validation_digests(digits, second).isdisjoint(checked_on)
     assert Bundle(digits.path).hashes("onnx/int8-cpu.onnx") == int8_before
     assert Context(digits, may_build=False).artifacts.onnx(OnnxVariant("int8", "cpu")).reused
+
+
+@needs_simd
+@pytest.mark.parametrize("has_same_labels", [True, False])
+def test_large_photos_get_the_reduced_feed_only_once_it_is_checked(
+    digits, tmp_path, monkeypatch, has_same_labels
+):
+    images = open_data("digits").split("test").sample(300)
+    for index, (pixels, target) in enumerate(zip(images.images, images.targets, strict=True)):
+        (tmp_path / "large" / str(target)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).resize((256, 256), Image.Resampling.NEAREST).save(
+            tmp_path / "large" / str(target) / f"{index}.jpg"
+        )
+    decoded = []
+
+    class InProcess:
+        """The reduced feed is the faster, and gives either its own labels or others."""
+
+        def __init__(self, spec, _):
+            self.session = EngineSession(spec)
+            self.is_reduced = spec.feed == "reduced"
+
+        def call(self, method, *arguments):
+            if method is EngineSession.end_to_end_rate:
+                return 200.0 if self.is_reduced else 100.0
+            result = method(self.session, *arguments)
+            if method is EngineSession.logits and self.is_reduced:
+                decoded.append(
+                    self.session.feed.dataset.read(0, None, self.session.feed.min_decoded_side).size
+                )
+                return result if has_same_labels else result[::-1]
+            return result
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(tune.stage, "start_session", InProcess)
+    inputs = Inputs(
+        DataOptions(str(tmp_path / "large")), BuildOptions(str(tmp_path / "large"), keep_accuracy=0.95)
+    )
+    found = tune.tune(Context(digits, inputs), replace(ORT, precisions=("fp32",)), TuneOptions())
+    assert decoded == [(32, 32)]
+    assert (found.feed == "reduced") == has_same_labels

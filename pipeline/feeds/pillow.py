@@ -58,6 +58,11 @@ def resampling_filter(preprocess: Preprocess) -> Image.Resampling:
 class PillowFeed(Feed):
     """Decodes in threads, which suffice because Pillow releases the GIL while it works."""
 
+    @property
+    def min_decoded_side(self) -> int | None:
+        """The shorter side down to which a JPEG may be reduced as it is decoded."""
+        return None
+
     def _batches(self, requests: list[BatchRequest]) -> Iterator[Batch]:
         pool = ThreadPoolExecutor(self.workers)
         pending: deque[tuple[Floats | Pixels, Indices, list[Future[_Unreadable]]]] = deque()
@@ -98,7 +103,7 @@ class PillowFeed(Feed):
         else:
             for position, index in enumerate(indices.tolist()):
                 try:
-                    image = self.dataset.read(index, self.preprocess.value_range)
+                    image = self.dataset.read(index, self.preprocess.value_range, self.min_decoded_side)
                     pixels[position] = self._transform(image, augmentation.select(augment, position))
                 except UnreadableImage as error:
                     pixels[position] = 0

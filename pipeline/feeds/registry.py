@@ -6,6 +6,7 @@ from pipeline.feeds.base import Feed
 from pipeline.feeds.dali import DaliFeed
 from pipeline.feeds.memory import MemoryFeed
 from pipeline.feeds.pillow import PillowFeed
+from pipeline.feeds.reduced import REDUCED, ReducedFeed
 from pipeline.feeds.simd import SimdFeed
 from pipeline.images.preprocessing import FLOAT32, Preprocess
 from pipeline.system import environment
@@ -14,6 +15,7 @@ from pipeline.system.devices import CPU, Device
 FEEDS: dict[str, type[Feed]] = {
     "dali": DaliFeed,
     "simd": SimdFeed,
+    REDUCED: ReducedFeed,
     "pillow": PillowFeed,
     "memory": MemoryFeed,
 }

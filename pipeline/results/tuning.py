@@ -13,6 +13,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES
+from pipeline.feeds.reduced import REDUCED
 from pipeline.precisions.registry import PRECISIONS
 from pipeline.results.fields import Latency
 from pipeline.results.schema_hints import Inlined, JsonOf
@@ -61,7 +62,7 @@ class Tuning:
     startup_s: float
     """Seconds to import the engine and load the file."""
     judgement: dict[str, Any] | None
-    """The accuracy estimate on the validation images. Null in fp32."""
+    """The accuracy estimate on the validation images. Null if it needed none, as in fp32."""
     request: dict[str, Any]
     """The limits of the search: keep_accuracy, max_latency_ms and time_limit_s. Other keys are private."""
     trials: list[Annotated[dict[str, Any], JsonOf(TrialRecord)]]
@@ -101,9 +102,14 @@ def stored(bundle: Bundle) -> list[Tuning]:
     return sorted(tunings, key=lambda tuning: tuning.created, reverse=True)
 
 
+def needs_accuracy_check(config: RunConfig, feed: str) -> bool:
+    """Whether the tuner must show, on validation images, that this keeps the budget."""
+    return config.precision != "fp32" or feed == REDUCED
+
+
 def validation_digests(bundle: Bundle, tuning: Tuning) -> set[str]:
-    """Return the hashes of the images on which the tuning's accuracy was checked. fp32 needs none."""
-    if tuning.config.precision == "fp32":
+    """Return the hashes of the images on which the tuning's accuracy was checked."""
+    if not needs_accuracy_check(tuning.config, tuning.feed):
         return set()
     own_list = image_lists.recorded(bundle, _validation_list_name(tuning.objective))
     return own_list or image_lists.recorded(

@@ -17,7 +17,7 @@ from pipeline.precisions.registry import PRECISIONS
 from pipeline.results import recommendation, result_files, verdict
 from pipeline.results.fields import Environment
 from pipeline.results.records import Result, Row
-from pipeline.results.tuning import Tuning, validation_digests
+from pipeline.results.tuning import Tuning, needs_accuracy_check, validation_digests
 from pipeline.system import environment
 from pipeline.system.distributed.dist_info import from_torchrun
 from stages import tune
@@ -212,8 +212,7 @@ def _choose_test_images(context: Context, rows: list[PendingRow], tuned: Sequenc
 
     def used_calibration_images(pending: PendingRow) -> bool:
         precision = pending.config.precision
-        # The tuner checks the accuracy of every precision but fp32 on validation images.
-        was_checked_by_tuner = pending.row.tuned and precision != "fp32"
+        was_checked_by_tuner = pending.row.tuned and needs_accuracy_check(pending.config, pending.row.feed)
         return PRECISIONS[precision].needs_calibration or was_checked_by_tuner
 
     working = [pending for pending in rows if pending.is_ok]

@@ -15,6 +15,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.sources import FAKE, open_data
 from pipeline.engines.pytorch import TorchEngine, torch_device
 from pipeline.errors import PipeError, Unavailable, attempt, most_severe
+from pipeline.feeds.reduced import REDUCED
 from pipeline.feeds.registry import FEEDS
 from pipeline.images import augmentation
 from pipeline.images.preprocessing import IMAGENET, Preprocess
@@ -84,9 +85,10 @@ def bench_feed(data: DataOptions, trials: FeedTrials) -> FeedSpeed:
     device = device_for("torch", trials.device)
     TorchEngine.require(device)
     workload = _prepare_workload(data, trials, device)
+    by_default = [feed for feed in FEEDS if feed != REDUCED]  # in training, every feed reduces large photos
     rows = [
         FeedRow(f"{feed}-{decode}" if feed == "dali" else feed, feed, decode)
-        for feed in dict.fromkeys((DATALOADER, *(trials.feeds or FEEDS)))
+        for feed in dict.fromkeys((DATALOADER, *(trials.feeds or by_default)))
         for decode in _decode_devices(feed, device)
     ]
     errors = _time_rows(rows, workload, trials)

@@ -5,7 +5,9 @@ from typing import Any
 from pipeline import events
 from pipeline.data.dataset import Dataset
 from pipeline.errors import Unavailable
+from pipeline.feeds.reduced import REDUCED
 from pipeline.precisions.variants import FP32_ONNX
+from pipeline.results.tuning import needs_accuracy_check
 from pipeline.runtime.session import EngineSession
 from stages.common import budget
 from stages.common.context import Context
@@ -27,7 +29,7 @@ class AccuracyCheck:
 
     def rejection(self, trial: Trial) -> str | None:
         """Return why the trial's accuracy is not good enough, or None if it is."""
-        if trial.candidate.config.precision == "fp32":
+        if not needs_accuracy_check(trial.candidate.config, trial.candidate.feed):
             return None
         estimate = self.estimate(trial)
         if estimate is None:
@@ -35,14 +37,14 @@ class AccuracyCheck:
         if estimate["standing"] == "met":
             return None
         # A file that met the budget at export is not rejected for the noise of a second look.
-        if estimate["standing"] == "unclear" and self._estimate_at_export(trial):
+        if estimate["standing"] == "unclear" and self._is_as_exported(trial):
             return None
         return f"It keeps about {estimate['kept']:.1%} of fp32's top-1, which is under the accuracy budget."
 
     def estimate(self, trial: Trial) -> Estimate | None:
-        """Return the trial's accuracy estimate. fp32 needs none."""
+        """Return the trial's accuracy estimate. fp32 with the full decoder needs none."""
         config = trial.candidate.config
-        if config.precision == "fp32":
+        if not needs_accuracy_check(config, trial.candidate.feed):
             return None
         # Batch size, threads and streams do not change the outputs.
         key = (config.engine, str(config.device), config.precision, config.nhwc, trial.candidate.feed)
@@ -60,11 +62,15 @@ class AccuracyCheck:
             images = calibration.validation_set
         except Unavailable:
             events.note("The validation images were not found. Using the accuracy recorded at export.")
-            return self._estimate_at_export(trial)
+            return self._estimate_at_export(trial) if self._is_as_exported(trial) else None
         self.validation_set = images
         estimator = calibration.estimator(original.artifacts.onnx(FP32_ONNX).path)
         logits = trial.worker.call(EngineSession.logits, images)
         return estimator(logits).to_json(self._context.options.keep_accuracy)
+
+    def _is_as_exported(self, trial: Trial) -> bool:
+        """Whether its file has an estimate from the export, which a reduced feed would not be covered by."""
+        return trial.candidate.feed != REDUCED and self._estimate_at_export(trial) is not None
 
     def _estimate_at_export(self, trial: Trial) -> Estimate | None:
         artifact = self._context.artifacts.for_config(trial.candidate.config)

@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require, unsupported_reason
 from pipeline.errors import Unavailable
+from pipeline.feeds.reduced import REDUCED
 from pipeline.feeds.registry import FEEDS, default_feed
 from pipeline.images.preprocessing import FLOAT32, INPUT_TYPES, UINT8, Preprocess
 from pipeline.precisions.registry import PRECISIONS
@@ -50,6 +51,8 @@ class SearchSpace:
     """If so, the search starts at batch size 1, which is the likeliest to be within the limit."""
     batch_factor: int = 1
     """A compressed model does less with each image, so it starts with a larger batch."""
+    has_large_jpegs: bool = False
+    """If the validation images are such, the reduced feed can be checked on them, and is tried first."""
 
     def starting_points(self) -> list[Candidate]:
         """Return a good guess for each engine and precision. Raises Unavailable if a named one cannot run."""
@@ -73,7 +76,14 @@ class SearchSpace:
         return [candidate for candidate in candidates if not unsupported_reason(candidate.config)]
 
     def axes(self) -> list[Neighbours]:
-        return [self._vary_threads_and_streams, self._vary_batch_size, self._vary_layout, self._vary_input]
+        first = [self._reduce_decoding] if self.has_large_jpegs else []
+        return [
+            *first,
+            self._vary_threads_and_streams,
+            self._vary_batch_size,
+            self._vary_layout,
+            self._vary_input,
+        ]
 
     def _engines_and_precisions(self) -> Iterator[RunConfig]:
         """Yield the likeliest winners first, in case time runs out."""
@@ -123,6 +133,10 @@ class SearchSpace:
         preferred = ("dali", "simd") if config.device.kind == "cuda" else ("simd", "dali")
         installed = [name for name in preferred if _is_installed(name)] or [default_feed()]
         return installed if self.for_throughput else installed[:1]
+
+    def _reduce_decoding(self, candidate: Candidate) -> list[Candidate]:
+        is_open = self.for_throughput and not self.feeds and _is_installed(REDUCED)
+        return [replace(candidate, feed=REDUCED)] if is_open else []
 
     def _vary_threads_and_streams(self, candidate: Candidate) -> list[Candidate]:
         config = candidate.config

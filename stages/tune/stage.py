@@ -14,7 +14,8 @@ from pipeline.data.sources import FAKE, open_data
 from pipeline.engines import cascade
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, onnx_variant
-from pipeline.errors import BadInput, CheckFailed, PipeError, attempt
+from pipeline.errors import BadInput, CheckFailed, PipeError, Unavailable, attempt
+from pipeline.feeds.reduced import has_large_jpegs
 from pipeline.feeds.registry import FEEDS
 from pipeline.measure import clock
 from pipeline.precisions.registry import FP32, PRECISIONS
@@ -192,7 +193,18 @@ def _search_space(context: Context, named: RunOptions, options: TuneOptions) -> 
         for_throughput=options.objective in (None, THROUGHPUT),
         has_latency_limit=options.max_latency_ms is not None,
         batch_factor=cascade.BATCH_RATIO if context.bundle.manifest.compression else 1,
+        has_large_jpegs=_has_large_validation_images(context.original),
     )
+
+
+def _has_large_validation_images(context: Context) -> bool:
+    test_set = context.data.test_set  # asked first, since choosing the validation set reads many files
+    if test_set is None or not has_large_jpegs(test_set, context.bundle.preprocess):
+        return False
+    try:
+        return has_large_jpegs(context.calibration.validation_set, context.bundle.preprocess)
+    except Unavailable:
+        return False
 
 
 def _checkable_precisions(context: Context, named: RunOptions) -> tuple[str, ...]:
