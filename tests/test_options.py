@@ -65,6 +65,7 @@ KEYWORDS_OF = {
     "bench": accepted.BENCHMARK,
     "eval": accepted.EVALUATE,
     "pack": accepted.PACK,
+    "compress": accepted.COMPRESS,
     "compare": accepted.COMPARE,
 }
 # Values, good and bad, as a config file or a program would give them. A flag gives the same as text.
@@ -109,8 +110,8 @@ def samples_for(declared):
         return [True, False] if kind.has_negative else [True]
     if type(kind) in SAMPLES:
         return SAMPLES[type(kind)]
-    if declared.name == "cuda_graphs":
-        return []  # the one exception, which has a test of its own
+    if declared.name in ("cuda_graphs", "nhwc"):
+        return []  # the exceptions, which have a test of their own
     if kind.annotation.startswith("int"):
         return [2, [1, 8, 1], "1, 8", 0, "1,x"]
     choices = list(declared.choices() if callable(declared.choices) else declared.choices) or ["resnet"]
