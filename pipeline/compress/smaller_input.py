@@ -1,18 +1,22 @@
-"""Makes a captured model take a smaller image. Only a transformer needs changing for that."""
+"""Makes a model's graph take a smaller image. Only a transformer needs changing for that."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import onnx
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from pipeline.models.capture.program import Program
+from pipeline.onnx_io import graphs
+from pipeline.onnx_io.ort_session import open_session, run_batches
 
 Size = tuple[int, int]
 
-_MIN_PATCH = 4
+_MIN_PATCH = 8  # a convolutional network may start with patches of 4
 _MAX_EXTRA_TOKENS = 8  # a class token, a distillation token, and registers
 
 
@@ -37,6 +41,18 @@ def resized(program: Program, old_size: Size, size: Size, classes: int) -> Progr
         if logits.shape == (2, classes):
             return attempt
     return None
+
+
+def resized_onnx(original: onnx.ModelProto, size: Size, classes: int) -> onnx.ModelProto | None:
+    """Return a copy for images of `size`, or None unless its operators take that size as they are."""
+    model = graphs.without_dead_nodes(original)  # a copy, without the shapes of its tensors
+    for axis, side in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], size, strict=True):
+        axis.dim_value = side
+    try:
+        logits = run_batches(open_session(model.SerializeToString()), [np.zeros((2, 3, *size), np.float32)])
+    except Exception:  # ONNX Runtime's exceptions share no base class
+        return None
+    return model if logits.shape == (2, classes) else None
 
 
 def _attempts(program: Program, old_size: Size, size: Size) -> Iterator[Program]:

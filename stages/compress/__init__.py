@@ -7,7 +7,7 @@ In reading order:
     images          which images fit a cheap model, and which choose among them
     baseline        the original, running in the configuration of the search
     search          the order in which models are tried, within the time limit
-    cheap_models    the original at a smaller size, and students
+    cheap_models    what is tried: smaller_inputs and students
     fitting         a new head for one; distillation trains all of it
     trial           exports one, runs it on the validation images, and times it
 

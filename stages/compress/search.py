@@ -14,11 +14,13 @@ from pipeline.errors import BadInput, PipeError, attempt
 from stages.common.options import BuildOptions
 from stages.compress import distillation, trial
 from stages.compress.baseline import Baseline
-from stages.compress.cheap_models import STUDENT, CheapModel, Family, SmallerInputs, Students
+from stages.compress.cheap_models import CheapModel, Family
 from stages.compress.clock import Clock
 from stages.compress.fitting import Fitter
 from stages.compress.images import CompressionImages
 from stages.compress.options import CASCADE, DEFAULT_STUDENT, DISTILL, CompressOptions
+from stages.compress.smaller_inputs import SmallerInputs
+from stages.compress.students import STUDENT, Students
 from stages.compress.trial import Trial
 
 MIN_SPEEDUP = 1.1
