@@ -62,6 +62,8 @@ def test_every_dependency_has_a_wheel(platform, expected, python):
 @pytest.mark.parametrize("resolution", ["highest", "lowest-direct"])
 def test_the_chain_and_the_engines_on_the_newest_and_the_oldest_versions(install, tmp_path, resolution):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    if resolution == "highest":  # alone and first, or uv may take an old torch to suit another package
+        install("torch", "torchvision")
     install(
         "--resolution", resolution, *project["dependencies"], *project["optional-dependencies"]["openvino"]
     )

@@ -17,5 +17,8 @@ def main() -> NoReturn:
     from stages.cli.app import invoke
 
     status = invoke(sys.argv[1:])
-    gc.freeze()  # otherwise the exit spends a quarter of a second collecting the libraries' modules
+    # This saves the quarter of a second that the exit spends collecting the libraries' modules. But the
+    # Triton compiler, which torch imports, reports each of its objects that is not collected as a leak.
+    if "triton" not in sys.modules:
+        gc.freeze()
     sys.exit(status)
