@@ -42,12 +42,17 @@ def cell(text: str) -> str:
     return f"'{text}" if looks_like_formula else text
 
 
+def _without_controls(text: str) -> str:
+    """Unlike `printable`, this keeps the bytes of a file name that is not UTF-8, for a script to act on."""
+    return "".join(char if "\udc80" <= char <= "\udcff" else printable(char) for char in text)
+
+
 def comma_separated(lines: Iterable[Iterable[object]]) -> str:
     """Return the lines as CSV in which text stays text. None is an empty cell."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for line in lines:
-        writer.writerow(cell(printable(value)) if isinstance(value, str) else value for value in line)
+        writer.writerow(cell(_without_controls(value)) if isinstance(value, str) else value for value in line)
     return text.getvalue()
 
 

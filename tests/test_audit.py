@@ -135,3 +135,25 @@ def test_a_large_set_is_searched_in_cells(monkeypatch):
     nearest = neighbours.nearest(vectors, 3)[:, 0]
     assert (nearest == torch.arange(3000).roll(1500)).float().mean() > 0.99
     assert neighbours.nearest(vectors[:2], 3).tolist() == [[1, 0, 0], [0, 1, 1]]
+
+
+def test_subjects_that_cross_splits_are_named_and_the_users_notes_are_kept(photos, tmp_path):
+    paths = sorted(photos.glob("train/cat/?.png"))
+    splits = ["train", "train", "train", "test", "test"]
+    lines = [
+        f"{path},{'ab'[index % 2]},{split},{subject}"
+        for index, (path, split, subject) in enumerate(zip(paths, splits, "ppqqr", strict=True))
+    ]
+    Path("list.csv").write_text("\n".join(["image,label,split,patient", *lines]))
+    how = {"group_column": "patient", "pretrained": "none", "save": "found.csv"}
+    assert audit_data("list.csv", **how)["leaking_groups"] == ["q"]
+    Path("found.csv").write_text(Path("found.csv").read_text().replace("remark", "remark,my decision"))
+    with pytest.raises(BadInput, match="would replace"):
+        audit_data("list.csv", **how)
+
+
+def test_a_large_jpeg_and_its_png_are_exact_copies(photos):
+    scene(70).resize((1200, 900)).save(photos / "train/cat/large.jpg")
+    Image.open(photos / "train/cat/large.jpg").save(photos / "train/cat/large.png")
+    groups = audit_data(photos, pretrained="none")["duplicates"]
+    assert [group["exact"] for group in groups if "large" in group["images"][0]] == [True]

@@ -35,7 +35,7 @@ def save(bundle: Bundle, result: Result) -> Path | None:
             temporary.write_text(files.to_json(result.to_json()), encoding="utf-8")
         if result.command == "eval" and result.ran:
             with bundle.writing(table_beside(Path(name)).as_posix(), Provenance()) as (temporary, _):
-                temporary.write_bytes(image_table.render(result).encode())
+                temporary.write_bytes(image_table.render(result).encode(errors="surrogateescape"))
     except (OSError, BadInput) as error:
         first_sentence = str(error).partition(". ")[0]  # without its advice, which would not fit here
         cause = getattr(error, "strerror", None) or first_sentence

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pipeline import formatting
+
 
 @dataclass(frozen=True)
 class SuspectedLabel:
@@ -59,6 +61,8 @@ class Audit:
     """The absolute path of the table."""
     page: str
     """The absolute path of the page of pictures."""
+    leaking_groups: list[str]
+    """The values of the group column that have images in more than one split."""
 
     def summary(self) -> list[str]:
         """Return a sentence for each kind of finding."""
@@ -75,6 +79,11 @@ class Audit:
             sentences.append(f"Data leakage: {crossing:,} of them cross splits. Keep each in one split.")
         if conflicting:
             sentences.append(f"{conflicting:,} of them carry different labels.")
+        if self.leaking_groups:
+            sentences.append(
+                f"Data leakage: {len(self.leaking_groups):,} subject(s) are in more than one split: "
+                f"{formatting.some_of(self.leaking_groups)}."
+            )
         if self.backbone is None:
             sentences.append("The labels were not checked.")
         elif self.suspected_labels:

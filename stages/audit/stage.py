@@ -11,7 +11,7 @@ from pipeline import events, formatting
 from pipeline.audit import duplicates, labels
 from pipeline.bundle import workspace
 from pipeline.data import holdout
-from pipeline.data.dataset import ALL_SPLIT, Dataset, Indices, short_digest
+from pipeline.data.dataset import ALL_SPLIT, Dataset, Indices
 from pipeline.data.labels import Labels
 from pipeline.data.sources import open_data
 from pipeline.engines.pytorch import torch_device
@@ -48,6 +48,7 @@ def audit(options: AuditOptions) -> Audit:
         unreadable=inventory.unreadable,
         csv=str(csv_path.absolute()),
         page=str(page_path.absolute()),
+        leaking_groups=_groups_in_several_splits(entries),
     )
     outputs.write_text(csv_path, table.render(findings))
     outputs.write_text(page_path, page.render(findings, entries))
@@ -102,23 +103,33 @@ def _duplicates(entries: list[Entry], groups: Indices) -> list[Duplicates]:
     return sorted(records, key=lambda group: (not group.crosses_splits, not group.has_different_labels))
 
 
+def _groups_in_several_splits(entries: list[Entry]) -> list[str]:
+    splits_of = defaultdict(set)
+    for entry in entries:
+        if entry.group:
+            splits_of[entry.group].add(entry.split)
+    return sorted(group for group, splits in splits_of.items() if len(splits) > 1)
+
+
 def _have_same_pixels(copies: list[Entry]) -> bool:
-    if len({entry.digest for entry in copies}) > 1:
-        return False
-    return len({short_digest(entry.picture().tobytes()) for entry in copies}) == 1
+    first, *others = copies
+    expected = first.picture().tobytes()
+    return all(entry.picture().tobytes() == expected for entry in others)
 
 
 def _suspected_labels(entries: list[Entry], features: Tensor, groups: Indices) -> list[SuspectedLabel] | None:
     """Return None, with a note, if the labels cannot be checked."""
-    indices = _checkable(entries, groups)
+    subjects = duplicates.merged(groups, [entry.group for entry in entries])
+    indices = _checkable(entries, subjects)
     classes, targets = np.unique([str(entries[index].label) for index in indices], return_inverse=True)
     if len(classes) < 2:
         events.note(f"Checking labels needs two classes of {labels.FOLDS} different images or more.")
         return None
     events.begin("Checking the labels")
-    subjects = duplicates.merged(groups, [entry.group for entry in entries])[indices]
     names = [entries[index].name for index in indices]
-    folds = holdout.folds(Dataset("", ALL_SPLIT, names, targets, groups=subjects.astype(str)), labels.FOLDS)
+    folds = holdout.folds(
+        Dataset("", ALL_SPLIT, names, targets, groups=subjects[indices].astype(str)), labels.FOLDS
+    )
     suspects = labels.suspects(features[indices], targets, folds)
 
     records = []
@@ -138,7 +149,7 @@ def _checkable(entries: list[Entry], groups: Indices) -> Indices:
     small = sorted(label for label, distinct in groups_of_class.items() if len(distinct) < labels.FOLDS)
     if small:
         events.warn(
-            f"These classes have under {labels.FOLDS} different images, so their labels are not checked: "
+            f"These classes have under {labels.FOLDS} different images or groups, so they are not checked: "
             f"{formatting.some_of(small)}."
         )
     checked = groups_of_class.keys() - small

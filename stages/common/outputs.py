@@ -22,8 +22,10 @@ _WRITTEN_BY_PIPE = re.compile(
     | "traceEvents"                                  # a profiler's trace
     | \A\{"image":\ ".*",\ "(top|error)":            # predictions, as JSON Lines
     | \Aimage,label_1,index_1,                       # predictions, as CSV
-    | \Aimage,label,prediction,confidence            # an evaluation's images, as CSV
-    | \Afinding,group,image,                         # an audit
+                                                     # An evaluation's images and an audit, unless the user
+                                                     # has added a column:
+    | \Aimage,label,prediction,confidence(,correct)?(,(prediction|confidence)\ [^,\s]+)*\r?\n
+    | \Afinding,group,image,split,label,suggested,score,remark\r?\n
     | \Arun,id,engine,                               # a report, as CSV
     | \|\ row\ \|\ verdict\ \|                       # a report, as Markdown
     | <!DOCTYPE\ html>                               # a report, as HTML
@@ -49,7 +51,7 @@ def write_text(path: Path, text: str) -> None:
         with _open_text(path, "a") as stream:
             stream.write(text)
     else:
-        files.write_bytes(path.resolve(), text.encode())
+        files.write_bytes(path.resolve(), text.encode(errors="surrogateescape"))
 
 
 @contextmanager
