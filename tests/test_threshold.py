@@ -261,6 +261,30 @@ def test_eval_and_the_report_use_the_threshold(gated, tmp_path):
     assert "The threshold accepts" in page
     assert "The dot is the threshold" in page
 
+    other = evaluate(gated.path, engine="ort", precision="fp32", split="val")
+    page = write_report(other, save=tmp_path / "report.html").read_text("utf-8")
+    assert "The threshold accepts" not in page
+    assert "checked on other data" in page
+
+
+def test_copies_are_no_evidence_and_an_unknown_class_is_not_familiar(digits, tmp_path):
+    for split, count in (("train", 100), ("val", 20), ("test", 20)):
+        images = open_data("digits").split(split).sample(count)
+        for index, (image, target) in enumerate(zip(images.images, images.targets, strict=True)):
+            folder = tmp_path / "data" / split / (str(target) if target else "new")
+            folder.mkdir(parents=True, exist_ok=True)
+            for copy in range(5 if split == "val" else 1):
+                Image.fromarray(image).save(folder / f"{index}-{copy}.png")
+    options = DataOptions(str(tmp_path / "data"), skip_unknown=True)
+    chosen = threshold_images.choose(Context(digits, Inputs(options)), "fp32")
+    assert (len(chosen.validation), len(chosen.known)) == (18, 90)
+
+
+def test_int8_still_runs_once_the_data_is_gone(gated):
+    assert (
+        Classifier.open(gated.path, precision="int8", build=False).predict(NOISE[0])[0].accepted is not None
+    )
+
 
 def test_the_heat_is_where_the_answer_came_from():
     pixels = np.zeros((64, 48, 3), np.uint8)

@@ -71,12 +71,13 @@ class Threshold:
     def of(cls, bundle: Bundle) -> Self | None:
         """Return the bundle's threshold, or None if it has none that is for these weights."""
         record = bundle.manifest.threshold
-        command = f"`pipe threshold {formatting.command(bundle.path)}`"
+        stored = bundle.manifest.files.get(THRESHOLD)
+        if stored is None:
+            return None
+        arguments = formatting.command(bundle.path, "--min-accuracy", stored.details["min_accuracy"])
+        command = f"`pipe threshold {arguments}`"
         if record is None:
-            if THRESHOLD in bundle.manifest.files:
-                events.warn(
-                    f"The threshold is for earlier weights, so no answer is marked. Run {command} again."
-                )
+            events.warn(f"The threshold is for earlier weights, so no answer is marked. Run {command} again.")
             return None
         if not bundle.is_intact(THRESHOLD):
             raise BadInput(f"{bundle.path / THRESHOLD} is missing or damaged. Run {command} again.")

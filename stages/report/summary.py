@@ -9,6 +9,7 @@ from pipeline.bundle.compression import ORIGINAL
 from pipeline.measure.paired import ALPHA
 from pipeline.results import recommendation
 from pipeline.results.records import Result, Row
+from stages.report.trust import is_of_same_data
 
 _MIN_OVERCONFIDENCE = 0.03
 _MIN_CLASS_GAP = 0.1
@@ -37,7 +38,7 @@ def _accuracy(result: Result, row: Row, threshold: dict[str, Any] | None) -> tup
     detail = (
         f"{wrong:,} of {images:,} test images are wrong. On more like them, expect {low:.1%} to {high:.1%}."
     )
-    if threshold and threshold["accuracy"] is not None:
+    if threshold and threshold["accuracy"] is not None and is_of_same_data(result, threshold):
         detail += (
             f" The threshold accepts {threshold['coverage']:.0%}, and {threshold['accuracy']:.1%} of those "
             "are right."
@@ -102,6 +103,14 @@ def _doubts(result: Result, row: Row, threshold: dict[str, Any] | None) -> list[
     weakest = min(classes, key=lambda metrics: metrics["recall"], default=None)
     if weakest and weakest["recall"] < row.top1 - _MIN_CLASS_GAP:
         doubts.append(f"It gets only {weakest['recall']:.0%} of the class '{weakest['label']}' right.")
+    if threshold and not is_of_same_data(result, threshold):
+        doubts.append(
+            "Its threshold was checked on other data, so its promise may not hold for these images."
+        )
+    if threshold and threshold["accepts_blanks"]:
+        doubts.append(
+            "Its threshold accepts even noise, so it lets through images of no class that it knows."
+        )
     if threshold is None:
         confidence = sum(row.confidences) / len(row.confidences) if row.confidences else row.top1
         is_overconfident = confidence > row.top1 + _MIN_OVERCONFIDENCE

@@ -10,9 +10,14 @@ from pipeline.results.records import Result, Row
 from stages.report.charts import MAX_PERCENT, ChartAxis, Point, segments
 
 
+def is_of_same_data(result: Result, threshold: dict[str, Any]) -> bool:
+    """Whether the threshold was checked on the data that this result is of."""
+    return bool(threshold["test_data"] == [result.data["source"], result.data["split"]])
+
+
 def charts(result: Result, row: Row, threshold: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Draw what `pipe threshold` measured if it has run, and otherwise this row's own confidences."""
-    if threshold:
+    """Draw what `pipe threshold` measured on this data, or else this row's own confidences."""
+    if threshold and is_of_same_data(result, threshold):
         curves = threshold["curves"]
         chosen = (threshold["coverage"], threshold["accuracy"]) if threshold["accuracy"] is not None else None
         return {

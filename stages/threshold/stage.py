@@ -9,18 +9,19 @@ import numpy as np
 from pipeline import events
 from pipeline.bundle.manifest import THRESHOLD
 from pipeline.bundle.store import Bundle
-from pipeline.bundle.targets import targets_for, without_unknown_classes
+from pipeline.bundle.targets import targets_for
 from pipeline.bundle.threshold import UNFAMILIAR, KnownImages, Threshold
 from pipeline.data.dataset import Dataset, Indices
 from pipeline.engines.base import RunConfig
 from pipeline.engines.registry import ENGINES, require, require_supported
-from pipeline.errors import BadInput, CheckFailed, Unavailable
+from pipeline.errors import BadInput, CheckFailed, Unavailable, attempt
 from pipeline.feeds.registry import FEEDS
 from pipeline.images.preprocessing import Floats
 from pipeline.measure import confidence, reliability
 from pipeline.measure.accuracy import require_finite, softmax
 from pipeline.measure.paired import CorrectMask
 from pipeline.precisions.registry import PRECISIONS
+from pipeline.precisions.variants import all_variants
 from pipeline.results import result_files
 from pipeline.results.records import Row
 from pipeline.results.schema_hints import Fraction
@@ -71,10 +72,8 @@ def fit(context: Context, options: ThresholdOptions, named: RunConfig | None) ->
     assert min_accuracy is not None
     config, feed = _config_that_ships(context, named)
     images = threshold_images.choose(context, config.precision)
-    if context.data_options.skip_unknown:
-        images = images._replace(validation=without_unknown_classes(context.bundle, images.validation)[0])
-    _require_enough(len(images.validation), min_accuracy)
-    validation, test, training_features = _run(context, config, feed, images)
+    _require_enough(len(images.validation), min_accuracy, context.data_options.limit)
+    validation, test, blanks, training_features = _run(context, config, feed, images)
 
     temperature, threshold = _fit_on(validation, training_features, min_accuracy)
     confidences = softmax(test.logits, temperature).max(axis=1)
@@ -100,9 +99,37 @@ def fit(context: Context, options: ThresholdOptions, named: RunConfig | None) ->
             confidences[is_familiar], test.is_right[is_familiar], len(confidences)
         ),
     }
-    context.artifacts.with_features(RunOptions().config())  # so that the default `predict` need make nothing
-    threshold.store(context.bundle, asdict(findings) | {"curves": curves})
+    accepts_blanks = None in threshold.rejections(
+        softmax(blanks.logits, temperature).max(axis=1), blanks.features
+    )
+    if accepts_blanks:
+        events.warn(
+            "The threshold accepts some images of noise or of one colour, so this model's features cannot "
+            "tell what is unlike its training images. Those of a pretrained backbone do far better."
+        )
+    _make_feature_files(context)
+    about = {
+        "curves": curves,
+        "test_data": [images.test.source, images.test.split],
+        "accepts_blanks": accepts_blanks,
+    }
+    threshold.store(context.bundle, asdict(findings) | about)
     return findings
+
+
+def _make_feature_files(context: Context) -> None:
+    """`predict` and `pack` run these from now on, perhaps where the calibration images are not."""
+    context.artifacts.with_features(RunOptions().config())
+    for variant in all_variants():
+        if PRECISIONS[variant.precision].needs_calibration and context.bundle.has_current_inputs(
+            variant.file
+        ):
+            with attempt() as outcome:
+                context.artifacts.onnx(variant._replace(has_features=True))
+            if outcome.error:
+                events.warn(
+                    f"With a threshold, {variant} cannot run until it gives features. {outcome.error}"
+                )
 
 
 def _fit_on(
@@ -187,8 +214,8 @@ def _can_run(row: Row) -> bool:
 
 def _run(
     context: Context, config: RunConfig, feed: str, images: threshold_images.ThresholdImages
-) -> tuple[_Outputs, _Outputs, Floats | None]:
-    """Return the outputs for the validation and the test images, and the features of the known ones."""
+) -> tuple[_Outputs, _Outputs, _Outputs, Floats | None]:
+    """Return the outputs for the validation, test and blank images, and the features of the known ones."""
     bundle = context.bundle
     classes = bundle.manifest.architecture.classes
     validation_targets = targets_for(bundle, images.validation)
@@ -205,7 +232,8 @@ def _run(
 
         validation = _Outputs(*run(images.validation, "validation"), validation_targets)
         test = _Outputs(*run(images.test, "test"), test_targets)
-        return validation, test, run(images.known, "training")[1] if images.known else None
+        blanks = _Outputs(*run(threshold_images.blanks(bundle.preprocess), "blank"), np.empty(0, np.int64))
+        return validation, test, blanks, run(images.known, "training")[1] if images.known else None
 
 
 def _known_images(training: Floats | None, validation: Floats) -> tuple[KnownImages, Floats]:
@@ -218,12 +246,13 @@ def _known_images(training: Floats | None, validation: Floats) -> tuple[KnownIma
     return known, known.similarities(validation, includes_known=True)
 
 
-def _require_enough(images: int, min_accuracy: float) -> None:
+def _require_enough(images: int, min_accuracy: float, limit: int | None) -> None:
     needed = math.ceil(confidence.images_needed(min_accuracy) / (1 - _UNFAMILIAR_SHARE))
     if images < needed:
+        remedy = "Raise --limit" if images == limit else "Add images"
         raise CheckFailed(
             f"{images:,} validation images are too few to promise {_percent(min_accuracy)}. That takes "
-            f"{needed:,} if every answer is right, and more if some are wrong. Add images, or lower "
+            f"{needed:,} if every answer is right, and more if some are wrong. {remedy}, or lower "
             "--min-accuracy."
         )
 

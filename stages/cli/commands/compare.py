@@ -73,7 +73,8 @@ def _print_newly_wrong(terminal: Terminal, comparison: Comparison) -> None:
     changes_by_images = defaultdict(list)
     for change in comparison.changes:
         if change.newly_wrong:
-            changes_by_images[frozenset(mistake["image"] for mistake in change.newly_wrong)].append(change)
+            answers = frozenset((mistake["image"], mistake["prediction"]) for mistake in change.newly_wrong)
+            changes_by_images[answers].append(change)
     for changes in changes_by_images.values():
         mistakes = changes[0].newly_wrong
         ids = ", ".join(str(change.new_id) for change in changes)
