@@ -112,7 +112,7 @@ def test_wrong_labels_are_listed_first(digits, tmp_path, monkeypatch, caplog):
     }
     assert len(planted.items() - listed.items()) <= 1
     assert [suspect["score"] for suspect in suspects] == sorted((s["score"] for s in suspects), reverse=True)
-    assert "so their labels are not checked: rare" in caplog.text
+    assert "so they are not checked: rare" in caplog.text
 
 
 def test_a_rare_class_is_not_all_suspect():

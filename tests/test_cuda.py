@@ -395,8 +395,8 @@ context = Context(bundle)
 context.artifacts.for_config = lambda *_: type("Plan", (), {{"path": bundle.path / "onnx/fp16.onnx"}})
 photo(9, 9).save(image := bundle.path / "photo.png")
 predict_config = predict.PredictConfig(RunConfig("trt", CUDA, "fp16"), "pillow")
-(prediction,) = predict.predict(context, predict.ImagePaths([image]), predict_config)
-print(len(prediction.top), "torch" in sys.modules)
+(answer,) = predict.predict(context, predict.ImagePaths([image]), predict_config)
+print(len(answer.prediction.top), "torch" in sys.modules)
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=False

@@ -292,7 +292,7 @@ def test_a_dynamically_quantized_file_scores_each_image_alone(batch, tmp_path, n
     context = Context(bundle, Inputs(build=BuildOptions(str(colour_folders(tmp_path / "data", 10)))))
     assert [artifact.precision for artifact in export(context)] == ["fp32"]
     assert "Left out fp16 and int8: this model is in int8 already." in notes
-    with pytest.raises(Unavailable, match="int8"):
+    with pytest.raises(Unavailable, match="no fp32 layer that can be quantized"):
         export(context, ["int8"])
 
 

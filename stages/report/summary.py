@@ -75,7 +75,7 @@ def _file(result: Result, row: Row | None) -> tuple[str, str, str]:
 
 
 def _doubts(result: Result, row: Row, threshold: dict[str, Any] | None) -> list[str]:
-    doubts = [warning.partition(" For example")[0] for warning in result.data.get("leakage", [])]
+    doubts = list(result.data.get("leakage", []))
     if row.passed_on is not None:
         doubts.append(
             f"Its speed depends on the images. A cheap model passed {row.passed_on:.0%} of these on to the "
