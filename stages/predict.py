@@ -30,7 +30,7 @@ from pipeline.images.reading import has_images, no_images_in, read_image, walk_i
 from pipeline.results.tuning import Tuning
 from pipeline.runtime import heat_map
 from pipeline.runtime.predictions import OutputReader, Prediction
-from stages.common import tunings
+from stages.common import compression_verdict, tunings
 from stages.common.context import Context
 from stages.common.options import RunOptions
 from stages.load import LoadOptions, load
@@ -151,6 +151,7 @@ def predict(
     """Yield one answer for each image, in order, as each batch finishes."""
     bundle = context.bundle
     FEEDS[how.feed].require()
+    compression_verdict.warn_if_lost(bundle)
     reader = OutputReader(bundle)
     config = (
         context.artifacts.with_features(how.config)

@@ -11,7 +11,7 @@ from pipeline.bundle.targets import targets_for
 from pipeline.data.sources import DIGITS, open_data
 from pipeline.errors import BadInput, CheckFailed, PipeError, attempt, most_severe
 from pipeline.results.result_files import Stored
-from pipeline.results.tuning import Tuning
+from pipeline.results.tuning import LATENCY, Tuning
 from stages import bench, load, report, train, tune
 from stages.common.artifacts import Artifact, check_budgets
 from stages.common.context import Context
@@ -19,6 +19,7 @@ from stages.common.declarations import OptionValues, options_of
 from stages.common.inputs import Inputs
 from stages.common.options import AUTO, DataOptions, RowFilter, RunOptions, Timing, TuneOptions
 from stages.compress import CompressOptions, Findings
+from stages.compress.options import DISTILL, METHODS, RESIZE
 from stages.train import TrainOptions
 
 T = TypeVar("T")
@@ -67,11 +68,14 @@ def run(
 
 
 def compress_first(
-    bundle: Bundle, inputs: Inputs, options: CompressOptions, named: RunOptions
+    bundle: Bundle, inputs: Inputs, options: CompressOptions, named: RunOptions, goal: TuneOptions
 ) -> Findings | None:
     """Search as `pipe compress` does. If the images are too few, the run goes on with the original."""
     from stages.compress.stage import compress  # which imports torch
 
+    if (goal.objective == LATENCY or goal.max_latency_ms) and options.methods == METHODS:
+        events.note("Left out cascades, since their worst latency is above the original's.")
+        options = replace(options, methods=(RESIZE, DISTILL))
     running = RunOptions(
         engines=named.engines, devices=named.devices, precisions=named.precisions, threads=named.threads
     )

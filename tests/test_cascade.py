@@ -21,6 +21,7 @@ from pipeline.engines.streams import Streams
 from pipeline.feeds.base import Batch
 from pipeline.measure.accuracy import top_two_margins
 from pipeline.onnx_io.ort_session import open_session
+from pipeline.results import result_files
 from pipeline.system import environment
 from pipeline.system.devices import CPU, CUDA
 from stages.common.context import Context
@@ -134,6 +135,17 @@ def test_compare_takes_the_compressed_rows_and_not_the_originals_beside_them(cas
     new.rows[1].top1 = new.marks(new.rows[1]).mean()
     with pytest.raises(pc.CheckFailed):
         pc.compare_results(base, new)
+
+
+def test_once_it_has_lost_accuracy_predict_and_pack_name_the_original(cascade, caplog):
+    result = pc.evaluate(cascade.path, engine="ort", precision="fp32")
+    result.rows[1].verdict = "lost"
+    result.created = "2100" + result.created[4:]
+    result_files.save(Bundle(cascade.path), result)
+    pc.Classifier.open(cascade.path)
+    assert "Use the original" in caplog.text
+    with pytest.raises(pc.CheckFailed, match="Use the original"):
+        pc.pack_model(cascade.path)
 
 
 def test_it_is_tuned_and_predict_warns_when_it_passes_on_far_more(cascade, expected, tmp_path):

@@ -21,7 +21,7 @@ from stages.common.options import DataOptions
 from stages.compress import distillation
 from stages.compress import images as compression_images
 from stages.compress.baseline import Baseline
-from stages.compress.search import Search
+from stages.compress.search import Search, _Rung
 from tests.helpers import check_schema, pipe
 
 DIGITS = open_data("digits")
@@ -70,6 +70,26 @@ def test_with_nothing_faster_it_recommends_the_original_and_writes_nothing(origi
     assert not Path("small").exists()
 
 
+@pytest.mark.parametrize("had_bundle", [False, True])
+def test_a_model_that_turns_out_unsafe_leaves_the_folder_as_it_was(original, monkeypatch, had_bundle):
+    if had_bundle:
+        shutil.copytree(original.path, "small")
+
+    def run(search, after_each, _):
+        search._try_rung(_Rung(search._families()[0], 1))
+        assert search.best
+        after_each()
+        search.offers = []
+
+    def visible():
+        return [path for path in sorted(Path("small").rglob("*")) if "/." not in str(path)]
+
+    before = visible()
+    monkeypatch.setattr(Search, "run", run)
+    found = pc.compress_model(original.path, method="resize,cascade", out="small", overwrite=True, **QUICK)
+    assert (found["chosen"]["method"], visible()) == ("original", before)
+
+
 def test_an_onnx_model_is_compressed_on_unlabelled_images_and_tested_on_the_rest(original, tmp_path):
     (tmp_path / "loose").mkdir()
     for index, pixels in enumerate(DIGITS.split("train").images[:600]):
@@ -77,6 +97,11 @@ def test_an_onnx_model_is_compressed_on_unlabelled_images_and_tested_on_the_rest
     (tmp_path / "a/b").mkdir(parents=True)
     foreign = shutil.copy(original.path / "onnx/fp32.onnx", tmp_path / "a/b/model.onnx")
     student = original.path
+    with pytest.raises(pc.CheckFailed, match="0 images, apart from the test set and the student's training"):
+        pc.compress_model(foreign, data="loose", student=student, **QUICK)
+    for name in ("roles/training.txt", "roles/training.npz"):
+        if name in original.manifest.files:
+            original.delete(name)
     found = pc.compress_model(foreign, data="loose", student=student, method="cascade", out="small", **QUICK)
     assert (found["chosen"]["method"], found["chosen"]["top1"]) == ("student+cascade", None)
     bundle = Bundle(Path(found["bundle"]))
@@ -141,6 +166,8 @@ def test_no_image_has_two_roles_and_the_unseen_ones_validate_first(original):
         (["--method", "prune"], 2, "Choose from resize, distill, cascade"),
         (["--keep-accuracy", 1], 2, "Lower --keep-accuracy"),
         (["--out", "artifacts/digits/inside"], 2, "overlaps the original"),
+        (["--student", "./nope"], 2, "does not exist"),
+        (["--student", "cifar_resnet8", "--method", "cascade"], 2, "Add distill to --method"),
         (["--data", "fake"], 2, "needs real images"),
     ],
 )

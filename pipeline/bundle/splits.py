@@ -90,7 +90,7 @@ def for_testing(bundle: Bundle, data: DatasetSplits, split: str | None = None) -
     if split:
         return data.split(split)
     images = data.first_of("test", "val")
-    if bundle.manifest.compression:
+    if COMPRESSION in bundle.manifest.files:
         images = images.without(image_lists.recognized(bundle, images, COMPRESSION)) or images
     if not is_split_by_elimination(bundle, data):
         return images

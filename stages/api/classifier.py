@@ -29,7 +29,7 @@ from pipeline.runtime.predictions import OutputReader, Prediction
 from pipeline.system.devices import CPU
 from stages.api.boundary import api_call
 from stages.api.keywords import StrPath
-from stages.common import tunings
+from stages.common import compression_verdict, tunings
 from stages.common.context import Context
 from stages.common.declarations import options_of
 from stages.common.options import RunOptions, TuneOptions
@@ -114,6 +114,7 @@ class Classifier:
                 reject_flags("only with tuned=True", objective=objective)
                 config = values.build(RunOptions).config()
             require_supported(config)
+            compression_verdict.warn_if_lost(opened)
             return cls(context, config)
 
     def predict(self, images: ImageInput | Iterable[ImageInput], top: int = 5) -> list[Prediction]:

@@ -24,6 +24,8 @@ def next_steps(terminal: Terminal, bundle: Bundle, *, has_loss: bool = False) ->
     terminal.say()
     terminal.say("Next:", "bold")
     for suggestion in _suggestions(terminal.command, bundle, has_loss=has_loss):
+        if terminal.has_tried_compression and suggestion.command.endswith("--compress"):
+            continue
         terminal.say(f"  # {suggestion.purpose}", "dim")
         terminal.say(f"  {suggestion.command}")
 

@@ -1,6 +1,7 @@
 """Trains a whole student on the original's outputs, in the training stage's loop. It resumes exactly."""
 
 import json
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from stages.compress.options import DISTILL
 from stages.train import TrainOptions, defaults
 
 _STEP_OVER_FORWARD = 3.5
+_GRACE = 0.1  # of the time, for a run that is a little slower than planned to finish its schedule
 _MIN_IMAGES = 500
 _MIN_EPOCHS = 3  # with less time than this takes, each epoch has fewer images
 _MAX_EPOCHS = 30
@@ -49,6 +51,7 @@ def distill(
 
     Raises Unavailable if it cannot be trained, and KeyboardInterrupt once it has saved after a signal.
     """
+    deadline = time.monotonic() + seconds
     module = student.module
     if module is None or student.architecture.is_onnx:
         raise Unavailable("It is a fixed graph, which cannot be trained.")
@@ -86,8 +89,9 @@ def distill(
         )
         if checkpoint_path.is_file():
             _resume(trainer, checkpoint_path, run_id)
-        _train(trainer, settings, checkpoint_path, run_id)
-    description = f"{student.description}, distilled for {plan.epochs} epoch(s)"
+        _train(trainer, settings, checkpoint_path, run_id, deadline + _GRACE * seconds)
+    epochs = trainer.state.epochs_done + trainer.state.running.steps / trainer.steps_per_epoch
+    description = f"{student.description}, distilled for {epochs:.3g} epoch(s)"
     return replace(student, method=DISTILL, description=description, head_to_fit=())
 
 
@@ -112,7 +116,7 @@ def _resume(trainer: Trainer, path: Path, run_id: str) -> None:
         )
 
 
-def _train(trainer: Trainer, settings: TrainSettings, path: Path, run_id: str) -> None:
+def _train(trainer: Trainer, settings: TrainSettings, path: Path, run_id: str, deadline: float) -> None:
     def save() -> None:
         with files.temporary_beside(path) as temporary:
             checkpoints.write(trainer.checkpoint(), settings, run_id, temporary)
@@ -130,6 +134,9 @@ def _train(trainer: Trainer, settings: TrainSettings, path: Path, run_id: str) -
                     if must_stop:
                         save()
                         raise KeyboardInterrupt
+                    if time.monotonic() > deadline:
+                        events.note("The distillation stopped early, at the time limit.")
+                        return
                 # The search validates the last weights, so no epoch needs a validation of its own.
                 trainer.finish_epoch(ValidationMetrics(running.loss / running.images))
                 save()

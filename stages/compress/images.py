@@ -7,12 +7,13 @@ import numpy as np
 
 from pipeline import events
 from pipeline.bundle import image_lists
-from pipeline.bundle.image_lists import INHERITED, TRAINING
+from pipeline.bundle.image_lists import COMPRESSION, INHERITED, TRAINING, ImageList
 from pipeline.bundle.store import Bundle
 from pipeline.bundle.targets import targets_for, without_unknown_classes
 from pipeline.compress.selection import Mask, images_needed
 from pipeline.data import holdout
 from pipeline.data.dataset import ALL_SPLIT, Dataset, Indices
+from pipeline.data.identities import Identities
 from pipeline.data.sources import FAKE
 from pipeline.errors import BadInput, CheckFailed
 from stages.common.context import Context
@@ -34,27 +35,42 @@ class CompressionImages(NamedTuple):
     """The unseen images come first."""
     is_seen: Mask
     """Whether the original was, or may have been, trained on each validation image."""
+    used: ImageList
+    """All that the new bundle must not be tested on."""
 
 
-def choose(context: Context, budget: float) -> CompressionImages:
+def choose(context: Context, budget: float, student: Bundle | None = None) -> CompressionImages:
+    """`student` is the bundle that the student comes from. Its own training images do not validate it."""
     parts = _parts_apart_from_test_set(context)
-    is_seen = np.concatenate([_is_seen(context.bundle, part) for part in parts])
-    pool = _joined(context.bundle, parts)
+    samples = [part.sample(_MAX_OF_EACH_SPLIT) for part in parts]
+    is_seen = np.concatenate([_is_seen(context.bundle, sample) for sample in samples])
+    pool = _joined(context.bundle, samples)
     order = pool.stratified_order()[: context.data_options.limit]
     pool = pool.take(order)
     is_seen = is_seen[order]
+    lists = image_lists.inheritable(student, TRAINING, INHERITED, COMPRESSION) if student else []
+    of_student = ImageList.read(student, *lists) if student and lists else ImageList([])
+    known = image_lists.recognized(student, pool, *lists) if student and lists else set()
+    may_validate = np.array([digest not in known for digest in pool.digests])
     needed = images_needed(budget)
-    if len(pool) < needed:
+    if may_validate.sum() < needed:
+        left_out = "the test set" if may_validate.all() else "the test set and the student's training set"
+        remedy = "Raise --limit" if len(pool) == context.data_options.limit else "Add images"
         raise CheckFailed(
-            f"{len(pool):,} images, apart from the test set, are too few to choose a model safely. A "
-            f"budget of {100 * budget:g}% needs at least {needed:,}, and about {_AMPLE * needed:,} to gain "
-            "much. They need no labels. Add images, or lower --keep-accuracy."
+            f"{may_validate.sum():,} images, apart from {left_out}, are too few to choose a model safely. "
+            f"A budget of {100 * budget:g}% needs at least {needed:,}, and about {_AMPLE * needed:,} to gain "
+            f"much. They need no labels. {remedy}, or lower --keep-accuracy."
         )
-    is_fitting = _for_fitting(pool, is_seen, context.bundle.manifest.architecture.classes, needed)
+    is_fitting = _for_fitting(
+        pool, is_seen, may_validate, context.bundle.manifest.architecture.classes, needed
+    )
     unseen_first = np.argsort(is_seen, kind="stable")
-    validation = unseen_first[~is_fitting[unseen_first]][:_MAX_VALIDATION]
+    validation = unseen_first[(may_validate & ~is_fitting)[unseen_first]][:_MAX_VALIDATION]
     return CompressionImages(
-        pool.take(np.flatnonzero(is_fitting)), pool.take(validation), is_seen[validation]
+        pool.take(np.flatnonzero(is_fitting)),
+        pool.take(validation),
+        is_seen[validation],
+        _list_of_used(context, parts, of_student),
     )
 
 
@@ -80,7 +96,20 @@ def _parts_apart_from_test_set(context: Context) -> list[Dataset]:
         "bundle is tested on the rest."
     )
     shuffled = test.take(test.stratified_order())
-    return [shuffled.take(np.flatnonzero(_folds(shuffled, 3))).sample(_MAX_OF_EACH_SPLIT)]
+    return [shuffled.take(np.flatnonzero(_folds(shuffled, 3)))]
+
+
+def _list_of_used(context: Context, parts: list[Dataset], of_student: ImageList) -> ImageList:
+    """List the parts whole, since an image that the search had no time for may share a subject with one."""
+    test_set = context.data.test_set
+    assert test_set is not None
+    digests = [digest for part in parts for digest in part.digests]
+    is_from_test_set = not set(test_set.digests).isdisjoint(digests)
+    # Only those could come back as test images, once they are saved again.
+    identities = Identities.of(parts[0]) if is_from_test_set and not of_student.digests else None
+    digests = list(dict.fromkeys(digests + of_student.digests))
+    settings = {"source": test_set.source, "images": len(digests), "carved": is_from_test_set}
+    return ImageList(digests, settings, identities)
 
 
 def _is_seen(bundle: Bundle, images: Dataset) -> Mask:
@@ -111,12 +140,12 @@ def _targets(bundle: Bundle, parts: list[Dataset]) -> Indices | None:
     return None
 
 
-def _for_fitting(pool: Dataset, is_seen: Mask, classes: int, needed: int) -> Mask:
+def _for_fitting(pool: Dataset, is_seen: Mask, may_validate: Mask, classes: int, needed: int) -> Mask:
     """Take as many as leave the validation set ample, and seen images if there are enough of them."""
     folds = _folds(pool, _FOLDS)
     is_available = is_seen if is_seen.mean() >= 0.5 else np.ones_like(is_seen)
     for count in range(_MAX_FITTING_FOLDS, 0, -1):
-        is_fitting = is_available & (folds < count)
+        is_fitting = (is_available & (folds < count)) | ~may_validate
         if (~is_fitting).sum() >= _AMPLE * needed:
             break
     is_enough = is_fitting.sum() >= _MIN_FITTING_PER_CLASS * classes and (~is_fitting).sum() >= needed

@@ -9,7 +9,7 @@ from pathlib import Path
 from pipeline.bundle import replacement, workspace
 from pipeline.bundle.compression import ORIGINAL, Compression
 from pipeline.bundle.image_lists import COMPRESSION, ImageList
-from pipeline.bundle.manifest import MANIFEST, THRESHOLD, now
+from pipeline.bundle.manifest import MANIFEST, now
 from pipeline.bundle.store import Bundle
 from pipeline.errors import BadInput
 from pipeline.measure.budget import AccuracyEstimate
@@ -17,7 +17,7 @@ from stages.common.budget import ESTIMATE_KEY
 from stages.common.options import Destination
 
 _SEARCH = ".pipe-search"
-_NOT_COPIED = ("checkpoints/", "engines/", THRESHOLD)
+_NOT_COPIED = ("checkpoints/", "engines/")
 
 
 class Output:
@@ -33,6 +33,7 @@ class Output:
                 )
         name = f"{original.path.name}-compressed"
         self.path = workspace.choose_folder(name, destination.out, destination.overwrite, self._is_unfinished)
+        self.had_bundle = workspace.is_bundle(self.path)
         self.checkpoints = self.path / _SEARCH
         """Kept after an interrupt, for the same command to go on from."""
         self.scratch = self.checkpoints / "scratch"
@@ -81,9 +82,11 @@ class Output:
         """Delete the bundle that was published, since later tries have widened its margin past the budget."""
         bundle = Bundle(self.path)
         (self.path / MANIFEST).unlink()
-        for folder in {ORIGINAL, *(name.partition("/")[0] for name in bundle.manifest.files if "/" in name)}:
-            shutil.rmtree(self.path / folder, ignore_errors=True)
-        (self.path / bundle.manifest.model_file).unlink()
+        shutil.rmtree(self.path / ORIGINAL)
+        for name in bundle.manifest.files:
+            (self.path / name).unlink(missing_ok=True)
+            with suppress(OSError):
+                (self.path / name).parent.rmdir()  # once it is empty
 
     def _is_unfinished(self, bundle: Bundle) -> bool:
         earlier = bundle.manifest.compression

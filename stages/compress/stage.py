@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from pipeline import events, formatting
+from pipeline.bundle import lineage, workspace
 from pipeline.bundle.compression import ORIGINAL, Compression
-from pipeline.bundle.image_lists import ImageList
 from pipeline.bundle.store import Bundle
 from pipeline.compress.selection import MIN_UNSEEN, images_needed
-from pipeline.data.identities import Identities
 from pipeline.errors import BadInput, Stopped
 from pipeline.measure.budget import AccuracyEstimator
 from pipeline.results.records import Row
@@ -21,10 +21,11 @@ from stages.compress import trial
 from stages.compress.baseline import Baseline
 from stages.compress.clock import Clock
 from stages.compress.images import CompressionImages
-from stages.compress.options import CompressOptions
+from stages.compress.options import DISTILL, CompressOptions
 from stages.compress.output import Output
 from stages.compress.records import Candidate, Findings
 from stages.compress.search import Offer, Search
+from stages.compress.students import Students
 
 _SHARE_FOR_VALIDATION = 0.25  # of the time limit
 
@@ -42,11 +43,16 @@ def compress(bundle: Bundle, inputs: Inputs, options: CompressOptions, named: Ru
     if budget >= 1:
         raise BadInput("No number of images can show that all the accuracy is kept. Lower --keep-accuracy.")
     output = Output(bundle, options.destination)
-    images = compression_images.choose(untouched, budget)
+    student = lineage.bundle_of(workspace.locate(Path(options.student))) if options.student else None
+    images = compression_images.choose(untouched, budget, student)
+    if options.student:
+        Students(bundle, options.student, images.validation).require_usable(
+            is_distilled=DISTILL in options.methods
+        )
 
     with output.claimed(), ExitStack() as processes:
         context = Context(output.copy_of_original(), inputs).calibrating_on_data(keeps_stored_options=True)
-        context.data.remember()
+        _remember_data(context)
         configuration = tune.likely_fastest(context, named)
         events.note(f"Every model is checked and timed as {configuration.config}.")
         baseline = Baseline(context, configuration.config, configuration.feed, images.validation, processes)
@@ -57,7 +63,7 @@ def compress(bundle: Bundle, inputs: Inputs, options: CompressOptions, named: Ru
 
         reporter = _Reporter(bundle, baseline, images, search, output)
         try:
-            search.run(lambda: reporter.publish(finished=False), output.checkpoints)
+            search.run(reporter.publish_progress, output.checkpoints)
         except KeyboardInterrupt:
             raise reporter.stopped() from None
         reporter.publish(finished=True)
@@ -65,7 +71,23 @@ def compress(bundle: Bundle, inputs: Inputs, options: CompressOptions, named: Ru
             events.note(
                 "The search stopped at its time limit. A longer --time-limit may find a faster model."
             )
+        if search.best and bundle.manifest.threshold:
+            min_accuracy = bundle.manifest.threshold.details["min_accuracy"]
+            command = formatting.command("pipe", "threshold", output.path, "--min-accuracy", min_accuracy)
+            events.warn(
+                f"The original's threshold does not apply to the new model. Fit one with `{command}`."
+            )
         return reporter.findings()
+
+
+def _remember_data(context: Context) -> None:
+    """Make this the new bundle's data, unless it has no labels and the original names other data."""
+    data = context.data.splits
+    test_set = context.data.test_set
+    assert data is not None
+    assert test_set is not None
+    if test_set.targets is not None or context.bundle.manifest.data is None:
+        context.bundle.update(data=data.source, columns=data.columns)
 
 
 def _note_validation_set(search: Search, available: int) -> None:
@@ -96,8 +118,13 @@ class _Reporter:
         self._output = output
         self._budget = baseline.context.options.keep_accuracy
         self._multiply_adds = trial.multiply_adds(baseline.context)
-        self._used = _list_of_used(baseline.context, images, search)
+        self._used = images.used
         self._published: Compression | None = None
+
+    def publish_progress(self) -> None:
+        """A later try may leave no model safe, so an earlier bundle is not replaced until the search ends."""
+        if not self._output.had_bundle:
+            self.publish(finished=False)
 
     def publish(self, *, finished: bool) -> None:
         best = self._search.best
@@ -189,15 +216,3 @@ class _Reporter:
             kept_at_least=choice.kept_at_least,
             within_budget=choice.is_within_budget,
         )
-
-
-def _list_of_used(context: Context, images: CompressionImages, search: Search) -> ImageList:
-    """Those that came from the test set could come back as test images once they are saved again."""
-    test_set = context.data.test_set
-    assert test_set is not None
-    parts = [part for part in (images.fitting, search.validation_set) if part]
-    digests = [digest for part in parts for digest in part.digests]
-    is_from_test_set = not set(test_set.digests).isdisjoint(digests)
-    identities = Identities.join([Identities.of(part) for part in parts]) if is_from_test_set else None
-    settings = {"source": test_set.source, "images": len(digests), "carved": is_from_test_set}
-    return ImageList(digests, settings, identities)

@@ -10,6 +10,7 @@ from pipeline.compress.input_adapter import InputAdapter
 from pipeline.compress.smaller_input import Size
 from pipeline.data.dataset import Dataset
 from pipeline.data.labels import Labels
+from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models import heads, weights
 from pipeline.models.zoo import cifar_resnet, registry
@@ -44,6 +45,14 @@ class Students(Family):
         else:
             self.sizes = list(smaller_sizes(size, None))
             self.first = min(1, len(self.sizes) - 1)
+
+    def require_usable(self, *, is_distilled: bool) -> None:
+        """Raise BadInput now, and not after the original has been run."""
+        if self.is_untrained and not is_distilled:
+            raise BadInput(f"{self._source} has no weights until it is distilled. Add distill to --method.")
+        if self._source.startswith((".", "/", "~")) and self.sizes != [None]:
+            raise BadInput(f"--student {self._source} does not exist. Name a bundle, a file or a hub model.")
+        self.at(self.sizes[self.first])
 
     def at(self, size: Size | None) -> CheapModel:
         manifest = self._bundle.manifest

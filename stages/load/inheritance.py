@@ -5,9 +5,10 @@ from pathlib import Path
 
 from pipeline import events, files
 from pipeline.bundle import image_lists, lineage, workspace
-from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION, ImageList
+from pipeline.bundle.image_lists import COMPRESSION, INHERITED, TRAINING, VALIDATION, ImageList
 from pipeline.bundle.manifest import FOREIGN_ONNX, Manifest
 from pipeline.bundle.store import Bundle
+from pipeline.errors import BadInput
 from pipeline.images.preprocessing import PreprocessChanges
 from pipeline.models.checkpoints import file_kinds
 from stages.load.options import LoadOptions
@@ -31,9 +32,11 @@ class Inheritance:
         if bundle is None:
             return cls()
         workspace.note_if_cascade(bundle)
-        names = image_lists.inheritable(bundle, TRAINING, VALIDATION, INHERITED)
+        names = image_lists.inheritable(bundle, TRAINING, VALIDATION, INHERITED, COMPRESSION)
         kept = "settings and its record of the training images are" if TRAINING in names else "settings are"
         is_onnx_file = file_kinds.kind_of(path) == file_kinds.ONNX
+        if bundle.manifest.compression and not is_onnx_file:
+            raise BadInput(f"{path} is only part of a compressed model. Name its bundle, {bundle.path}.")
         imported = bundle.manifest.files.get(FOREIGN_ONNX)
         return cls(
             parent=bundle.manifest,

@@ -11,6 +11,7 @@ from pipeline.engines.base import TRITON
 from pipeline.errors import BadInput, CheckFailed
 from pipeline.formatting import printable
 from pipeline.results import records
+from stages.common import compression_verdict
 from stages.common.artifacts import check_budgets
 from stages.common.context import Context
 from stages.pack import card, folder, standalone, triton
@@ -58,7 +59,7 @@ def pack(context: Context, options: PackOptions) -> tuple[Pack, CheckFailed | No
 
     measured = [row.id for row in model.rows]
     written = Pack(options.target, path.absolute(), file_names, **runs_as, measured=measured)
-    return written, _accuracy_error(model)
+    return written, _accuracy_error(bundle, model)
 
 
 def _standalone_pack(bundle: Bundle, model: PackedModel) -> tuple[folder.Contents, dict[str, Any]]:
@@ -101,7 +102,10 @@ def _labels_text(bundle: Bundle) -> str:
     return "".join(lines)
 
 
-def _accuracy_error(model: PackedModel) -> CheckFailed | None:
+def _accuracy_error(bundle: Bundle, model: PackedModel) -> CheckFailed | None:
+    advice = compression_verdict.advice_if_lost(bundle)
+    if advice:
+        return CheckFailed(f"The packed model lost accuracy when it was compressed. {advice}")
     row = model.evidence.lost_row(model.config.engine) if model.evidence else None
     if row:
         return CheckFailed(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline import events
 from pipeline.bundle import image_lists, leakage, lineage
-from pipeline.bundle.image_lists import INHERITED, TRAINING, VALIDATION, ImageList
+from pipeline.bundle.image_lists import COMPRESSION, INHERITED, TRAINING, VALIDATION, ImageList
 from pipeline.bundle.store import Bundle
 from pipeline.data.dataset import Dataset
 from pipeline.data.identities import MAX_IMAGES, Identities
@@ -68,7 +68,7 @@ class SplitRecords:
         source = weights.resolve() if weights else Path(self._setup.manifest.source or "")
         is_from_file = source.is_absolute() and not self._setup.options.resumed_bundle
         parent = lineage.bundle_of(source) if is_from_file else None
-        list_names = image_lists.inheritable(parent, TRAINING, INHERITED) if parent else []
+        list_names = image_lists.inheritable(parent, TRAINING, INHERITED, COMPRESSION) if parent else []
         if parent is None or not list_names:
             return ImageList([])
         return replace(ImageList.read(parent, *list_names), settings={})

@@ -44,16 +44,17 @@ def command(terminal: Terminal, values: OptionValues) -> None:
         _report(terminal, error.result)
         raise
     _report(terminal, findings)
+    print_choice(terminal, findings)
     advice.next_steps(terminal, Bundle(Path(findings.bundle)))
 
 
 def _report(terminal: Terminal, findings: Findings) -> None:
     terminal.fields.update(cast("Document", asdict(findings)))
     terminal.logs_to_bundle = findings.bundle != findings.original
-    print_findings(terminal, findings)
+    print_candidates(terminal, findings)
 
 
-def print_findings(terminal: Terminal, findings: Findings) -> None:
+def print_candidates(terminal: Terminal, findings: Findings) -> None:
     original = findings.candidates[0]
 
     def speedup(candidate: Candidate) -> str:
@@ -81,6 +82,11 @@ def print_findings(terminal: Terminal, findings: Findings) -> None:
         "bold",
     )
     terminal.show(tables.wrapping(columns, findings.candidates, description, terminal.summary_width))
+
+
+def print_choice(terminal: Terminal, findings: Findings) -> None:
+    original = findings.candidates[0]
+    speedup = findings.chosen.images_per_s / original.images_per_s
     terminal.say()
     budget = f"{100 * findings.keep_accuracy:g}%"
     if findings.chosen == original:
@@ -93,8 +99,8 @@ def print_findings(terminal: Terminal, findings: Findings) -> None:
         return
     terminal.say_wrapped(f"{short(findings.bundle)}: {findings.chosen.description}.", "bold")
     terminal.say_wrapped(
-        f"Expect {speedup(findings.chosen)} the original's speed, with at least {budget} of its top-1. "
-        "No test image was used, so there is no verdict yet."
+        f"Expect {speedup:.2f}x the original's speed, with at least {budget} of its top-1. "
+        "The verdict comes from the test images, which have not been run yet."
     )
     if findings.chosen.passed_on is not None:
         terminal.say_wrapped("It is a cascade, so its speed depends on how hard the images are.")

@@ -8,7 +8,7 @@ from pipeline.bundle.store import Bundle
 from stages import load, run
 from stages.cli.benchmark_output import print_benchmark
 from stages.cli.bundle_output import print_bundle
-from stages.cli.commands.compress import print_findings
+from stages.cli.commands.compress import print_candidates, print_choice
 from stages.cli.common_options import BUNDLE, CONFIG, SAVE, VERBOSE, argument, inputs_from, require_writable
 from stages.cli.terminal import Terminal
 from stages.common.context import Context
@@ -72,9 +72,11 @@ def command(terminal: Terminal, values: OptionValues) -> None:
         return
     print_bundle(terminal, bundle)
     if values[COMPRESS]:
-        findings = run.compress_first(bundle, inputs, compress_options, run_options)
+        terminal.has_tried_compression = True
+        findings = run.compress_first(bundle, inputs, compress_options, run_options, tune_options)
         if findings:
-            print_findings(terminal, findings)
+            print_candidates(terminal, findings)
+            print_choice(terminal, findings)
             terminal.fields.update(cast("Document", asdict(findings)))
             bundle = Bundle(Path(findings.bundle))
     result = run.run(Context(bundle, inputs), run_options, timing, tune_options, row_filter)
