@@ -82,7 +82,7 @@ def test_two_writers_keep_each_others_files(bundle):
         ("{", "damaged"),
         ("[]", "damaged"),
         ('{"format": 1}', "damaged"),
-        (json.dumps({"format": 3}), "Upgrade"),
+        (json.dumps({"format": 5}), "Upgrade"),
     ],
 )
 def test_an_unreadable_manifest(bundle, text, message):

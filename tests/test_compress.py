@@ -140,7 +140,7 @@ def test_an_interrupt_keeps_the_best_so_far_and_the_distillation_resumes_exactly
 
     with events.collecting_notes() as notes:
         found = pc.compress_model(original.path, out="small", method="distill", **how)
-    assert any(note.startswith("Resuming the distillation after 2 epoch(s) and 2 step(s)") for note in notes)
+    assert any(note.startswith("Resuming the distillation after 2 epoch(s) and 3 step(s)") for note in notes)
     assert (found["chosen"]["method"], found["chosen"]["agreement"] > 0.85) == ("distill", True)
     pc.compress_model(original.path, out="again", method="distill", **how)
     resumed, whole = trained

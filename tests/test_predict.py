@@ -56,7 +56,8 @@ def test_a_folder_is_listed_as_it_is_needed(digits, folder, monkeypatch):
     later = folder / "later"
     later.mkdir()
     way = predict.PredictConfig(RunConfig("ort", CPU, "fp32", 3, streams=2), "pillow")
-    found = predict.predict(Context(digits), predict.ImagePaths([folder]), way)
+    answers = predict.predict(Context(digits), predict.ImagePaths([folder]), way)
+    found = (answer.prediction for answer in answers)
     first = next(found)
     Image.open(first.image).save(later / f"new-{first.image[-5]}.png")
     rest = list(found)
