@@ -28,7 +28,7 @@ MIN_SPEEDUP = 1.1
 _WORTHWHILE_SPEEDUP = 1.25
 _SHARE_FOR_EACH_HEAD = 0.05  # of the time limit
 _SHARE_FOR_EACH_RECIPE = 0.03
-_PROMISING = 0.6  # a student with this share of the best speed may overtake it once it is distilled
+_SHARE_FOR_DISTILLATION = 0.5
 
 
 class Offer(NamedTuple):
@@ -108,15 +108,10 @@ class Search:
             if family.sizes and (not self._trials or self._has_time()):
                 self._try_rung(_Rung(family, family.first))
                 after_each()
-        distills_first = self._is_student_promising()
-        if distills_first:
-            self._distill(checkpoints)
-            after_each()
-        while (rung := self._next_rung()) and self._has_time():
+        while (rung := self._next_rung()) and self._has_time(self._seconds_to_reserve()):
             self._try_rung(rung)
             after_each()
-        if not distills_first:
-            self._distill(checkpoints)
+        self._distill(checkpoints)
 
     def _families(self) -> list[Family]:
         bundle = self._baseline.context.bundle
@@ -132,8 +127,8 @@ class Search:
             families.insert(0 if self._options.student else len(families), students)
         return families
 
-    def _has_time(self) -> bool:
-        has_time = self._clock.seconds_left > self._seconds_for_rung
+    def _has_time(self, reserve: float = 0.0) -> bool:
+        has_time = self._clock.seconds_left > self._seconds_for_rung + reserve
         self.ran_out_of_time |= not has_time
         return has_time
 
@@ -232,11 +227,13 @@ class Search:
             None,
         )
 
-    def _is_student_promising(self) -> bool:
+    def _seconds_to_reserve(self) -> float:
+        """Keep time for distillation, and the more the nearer a student is to the best without it."""
+        if DISTILL not in self._options.methods or not self._students:
+            return 0.0
         best = self.best
-        return best is None or any(
-            self._speedup_of(rung) >= _PROMISING * best.speedup for rung in self._students
-        )
+        nearness = max(map(self._speedup_of, self._students)) / best.speedup if best else 1.0
+        return _SHARE_FOR_DISTILLATION * self._clock.limit * min(nearness, 1) ** 2
 
     def _distill(self, checkpoints: Path) -> None:
         if DISTILL not in self._options.methods or not self._students:
