@@ -4,7 +4,7 @@ import json
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from stages.train import TrainOptions, defaults
 
 _STEP_OVER_FORWARD = 3.5
 _GRACE = 0.1  # of the time, for a run that is a little slower than planned to finish its schedule
+_FINE_TUNING_LR = 2e-4
 _MIN_IMAGES = 500
 _MIN_EPOCHS = 3  # with less time than this takes, each epoch has fewer images
 _MAX_EPOCHS = 30
@@ -75,7 +76,13 @@ def distill(
     facts = defaults.RunFacts(
         module, student.architecture, fitter.preprocess.size, images, data.mirror, fine_tunes=not is_untrained
     )
-    settings = defaults.settings(TrainOptions(), facts, fitter.group, {"epochs": plan.epochs})
+    overrides: dict[str, Any] = {"epochs": plan.epochs}
+    if not is_untrained:  # its head fits these images already, so only new crops have more to teach
+        overrides |= {
+            "augment": defaults.default_augmentation(images, mirror=data.mirror),
+            "lr": _FINE_TUNING_LR,
+        }
+    settings = defaults.settings(TrainOptions(), facts, fitter.group, overrides)
 
     with baseline.start_teacher() as worker, runtime.prepared(environment.default_threads()):
 
