@@ -199,7 +199,10 @@ def _describe_speed(result: Result, row: Row, objective: str) -> str:
         baseline_name = "fp32" if baseline.engine == "ort" else "PyTorch"
         parts.append(f"{speedup['ratio']:.2f}x {baseline_name}'s throughput")
     if row.passed_on is not None:
-        parts.append(f"on images of which {row.passed_on:.0%} are passed on to the original")
+        return (
+            f"{', '.join(parts)}. That is with {row.passed_on:.0%} of the images passed on to the original. "
+            f"A batch that is passed on whole takes {figure(row.worst_case_ms)} ms"
+        )
     return ", ".join(parts)
 
 

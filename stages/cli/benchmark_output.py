@@ -159,7 +159,9 @@ def _print_table(terminal: Terminal, result: Result, *, verbose: bool) -> None:
     terminal.say_wrapped(", ".join(f"{device}: {name}" for device, name in hardware.items()), "dim")
     for row in rows:
         if row.tuned:
-            terminal.say_wrapped(f"Tuned for {row.objective}: {', '.join(tables.settings_of(row))}", "dim")
+            model = f" ({row.model})" if any(other.model != row.model for other in rows) else ""
+            settings = ", ".join(tables.settings_of(row))
+            terminal.say_wrapped(f"Tuned for {row.objective}{model}: {settings}", "dim")
     if verbose:
         parts = tables.of_rows(rows, terminal.width)
     else:
