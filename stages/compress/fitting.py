@@ -36,6 +36,9 @@ class Fitter:
         self.preprocess = baseline.context.bundle.preprocess
         self._baseline = baseline
         self._seconds = seconds
+        training = baseline.context.bundle.manifest.training
+        # As the original was trained. Otherwise a head would gain top-1 by giving up the rare classes.
+        self._is_balanced = bool(training and training["settings"].get("balance"))
         self._answers = np.empty(0, np.int64)
         on_gpu = baseline.config.device.kind == "cuda" and TorchEngine.best_device().kind == "cuda"
         self._device = baseline.config.device if on_gpu else CPU
@@ -66,7 +69,7 @@ class Fitter:
             )
         training = self.feed(images.take(np.arange(count - held_out)))
         validation = self.feed(images.take(np.arange(count - held_out, count))) if held_out else None
-        settings = TrainSettings(epochs=0, precision=precision)
+        settings = TrainSettings(epochs=0, precision=precision, balance=self._is_balanced)
         if not linear_probe.fit_head(module, model.head_to_fit, training, validation, settings, self.group):
             raise Unavailable("Its head is more than a linear layer, so it cannot be fitted.")
 

@@ -63,7 +63,9 @@ def print_candidates(terminal: Terminal, findings: Findings) -> None:
     def remark(candidate: Candidate) -> str:
         if candidate == findings.chosen:
             return "chosen"
-        return " " if candidate.within_budget else "not safe"
+        if candidate.within_budget:
+            return " "
+        return "hurts a class" if (candidate.kept_at_least or 0) >= findings.keep_accuracy else "not safe"
 
     description = Column("model", lambda candidate: candidate.description)
     columns = [
