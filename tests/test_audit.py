@@ -156,4 +156,4 @@ def test_a_large_jpeg_and_its_png_are_exact_copies(photos):
     scene(70).resize((1200, 900)).save(photos / "train/cat/large.jpg")
     Image.open(photos / "train/cat/large.jpg").save(photos / "train/cat/large.png")
     groups = audit_data(photos, pretrained="none")["duplicates"]
-    assert [group["exact"] for group in groups if "large" in group["images"][0]] == [True]
+    assert [group["exact"] for group in groups if Path(group["images"][0]).stem == "large"] == [True]

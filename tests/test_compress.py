@@ -97,11 +97,8 @@ def test_an_onnx_model_is_compressed_on_unlabelled_images_and_tested_on_the_rest
     (tmp_path / "a/b").mkdir(parents=True)
     foreign = shutil.copy(original.path / "onnx/fp32.onnx", tmp_path / "a/b/model.onnx")
     student = original.path
-    with pytest.raises(pc.CheckFailed, match="0 images, apart from the test set and the student's training"):
-        pc.compress_model(foreign, data="loose", student=student, **QUICK)
-    for name in ("roles/training.txt", "roles/training.npz"):
-        if name in original.manifest.files:
-            original.delete(name)
+    with pytest.raises(pc.CheckFailed, match="images, apart from the test set and the student's training"):
+        pc.compress_model(foreign, data="digits", student=student, keep_accuracy=0.99)
     found = pc.compress_model(foreign, data="loose", student=student, method="cascade", out="small", **QUICK)
     assert (found["chosen"]["method"], found["chosen"]["top1"]) == ("student+cascade", None)
     bundle = Bundle(Path(found["bundle"]))

@@ -81,8 +81,9 @@ class CascadeStreams(Streams):
     def passed_on(self) -> int:
         return self._passed_on
 
-    def worst_case_ms(self) -> float | None:
-        return 1000 * statistics.median(self._worst_case_seconds) if self._worst_case_seconds else None
+    @property
+    def worst_case_seconds(self) -> list[float]:
+        return self._worst_case_seconds
 
     def put(self, images: Images) -> None:
         super().put(images)
@@ -95,7 +96,7 @@ class CascadeStreams(Streams):
             return first
         second_batches = self._config.batch_size / self._second_batch_size
         all_passed_on = second_batches * statistics.mean(self._second.time(duration))
-        self._worst_case_seconds += [seconds + all_passed_on for seconds in first]
+        self._worst_case_seconds = [seconds + all_passed_on for seconds in first]
         share = self._passed_on / self._images if self._images else self._expected_share
         return [seconds + share * all_passed_on for seconds in first]
 

@@ -55,9 +55,10 @@ class Streams:
         """How many images a cascade has passed on to its second stage. None if this is no cascade."""
         return None
 
-    def worst_case_ms(self) -> float | None:
-        """Return a cascade's latency for a batch that it passes on whole, once `time` has run."""
-        return None
+    @property
+    def worst_case_seconds(self) -> list[float]:
+        """What the batches of the latest `time` would take if a cascade passed them on whole."""
+        return []
 
     def feed(self, name: str, images: Dataset, workers: int | None = None) -> Feed:
         """Open a feed with this configuration's batch size, input type and device."""

@@ -75,6 +75,7 @@ class RowRunner:
         self._passed_on = self._streams.passed_on
         self._chunks = [np.arange(len(spec.images))]
         self._batch_seconds: list[float] = []
+        self._worst_case_seconds: list[float] = []
         self._end_to_end_images = 0
         self._end_to_end_seconds = 0.0
         self._feed_wait_seconds = 0.0
@@ -125,6 +126,7 @@ class RowRunner:
         if self._monitor:
             self._monitor.read_clocks()
         self._batch_seconds += seconds
+        self._worst_case_seconds += self._streams.worst_case_seconds
         self._rounds["images_per_s"].append(self._engine_rate(seconds))
         return seconds
 
@@ -146,6 +148,7 @@ class RowRunner:
         copies = self._streams.time_copies()
         copy_ms = {direction: clock.percentiles_ms(seconds)["p50"] for direction, seconds in copies.items()}
         rounds = self._rounds.copy()
+        worst_case = self._worst_case_seconds
         end_to_end_rate = None
         feed_wait_share = None
         if self._images.source == FAKE:  # generated images say nothing about decoding
@@ -162,7 +165,7 @@ class RowRunner:
             feed_wait_share=feed_wait_share,
             copy_ms=cast(CopyTimes, copy_ms) if copy_ms else None,
             rounds=rounds,
-            worst_case_ms=self._streams.worst_case_ms(),
+            worst_case_ms=clock.percentiles_ms(worst_case)["p50"] if worst_case else None,
         )
 
     def _split_test_set(self, seconds_per_batch: float, rounds: int) -> list[Indices]:
