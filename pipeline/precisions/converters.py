@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pipeline.int8.quantizer import Quantizer
 
 # fp16 adds little to the noise of quantization. If it adds more than this, it has overflowed or underflowed.
+_MAX_LOGIT_CHANGE = 0.5
 _MAX_DIVERGENCE_RATIO = 2
 _NEGLIGIBLE_DIVERGENCE = 1e-4
 
@@ -85,11 +86,14 @@ def _with_rest_in_fp16(
 ) -> tuple["onnx.ModelProto", AccuracyEstimate] | None:
     """Put what is not quantized in fp16, as a strongly typed TensorRT cannot. None if that costs accuracy."""
     from pipeline.convert.to_half import to_half
+    from pipeline.precisions import parity
 
     events.begin("Checking the rest of the graph in fp16", minor=True)
     narrowed = to_half(model)
     logits = conversion.data.validation_logits(narrowed.SerializeToString(), conversion.target)
-    if np.isfinite(logits).all():
+    # Activations that underflow fp16 can leave the probabilities alike, and still ruin the logits.
+    before = conversion.data.validation_logits(model.SerializeToString(), conversion.target, parity.IMAGES)
+    if np.isfinite(logits).all() and parity.relative_error(logits[: len(before)], before) < _MAX_LOGIT_CHANGE:
         estimate = conversion.data.estimator(conversion.fp32)(logits)
         budget = conversion.search.keep_accuracy
         is_close = estimate.divergence <= _MAX_DIVERGENCE_RATIO * in_fp32.divergence + _NEGLIGIBLE_DIVERGENCE
