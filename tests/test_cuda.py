@@ -365,7 +365,7 @@ def test_pycuda_gives_the_memory_from_the_primary_context(monkeypatch):
     pycuda = SimpleNamespace(
         init=lambda: done.append("init"),
         Device=lambda index: SimpleNamespace(retain_primary_context=lambda: done.append(index) or context),
-        Context=SimpleNamespace(pop=lambda: None),
+        Context=SimpleNamespace(pop=lambda: done.append("pop")),
         mem_alloc=lambda size: 512 + size,
     )
     monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=pycuda))
@@ -374,7 +374,7 @@ def test_pycuda_gives_the_memory_from_the_primary_context(monkeypatch):
     assert memory.allocator_for(CUDA).name == "driver"
     monkeypatch.setattr(environment, "version", lambda name: "2026.1")
     assert memory.allocator_for(Device("cuda", 1)).allocate(256).address == 768
-    assert done == ["init", 1, "push"]
+    assert done == ["init", 1, "push", "pop"]
 
 
 def test_predict_on_tensorrt_imports_no_torch(digits, tmp_path):

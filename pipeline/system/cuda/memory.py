@@ -1,6 +1,5 @@
 """Buffers on the GPU, and pinned ones on the host."""
 
-import atexit
 import ctypes
 import math
 import sys
@@ -59,12 +58,15 @@ class PycudaAllocator:
 
         pycuda.init()
         # pycuda.autoinit would make a context of its own, whose memory DALI could not share.
-        pycuda.Device(device.index).retain_primary_context().push()
-        atexit.register(pycuda.Context.pop)  # pycuda aborts at exit if a context is still pushed
+        self._context = pycuda.Device(device.index).retain_primary_context()
         self._pycuda = pycuda
 
     def allocate(self, size: int) -> Buffer:
-        allocation = self._pycuda.mem_alloc(size)
+        self._context.push()
+        try:
+            allocation = self._pycuda.mem_alloc(size)
+        finally:  # pycuda aborts the process if a thread ends with a context pushed
+            self._pycuda.Context.pop()
         return Buffer(int(allocation), size, allocation)
 
 
