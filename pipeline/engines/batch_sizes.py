@@ -33,6 +33,8 @@ class StreamsBySize:
         size = next((size for size in self._smaller_sizes if size >= image_count), self.config.batch_size)
         with self._lock:
             if size not in self._opened:
-                config = replace(self.config, batch_size=size)
+                # While ONNX Runtime captures a graph, the CUDA calls of a service's other threads fail.
+                may_capture = self.config.cuda_graphs and self.config.engine != "ort"
+                config = replace(self.config, batch_size=size, cuda_graphs=may_capture)
                 self._opened[size] = open_streams(config, self._bundle, self._artifact, self._second)
             return self._opened[size]

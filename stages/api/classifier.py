@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -51,6 +52,8 @@ class Classifier:
     def __init__(self, context: Context, config: RunConfig) -> None:
         """Use `Classifier.open`."""
         bundle = context.bundle
+        if config.device != CPU:  # its one thread runs one batch at a time, so a second stream would idle
+            config = replace(config, streams=1)
         self._bundle = bundle
         self._context = context
         self._config = config
