@@ -18,15 +18,14 @@ class BatchAugmenter:
         mean, std = preprocess.mean_std_255()
         self._mean = torch.from_numpy(mean).to(device)[:, None, None]
         self._std = torch.from_numpy(std).to(device)[:, None, None]
-        is_bgr = preprocess.channel_order == "bgr"
-        self._rgb_order = [2, 1, 0] if is_bgr else [0, 1, 2]
+        self._is_bgr = preprocess.channel_order == "bgr"
 
         self._randaugment = None
         if RANDAUGMENT in settings.augment:
             self._randaugment = v2.RandAugment(
                 magnitude=settings.randaugment_magnitude,
                 interpolation=InterpolationMode.BILINEAR,
-                fill=mean[self._rgb_order].clip(0, 255).tolist(),
+                fill=(mean[::-1] if self._is_bgr else mean).clip(0, 255).tolist(),
             )
         mixers = []
         if MIXUP in settings.augment:
@@ -47,7 +46,11 @@ class BatchAugmenter:
 
     def _to_rgb_bytes(self, images: Tensor) -> Tensor:
         pixels = (images * self._std + self._mean).round().clamp(0, 255)
-        return pixels.to(torch.uint8)[:, self._rgb_order].contiguous()
+        return self._reordered(pixels.to(torch.uint8)).contiguous()
 
     def _normalize(self, rgb_bytes: Tensor) -> Tensor:
-        return (rgb_bytes[:, self._rgb_order] - self._mean) / self._std
+        return (self._reordered(rgb_bytes) - self._mean) / self._std
+
+    def _reordered(self, images: Tensor) -> Tensor:
+        """Swap BGR and RGB. A list of channels as an index would make the host wait for the GPU."""
+        return images.flip(1) if self._is_bgr else images
