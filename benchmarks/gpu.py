@@ -8,6 +8,7 @@ It exits 1 if a test fails or a target is missed, and 3 if there is no GPU.
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ from pipeline.system.worker import Worker
 ROOT = Path(__file__).parent.parent
 _SECONDS = 470
 _TEST_SECONDS = 220
+_SECONDS_TO_REPORT = 10
 
 
 def run_tests(work: Path) -> dict[str, Any]:
@@ -43,10 +45,13 @@ def run_tests(work: Path) -> dict[str, Any]:
         try:
             status = tests.wait(_TEST_SECONDS)
         except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
-            for process in (*tests.children(recursive=True), tests):
+            status = None
+            family = [*tests.children(recursive=True), tests]
+            tests.send_signal(signal.SIGINT)  # so that pytest reports the tests that have ended
+            psutil.wait_procs([tests], _SECONDS_TO_REPORT)
+            for process in family:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-            return {"status": "failed", "reason": f"They took over {_TEST_SECONDS} s."}
     summary: dict[str, Any] = {
         "status": "failed" if status else "ok",
         "passed": 0,
@@ -60,7 +65,9 @@ def run_tests(work: Path) -> dict[str, Any]:
         else:
             kind = "skipped" if problem.tag == "skipped" else "failed"
             summary[kind][case.get("name")] = problem.get("message")
-    if not (summary["passed"] or status):
+    if status is None:
+        summary |= {"status": "failed", "reason": f"They took over {_TEST_SECONDS} s."}
+    elif not (summary["passed"] or status):
         summary |= {"status": "skipped", "reason": "No test could run here."}
     return summary
 

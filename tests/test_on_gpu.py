@@ -66,7 +66,7 @@ def test_a_cascade_gives_the_cpus_labels(digits, engine, tmp_path):
 
 def test_a_student_is_distilled_and_timed_on_the_gpu(digits, tmp_path):
     require_or_skip(RunConfig("ort", CUDA, "fp32"))
-    how = {"student": "cifar_resnet8", "keep_accuracy": 0.9, "time_limit": 120}
+    how = {"student": "cifar_resnet8", "keep_accuracy": 0.9, "time_limit": 60}
     found = compress_model(digits.path, engine="ort", device="cuda", out=tmp_path / "small", **how)
     assert "cuda" in found["measured_with"]
     assert any(
