@@ -59,7 +59,7 @@ bench-mobile: $(INSTALLED)
 	$(BIN)/python benchmarks/mobile_int8.py $(DATA)
 
 bench-compression: $(INSTALLED)
-	$(BIN)/python benchmarks/compression.py $(BUNDLE) $(DATA)
+	$(BIN)/python benchmarks/compression_speed.py $(BUNDLE) $(DATA)
 
 bench-serving: $(INSTALLED) $(SERVING_PEERS)
 	$(BIN)/python benchmarks/serving.py $(BUNDLE) $(DATA) --peers $(SERVING_PEERS)/bin/python

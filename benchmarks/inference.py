@@ -19,7 +19,7 @@ from typing import Any
 import loops
 import numpy as np
 import peers
-from compression import tuned_predict
+from compression_speed import tuned_predict
 from turns import PIPE, Scoreboard, cost_of, race_loops, race_streams
 
 from pipeline.bundle.store import Bundle

@@ -19,7 +19,7 @@ from itertools import cycle, islice, takewhile
 from pathlib import Path
 
 import numpy as np
-from compression import tuned_predict
+from compression_speed import tuned_predict
 from http_load import Reply, form_request, plain_request, send_all
 from turns import PIPE, Command, Scoreboard, Stream
 

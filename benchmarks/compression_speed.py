@@ -1,6 +1,6 @@
 """A compressed bundle against its original, from files to labels through `pipe predict`, on the CPU.
 
-    python benchmarks/compression.py COMPRESSED PHOTOS [--least 2.2] [--nncf]
+    python benchmarks/compression_speed.py COMPRESSED PHOTOS [--least 2.2] [--nncf]
 
 Both are tuned first, if they are not yet. PHOTOS should be test images: a cascade's speed depends on them.
 --nncf adds OpenVINO with NNCF and its request queue, for an original that is one of timm's architectures.
