@@ -191,11 +191,12 @@ def _describe_classes(labels: Labels) -> str:
 
 def _describe_settings(settings: TrainSettings, feed: str) -> str:
     epochs = f"Up to {settings.epochs}" if settings.patience else str(settings.epochs)
+    noun = "epoch" if settings.epochs == 1 else "epochs"
     batch = str(settings.batch_size)
     if settings.accumulate > 1:
         batch += f" x {settings.accumulate}"
     return (
-        f"{epochs} epochs of {settings.optimizer} in {settings.precision}, batch {batch}, "
+        f"{epochs} {noun} of {settings.optimizer} in {settings.precision}, batch {batch}, "
         f"{settings.schedule} schedule with a peak learning rate of {settings.lr:g}. "
         f"Augmentation: {_describe_augmentation(settings)}. Feed: {feed}."
     )
