@@ -117,6 +117,14 @@ def test_int8_attention_stays_close_to_fp32_with_a_dynamic_batch(model, quantize
     assert 1e-4 < relative_error(runtime(quantized, IMAGES), run(model, IMAGES)) < 0.1
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_needed"), [("sse2 fma avx avx2 f16c", True), ("fma avx2 avx_vnni", False), ("", False)]
+)
+def test_linear_layers_are_replaced_only_with_avx2_alone(monkeypatch, flags, is_needed):
+    monkeypatch.setattr(openvino_linear.environment, "_cpuinfo", lambda _: flags)
+    assert openvino_linear.is_needed() is is_needed
+
+
 @needs_openvino
 def test_linear_layers_give_the_same_logits_as_convolutions(quantizer, monkeypatch):
     quantized = quantizer.quantize(Int8Recipe(), "cpu")

@@ -28,7 +28,9 @@ def _is_int8_layer_over_tokens(node: Any) -> bool:
     if node.get_type_name() != "MatMul" or any(node.get_attributes().values()):  # which transpose an operand
         return False
     tokens, weight = node.input_values()
-    if not tokens.partial_shape.is_static or len(tokens.partial_shape) < 3 or len(weight.partial_shape) != 2:
+    if not (tokens.partial_shape.is_static and weight.partial_shape.is_static):
+        return False
+    if len(tokens.shape) < 3 or len(weight.shape) != 2:
         return False
     source = weight.get_node()
     while source.get_type_name() in ("Multiply", "Subtract", "Convert"):  # the steps of DequantizeLinear

@@ -69,7 +69,7 @@ class Search:
         return self.max_latency_ms is not None and (trial.latency_ms(90) or 0) > self.max_latency_ms
 
     def climb(self, axes: list[Neighbours]) -> None:
-        """Move from the best along one axis at a time, until no step is faster."""
+        """Move from the best along one axis at a time, and repeat the lap while that changes anything."""
         while self.best:
             start = self.best.candidate
             for neighbours in axes:
