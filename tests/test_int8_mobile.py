@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from timm.models.mobilevit import MobileVitBlock
 from torch import nn
 from torchvision import ops
 from torchvision.models import shufflenetv2
@@ -16,6 +17,7 @@ from pipeline.bundle.store import Bundle
 from pipeline.convert.to_onnx import to_onnx
 from pipeline.images.preprocessing import Preprocess
 from pipeline.int8.graph import Graph
+from pipeline.int8.patches import gather_patches
 from pipeline.int8.quantizer import Quantizer
 from pipeline.int8.recipe import Int8Recipe
 from pipeline.int8.shuffles import fold_shuffles
@@ -36,11 +38,17 @@ def network(*blocks):
             nn.init.kaiming_normal_(
                 layer.weight, generator=torch.Generator().manual_seed(layer.weight.numel())
             )
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.normal_(layer.bias, std=0.5, generator=torch.Generator().manual_seed(0))
     return model.eval()
 
 
 def gated():
     return network(nn.SiLU(), ops.SqueezeExcitation(16, 8, nn.SiLU), nn.Conv2d(16, 32, 1))
+
+
+def gated_after_relu():
+    return network(nn.ReLU(), ops.SqueezeExcitation(16, 8), nn.Conv2d(16, 32, 1))
 
 
 def shuffled(*ending):
@@ -71,7 +79,7 @@ def test_shuffles_that_no_convolution_reads_are_left_alone():
     assert fold_shuffles(graph) is graph
 
 
-@pytest.mark.parametrize("build", [gated, lambda: shuffled(nn.Conv2d(32, 32, 1))])
+@pytest.mark.parametrize("build", [gated, gated_after_relu, lambda: shuffled(nn.Conv2d(32, 32, 1))])
 def test_onnx_runtime_stays_in_int8_up_to_the_last_pool(tmp_path, build):
     model = to_onnx(build(), PREPROCESS)
     quantizer = Quantizer(model, lambda: [IMAGES])
@@ -80,6 +88,36 @@ def test_onnx_runtime_stays_in_int8_up_to_the_last_pool(tmp_path, build):
         assert relative_error(run(quantized, IMAGES), run(model, IMAGES)) < 0.1
     operators = operators_as_run(quantized, tmp_path)
     assert (operators["DequantizeLinear"], operators["Sigmoid"], operators["Concat"]) == (1, 0, 0)
+
+
+def test_mobilevits_patches_are_gathered_as_whole_pixels():
+    block = MobileVitBlock(16, 32, transformer_dim=24, transformer_depth=1, patch_size=2)
+    model = to_onnx(network(nn.AvgPool2d((3, 7), stride=1), block), PREPROCESS)
+    graph = gather_patches(Graph(model))
+    gathers = [node for node in graph.nodes if node.op_type == "Gather" and node.output[0] in graph.shapes]
+    assert [graph.shapes[node.output[0]][1:] for node in gathers] == [(12 * 8, 24)] * 2
+    np.testing.assert_allclose(
+        run(graph.to_model(graph.nodes, {}), IMAGES[:5]), run(model, IMAGES[:5]), rtol=1e-3, atol=1e-4
+    )
+    quantized = Quantizer(model, lambda: [IMAGES]).quantize(Int8Recipe(), "cpu")
+    assert relative_error(run(quantized, IMAGES), run(model, IMAGES)) < 0.1
+
+
+def test_steps_that_mix_a_pixels_channels_with_anothers_are_left_alone():
+    class Scramble(nn.Module):
+        def forward(self, maps):
+            tokens = maps.reshape(-1, 4, 4, 196).transpose(1, 2).reshape(-1, 16, 7, 28).transpose(2, 3)
+            return tokens.reshape(-1, 196, 16).softmax(-1)[:, 0]
+
+    graph = Graph(to_onnx(nn.Sequential(nn.Conv2d(3, 16, 3), Scramble()).eval(), PREPROCESS))
+    assert gather_patches(graph) is graph
+
+
+def test_logits_that_a_pool_gives_stay_in_float():
+    layers = nn.Conv2d(3, 16, 3), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    quantizer = Quantizer(to_onnx(nn.Sequential(*layers).eval(), PREPROCESS), lambda: [IMAGES])
+    logits = run(quantizer.quantize(Int8Recipe(), "cpu"), IMAGES)
+    assert len(np.unique(logits)) > 256
 
 
 @needs_openvino

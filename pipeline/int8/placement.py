@@ -18,6 +18,7 @@ FP8 = "fp8"
 
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
 _AVERAGE_POOLS = ("AveragePool", "GlobalAveragePool")
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Identity")
 _MIN_CHANNELS = 16
 _CHANNEL_MULTIPLE = 8
 _MAX_FP8_KERNEL = 32  # positions, so 5 x 5 and not 7 x 7
@@ -46,7 +47,7 @@ def quantized_tensors(graph: Graph, layers: Collection[OnnxLayer], target: str) 
 
     scale_sources: dict[str, str] = {}
     for tensor in tensors:
-        if tensor == graph.output or not graph.channels(tensor):
+        if _is_logits(graph, tensor) or not graph.channels(tensor):
             continue
         chain = [tensor]  # a max pool only selects values, so its input and output share a scale
         while target != FP8 and (pool := graph.producers.get(chain[-1])) and pool.op_type == "MaxPool":
@@ -63,6 +64,12 @@ def concatenated(graph: Graph, quantized: Collection[str]) -> list[list[str]]:
     """Return each quantized Concat's output with its quantized inputs. With one scale, it needs no kernel."""
     concats = [node for node in graph.nodes if node.op_type == "Concat" and node.output[0] in quantized]
     return [[name for name in (*node.input, *node.output) if name in quantized] for node in concats]
+
+
+def _is_logits(graph: Graph, tensor: str) -> bool:
+    while step := graph.only_consumer(tensor, *_RESHAPES):
+        tensor = step.output[0]
+    return bool(tensor == graph.output)
 
 
 def _suits_tensor_cores(graph: Graph, layer: OnnxLayer, target: str) -> bool:
@@ -117,13 +124,10 @@ def _through_gates(graph: Graph, quantized: Collection[str]) -> list[str]:
     return tensors
 
 
-def pools_after_gates(graph: Graph, quantized: Collection[str]) -> list[str]:
-    """Return the outputs of the global pools that lie between a quantized product and a quantized tensor."""
-    products = {
-        node.output[0] for node in graph.nodes if node.op_type == "Mul" and node.output[0] in quantized
-    }
+def quantized_pools(graph: Graph, quantized: Collection[str]) -> list[str]:
+    """Return the outputs of the global pools that lie between two quantized tensors, as a gate's does."""
     pools = (node for node in graph.nodes if _is_global_pool(graph, node))
-    return [pool.output[0] for pool in pools if pool.input[0] in products and pool.output[0] in quantized]
+    return [pool.output[0] for pool in pools if pool.input[0] in quantized and pool.output[0] in quantized]
 
 
 def _is_global_pool(graph: Graph, node: NodeProto) -> bool:

@@ -16,13 +16,14 @@ from pipeline.int8.channels import ChannelGroup, channel_groups
 from pipeline.int8.equalize import channel_divisors
 from pipeline.int8.graph import Graph, OnnxLayer
 from pipeline.int8.observe import Observations, observe
+from pipeline.int8.patches import gather_patches
 from pipeline.int8.placement import (
     CPU,
     FP8,
     TENSORRT,
     concatenated,
-    pools_after_gates,
     quantizable_layers,
+    quantized_pools,
     quantized_tensors,
     split_pieces,
 )
@@ -40,7 +41,10 @@ _MAX_INTEGER_BIAS = 2**30  # the int32 accumulator must have room for the produc
 
 def graph_to_quantize(model: onnx.ModelProto) -> Graph:
     """Return the equivalent float graph from which every int8 file is made."""
-    return streamline(fold_shuffles(prune_dead_channels(model)))
+    graph = prune_dead_channels(model)
+    graph = fold_shuffles(graph)
+    graph = gather_patches(graph)
+    return streamline(graph)
 
 
 class Quantizer:
@@ -99,7 +103,7 @@ class Quantizer:
                 )
         model = assemble(self.graph, weights, quant_params, equalized, integer_biases=target == CPU)
         if target == CPU:
-            pool_in_int8(model, pools_after_gates(self.graph, quant_params))
+            pool_in_int8(model, quantized_pools(self.graph, quant_params))
         return with_opset(model, QDQ_OPSET) if target == FP8 else model
 
     def _layers_in(self, module: str) -> list[OnnxLayer]:
