@@ -77,7 +77,7 @@ def test_a_model_that_turns_out_unsafe_leaves_the_folder_as_it_was(original, mon
         shutil.copytree(original.path, "small")
 
     def run(search, after_each, _):
-        search._try_rung(_Rung(search._families()[0], 1))
+        search._try_rung(_Rung(next(search._families()), 1))
         assert search.best
         after_each()
         search.offers = []
@@ -149,7 +149,7 @@ def test_an_interrupt_keeps_the_best_so_far_and_the_distillation_resumes_exactly
 
 def test_an_interrupted_rerun_replaces_the_earlier_model_only_with_a_faster_one(original, monkeypatch):
     def run(search, after_each, _):
-        search._try_rung(_Rung(search._families()[0], 1))
+        search._try_rung(_Rung(next(search._families()), 1))
         after_each()
         raise KeyboardInterrupt
 

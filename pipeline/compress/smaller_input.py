@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.models.capture.program import Program
+from pipeline.models.graph_classifier import ProgramClassifier
 from pipeline.onnx_io import graphs
 from pipeline.onnx_io.ort_session import open_session, run_batches
 
@@ -27,6 +28,19 @@ def patch_size(program: Program) -> int | None:
         return None
     kernel = program.state[first["args"][1]["weight"]].shape[-1]
     stride = first["args"][3][0]
+    return _as_patch(kernel, stride)
+
+
+def patch_size_of_module(model: nn.Module) -> int | None:
+    for layer in model.modules():
+        if isinstance(layer, ProgramClassifier):
+            return patch_size(layer.program)
+        if isinstance(layer, nn.Conv2d):
+            return _as_patch(layer.kernel_size[-1], layer.stride[-1])
+    return None
+
+
+def _as_patch(kernel: int, stride: int) -> int | None:
     return kernel if kernel == stride >= _MIN_PATCH else None
 
 

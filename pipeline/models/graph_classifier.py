@@ -41,7 +41,7 @@ class ProgramClassifier(GraphClassifier):
             backbone = Program(list(backbone.steps), backbone.output, backbone.state)
             backbone.add("mean.dim", [2, 3] if example.ndim == 4 else [1])
         super().__init__(example.shape[-1] if example.ndim == 3 else example.shape[1], classes)
-        self._program = backbone
+        self.program = backbone
         self.backbone = backbone.module()
         for key in backbone.state:
             owner, _, name = key.rpartition(".")
@@ -57,11 +57,11 @@ class ProgramClassifier(GraphClassifier):
     def parameters_in_order(self) -> list[tuple[str, nn.Parameter]]:
         """Return the backbone's parameters in the order in which it uses them."""
         parameters = dict(self.named_parameters())
-        names = [BACKBONE + key for key in self._program.state]
+        names = [BACKBONE + key for key in self.program.state]
         return [(name, parameters[name]) for name in names if name in parameters]
 
     def serialize(self, state: State) -> bytes:
-        backbone_state = {key: state[BACKBONE + key] for key in self._program.state}
-        program = Program(list(self._program.steps), self._program.output, backbone_state)
+        backbone_state = {key: state[BACKBONE + key] for key in self.program.state}
+        program = Program(list(self.program.steps), self.program.output, backbone_state)
         program.add("linear.default", *(program.add_weight(key, state[key]) for key in HEAD_KEYS))
         return weights.serialize(program.state, program)

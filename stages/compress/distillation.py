@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline import events, files
+from pipeline.compress.smaller_input import patch_size_of_module
 from pipeline.data.dataset import short_digest
 from pipeline.errors import BadInput, PipeError, Unavailable
 from pipeline.runtime.session import EngineSession
@@ -28,6 +29,7 @@ from stages.train import TrainOptions, defaults
 _STEP_OVER_FORWARD = 3.5
 _GRACE = 0.1  # of the time, for a run that is a little slower than planned to finish its schedule
 _FINE_TUNING_LR = 2e-4
+_TRANSFORMER_LR = 1e-5  # the usual rate for fine-tuning one, whose features a larger step destroys
 _MIN_IMAGES = 500
 _MIN_EPOCHS = 3  # with less time than this takes, each epoch has fewer images
 _MAX_EPOCHS = 30
@@ -80,7 +82,7 @@ def distill(
     if not is_untrained:  # its head fits these images already, so only new crops have more to teach
         overrides |= {
             "augment": defaults.default_augmentation(images, mirror=data.mirror),
-            "lr": _FINE_TUNING_LR,
+            "lr": _TRANSFORMER_LR if patch_size_of_module(module) else _FINE_TUNING_LR,
         }
     settings = defaults.settings(TrainOptions(), facts, fitter.group, overrides)
 

@@ -13,7 +13,8 @@ RESIZE = "resize"
 DISTILL = "distill"
 CASCADE = "cascade"
 METHODS = (RESIZE, DISTILL, CASCADE)
-DEFAULT_STUDENT = "timm/resnet18.a1_in1k"
+CONVOLUTIONAL_STUDENT = "timm/resnet18.a1_in1k"
+SELF_SUPERVISED_STUDENT = "hf/facebook/dinov2-small"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class CompressOptions:
         "The small model: what `pipe train --pretrained` takes, or cifar_resnetN to train from scratch.",
         Group.COMPRESSION,
         metavar="MODEL",
-        shown_default=DEFAULT_STUDENT,
+        shown_default="ResNet-18 and DINOv2-small",
     )
     destination: Destination = section(Destination)
 

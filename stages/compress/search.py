@@ -1,7 +1,7 @@
 """The order in which cheap models are tried, and the best of them so far."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline import events
 from pipeline.compress.selection import Choice, Validation
-from pipeline.errors import BadInput, PipeError, attempt
+from pipeline.errors import PipeError, attempt
 from stages.common.options import BuildOptions
 from stages.compress import distillation, trial
 from stages.compress.baseline import Baseline
@@ -18,9 +18,9 @@ from stages.compress.cheap_models import CheapModel, Family
 from stages.compress.clock import Clock
 from stages.compress.fitting import Fitter
 from stages.compress.images import CompressionImages
-from stages.compress.options import CASCADE, DEFAULT_STUDENT, DISTILL, CompressOptions
+from stages.compress.options import CASCADE, DISTILL, CompressOptions
 from stages.compress.smaller_inputs import SmallerInputs
-from stages.compress.students import STUDENT, Students
+from stages.compress.students import STUDENT, Students, default_students
 from stages.compress.trial import Trial
 
 MIN_SPEEDUP = 1.1
@@ -103,9 +103,8 @@ class Search:
 
     def run(self, after_each: Callable[[], None], checkpoints: Path) -> None:
         """Try each family at one size, and then the sizes next to the best. Distillation gets the rest."""
-        families = self._families()
-        for family in families:
-            if family.sizes and (not self._trials or self._has_time()):
+        for family in self._families():
+            if family.sizes:
                 self._try_rung(_Rung(family, family.first))
                 after_each()
         while (rung := self._next_rung()) and self._has_time(self._seconds_to_reserve()):
@@ -113,19 +112,27 @@ class Search:
             after_each()
         self._distill(checkpoints)
 
-    def _families(self) -> list[Family]:
+    def _families(self) -> Iterator[Family]:
+        """Load each only if there is time to try it. A student that the user named comes first."""
         bundle = self._baseline.context.bundle
         sample = self._fitter.images or self.validation_set
-        families: list[Family] = []
+        loaders: dict[str, Callable[[], Family]] = {}
+        if self._options.student:
+            yield Students(bundle, self._options.student, sample)
         if self._options.tries_smaller_input:
+            loaders["smaller inputs"] = partial(SmallerInputs, bundle, sample, len(self._fitter.images))
+        if self._options.tries_student and not self._options.student:
+            for source in default_students(bundle, can_fit_head=bool(self._fitter.images)):
+                loaders[f"the student {source}"] = partial(Students, bundle, source, sample)
+        for name, load in loaders.items():
+            if self._trials and not self._has_time():
+                return
             try:
-                families.append(SmallerInputs(bundle, sample, len(self._fitter.images)))
-            except BadInput as error:
-                events.note(f"Left out smaller inputs. {error}")
-        if self._options.tries_student:
-            students = Students(bundle, self._options.student or DEFAULT_STUDENT, sample)
-            families.insert(0 if self._options.student else len(families), students)
-        return families
+                family = load()
+            except PipeError as error:
+                events.note(f"Left out {name}. {error}")
+            else:
+                yield family
 
     def _has_time(self, reserve: float = 0.0) -> bool:
         has_time = self._clock.seconds_left > self._seconds_for_rung + reserve
