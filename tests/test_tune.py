@@ -85,6 +85,22 @@ def test_a_change_of_the_input_type_alone_starts_no_second_lap(change, laps):
     assert (search.best.candidate, len(starts_of_laps)) == (start.with_config(**change), laps)
 
 
+def test_the_first_trial_is_not_dropped_for_having_idled_while_the_others_started():
+    class SlowAfterIdling(Pretender):
+        last_used = None
+
+        def call(self, method, *_):
+            is_cold = SlowAfterIdling.last_used is not self and not hasattr(self, "was_timed")
+            SlowAfterIdling.last_used = self
+            if method is EngineSession.end_to_end_rate:
+                self.was_timed = True
+            return self.size / 3 if is_cold and self.size == 40 else self.size
+
+    with Search(SlowAfterIdling, lambda _: None, True, None, 0, math.inf) as search:
+        search.try_candidates([candidate(40), candidate(30)])
+    assert search.best.candidate == candidate(40)
+
+
 def test_past_the_deadline_it_tries_only_until_one_can_be_used():
     size, search = winner([666, 10, 20, 80], refused=[10], deadline=0)
     assert (size, [trial.rejection for trial in search.trials.values()]) == (
@@ -106,6 +122,10 @@ def test_the_search_keeps_to_what_is_named(monkeypatch):
         }
 
     assert around(ORT) >= {(4, None, 8), (4, None, 4), (4, None, 1), (4, 16, 16), (1, None, 8), (16, None, 8)}
+    space = SearchSpace(ORT, ("pillow",), photos, ("int8",), for_throughput=True, has_latency_limit=False)
+    for threads, sizes in ((2, [4]), (4, [64, 4])):  # the batch grows only while each thread has little to do
+        neighbours = space._vary_batch_size(candidate(16).with_config(threads=threads))
+        assert [near.config.batch_size for near in neighbours] == sizes
     assert around(ORT, for_throughput=False) == {(1, None, 1), (1, 4, 1), (1, 16, 1)}
     assert around(replace(ORT, batch_sizes=(2, 7), threads=(2,), streams=(1,))) == {(2, 2, 1), (7, 2, 1)}
 

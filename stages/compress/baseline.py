@@ -70,7 +70,8 @@ class Baseline:
 
     def speedup_of(self, other: Worker[EngineSession]) -> float:
         """Time another model from files to labels, in turns with the original."""
-        other.call(EngineSession.warm_up)
+        for worker in (other, self._worker):  # the original has idled for minutes
+            worker.call(EngineSession.warm_up)
         own_rates: list[float] = []
         other_rates: list[float] = []
         for _, (worker, rates) in interleaved([(self._worker, own_rates), (other, other_rates)], _ROUNDS):

@@ -113,10 +113,8 @@ class Search:
         self.trials[candidate] = trial
         with attempt() as outcome:
             trial.worker = self.start(candidate)
-            trial.worker.call(EngineSession.warm_up)
         if outcome.error:
             trial.rejection = str(outcome.error)
-            trial.close()
         return trial
 
     def _rank(self, group: list[Trial]) -> list[Trial]:
@@ -131,9 +129,10 @@ class Search:
             return True, score * _INCUMBENT_BONUS if trial is group[0] else score
 
         remaining = list(group)
-        for threshold in _PRUNING_THRESHOLDS:
+        for round_number, threshold in enumerate(_PRUNING_THRESHOLDS):
             scores = {
-                trial.candidate: self._time_round(trial) for _, trial in interleaved(remaining, rounds=1)
+                trial.candidate: self._time_round(trial, warms_up=round_number == 0)
+                for _, trial in interleaved(remaining, rounds=1)
             }
             remaining = [trial for trial in remaining if not trial.rejection]
             for trial in remaining:  # relative to the same round's best, which cancels the machine's drift
@@ -146,10 +145,12 @@ class Search:
         working = [trial for trial in group if not trial.rejection]
         return sorted(working, key=lambda trial: (trial in remaining, merit(trial)), reverse=True)
 
-    def _time_round(self, trial: Trial) -> float:
+    def _time_round(self, trial: Trial, *, warms_up: bool) -> float:
         """Return the trial's score in one round. Higher is better, and a failure scores 0."""
         assert trial.worker
         with attempt() as outcome:
+            if warms_up:  # only now, since a process that idled while the others started is slow at first
+                trial.worker.call(EngineSession.warm_up)
             if self.max_latency_ms or not self.for_throughput:
                 latencies = trial.worker.call(EngineSession.batch_latencies, self.round_seconds / 2)
                 # The best one's latency is settled. Noise could otherwise push it over the limit after

@@ -19,6 +19,7 @@ from stages.common.options import AUTO, RunOptions, device_for
 # A batch of this many pixels hides the overhead of a call, and on a CPU still fits in the caches.
 _CPU_BATCH_PIXELS = 4 * 224 * 224
 _GPU_BATCH_PIXELS = 64 * 224 * 224
+_MAX_PIXELS_PER_THREAD = 16 * 224 * 224  # a larger batch gains nothing on a CPU, and is slow to time
 _MAX_FIRST_BATCH = 64
 _MAX_BATCH = 256
 
@@ -168,8 +169,15 @@ class SearchSpace:
         if not sizes and self.for_throughput:
             size = candidate.config.batch_size
             factor = 2 if self.has_latency_limit else 4
-            sizes = [near for near in (size * factor, max(size // factor, 1)) if near <= _MAX_BATCH]
+            larger = [size * factor] if size * factor <= self._max_batch_size(candidate.config) else []
+            sizes = [*larger, max(size // factor, 1)]
         return [candidate.with_config(batch_size=size) for size in sizes]
+
+    def _max_batch_size(self, config: RunConfig) -> int:
+        if config.device.kind != "cpu":
+            return _MAX_BATCH
+        pixels = self.batch_factor * config.threads_per_stream * _MAX_PIXELS_PER_THREAD
+        return min(pixels // math.prod(self.preprocess.size), _MAX_BATCH)
 
     def _vary_layout(self, candidate: Candidate) -> list[Candidate]:
         if not _has_layout_choice(candidate.config):
