@@ -101,6 +101,23 @@ def test_the_first_trial_is_not_dropped_for_having_idled_while_the_others_starte
     assert search.best.candidate == candidate(40)
 
 
+@pytest.mark.parametrize(
+    ("rates", "rounds", "wins"), [([99, 130, 99, 130, 130], 3, False), ([99, 110, 110, 110, 110], 4, True)]
+)
+def test_a_challenger_must_beat_the_best_in_all_rounds_but_one(rates, rounds, wins):
+    class Scripted(Pretender):
+        def __init__(self, entered):
+            self.rates = iter(rates if entered == candidate(2) else [100] * 9)
+
+        def call(self, method, *_):
+            return next(self.rates) if method is EngineSession.end_to_end_rate else None
+
+    with Search(Scripted, lambda _: None, True, None, 0, math.inf) as search:
+        search.try_candidates([candidate(1)])
+        assert search.try_candidates([candidate(2)]) is wins
+    assert len(search.trials[candidate(2)].rates) == rounds
+
+
 def test_past_the_deadline_it_tries_only_until_one_can_be_used():
     size, search = winner([666, 10, 20, 80], refused=[10], deadline=0)
     assert (size, [trial.rejection for trial in search.trials.values()]) == (

@@ -19,6 +19,7 @@ from stages.tune.space import Candidate, Neighbours
 # After each round, a trial is dropped if its score is under this share of the best.
 _PRUNING_THRESHOLDS = (0.6, 0.8, 0.9, 0.95, 1)
 _INCUMBENT_BONUS = 1.02  # a smaller lead is noise
+_MAX_ROUNDS_LOST = 1  # to the best so far. Without it, noise would move the search among equals
 _MAX_GROUP_SIZE = 4
 
 
@@ -128,6 +129,13 @@ class Search:
             score = statistics.median(relative_scores[trial.candidate])
             return True, score * _INCUMBENT_BONUS if trial is group[0] else score
 
+        def is_beaten(trial: Trial) -> bool:
+            best = self.best
+            if best is None or trial is best or best not in remaining or self.is_too_slow(best):
+                return False
+            rounds = zip(relative_scores[trial.candidate], relative_scores[best.candidate], strict=True)
+            return sum(score < _INCUMBENT_BONUS * of_best for score, of_best in rounds) > _MAX_ROUNDS_LOST
+
         remaining = list(group)
         for round_number, threshold in enumerate(_PRUNING_THRESHOLDS):
             scores = {
@@ -137,6 +145,7 @@ class Search:
             remaining = [trial for trial in remaining if not trial.rejection]
             for trial in remaining:  # relative to the same round's best, which cancels the machine's drift
                 relative_scores[trial.candidate].append(scores[trial.candidate] / max(scores.values()))
+            remaining = [trial for trial in remaining if not is_beaten(trial)]
             any_within_limit, best_score = max(map(merit, remaining), default=(False, 0))
             if any_within_limit:
                 remaining = [trial for trial in remaining if merit(trial) >= (True, threshold * best_score)]
