@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -146,6 +147,18 @@ def test_once_it_has_lost_accuracy_predict_and_pack_name_the_original(cascade, c
     assert "Use the original" in caplog.text
     with pytest.raises(pc.CheckFailed, match="Use the original"):
         pc.pack_model(cascade.path)
+
+
+def test_tuning_adds_only_what_the_engine_loses_to_the_searchs_estimate(cascade):
+    def tuned(kept):
+        # With no margin, the cheap model answers all, and differs from the original on many images.
+        compression = replace(cascade.manifest.compression, min_margin=0.0, kept=kept)
+        Bundle(cascade.path).update(compression=compression)
+        return pc.tune_settings(cascade.path, engine="ort", precision="fp16", device="cpu", time_limit=1)
+
+    assert tuned(kept=0.995)["judgement"]["kept"] == pytest.approx(0.995, abs=0.001)
+    with pytest.raises(pc.CheckFailed, match=r"keeps about 9[78]\.\d%"):
+        tuned(kept=0.98)
 
 
 def test_it_is_tuned_and_predict_warns_when_it_passes_on_far_more(cascade, expected, tmp_path):

@@ -22,3 +22,5 @@ class Compression:
     """The share of the validation images that was passed on."""
     finished: bool
     """Whether the search ran to its end."""
+    kept: float | None = None
+    """The share of the original's accuracy that the search expects it to keep."""

@@ -124,14 +124,14 @@ class Calibration:
                 )
             events.begin("Running fp32 on the validation images", minor=True)
             task = prediction_task(self._bundle.manifest)
-            self._estimator = task.estimator(self.validation_logits(fp32, "cpu"), self._validation_targets())
+            self._estimator = task.estimator(self.validation_logits(fp32, "cpu"), self.validation_targets())
         return self._estimator
 
     @cached_property
     def _validation_feed(self) -> Feed:
         return open_feed("memory", self.validation_set, self._bundle.preprocess, _VALIDATION_BATCH)
 
-    def _validation_targets(self) -> Indices | None:
+    def validation_targets(self) -> Indices | None:
         try:
             with events.silenced():
                 return targets_for(self._bundle, self.validation_set)

@@ -143,6 +143,7 @@ class _Reporter:
             min_margin=best.choice.min_margin,
             passed_on=best.choice.passed_on,
             finished=finished,
+            kept=best.choice.kept,
         )
         if self._published == compression:
             return

@@ -1,19 +1,28 @@
 """Checks that a trial keeps the accuracy budget, on the engine that would really run it."""
 
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from pipeline import events
 from pipeline.data.dataset import Dataset
+from pipeline.engines.base import RunConfig
 from pipeline.errors import Unavailable
 from pipeline.feeds.reduced import REDUCED
+from pipeline.measure.budget import Estimator
 from pipeline.precisions.variants import FP32_ONNX
 from pipeline.results.tuning import needs_accuracy_check
-from pipeline.runtime.session import EngineSession
+from pipeline.runtime.session import EngineSession, start_session
+from pipeline.system.devices import CPU
+from pipeline.tasks.registry import prediction_task
 from stages.common import budget
 from stages.common.context import Context
+from stages.common.options import DEFAULT_TIMEOUT
 from stages.tune.search import Trial
 
 Estimate = dict[str, Any]
+
+_REFERENCE = RunConfig("ort", CPU, "fp32", batch_size=8)
 
 
 class AccuracyCheck:
@@ -57,18 +66,41 @@ class AccuracyCheck:
 
     def _measure(self, trial: Trial) -> Estimate | None:
         assert trial.worker
-        # A compressed model's budget covers compression and precision together.
-        original = self._context.original
-        calibration = original.calibration
         try:
-            images = calibration.validation_set
+            images = self._context.original.calibration.validation_set
         except Unavailable:
             events.note("The validation images were not found. Using the accuracy recorded at export.")
             return self._estimate_at_export(trial) if self._is_as_exported(trial) else None
         self.validation_set = images
-        estimator = calibration.estimator(original.artifacts.onnx(FP32_ONNX).path)
-        logits = trial.worker.call(EngineSession.logits, images)
-        return estimator(logits).to_json(self._context.options.keep_accuracy)
+        estimate = self._estimator(trial.worker.call(EngineSession.logits, images))
+        keep_accuracy = self._context.options.keep_accuracy
+        compression = self._context.bundle.manifest.compression
+        if compression is None:
+            return estimate.to_json(keep_accuracy)
+        if trial.candidate.config.precision == compression.precision and self._is_as_exported(trial):
+            # The search has counted this precision's loss on more images, so only a faulty engine can fail.
+            is_faulty = estimate.status(keep_accuracy) == "missed"
+            return estimate.to_json(keep_accuracy) if is_faulty else self._estimate_at_export(trial)
+        left = min(compression.kept or compression.keep_accuracy, 1)  # one budget covers everything
+        in_all = replace(estimate, kept=left * estimate.kept, kept_at_most=left * estimate.kept_at_most)
+        return in_all.to_json(keep_accuracy)
+
+    @cached_property
+    def _estimator(self) -> Estimator:
+        """A compressed model is compared with itself in fp32.
+
+        The estimate takes the reference's answers for the likeliest. Against the original, a student that
+        is as accurate, but errs on other images, would seem to lose.
+        """
+        context = self._context
+        if context.original is context:
+            return context.calibration.estimator(context.artifacts.onnx(FP32_ONNX).path)
+        calibration = context.original.calibration
+        spec = context.session_spec(_REFERENCE, "pillow", calibration.validation_set)
+        with start_session(spec, DEFAULT_TIMEOUT) as worker:
+            reference = worker.call(EngineSession.logits, None, "Running fp32 on the validation images")
+        task = prediction_task(context.bundle.manifest)
+        return task.estimator(reference, calibration.validation_targets())
 
     def _is_as_exported(self, trial: Trial) -> bool:
         """Whether its file has an estimate from the export, which a reduced feed would not be covered by."""
