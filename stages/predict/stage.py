@@ -63,7 +63,8 @@ def choose_config(
     if named is None and not feeds:
         tuning = tunings.for_inference(context, suits=repays_startup)
         if tuning:
-            events.note(f"Using the tuned configuration, {tuning.config}. For fp32, add --precision fp32.")
+            advice = "" if tuning.config.precision == "fp32" else " For fp32, add --precision fp32."
+            events.note(f"Using the tuned configuration, {tuning.config}.{advice}")
             return PredictConfig(ranks.share_of(tuning.config), tuning.feed, tuned=True)
     config = named or RunOptions().config()
     require_supported(config)
