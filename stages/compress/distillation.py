@@ -100,7 +100,7 @@ def distill(
             _resume(trainer, checkpoint_path, run_id)
         _train(trainer, settings, checkpoint_path, run_id, deadline + _GRACE * seconds)
     epochs = trainer.state.epochs_done + trainer.state.running.steps / trainer.steps_per_epoch
-    description = f"{student.description}, distilled for {epochs:.3g} epoch(s)"
+    description = f"{student.description}, distilled for {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}"
     return replace(student, method=DISTILL, description=description, head_to_fit=())
 
 
