@@ -27,6 +27,7 @@ _ENGINE_ROUND = Duration(calls=1, seconds=0.06)
 _MAX_STORED_SAMPLES = 200
 _END_TO_END_ROUND_SECONDS = 0.1
 _MIN_CHUNK_SECONDS = 2  # a feed takes one batch's time to start, which must stay a small share of a chunk
+_SHARE_OF_CHUNK_ON_CPU = 0.5  # there the feed has the engine's cores until it starts, so little time is lost
 _SLOW_BATCH_SECONDS = 0.1  # a slower batch needs no untimed run first, as cold CPU caches hardly affect it
 
 
@@ -171,7 +172,10 @@ class RowRunner:
     def _split_test_set(self, seconds_per_batch: float, rounds: int) -> list[Indices]:
         """Split a long pass into a chunk for each round, so that drift affects all rows alike."""
         batch_count = len(self._feed)
-        chunk_count = int(seconds_per_batch * batch_count // _MIN_CHUNK_SECONDS)
+        min_seconds = _MIN_CHUNK_SECONDS * (
+            _SHARE_OF_CHUNK_ON_CPU if self._config.device.kind == "cpu" else 1
+        )
+        chunk_count = int(seconds_per_batch * batch_count // min_seconds)
         chunk_count = max(min(chunk_count, rounds, batch_count), 1)
         first_batches = [math.ceil(batch_count * chunk / chunk_count) for chunk in range(1, chunk_count)]
         boundaries = [batch * self._config.batch_size for batch in first_batches]
