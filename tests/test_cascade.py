@@ -152,7 +152,7 @@ def test_once_it_has_lost_accuracy_predict_and_pack_name_the_original(cascade, c
 def test_tuning_adds_only_what_the_engine_loses_to_the_searchs_estimate(cascade):
     def tuned(kept):
         # With no margin, the cheap model answers all, and differs from the original on many images.
-        compression = replace(cascade.manifest.compression, min_margin=0.0, kept=kept)
+        compression = replace(cascade.manifest.compression, min_margin=0.0, kept_in_fp32=kept)
         Bundle(cascade.path).update(compression=compression)
         return pc.tune_settings(cascade.path, engine="ort", precision="fp16", device="cpu", time_limit=1)
 

@@ -22,5 +22,5 @@ class Compression:
     """The share of the validation images that was passed on."""
     finished: bool
     """Whether the search ran to its end."""
-    kept: float | None = None
-    """The share of the original's accuracy that the search expects it to keep."""
+    kept_in_fp32: float = 1.0
+    """The share of the original's accuracy that the search expects it to keep, before any rounding."""

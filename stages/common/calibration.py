@@ -117,21 +117,24 @@ class Calibration:
 
     def estimator(self, fp32: Path) -> Estimator:
         if self._estimator is None:
-            if len(self.validation_set) < _MIN_VALIDATION_IMAGES:
-                events.warn(
-                    f"The accuracy budget is checked on only {len(self.validation_set)} validation image(s), "
-                    "too few to detect a loss of 1%. Name a few hundred with --calibration."
-                )
             events.begin("Running fp32 on the validation images", minor=True)
-            task = prediction_task(self._bundle.manifest)
-            self._estimator = task.estimator(self.validation_logits(fp32, "cpu"), self.validation_targets())
+            self._estimator = self.estimator_against(self.validation_logits(fp32, "cpu"))
         return self._estimator
+
+    def estimator_against(self, reference: Floats) -> Estimator:
+        """`reference` has a model's logits for the validation images."""
+        if len(self.validation_set) < _MIN_VALIDATION_IMAGES:
+            events.warn(
+                f"The accuracy budget is checked on only {len(self.validation_set)} validation image(s), "
+                "too few to detect a loss of 1%. Name a few hundred with --calibration."
+            )
+        return prediction_task(self._bundle.manifest).estimator(reference, self._validation_targets())
 
     @cached_property
     def _validation_feed(self) -> Feed:
         return open_feed("memory", self.validation_set, self._bundle.preprocess, _VALIDATION_BATCH)
 
-    def validation_targets(self) -> Indices | None:
+    def _validation_targets(self) -> Indices | None:
         try:
             with events.silenced():
                 return targets_for(self._bundle, self.validation_set)

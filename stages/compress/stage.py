@@ -143,7 +143,7 @@ class _Reporter:
             min_margin=best.choice.min_margin,
             passed_on=best.choice.passed_on,
             finished=finished,
-            kept=best.choice.kept,
+            kept_in_fp32=min(best.choice.kept / best.trial.kept_by_rounding, 1.0),
         )
         if self._published == compression:
             return

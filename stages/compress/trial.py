@@ -21,6 +21,7 @@ from pipeline.runtime.session import EngineSession, start_session
 from pipeline.tasks.base import PredictionTask
 from pipeline.tasks.multi_label import MultiLabelTask
 from pipeline.tasks.registry import prediction_task
+from stages.common import budget
 from stages.common.context import Context
 from stages.common.options import DEFAULT_TIMEOUT, BuildOptions
 from stages.compress.baseline import Baseline
@@ -38,6 +39,8 @@ class Trial:
     speedup: float
     """Over the original, from files to labels, if it answers every image."""
     selector: Selector
+    kept_by_rounding: float
+    """The share of its own accuracy in fp32 that it keeps in the search's precision."""
 
     def speedup_as(self, choice: Choice) -> float:
         return 1 / (1 / self.speedup + choice.passed_on)
@@ -62,7 +65,18 @@ def run(
         require_finite(logits)
         speedup = baseline.speedup_of(worker)
     selector = _selector(context.bundle, validation, logits, may_remember=model.may_remember)
-    return Trial(model.method, model.description, context.bundle, multiply_adds(context), speedup, selector)
+    artifact = context.artifacts.for_config(config)
+    rounding = budget.estimate(artifact.precision, artifact.details)
+    kept_by_rounding = rounding["kept"] if rounding and rounding["kept"] else 1.0
+    return Trial(
+        model.method,
+        model.description,
+        context.bundle,
+        multiply_adds(context),
+        speedup,
+        selector,
+        kept_by_rounding,
+    )
 
 
 def multiply_adds(context: Context) -> int:

@@ -14,7 +14,6 @@ from pipeline.precisions.variants import FP32_ONNX
 from pipeline.results.tuning import needs_accuracy_check
 from pipeline.runtime.session import EngineSession, start_session
 from pipeline.system.devices import CPU
-from pipeline.tasks.registry import prediction_task
 from stages.common import budget
 from stages.common.context import Context
 from stages.common.options import DEFAULT_TIMEOUT
@@ -45,8 +44,8 @@ class AccuracyCheck:
             return "Its validation images were not found. Name others with --calibration."
         if estimate["standing"] == "met":
             return None
-        # A file that met the budget at export is not rejected for the noise of a second look.
-        if estimate["standing"] == "unclear" and self._is_as_exported(trial):
+        # What met the budget at export, or in a search, is not rejected for the noise of a second look.
+        if estimate["standing"] == "unclear" and (self._is_as_exported(trial) or self._is_as_searched(trial)):
             return None
         metric = budget.metric_of(estimate)
         return (
@@ -73,17 +72,11 @@ class AccuracyCheck:
             return self._estimate_at_export(trial) if self._is_as_exported(trial) else None
         self.validation_set = images
         estimate = self._estimator(trial.worker.call(EngineSession.logits, images))
-        keep_accuracy = self._context.options.keep_accuracy
         compression = self._context.bundle.manifest.compression
-        if compression is None:
-            return estimate.to_json(keep_accuracy)
-        if trial.candidate.config.precision == compression.precision and self._is_as_exported(trial):
-            # The search has counted this precision's loss on more images, so only a faulty engine can fail.
-            is_faulty = estimate.status(keep_accuracy) == "missed"
-            return estimate.to_json(keep_accuracy) if is_faulty else self._estimate_at_export(trial)
-        left = min(compression.kept or compression.keep_accuracy, 1)  # one budget covers everything
-        in_all = replace(estimate, kept=left * estimate.kept, kept_at_most=left * estimate.kept_at_most)
-        return in_all.to_json(keep_accuracy)
+        if compression:  # one budget covers compression and precision together
+            left = compression.kept_in_fp32
+            estimate = replace(estimate, kept=left * estimate.kept, kept_at_most=left * estimate.kept_at_most)
+        return estimate.to_json(self._context.options.keep_accuracy)
 
     @cached_property
     def _estimator(self) -> Estimator:
@@ -99,12 +92,18 @@ class AccuracyCheck:
         spec = context.session_spec(_REFERENCE, "pillow", calibration.validation_set)
         with start_session(spec, DEFAULT_TIMEOUT) as worker:
             reference = worker.call(EngineSession.logits, None, "Running fp32 on the validation images")
-        task = prediction_task(context.bundle.manifest)
-        return task.estimator(reference, calibration.validation_targets())
+        return calibration.estimator_against(reference)
 
     def _is_as_exported(self, trial: Trial) -> bool:
         """Whether its file has an estimate from the export, which a reduced feed would not be covered by."""
         return trial.candidate.feed != REDUCED and self._estimate_at_export(trial) is not None
+
+    def _is_as_searched(self, trial: Trial) -> bool:
+        compression = self._context.bundle.manifest.compression
+        if compression is None or trial.candidate.feed == REDUCED:
+            return False
+        is_same_precision = trial.candidate.config.precision == compression.precision
+        return is_same_precision and self._context.options.keep_accuracy <= compression.keep_accuracy
 
     def _estimate_at_export(self, trial: Trial) -> Estimate | None:
         artifact = self._context.artifacts.for_config(trial.candidate.config)
