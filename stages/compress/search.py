@@ -245,13 +245,12 @@ class Search:
     def _distill(self, checkpoints: Path) -> None:
         if DISTILL not in self._options.methods or not self._students:
             return
-        rung = max(self._students, key=self._speedup_of)
-        student = self._students[rung]
-        untuned = self._rungs[rung]
-        best = self.best
-        if untuned and untuned.speedup < (best.speedup if best else MIN_SPEEDUP):
-            events.note(f"Left out distillation, since {student.description} is too slow to win even alone.")
+        contenders = [rung for rung in self._students if self._is_fast_enough_alone(rung)]
+        if not contenders:
+            events.note("Left out distillation, since no student is fast enough to win even alone.")
             return
+        rung = max(contenders, key=self._promise)
+        student = self._students[rung]
         seconds = 0.9 * self._clock.seconds_left - self._seconds_for_trial
         is_untrained = isinstance(rung.family, Students) and rung.family.is_untrained
         train = partial(
@@ -264,3 +263,14 @@ class Search:
             is_untrained=is_untrained,
         )
         self._try(f"the distillation of {student.description}", train)
+
+    def _is_fast_enough_alone(self, rung: _Rung) -> bool:
+        tried = self._rungs[rung]
+        best = self.best
+        return tried is None or tried.speedup >= (best.speedup if best else MIN_SPEEDUP)
+
+    def _promise(self, rung: _Rung) -> tuple[float, float]:
+        """Rank students by their safe speed-up, and those with none by the accuracy that they keep."""
+        tried = self._rungs[rung]
+        kept = tried.selector.alone(self._budget, len(self._trials)).kept if tried else 0.0
+        return self._speedup_of(rung), kept
