@@ -21,6 +21,7 @@ from stages.common.context import Context
 from stages.common.inputs import Inputs
 from stages.common.options import DataOptions
 from stages.explain import explain, half_precision, int8_layers, preprocessing, steps
+from stages.explain.records import Step
 from tests.helpers import pipe, ruin_range
 
 DIGITS = open_data("digits").split("test")
@@ -202,3 +203,9 @@ def test_swapped_channels_are_found(real_data, tmp_path):
     explanation = pipe("explain", *arguments, cwd=tmp_path).json["explanation"]
     assert (explanation["cause"], "--channel-order rgb" in explanation["remedy"]) == ("preprocessing", True)
     assert "swapped channels" in explanation["sentence"]
+
+
+def test_a_significant_loss_outranks_a_step_that_only_diverges():
+    student = Step("compression", "a student", top1=0.92, top1_change=-0.003, divergence=0.1)
+    int8 = Step("precision", "int8", top1=0.88, top1_change=-0.04, significant=True, divergence=0.02)
+    assert max([student, int8], key=Step.severity) is int8

@@ -51,11 +51,13 @@ class Step:
     def metric(self) -> str:
         return "top-1" if self.map is None else "mAP"
 
-    def severity(self) -> tuple[bool, bool, float]:
+    def severity(self) -> tuple[bool, bool, bool, float]:
         """Return a sort key under which the step that did the most damage is the largest."""
         # A step that undoes an earlier one's damage diverges just as much, but is not the cause.
         is_gain = self.significant and (self.accuracy_change or 0) > 0
-        return self.not_finite > 0, not is_gain, self.divergence or 0
+        # A student that errs on other images diverges far more than int8, and may still lose nothing.
+        is_loss = self.significant and (self.accuracy_change or 0) < 0
+        return self.not_finite > 0, is_loss, not is_gain, self.divergence or 0
 
 
 @dataclass(frozen=True)
