@@ -111,6 +111,8 @@ class RowRunner:
 
     def time_round(self, round_number: int, timing: Timing) -> list[float]:
         """Time a chunk end-to-end, and then the engine alone. Returns the engine's seconds for each batch."""
+        if round_number == 0 and timing.warmup != 0:  # it has idled while the other rows started
+            self._streams.time(Duration(1))
         chunk = self._chunks[round_number % len(self._chunks)]
         self._time_end_to_end(chunk, is_first_pass=round_number < len(self._chunks))
         calls = timing.iterations_in_round(round_number)

@@ -158,6 +158,7 @@ class _Tuner:
 
     def _describe(self, best: Trial, search: Search) -> Tuning:
         assert best.worker
+        best.worker.call(EngineSession.warm_up)
         # The search measured only what its objective needs.
         rates = best.rates or [best.worker.call(EngineSession.end_to_end_rate, search.round_seconds)]
         latencies = best.latencies or best.worker.call(EngineSession.batch_latencies, search.round_seconds)
