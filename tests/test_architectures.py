@@ -84,6 +84,8 @@ def test_every_form_exports_and_builds(arch, side, tmp_path):
     preprocess = PreprocessChanges(size=(side, side))
     options = LoadOptions(arch, data=data, preprocess=preprocess, destination=Destination(tmp_path / "out"))
     context = Context(load(str(tmp_path / "model.pt"), options))
-    assert [artifact.precision for artifact in export(context)] == ["fp32", "fp16", "int8", "int8"]
+    with_float_gates = ["int8-cpu-float-gates"] if "efficientnet" in arch else []
+    expected = ["fp32", "fp16", "int8-cpu", *with_float_gates, "int8-tensorrt"]
+    assert [artifact.path.stem for artifact in export(context)] == expected
     if tensorrt_library.installed():
         assert [engine.details["tensors"][1]["shape"] for engine in build(context)] == [[-1, 3]] * 3
