@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from pipeline.images.preprocessing import Preprocess
-from pipeline.onnx_io.contract import BATCH_AXIS, INPUT
+from pipeline.onnx_io.contract import BATCH_AXIS, INPUT, TO_CHANNELS_FIRST
 from pipeline.onnx_io.graphs import Chain, rename
 
 
@@ -15,7 +15,7 @@ def add_uint8_input(model: onnx.ModelProto, preprocess: Preprocess) -> None:
     graph = model.graph
     steps = Chain(graph, INPUT, "normalise")
     steps.then("Cast", to=TensorProto.FLOAT)  # first, since TensorRT cannot transpose uint8
-    steps.then("Transpose", perm=[0, 3, 1, 2])
+    steps.then("Transpose", perm=TO_CHANNELS_FIRST)
     if preprocess.channel_order == "bgr":
         steps.then("Gather", np.array([2, 1, 0]), axis=1)
     steps.then("Sub", mean)

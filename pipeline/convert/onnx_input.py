@@ -16,7 +16,7 @@ from pipeline.convert.graph_scaling import first_reshape
 from pipeline.errors import BadInput
 from pipeline.images.preprocessing import Floats, Preprocess
 from pipeline.models.capture import probing
-from pipeline.onnx_io.contract import INPUT
+from pipeline.onnx_io.contract import INPUT, TO_CHANNELS_LAST
 from pipeline.onnx_io.graphs import Chain
 
 _NUMPY_TYPES: dict[int, Any] = {
@@ -103,7 +103,7 @@ def input_adapter(
     if spec.channels == 1:
         chain.then("Conv", probing.LUMA)
     if spec.layout == "NHWC":
-        chain.then("Transpose", perm=[0, 2, 3, 1])
+        chain.then("Transpose", perm=TO_CHANNELS_LAST)
     if spec.flat_shape or spec.layout == "NHW":
         chain.then("Reshape", np.array([-1, *(spec.flat_shape or preprocess.size)]))
     if spec.elem_type != TensorProto.FLOAT and not simplify.is_cast_before_use(graph, original_input):

@@ -7,10 +7,8 @@ kernels of their own, for the same integer arithmetic.
 import math
 from typing import Any
 
+from pipeline.onnx_io.contract import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from pipeline.system import environment
-
-_TO_CHANNELS_FIRST = [0, 3, 1, 2]
-_TO_CHANNELS_LAST = [0, 2, 3, 1]
 
 
 def is_needed() -> bool:
@@ -47,7 +45,7 @@ def _replace(product: Any) -> None:
     image = ops.reshape(tokens, [batch_size, math.prod(positions), 1, inputs], special_zero=False)
     kernel = ops.reshape(ops.transpose(weight, [1, 0]), [outputs, inputs, 1, 1], special_zero=False)
     convolved = ops.convolution(
-        ops.transpose(image, _TO_CHANNELS_FIRST),
+        ops.transpose(image, TO_CHANNELS_FIRST),
         kernel,
         strides=[1, 1],
         pads_begin=[0, 0],
@@ -55,6 +53,6 @@ def _replace(product: Any) -> None:
         dilations=[1, 1],
         name=product.get_friendly_name(),
     )
-    channels_last = ops.transpose(convolved, _TO_CHANNELS_LAST)
+    channels_last = ops.transpose(convolved, TO_CHANNELS_LAST)
     result = ops.reshape(channels_last, [batch_size, *positions, outputs], special_zero=False)
     product.output(0).replace(result.output(0))

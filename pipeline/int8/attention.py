@@ -6,11 +6,10 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from pipeline.int8.assemble import LayerWeights, assemble
-from pipeline.int8.graph import Graph, OnnxLayer
+from pipeline.int8.graph import LAYOUT_OPS, Graph, OnnxLayer
 from pipeline.int8.observe import probe
 from pipeline.onnx_io.graphs import without_dead_nodes
 
-_LAYOUT_OPS = ("Reshape", "Transpose")
 _SCORE_OPS = ("Mul", "Div", "Add")  # a scale, a position bias or a mask
 
 
@@ -22,9 +21,7 @@ def score_products(graph: Graph) -> list[NodeProto]:
 
 
 def _softmax_after(graph: Graph, product: NodeProto) -> NodeProto | None:
-    scores = product.output[0]
-    while step := graph.only_consumer(scores, *_SCORE_OPS):
-        scores = step.output[0]
+    scores = graph.tensor_after(product.output[0], *_SCORE_OPS)
     return graph.only_consumer(scores, "Softmax")
 
 
@@ -108,9 +105,7 @@ def _with_factors_folded(graph: Graph) -> Graph:
     for layer in graph.layers:
         if layer.node.op_type != "MatMul":
             continue
-        tensor = layer.output
-        while step := graph.only_consumer(tensor, *_LAYOUT_OPS):
-            tensor = step.output[0]
+        tensor = graph.tensor_after(layer.output, *LAYOUT_OPS)
         scaling = graph.only_consumer(tensor, "Mul")
         reader = scaling and graph.only_consumer(scaling.output[0], "Add", "MatMul")
         if scaling is None or reader is None or graph.layer_of(reader):

@@ -13,6 +13,7 @@ from onnx import NodeProto, helper, numpy_helper
 from pipeline.images.preprocessing import Floats
 from pipeline.onnx_io.graphs import attribute, names_read_by, producers_in, scopes_of, shapes_in
 
+LAYOUT_OPS = ("Reshape", "Transpose")
 _HARDSWISH_FLOOR = -3.0  # it maps every lower value to 0
 
 
@@ -105,6 +106,19 @@ class Graph:
         if len(consumers) == 1 and consumers[0].op_type in op_types and tensor != self.output:
             return consumers[0]
         return None
+
+    def steps_after(self, tensor: str, *op_types: str) -> list[NodeProto]:
+        """Return the run of nodes of these types after the tensor, as far as each is the only reader."""
+        steps = []
+        while step := self.only_consumer(tensor, *op_types):
+            steps.append(step)
+            tensor = step.output[0]
+        return steps
+
+    def tensor_after(self, tensor: str, *op_types: str) -> str:
+        """Return the last output of `steps_after`, or the tensor itself if there are no such steps."""
+        steps = self.steps_after(tensor, *op_types)
+        return str(steps[-1].output[0]) if steps else tensor
 
     def to_model(self, nodes: list[NodeProto], new_constants: dict[str, NDArray[Any]]) -> onnx.ModelProto:
         """Build a model from these nodes, with those of the old and new constants that they read."""

@@ -9,15 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
-from pipeline.int8.graph import Graph
+from pipeline.int8.graph import LAYOUT_OPS, Graph
 from pipeline.int8.observe import probe
+from pipeline.onnx_io.contract import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from pipeline.onnx_io.graphs import attribute, without_dead_nodes
 
 Order = NDArray[np.int64]
 
-_LAYOUT_OPS = ("Reshape", "Transpose")
-_TO_CHANNELS_FIRST = [0, 3, 1, 2]
-_TO_CHANNELS_LAST = [0, 2, 3, 1]
 _BATCH = 2
 
 
@@ -46,14 +44,12 @@ def gather_patches(graph: Graph) -> Graph:
 def _chains_with_two_transposes(graph: Graph) -> list[list[NodeProto]]:
     """Return the runs of reshapes and transposes that lead to or from a convolution."""
     chains = []
-    followers = set()
+    followers: set[str] = set()
     for first in graph.nodes:
-        if first.op_type not in _LAYOUT_OPS or first.output[0] in followers:
+        if first.op_type not in LAYOUT_OPS or first.output[0] in followers:
             continue
-        chain = [first]
-        while step := graph.only_consumer(chain[-1].output[0], *_LAYOUT_OPS):
-            chain.append(step)
-            followers.add(step.output[0])
+        chain = [first, *graph.steps_after(first.output[0], *LAYOUT_OPS)]
+        followers.update(node.output[0] for node in chain)
         neighbours = [graph.producers.get(first.input[0]), *graph.consumers[chain[-1].output[0]]]
         is_beside_convolution = any(node and node.op_type == "Conv" for node in neighbours)
         transposes = sum(node.op_type == "Transpose" for node in chain)
@@ -74,14 +70,14 @@ def _as_gather(chain: list[NodeProto], shapes: dict[str, tuple[int, ...]]) -> li
         )
 
     if (before.ndim, after.ndim) == (4, 3):
-        order = _order_of_pixels(before.transpose(_TO_CHANNELS_LAST), after)
-        start = [("Transpose", _TO_CHANNELS_LAST)]
+        order = _order_of_pixels(before.transpose(TO_CHANNELS_LAST), after)
+        start = [("Transpose", TO_CHANNELS_LAST)]
         end = [("Reshape", [-1, *after.shape[1:]])]
     elif (before.ndim, after.ndim) == (3, 4):
-        channels_last = after.transpose(_TO_CHANNELS_LAST)
+        channels_last = after.transpose(TO_CHANNELS_LAST)
         order = _order_of_pixels(before, channels_last)
         start = []
-        end = [("Reshape", [-1, *channels_last.shape[1:]]), ("Transpose", _TO_CHANNELS_FIRST)]
+        end = [("Reshape", [-1, *channels_last.shape[1:]]), ("Transpose", TO_CHANNELS_FIRST)]
     else:
         return None
     if order is None:

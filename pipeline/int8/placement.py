@@ -9,7 +9,7 @@ from collections.abc import Collection
 from onnx import NodeProto
 
 from pipeline.int8.attention import attention_operands, last_layer_before, queries_and_keys, score_products
-from pipeline.int8.graph import Graph, OnnxLayer
+from pipeline.int8.graph import LAYOUT_OPS, Graph, OnnxLayer
 
 # The targets: int8 for a CPU, int8 for TensorRT, and fp8 for TensorRT.
 CPU = "cpu"
@@ -67,9 +67,7 @@ def concatenated(graph: Graph, quantized: Collection[str]) -> list[list[str]]:
 
 
 def _is_logits(graph: Graph, tensor: str) -> bool:
-    while step := graph.only_consumer(tensor, *_RESHAPES):
-        tensor = step.output[0]
-    return bool(tensor == graph.output)
+    return bool(graph.tensor_after(tensor, *_RESHAPES) == graph.output)
 
 
 def _suits_tensor_cores(graph: Graph, layer: OnnxLayer, target: str) -> bool:
@@ -190,7 +188,7 @@ def _embeds_patches(graph: Graph, layer: OnnxLayer) -> bool:
 
     With a dynamic batch, OpenVINO 2026.5 also gives wrong results if this output is quantized.
     """
-    makes_tokens = graph.only_consumer(layer.output, "Reshape", "Transpose") is not None
+    makes_tokens = graph.only_consumer(layer.output, *LAYOUT_OPS) is not None
     return makes_tokens and layer.input == graph.input and bool(score_products(graph))
 
 
