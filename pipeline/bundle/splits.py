@@ -46,8 +46,10 @@ def for_training(data: DatasetSplits, *, needs_labels: bool = True) -> TrainingS
     has_labels = data.first_of("train", "val").targets is not None
     if not has_labels:
         if needs_labels:
+            in_shards = ", inside the archives, or name the column of classes with --label-column"
             raise BadInput(
-                f"{data.source} has no labels to train on. Put its images in a folder for each class."
+                f"{data.source} has no labels to train on. Put its images in a folder for each class"
+                f"{in_shards if data.is_table else ''}."
             )
         data = data.map(_with_one_class)
     images = data.first_of("train", "val")

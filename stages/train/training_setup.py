@@ -193,7 +193,7 @@ def _split_data(
     if options.resumed_bundle and not _was_split_by_group(options.resumed_bundle):
         data = data.map(lambda images: replace(images, groups=None))
     if needs_labels:
-        splits = for_training(data)
+        splits = _alike(for_training(data))
         labels = data.labels(_training_classes(splits))
     else:
         # Class folders are split as usual, so that a later classifier's test images are held out here too.
@@ -202,6 +202,14 @@ def _split_data(
     training = splits.training.sample(options.limit)
     validation = splits.validation.sample(options.limit)
     return TrainingSplits(training, validation, splits.is_held_out), labels
+
+
+def _alike(splits: TrainingSplits) -> TrainingSplits:
+    """If either set is multi-label, both are, though one may have a single tag on every image."""
+    if splits.training.is_multi_label == splits.validation.is_multi_label:
+        return splits
+    training = splits.training.as_multi_label()
+    return TrainingSplits(training, splits.validation.as_multi_label(), splits.is_held_out)
 
 
 def _was_split_by_group(bundle_path: Path) -> bool:

@@ -48,7 +48,22 @@ def matching(pattern: str, *, skip_bad: bool) -> list[Path]:
         _report_missing(
             f"{len(missing):,} shard(s) of {pattern} are missing, such as {missing[0]}.", skip_bad=skip_bad
         )
+    if "*" in pattern:  # other patterns say how many shards they mean
+        require_whole_series(_rest_of_their_series(shards), skip_bad=skip_bad)
     return list(dict.fromkeys(shards))
+
+
+def _rest_of_their_series(shards: list[Path]) -> list[Path]:
+    """Return every shard on the disk that is in a series with one of these. A pattern may name just some."""
+    series = {(shard.parent, _series_of(shard), shard.suffix) for shard in shards}
+    patterns = [(folder, f"{name}{suffix}") for folder, name, suffix in series if name]
+    return sorted(path for folder, pattern in patterns for path in folder.glob(pattern))
+
+
+def _series_of(shard: Path) -> str | None:
+    """Return the pattern of a numbered shard's series, without the suffix."""
+    match = _NUMBERED.match(shard.stem)
+    return f"{glob.escape(match['series'])}-*-of-{match['count']}*" if match else None
 
 
 def _report_missing(problem: str, *, skip_bad: bool) -> None:
@@ -136,13 +151,22 @@ def require_whole_series(shards: list[Path], *, skip_bad: bool) -> None:
 
 def require_one_series(shards: list[Path]) -> None:
     """Check that a split is not test-* and test_ood-* together, or an old download and a new one."""
-    matches = filter(None, (_NUMBERED.match(shard.stem) for shard in shards))
-    series = sorted({f"{match['series']}-*-of-{match['count']}*" for match in matches})
-    if len(series) > 1:
-        raise BadInput(
-            f"{shards[0].parent} has several series of shards for one split: {', '.join(series)}. Name the "
-            "shards to use with a pattern, or move the others away."
-        )
+    problem = _several_series(shards)
+    if problem:
+        raise BadInput(f"{problem} Name the shards to use with a pattern, or move the others away.")
+
+
+def warn_of_several_series(shards: list[Path]) -> None:
+    problem = _several_series(shards)
+    if problem:
+        events.warn(f"{problem} They are read as one. To use only one of them, narrow the pattern.")
+
+
+def _several_series(shards: list[Path]) -> str | None:
+    series = sorted(set(filter(None, map(_series_of, shards))))
+    if len(series) < 2:
+        return None
+    return f"{shards[0].parent} has several series of shards for one split: {', '.join(series)}."
 
 
 def is_shard_name(name: str) -> bool:

@@ -3,16 +3,17 @@
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline import events
-from pipeline.data.column_choice import ColumnChoice
+from pipeline.data.column_choice import ColumnChoice, ColumnError
 from pipeline.data.dataset import Dataset, renumbered
 from pipeline.data.labels import is_number
 from pipeline.data.readers import folders, listed_images
 from pipeline.data.shards import class_names
-from pipeline.data.shards.samples import Sample, Samples
+from pipeline.data.shards.samples import Sample, Samples, is_shortened
 from pipeline.data.tabular import columns, headings, image_list
 from pipeline.data.tabular.columns import Columns
 from pipeline.data.tabular.finder import ImageFinder
@@ -24,24 +25,51 @@ _FOLDER = "folder in archive"
 _SPLIT = "split"
 
 
+class Convention(NamedTuple):
+    """How the training split is labelled, which a small split may not show by itself."""
+
+    label_column: str | None = None
+    classes: frozenset[str] = frozenset()
+    tags: tuple[str, ...] | None = None
+    """Only if it is multi-label."""
+
+    def applied_to(self, choice: ColumnChoice) -> ColumnChoice:
+        if self.tags is None:
+            return choice
+        return replace(choice, multi_label=True, known_tags=choice.known_tags or self.tags)
+
+
+class Labelled(NamedTuple):
+    by_split: dict[str, Dataset]
+    convention: Convention = Convention()
+
+
 def datasets(
-    samples: Samples, source: str, root: Path, split: str, choice: ColumnChoice, *, may_divide: bool
-) -> dict[str, Dataset]:
+    samples: Samples,
+    source: str,
+    root: Path,
+    split: str,
+    choice: ColumnChoice,
+    convention: Convention,
+    *,
+    may_divide: bool,
+) -> Labelled:
     """Return the split's images. With `may_divide`, a column or folders of splits divide them further."""
+    choice = convention.applied_to(choice)
     rows = sorted(samples.rows, key=lambda row: (row.name[:-1], row.name[-1]))
-    unlabelled = {split: Dataset(source, split, [row.image for row in rows])}
+    unlabelled = Labelled({split: Dataset(source, split, [row.image for row in rows])})
     if not rows:
         return unlabelled
-    table = _table(samples, rows)
+    table = _table(samples, rows, convention)
     sample = table._replace(rows=table.rows[:: len(rows) // SAMPLE_ROWS + 1])
-    column = _columns(samples, sample, choice)
+    column = _columns(samples, sample, choice, convention)
     if column is None:
         return unlabelled
     column = column._replace(split=_split_column(table) if may_divide and column.split is not None else None)
+    label_column = None
     if len(column.labels) == 1:
-        for cells in table.rows:
-            if cells[column.labels[0]] in _NO_LABEL:
-                cells[column.labels[0]] = ""
+        label_column = table.written_heading[column.labels[0]]
+        _clean_labels(table, column.labels[0])
         if not any(table.values(column.labels[0])):
             return unlabelled
 
@@ -51,18 +79,31 @@ def datasets(
     )
     has_groups = listed_images.takes_groups(listed)
     are_numbers = all(is_number(entry.label) for entry in listed.all_entries() if entry.label)
-    names = _class_names(samples, table, column.labels[0], root) if are_numbers else None
+    name_of = _class_names(samples, table, column.labels[0], root) if are_numbers else None
     by_split = {}
     for name, entries in listed.entries.items():
         located = [(entry.file, entry) for entry in entries]
         dataset = listed_images.dataset_of(source, name, located, listed, has_groups)
-        by_split[name] = _sorted_by_class(_named(dataset, names) if names else dataset)
-    return by_split
+        by_split[name] = _sorted_by_class(_named(dataset, name_of) if name_of else dataset)
+    classes = frozenset(name for dataset in by_split.values() for name in dataset.classes)
+    return Labelled(by_split, Convention(label_column, classes, listed.tags))
 
 
-def _table(samples: Samples, rows: list[Sample]) -> ListSample:
+def _clean_labels(table: ListSample, column: int) -> None:
+    for cells in table.rows:
+        if cells[column] in _NO_LABEL:
+            cells[column] = ""
+        elif is_shortened(cells[column]):
+            name = table.written_heading[column]
+            raise ColumnError(
+                f"'{name}' in {table.path} has long values, which may not be classes. If they are, add "
+                f"--label-column {name}. Otherwise name another column. {table.describe_columns()}"
+            )
+
+
+def _table(samples: Samples, rows: list[Sample], convention: Convention) -> ListSample:
     """Return every row's cells, with columns for the split and class folders in the images' names."""
-    extra = _folder_columns(rows)
+    extra = _folder_columns(rows, convention.classes)
     heading = [*samples.heading, *extra]
     table = []
     for number, row in enumerate(rows):
@@ -72,9 +113,10 @@ def _table(samples: Samples, rows: list[Sample]) -> ListSample:
     return ListSample(samples.path, 1, heading, table, samples.image_column)
 
 
-def _folder_columns(rows: list[Sample]) -> dict[str, list[str]]:
+def _folder_columns(rows: list[Sample], known_classes: frozenset[str]) -> dict[str, list[str]]:
     levels = zip(*{row.name[:-1] for row in rows}, strict=False)
-    depth = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))  # the folders that all share
+    depth = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    shared_folders = rows[0].name[:depth]
 
     def folders_at(level: int) -> list[str]:
         return [row.name[level] if level < len(row.name) - 1 else "" for row in rows]
@@ -83,14 +125,20 @@ def _folder_columns(rows: list[Sample]) -> dict[str, list[str]]:
     if all(name.lower() in folders.SPLIT_NAMES for name in set(folders_at(depth))):
         extra[_SPLIT] = folders_at(depth)
         depth += 1
+    only_class = next((name for name in reversed(shared_folders) if name in known_classes), None)
     if sum(map(folders.could_be_class, set(folders_at(depth)) - {""})) > 1:
         extra[_FOLDER] = folders_at(depth)
+    elif only_class:
+        extra[_FOLDER] = [only_class] * len(rows)
     return extra
 
 
-def _columns(samples: Samples, sample: ListSample, choice: ColumnChoice) -> Columns | None:
+def _columns(
+    samples: Samples, sample: ListSample, choice: ColumnChoice, convention: Convention
+) -> Columns | None:
     """Shards hold all kinds of metadata, so a column is the class only if something marks it as that."""
-    label_column = choice.label_column or samples.label_column
+    as_in_training = convention.label_column if convention.label_column in sample.written_heading else None
+    label_column = choice.label_column or as_in_training or samples.label_column
     if not label_column and not sample.has_label_heading and _FOLDER in sample.written_heading:
         label_column = _FOLDER
     if not label_column and not sample.has_label_heading and not samples.class_names:
@@ -119,35 +167,39 @@ def _split_column(table: ListSample) -> int | None:
     return None
 
 
-def _class_names(samples: Samples, table: ListSample, column: int, root: Path) -> tuple[str, ...] | None:
+def _class_names(samples: Samples, table: ListSample, column: int, root: Path) -> dict[int, str] | None:
     heading = table.written_heading[column]
     if heading == _FOLDER:
         return None
     names = samples.class_names.get(heading) or class_names.beside(samples.path, root, heading)
-    return names or _names_from_other_column(table, column)
+    return dict(enumerate(names)) if names else _names_from_other_column(table, column)
 
 
-def _names_from_other_column(table: ListSample, column: int) -> tuple[str, ...] | None:
-    """Return the class folders or the class names that go one to one with the numbers from 0."""
+def _names_from_other_column(table: ListSample, column: int) -> dict[int, str] | None:
+    """Return the class folders or class names that go one to one with the numbers. A split may lack some."""
     others = headings.find_columns(table.heading, list(table.every_column), f"{headings.LABEL}|{_FOLDER}")
     for other in others:
         pairs = {(cells[column], cells[other]) for cells in table.rows if cells[column]}
-        name_of = dict(pairs)
-        names = tuple(name_of.get(str(number), "") for number in range(len(pairs)))
-        if all(names) and len(set(names)) == len(names) and not all(map(is_number, names)):
-            return names
+        name_of = {int(number): name for number, name in pairs if is_number(number) and name}
+        names = set(name_of.values())
+        if other != column and len(names) == len(pairs) and not all(map(is_number, names)):
+            return dict(sorted(name_of.items()))
     return None
 
 
-def _named(dataset: Dataset, names: tuple[str, ...]) -> Dataset:
+def _named(dataset: Dataset, name_of: dict[int, str]) -> Dataset:
     assert dataset.targets is not None
-    numbers = np.array(list(map(int, dataset.classes)))
-    if numbers.max() >= len(names):
+    numbers = list(map(int, dataset.classes))
+    unnamed = set(numbers) - name_of.keys()
+    if unnamed:
         raise BadInput(
-            f"{dataset.describe()} has the class number {numbers.max()}, and its {len(names):,} class names "
-            f"are numbered from 0 to {len(names) - 1}. Correct the names, or the labels."
+            f"{dataset.describe()} has the class number {max(unnamed)}, and its {len(name_of):,} class names "
+            f"are numbered from 0 to {max(name_of)}. Correct the names, or the labels."
         )
-    return replace(dataset, targets=renumbered(dataset.targets, numbers, len(names)), classes=names)
+    position_of = {number: position for position, number in enumerate(name_of)}
+    positions = np.array([position_of[number] for number in numbers], np.int64)
+    targets = renumbered(dataset.targets, positions, len(name_of))
+    return replace(dataset, targets=targets, classes=tuple(name_of.values()))
 
 
 def _sorted_by_class(dataset: Dataset) -> Dataset:

@@ -10,7 +10,7 @@ from pipeline.archives import parquet
 from pipeline.archives.members import Archive, Index, report_damage
 from pipeline.archives.parquet_pages import PageSlice
 from pipeline.data.column_choice import ColumnChoice, ColumnError
-from pipeline.data.shards.samples import Sample, Samples, as_cell
+from pipeline.data.shards.samples import Sample, Samples, as_cell, may_hold_labels
 from pipeline.data.tabular import headings
 from pipeline.data.tabular.list_sample import ListSample
 from pipeline.errors import BadInput, summarize
@@ -23,7 +23,9 @@ def read(shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> Samples
             with parquet.open_file(shard) as table:
                 schema = table.schema_arrow
                 image_column = _image_column(shard, schema, choice.image_column)
-                columns = table.read(_plain_columns(schema), use_threads=False).to_pydict()
+                label_columns = _label_columns(shard, schema, choice)
+                wanted = {*_plain_columns(schema), *label_columns, *_group_columns(shard, schema, choice)}
+                columns = table.read(sorted(wanted - {image_column}), use_threads=False).to_pydict()
         except parquet.errors() as error:
             report_damage(shard, summarize(error).rstrip("."), 0, skip_bad=skip_bad)
             continue
@@ -32,7 +34,10 @@ def read(shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> Samples
         _check(index, skip_bad=skip_bad)
         for name, image in index.members.items():
             row = parquet.row_of(name)
-            cells = {column: as_cell(values[row]) for column, values in columns.items()}
+            cells = {
+                column: as_cell(values[row], keep_whole=column in label_columns)
+                for column, values in columns.items()
+            }
             samples.rows.append(Sample(image, (name.rpartition("/")[2],), cells))
     _warn_if_slow(samples)
     return samples
@@ -68,7 +73,9 @@ def _take_schema(samples: Samples, shard: Path, schema: Any, image_column: str) 
         samples.class_names = class_names
         # A lone ClassLabel beside a column called label is something else, such as the domain.
         if len(class_names) == 1:
-            samples.label_column = "label" if "label" in schema.names else next(iter(class_names))
+            samples.label_column = next(
+                name for name in ("label", "labels", *class_names) if name in schema.names
+            )
     elif set(schema.names) != set(samples.heading) or class_names != samples.class_names:
         raise BadInput(
             f"{samples.path} and {shard} have different columns or class names. Name the shards of one data "
@@ -93,19 +100,40 @@ def _image_column(shard: Path, schema: Any, named: str | None) -> str:
     raise ColumnError(f"{shard} has images under {' and '.join(candidates)}. Name one with --image-column.")
 
 
+def _label_columns(shard: Path, schema: Any, choice: ColumnChoice) -> set[str]:
+    """Return the columns that are marked as holding labels: by the user, the metadata or their headings."""
+    headed = [
+        field.name
+        for field in schema
+        if may_hold_labels(field.name, None) and _is_plain(getattr(field.type, "value_type", field.type))
+    ]
+    return {*headed, *_class_labels(schema), *_called(shard, schema, choice.label_column)}
+
+
+def _group_columns(shard: Path, schema: Any, choice: ColumnChoice) -> list[str]:
+    """A subject may be named by a value of any type, such as a date or a binary id."""
+    words = headings.IMAGE_LIST.words(schema.names)
+    headed = headings.find_columns(words, range(len(words)), *headings.GROUPS)
+    return _called(shard, schema, choice.group_column) or [schema.names[column] for column in headed]
+
+
+def _called(shard: Path, schema: Any, name: str | None) -> list[str]:
+    columns = ListSample(shard, 1, schema.names, []).columns_called(name) if name else []
+    return [schema.names[column] for column in columns]
+
+
 def _plain_columns(schema: Any) -> list[str]:
-    """Return the columns that could hold a class or a group. Others, such as embeddings, can be huge."""
+    """Return the columns of text and numbers. Others, such as embeddings, can be huge."""
+    return [field.name for field in schema if _is_plain(field.type)]
+
+
+def _is_plain(kind: Any) -> bool:
     from pyarrow import types
 
-    def is_plain(name: str, kind: Any) -> bool:
-        if types.is_list(kind) or types.is_large_list(kind):  # of tags
-            return headings.matches(name.lower(), headings.LABEL) and is_plain(name, kind.value_type)
-        if types.is_dictionary(kind):
-            return is_plain(name, kind.value_type)
-        tests = (types.is_integer, types.is_floating, types.is_boolean)
-        return str(kind) in ("string", "large_string", "string_view") or any(test(kind) for test in tests)
-
-    return [field.name for field in schema if is_plain(field.name, field.type)]
+    if types.is_dictionary(kind):
+        return _is_plain(kind.value_type)
+    tests = (types.is_integer, types.is_floating, types.is_boolean)
+    return str(kind) in ("string", "large_string", "string_view") or any(test(kind) for test in tests)
 
 
 def _class_labels(schema: Any) -> dict[str, tuple[str, ...]]:

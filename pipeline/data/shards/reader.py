@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from pipeline import events
@@ -12,8 +12,10 @@ from pipeline.data.column_choice import AUTOMATIC, ColumnChoice
 from pipeline.data.dataset import ALL_SPLIT, Dataset, DatasetSplits
 from pipeline.data.readers import folders
 from pipeline.data.shards import discovery, labelling, parquet_rows, webdataset
+from pipeline.data.shards.labelling import Convention
 from pipeline.data.shards.samples import Samples
 from pipeline.data.tabular.list_sample import NoSuchColumn
+from pipeline.errors import BadInput
 
 
 def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> DatasetSplits:
@@ -25,12 +27,32 @@ def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bo
         discovery.require_whole_series(shards, skip_bad=skip_bad)
         for split in by_split.keys() - {ALL_SPLIT}:
             discovery.require_one_series(by_split[split])
-    elif len(by_split) == 1:  # like the folder of one split
-        by_split = {ALL_SPLIT: next(iter(by_split.values()))}
+    else:
+        for split in by_split.keys() - {ALL_SPLIT}:
+            discovery.warn_of_several_series(by_split[split])
+        if len(by_split) == 1:  # like the folder of one split
+            by_split = {ALL_SPLIT: next(iter(by_split.values()))}
+
+    def labelled(split: str, paths: list[Path], *, skip_bad: bool) -> labelling.Labelled:
+        samples = _samples(paths, choice, skip_bad=skip_bad)
+        convention = Convention() if split == "train" else training_convention()
+        may_divide = len(by_split) == 1
+        return labelling.datasets(
+            samples, str(source), root, split, choice, convention, may_divide=may_divide
+        )
+
+    @cache
+    def training_convention() -> Convention:
+        """Two shards stand for the training split, since testing should not wait for all to be indexed."""
+        paths = by_split.get("train")
+        if not paths:
+            return Convention()
+        with events.silenced(), suppress(BadInput):  # faults are reported when the split is used
+            return labelled("train", sorted({paths[0], paths[-1]}), skip_bad=True).convention
+        return Convention()
 
     def datasets(split: str, paths: list[Path], *, skip_bad: bool = skip_bad) -> dict[str, Dataset]:
-        samples = _samples(paths, choice, skip_bad=skip_bad)
-        return labelling.datasets(samples, str(source), root, split, choice, may_divide=len(by_split) == 1)
+        return labelled(split, paths, skip_bad=skip_bad).by_split
 
     def read_split(split: str) -> Dataset:
         return datasets(split, by_split[split])[split]

@@ -1,25 +1,36 @@
 """The images of some shards as a table, whichever kind the shards are."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pipeline.archives.members import Member
 from pipeline.data.dataset import short_digest
-from pipeline.data.tabular import list_rows
+from pipeline.data.tabular import headings, list_rows
 
 _MAX_CELL_LENGTH = 256
-_MAX_TAGS_LENGTH = 16384
 _KEPT_LENGTH = 32
+_CUT = " [cut] "
 
 
-def as_cell(value: Any) -> str:
+def as_cell(value: Any, *, keep_whole: bool) -> str:
     """Cut a long value, such as an embedding, since every sample's cells are held. Equal ones stay equal."""
     text = list_rows.as_cell(value)
-    may_be_tags = isinstance(value, list) and all(isinstance(item, str | int) for item in value)
-    if len(text) <= (_MAX_TAGS_LENGTH if may_be_tags else _MAX_CELL_LENGTH):
+    if keep_whole or len(text) <= _MAX_CELL_LENGTH:
         return text
-    return f"{text[:_KEPT_LENGTH]}...{short_digest(text.encode(errors='surrogatepass'))}"
+    return f"{text[:_KEPT_LENGTH]}{_CUT}{short_digest(text.encode(errors='surrogatepass'))}"
+
+
+def is_shortened(cell: str) -> bool:
+    return cell.startswith(_CUT, _KEPT_LENGTH)
+
+
+@lru_cache
+def may_hold_labels(column: str, named: str | None) -> bool:
+    """Whether this is the column that --label-column names, or has a heading such as `labels`."""
+    word, named_word = headings.IMAGE_LIST.words([column, named or ""])
+    return word == named_word or headings.matches(word, headings.LABEL)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pipeline.archives import tree
 from pipeline.archives.members import Index, Member
 from pipeline.data.column_choice import ColumnChoice, ColumnError
 from pipeline.data.readers import folders
-from pipeline.data.shards.samples import Sample, Samples, as_cell
+from pipeline.data.shards.samples import Sample, Samples, as_cell, may_hold_labels
 from pipeline.data.tabular import headings
 from pipeline.errors import BadInput
 from pipeline.images.reading import is_hidden, is_image_name, warn_of_other_files
@@ -34,7 +34,7 @@ def read(shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> Samples
         index = tree.index(shard)
         index.check(skip_bad=skip_bad)
         for name, label_files in _one_image_for_each_key(index, choice, other_suffixes):
-            cells = _cells(label_files, skip_bad=skip_bad)
+            cells = _cells(label_files, choice, skip_bad=skip_bad)
             samples.rows.append(Sample(index.members[name], tuple(name.split("/")), cells))
     warn_of_other_files(shards[0] if len(shards) == 1 else shards[0].parent, other_suffixes)
     columns = dict.fromkeys(column for row in samples.rows for column in row.cells)
@@ -123,7 +123,7 @@ def _to_first_dot(name: str) -> str:
     return name[: name.index(".", name.rfind("/") + 1)]
 
 
-def _cells(label_files: dict[str, Member], *, skip_bad: bool) -> dict[str, str]:
+def _cells(label_files: dict[str, Member], choice: ColumnChoice, *, skip_bad: bool) -> dict[str, str]:
     """A JSON object gives a column for each key. Any other file is a column that its extension names."""
     cells: dict[str, str] = {}
     for extension, member in label_files.items():
@@ -139,5 +139,6 @@ def _cells(label_files: dict[str, Member], *, skip_bad: bool) -> dict[str, str]:
             events.warn(problem)
             continue
         values = value if isinstance(value, dict) else {extension.partition(".")[0]: value}
-        cells |= {column: as_cell(cell) for column, cell in values.items()}
+        for column, cell in values.items():
+            cells[column] = as_cell(cell, keep_whole=may_hold_labels(column, choice.label_column))
     return cells

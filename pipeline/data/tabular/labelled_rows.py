@@ -95,7 +95,7 @@ def _label_reader(
     if has_bit_columns(sample, column, choice):
         return functools.partial(_columns_with_ones, sample, column.labels)
 
-    are_vectors = len(column.labels) == 1 and _are_bit_vectors(sample.values(column.labels[0]))
+    are_vectors = len(column.labels) == 1 and _are_bit_vectors(sample.values(column.labels[0]), choice)
 
     @functools.cache
     def labels_in(cell: str) -> tuple[str, ...]:
@@ -116,12 +116,13 @@ def _label_reader(
     return labels_of
 
 
-def _are_bit_vectors(cells: list[str]) -> bool:
+def _are_bit_vectors(cells: list[str], choice: ColumnChoice) -> bool:
     """Whether every cell is a list such as [1, 0, 0, 1], with a place for each class."""
     vectors = [list(map(tables.whole_number, _items_in(cell))) for cell in cells if cell]
     lengths = set(map(len, vectors))
     has_only_bits = all(set(vector) <= {"0", "1"} for vector in vectors)
-    return has_only_bits and len(lengths) == 1 and min(lengths) > 1
+    min_length = 3 if len(choice.known_tags) > 2 else 2  # [0, 1] is then the first two tags
+    return has_only_bits and len(lengths) == 1 and min(lengths) >= min_length
 
 
 def _columns_with_ones(

@@ -127,4 +127,8 @@ def _json_rows(records: list[_Record]) -> Iterator[NumberedRow]:
 def as_cell(value: Any) -> str:
     if value is None:
         return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, int | float | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=as_cell)
+    return str(value).strip()

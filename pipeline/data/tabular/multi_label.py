@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline import events, formatting
 from pipeline.data.column_choice import ColumnChoice
-from pipeline.data.labels import fold, ordered_classes
+from pipeline.data.labels import fold, is_number, ordered_classes
 from pipeline.data.tabular.labelled_rows import ROBOFLOW_UNLABELLED, LabelledRow
 
 _MAX_SHARE_OF_SLIPS = 0.02
@@ -66,8 +66,9 @@ def all_tags(
     """Return every tag of the list, even a column's that no image has, and say that it is multi-label."""
     in_columns = [name for name in headings if name != ROBOFLOW_UNLABELLED]
     tags = ordered_classes([*in_columns, *(tag for row in rows for tag in row.labels)], class_numbers)
-    named = f": {formatting.some_of(tags, 8)}" if tags else ""
-    events.note(f"Reading {path} as multi-label data, with {len(tags):,} tags{named}.")
+    named = f": {formatting.some_of(tags, 8)}" if not all(map(is_number, tags)) else ""
+    noun = "tag" if len(tags) == 1 else "tags"
+    events.note(f"Reading {path} as multi-label data, with {len(tags):,} {noun}{named}.")
     return tags
 
 
