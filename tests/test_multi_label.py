@@ -225,6 +225,14 @@ def test_the_bundle_has_its_best_epochs_thresholds_in_a_format_of_its_own(bundle
         assert Bundle(pc.load_model(copy)).manifest.tag_thresholds == manifest.tag_thresholds
 
 
+def test_resuming_a_finished_run_keeps_the_thresholds_chosen_since(bundle, tmp_path):
+    copy = Bundle(shutil.copytree(bundle.path, tmp_path / "copy"))
+    chosen = [0.25] * len(copy.manifest.tag_thresholds)
+    copy.update(tag_thresholds=chosen)
+    pc.train_model(out=copy.path, resume=True)
+    assert Bundle(copy.path).manifest.tag_thresholds == chosen
+
+
 def test_a_run_with_mixed_images_resumes_exactly(bundle):
     how = TRAINING | {
         "data": bundle.manifest.data,

@@ -121,7 +121,9 @@ class CheckpointWriter:
                 shutil.copyfile(bundle.path / LAST, temporary)
             bundle.write_model(self._setup.init.serialize(checkpoint.model))
         best = checkpoint.state.best
-        thresholds = best.tag_thresholds if best else bundle.manifest.tag_thresholds
+        thresholds = bundle.manifest.tag_thresholds  # `pipe threshold` may have chosen them for these weights
+        if best and best.epoch != (bundle.manifest.training or {}).get("best_epoch"):
+            thresholds = best.tag_thresholds
         bundle.update(training=self._training_record_at(checkpoint.state), tag_thresholds=thresholds)
 
     def _write_splits_and_config(self, bundle: Bundle) -> None:
