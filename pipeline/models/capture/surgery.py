@@ -21,6 +21,7 @@ _OPS_AFTER_HEAD = (
 def without_head(program: Program) -> Program | None:
     """Return a program that ends at the input of the last layer, or None if it ends in no such layer."""
     value = program.output
+    from_images = _values_from_images(program)
     for index, step in reversed(list(enumerate(program.steps))):
         if value not in _outputs(step):
             continue
@@ -28,9 +29,19 @@ def without_head(program: Program) -> Program | None:
         if op not in (*_HEAD_OPS, *_OPS_AFTER_HEAD):
             return None
         value = step["args"][0].get("value")
-        if op in _HEAD_OPS and "weight" in step["args"][1]:
-            return pruned(Program(program.steps[:index], value, program.state)) if value else None
+        if op in _HEAD_OPS:
+            # A weight may be computed, as it is under weight norm or a pruning mask.
+            is_layer = value in from_images and step["args"][1].get("value") not in from_images
+            return pruned(Program(program.steps[:index], value, program.state)) if is_layer else None
     return None
+
+
+def _values_from_images(program: Program) -> set[str]:
+    values = {IMAGES}
+    for step in program.steps:
+        if not values.isdisjoint(_references(step, "value")):
+            values.update(_outputs(step))
+    return values
 
 
 def pruned(program: Program) -> Program:
