@@ -21,6 +21,8 @@ STRENGTHS = {
     "randaugment_magnitude": augmentation.RANDAUGMENT,
 }
 """The settings that belong to one kind of augmentation."""
+HEAD_FIT_SETTINGS = {"freeze", "batch_size", "balance", "precision", "seed", "deterministic"}
+"""The settings that do not imply epochs of gradient descent."""
 _MAX_MAGNITUDE = 30
 _MIN_ALPHA = 0.01  # below it, torch's draws from the beta distribution underflow
 _HIGHEST_LR = 1e30  # any more overflows float32
@@ -150,6 +152,8 @@ class TrainSettings:
     @property
     def unused(self) -> set[str]:
         """The names of the settings that have no effect on this run."""
+        if not self.epochs:
+            return self.__dataclass_fields__.keys() - HEAD_FIT_SETTINGS - {"epochs", "augment"}
         names = {name for name, kind in STRENGTHS.items() if kind not in self.augment}
         if self.schedule != "step":
             names.update(STEP_SETTINGS)

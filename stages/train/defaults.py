@@ -20,7 +20,7 @@ from pipeline.images.reading import stored_size
 from pipeline.models import heads
 from pipeline.system import environment
 from pipeline.system.distributed.process_group import ProcessGroup
-from pipeline.training.settings import ALL, FINE_TUNING_EPOCHS, WEIGHT_DECAY, TrainSettings
+from pipeline.training.settings import ALL, FINE_TUNING_EPOCHS, HEAD_FIT_SETTINGS, WEIGHT_DECAY, TrainSettings
 from stages.train.options import TrainOptions
 
 DEFAULT_PRETRAINED = "timm/resnet18.a1_in1k"
@@ -37,8 +37,6 @@ _MIN_PIXELS_FOR_THREADS = 8192
 _MIN_PIXELS_FOR_BF16 = 65536
 _MIN_IMAGES_FOR_LONGER_RUN = 10_000
 _LONGER_RUN_EPOCHS = 40
-# Any other setting has a meaning only in epochs of gradient descent, and so asks for them.
-_SETTINGS_OF_HEAD_FIT = {"freeze", "batch_size", "balance", "precision", "seed", "deterministic"}
 
 
 class RunFacts(NamedTuple):
@@ -147,7 +145,7 @@ def _freezing_defaults(overrides: dict[str, Any], facts: RunFacts) -> dict[str, 
                 "Leave out --epochs 0."
             )
         return {"freeze": ALL}
-    asks_for_epochs = not overrides.keys() <= _SETTINGS_OF_HEAD_FIT
+    asks_for_epochs = not overrides.keys() <= HEAD_FIT_SETTINGS
     freezes_by_default = is_onnx or (facts.prefers_frozen and not asks_for_epochs)
     freeze = overrides.get("freeze", ALL if freezes_by_default else 0)
     if freeze == ALL and facts.fine_tunes and not asks_for_epochs and _has_linear_head(facts):
@@ -275,7 +273,9 @@ def _schedule_defaults(overrides: dict[str, Any], options: TrainOptions, epochs:
 
 
 def _augment_defaults(overrides: dict[str, Any], facts: RunFacts, epochs: int) -> dict[str, Any]:
-    augment = default_augmentation(facts.images, mirror=facts.mirror, crop=not facts.fine_tunes)
+    augment = default_augmentation(
+        facts.images, mirror=facts.mirror, crop=epochs > 0 and not facts.fine_tunes
+    )
     uses_default_pad_crop = augmentation.PAD_CROP in augment and "augment" not in overrides
     return {"augment": augment, "settle_epochs": min(2, epochs // 7) if uses_default_pad_crop else 0}
 

@@ -54,5 +54,7 @@ def fit(
     images = f"{head_fit.images:,} images"
     if head_fit.images < len(training.targets):
         images = f"a sample of {images}"
-    reason = "chosen on the validation set" if head_fit.is_penalty_chosen else "as few images validate it"
+    reason = "the default, since the validation set is too small to choose one"
+    if head_fit.is_penalty_chosen:
+        reason = "chosen on the validation set"
     events.note(f"Fitted the head to {images}, with an L2 penalty of {head_fit.penalty:g}, {reason}.")

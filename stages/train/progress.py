@@ -5,7 +5,9 @@ from pathlib import Path
 
 from pipeline import events, formatting
 from pipeline.data.labels import Labels
+from pipeline.errors import flag_of
 from pipeline.images import augmentation
+from pipeline.models.graph_classifier import GraphClassifier
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import overfitting
 from pipeline.training.history import Epoch, TrainState
@@ -35,11 +37,14 @@ def report_start(path: Path, setup: TrainingSetup, group: ProcessGroup) -> None:
         events.note(
             f"The backbone is frozen, so its features are computed once, in {settings.precision}.{further}"
         )
+        _warn_of_gradient_settings(setup)
         return
     events.note(_describe_settings(settings, setup.feed))
     _warn_of_schedule(settings)
     if settings.balance:
-        events.note("Every class is sampled equally often. --no-balance keeps their proportions instead.")
+        events.note(_describe_balance(is_multi_label=setup.splits.training.is_multi_label))
+    if setup.options.given_settings.get("freeze_bn") is False and _is_new_graph_run(setup):
+        events.warn("A graph trains as it runs in inference, so --no-freeze-bn has no effect.")
     _report_freezing(settings, is_pretrained=bool(manifest.source))
     # Only its owner knows whether a live module has been trained.
     _report_regularization(settings, is_pretrained=bool(manifest.source) or setup.options.module is not None)
@@ -200,6 +205,28 @@ def _describe_settings(settings: TrainSettings, feed: str) -> str:
         f"{settings.schedule} schedule with a peak learning rate of {settings.lr:g}. "
         f"Augmentation: {_describe_augmentation(settings)}. Feed: {feed}."
     )
+
+
+def _describe_balance(*, is_multi_label: bool) -> str:
+    if is_multi_label:
+        return "Rare tags weigh more in the loss. --no-balance weighs every tag alike instead."
+    return "Every class is sampled equally often. --no-balance keeps their proportions instead."
+
+
+def _is_new_graph_run(setup: TrainingSetup) -> bool:
+    return isinstance(setup.model, GraphClassifier) and not setup.options.resume
+
+
+def _warn_of_gradient_settings(setup: TrainingSetup) -> None:
+    """These are not refused, since older config files have them all, and a resumed run may use them."""
+    if setup.options.resume:
+        return
+    unused = [flag_of(name) for name in setup.options.given_settings if name in setup.settings.unused]
+    if unused:
+        events.warn(f"With --epochs 0 these have no effect: {', '.join(unused)}. Give 1 or more to use them.")
+    hiding = [kind for kind in setup.settings.augment if kind != augmentation.MIRROR]
+    if hiding:
+        events.warn(f"With --epochs 0, {hiding[0]} is drawn once, so it only hides a part of each image.")
 
 
 def _describe_augmentation(settings: TrainSettings) -> str:
