@@ -140,9 +140,11 @@ def _sample_images(training: LabelledFeed, settings: TrainSettings, size: int) -
     rng = np.random.default_rng([settings.seed, 0])
     indices = rng.permutation(len(training.targets))
     if len(indices) > size:
-        classes = strata(training.targets)
-        per_class = max(_MIN_IMAGES_PER_CLASS, size // len(np.unique(classes)))
-        indices = indices[ranks_within_class(classes[indices]) < per_class]
+        ranks = ranks_within_class(strata(training.targets)[indices])
+        per_class = max(
+            _MIN_IMAGES_PER_CLASS, np.sort(ranks)[size]
+        )  # large classes fill what small ones leave
+        indices = indices[ranks < per_class]
     adds_flips = augmentation.MIRROR in settings.augment and 2 * len(indices) <= _SAMPLE_BEFORE_FINE_TUNING
     copies = 2 if adds_flips else 1
     augment_params = augmentation.draw(settings.augment, copies * len(indices), training.size, rng)
