@@ -47,6 +47,7 @@ class _PooledFeatures(nn.Module):
         self.model = model
         self._has_trained_pooler = has_trained_pooler
         self._has_class_token = any(name.endswith(_CLASS_TOKEN_NAMES) for name, _ in model.named_parameters())
+        self._first_patch = 1 + getattr(model.config, "num_register_tokens", 0)
         self._arguments: dict[str, Any] = {}
         takes_any_size = any(
             "interpolate_pos_encoding" in inspect.signature(module.forward).parameters
@@ -59,7 +60,7 @@ class _PooledFeatures(nn.Module):
         output = self.model(pixel_values=images, **self._arguments)
         hidden: Tensor = output.last_hidden_state
         if self._has_class_token and hidden.ndim == 3:  # as in DINOv2's own classifier
-            return torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], dim=1)
+            return torch.cat([hidden[:, 0], hidden[:, self._first_patch :].mean(1)], dim=1)
         pooled: Tensor | None = getattr(output, "pooler_output", None)
         if pooled is not None and self._has_trained_pooler:
             return pooled.flatten(1)
