@@ -232,6 +232,7 @@ def run_of(val_losses, train_top1=0.9, val_top1=0.88):
         (run_of([0.9, 0.5, 0.4]), 500, None),
         (run_of([0.9, 0.5], train_top1=0.99, val_top1=0.8), 500, "99.0% of the training images"),
         (run_of([0.9, 0.5], train_top1=0.99, val_top1=0.8), 10, None),
+        (run_of([0.9, 0.5], train_top1=0.3, val_top1=0.0), 3, None),
         (run_of([0.9, 0.4, 0.6, 0.7, 0.8], train_top1=None), 500, "after epoch 2 .* from 0.400 to 0.800"),
         (run_of([0.9, 0.4, 0.42, 0.41, 0.8]), 500, None),
         (run_of([0.01, 0.03, 0.04, 0.05]), 500, None),

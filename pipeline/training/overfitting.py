@@ -20,7 +20,10 @@ def describe(state: TrainState, validation_images: int) -> str | None:
 def _top1_gap(epoch: Epoch, validation_images: int) -> str | None:
     if epoch.train_top1 is None or epoch.val_top1 is None:
         return None
-    standard_error = math.sqrt(epoch.val_top1 * (1 - epoch.val_top1) / validation_images)
+    # As in Agresti and Coull's interval, so that a top-1 of 0 on a few images is not taken as exact.
+    images = validation_images + 4
+    top1 = (epoch.val_top1 * validation_images + 2) / images
+    standard_error = math.sqrt(top1 * (1 - top1) / images)
     if epoch.train_top1 - epoch.val_top1 < max(_MIN_TOP1_GAP, 2 * standard_error):
         return None
     return (
