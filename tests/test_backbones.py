@@ -16,17 +16,21 @@ from pipeline.data.dataset import Dataset
 from pipeline.errors import BadInput, CheckFailed, Stopped
 from pipeline.measure import clock
 from pipeline.models import blocks, heads, weights
+from pipeline.models.capture import surgery, tracing
 from pipeline.models.graph_classifier import HEAD_KEYS, ProgramClassifier
 from pipeline.models.zoo import from_timm, registry, transformers_backbone
 from pipeline.onnx_io import ort_session
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
+from pipeline.tasks.classification import ClassificationTask
+from pipeline.tasks.multi_label import MultiLabelTask
 from pipeline.training import linear_probe, onnx_classifier
 from pipeline.training.logistic_regression import Examples, Solver
-from pipeline.training.loop import Trainer
+from pipeline.training.loop import LabelledFeed, Trainer
+from pipeline.training.settings import TrainSettings
 from stages.summary.options import SummaryOptions
 from stages.summary.stage import summary
-from stages.train import TrainOptions, backbone_choice, backbone_list, training_setup
+from stages.train import TrainOptions, backbone_list, backbone_search, training_setup
 from tests.helpers import COLOURS, colour_folders, needs_openvino, outcome, pipe
 from tests.onnx_models import classifier
 
@@ -291,11 +295,63 @@ def test_auto_passes_over_what_it_cannot_get_and_keeps_to_the_latency(monkeypatc
 
 
 def test_top1_decides_unless_it_is_within_the_noise():
-    def with_errors(count):
-        return np.arange(400) >= count
+    def with_errors(count, margin):
+        return np.where(np.arange(400)[:, None] < count, [0, 0.01], [margin, 0]).astype(np.float32)
 
-    assert backbone_choice.most_accurate([with_errors(30), with_errors(10)], [0.1, 0.2]) == 1
-    assert backbone_choice.most_accurate([with_errors(12), with_errors(10)], [0.1, 0.2]) == 0
+    def choice(*candidates):
+        return backbone_search.most_accurate(
+            dict(enumerate(candidates)), ClassificationTask(), np.zeros(400, int)
+        )
+
+    assert choice(with_errors(30, margin=5), with_errors(10, margin=1)) == 1
+    assert choice(with_errors(12, margin=5), with_errors(10, margin=1)) == 0
+
+
+def test_tags_are_compared_by_map_even_if_none_reaches_the_threshold():
+    tags = np.random.default_rng(0).random((400, 3)) < 0.1
+    well_ranked = np.where(tags, -9, -10).astype(np.float32)
+    well_calibrated = np.random.default_rng(1).normal(-2.2, 0.1, tags.shape).astype(np.float32)
+    logits = {0: well_calibrated, 1: well_ranked}
+    assert backbone_search.most_accurate(logits, MultiLabelTask([0.5] * 3), tags) == 1
+
+
+@pytest.mark.parametrize(("entry", "message"), [("a@0", "gives a 0 pixels"), ("net.py:Net@8", "pipe load")])
+def test_a_list_entry_that_cannot_be_tried_is_named(entry, message):
+    with pytest.raises(BadInput, match=message):
+        backbone_list.read(entry, None)
+
+
+def test_a_last_layer_with_a_computed_weight_is_the_head():
+    last = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(9, 4))
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 9), last).eval()
+    backbone = surgery.without_head(tracing.capture(model, (3, 8, 8))).module()
+    images = torch.rand(2, 3, 8, 8)
+    assert torch.allclose(backbone(images), model[:2](images), atol=1e-5)
+
+
+def test_register_tokens_are_not_patches():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2WithRegistersConfig(image_size=28, patch_size=14, **TINY)
+    model = transformers.Dinov2WithRegistersModel(config).eval()
+    images = torch.rand(2, 3, 28, 28)
+    features = transformers_backbone._PooledFeatures(model, has_trained_pooler=True)(images)
+    assert torch.allclose(features[:, 16:], model(images).last_hidden_state[:, -4:].mean(1))
+
+
+def test_large_classes_fill_the_sample_that_small_ones_leave():
+    feed = LabelledFeed(None, np.repeat([0, 1, 2], [900, 30, 5]), (8, 8))
+    sample = linear_probe._sample_images(feed, TrainSettings(), 500)
+    assert np.bincount(feed.targets[sample.indices]).tolist() == [465, 30, 5]
+
+
+def test_settings_with_no_effect_are_named_and_not_stored(caplog):
+    source = saved_by_transformers("resnet")
+    bundle = train(pretrained=source, epochs=0, lr=0.5, augment=["cutout"])
+    assert "these have no effect: --lr." in caplog.text
+    assert "cutout is drawn once" in caplog.text
+    assert "lr =" not in (bundle.path / "train.toml").read_text()
+    train(pretrained=source, epochs=1, freeze_bn=False)
+    assert "--no-freeze-bn has no effect" in caplog.text
 
 
 def test_a_size_replaces_those_of_the_list():

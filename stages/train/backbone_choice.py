@@ -1,10 +1,7 @@
-"""The measured trade-off between backbones, and the choice among them. It needs no torch."""
+"""The measured trade-off between backbones. It needs no torch."""
 
 from dataclasses import dataclass
 from typing import Annotated
-
-import numpy as np
-from numpy.typing import NDArray
 
 from pipeline.schema_hints import AddedLater
 
@@ -32,18 +29,6 @@ class Trial:
     def size_text(self) -> str:
         height, width = self.size
         return str(height) if height == width else f"{height}x{width}"
-
-
-def most_accurate(is_right: list[NDArray[np.bool_]], losses: list[float]) -> int:
-    """Return the index of the best. Where top-1 is within the sample's noise, the steadier loss decides."""
-    leader = max(is_right, key=np.count_nonzero)
-
-    def is_tied(index: int) -> bool:
-        deficit = np.count_nonzero(leader) - np.count_nonzero(is_right[index])
-        standard_error = np.count_nonzero(leader != is_right[index]) ** 0.5  # as in McNemar's test
-        return bool(deficit <= 2 * standard_error)
-
-    return min(filter(is_tied, range(len(losses))), key=losses.__getitem__)
 
 
 def table(trials: list[Trial]) -> list[str]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from pipeline import files
 from pipeline.errors import BadInput
+from pipeline.images.preprocessing import MAX_SIDE
+from stages.load.sources import is_code
 
 _BUILT_IN = Path(__file__).with_name("backbones.toml")
 _EXAMPLE = '"hf/facebook/dinov2-small" = [112, 224]'
@@ -27,7 +29,20 @@ def read(backbones: str | None, size: tuple[int, int] | None) -> list[Candidate]
         candidates = [_from_word(word.strip()) for word in backbones.split(",") if word.strip()]
     if not candidates:
         raise BadInput("--backbones names no backbone. Give some, as in hf/facebook/dinov2-small@112.")
+    for candidate in candidates:
+        _check(candidate)
     return list(dict.fromkeys(Candidate(backbone, size or listed) for backbone, listed in candidates))
+
+
+def _check(candidate: Candidate) -> None:
+    backbone, size = candidate
+    if size and not 1 <= size[0] <= MAX_SIDE:
+        raise BadInput(f"--backbones gives {backbone} {size[0]} pixels. Use a size from 1 to {MAX_SIDE}.")
+    if is_code(backbone):
+        raise BadInput(
+            f"--backbones cannot give {backbone} its weights. Make a bundle of it with `pipe load`, and "
+            "list that."
+        )
 
 
 def _from_word(word: str) -> Candidate:

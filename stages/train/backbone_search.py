@@ -1,24 +1,24 @@
 """`--pretrained auto`: times each backbone, scores its frozen features on a sample, and picks one."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from pipeline import events
 from pipeline.data import holdout
-from pipeline.data.dataset import Dataset, renumbered
+from pipeline.data.dataset import Dataset, Targets, renumbered
 from pipeline.data.labels import Labels
 from pipeline.errors import BadInput, Unavailable
 from pipeline.feeds.registry import open_feed
 from pipeline.feeds.tensors import StreamingLoader
+from pipeline.images.preprocessing import Floats
 from pipeline.measure.tagging import DEFAULT_THRESHOLD
 from pipeline.models import heads, layout
 from pipeline.models.zoo import registry
 from pipeline.models.zoo.pretrained import DownloadFailed
 from pipeline.system import environment
+from pipeline.tasks.base import LabellingTask
 from pipeline.tasks.classification import ClassificationTask
 from pipeline.tasks.multi_label import MultiLabelTask
 from pipeline.training import linear_probe, runtime
@@ -36,14 +36,6 @@ _FOLDS = 5
 _BATCH_SIZE = 16
 
 
-class _Score(NamedTuple):
-    is_right: NDArray[np.bool_]
-    """For each image, or for each of its tags."""
-    loss: float
-    top1: float | None
-    map: float | None
-
-
 def search(options: TrainOptions, images: Dataset, labels: Labels, device: torch.device) -> list[Trial]:
     """Return a trial for each candidate that could be had, with one of them chosen."""
     threads = options.threads or environment.default_threads()
@@ -58,21 +50,23 @@ def search(options: TrainOptions, images: Dataset, labels: Labels, device: torch
     ]
 
     precision = options.given_settings.get("precision")
-    scores = {}
+    task, targets = _task_and_targets(sample)
+    logits = {}
     with runtime.prepared(threads, deterministic=False):
         for index, init in enumerate(inits.values()):
             if trials[index].latency_ms <= (options.max_latency_ms or np.inf):
-                score = scores[index] = _score(trials[index], init, sample, device, precision)
-                trials[index] = replace(trials[index], top1=score.top1, map=score.map, loss=score.loss)
-    if not scores:
+                activity = f"Trying {trials[index].backbone} at {trials[index].size_text} pixels"
+                features = frozen_features(init, sample, device, activity, precision)
+                logits[index] = _cross_validated(features, sample, task, targets)
+                trials[index] = _scored(trials[index], logits[index], task, targets)
+    if not logits:
         fastest = min(trials, key=lambda trial: trial.latency_ms)
         raise BadInput(
             f"No backbone is within --max-latency {options.max_latency_ms:g}. The fastest is "
             f"{fastest.backbone} at {fastest.size_text} pixels, with {fastest.latency_ms:.1f} ms. Raise the "
             "limit, or give a smaller --size."
         )
-    is_right, losses, *_ = zip(*scores.values(), strict=True)
-    best = list(scores)[backbone_choice.most_accurate(list(is_right), list(losses))]
+    best = most_accurate(logits, task, targets)
     trials[best] = replace(trials[best], chosen=True)
 
     events.note(
@@ -127,21 +121,33 @@ def frozen_features(
     return torch.cat(list(inputs.values()), dim=1)
 
 
-def _score(
-    trial: Trial, init: ModelInit, sample: Dataset, device: torch.device, precision: str | None
-) -> _Score:
+def _task_and_targets(sample: Dataset) -> tuple[LabellingTask, Targets]:
+    """Only the classes that the sample has are numbered."""
     assert sample.targets is not None
-    activity = f"Trying {trial.backbone} at {trial.size_text} pixels"
-    features = frozen_features(init, sample, device, activity, precision)
     present = list(sample.classes_with_images())
     new_numbers = np.full(len(sample.classes), -1, np.int64)
     new_numbers[present] = np.arange(len(present))
     targets = renumbered(sample.targets, new_numbers, len(present))
-    task = (
-        MultiLabelTask([DEFAULT_THRESHOLD] * len(present)) if sample.is_multi_label else ClassificationTask()
-    )
+    if sample.is_multi_label:
+        return MultiLabelTask([DEFAULT_THRESHOLD] * len(present)), targets
+    return ClassificationTask(), targets
+
+
+def _cross_validated(
+    features: torch.Tensor, sample: Dataset, task: LabellingTask, targets: Targets
+) -> Floats:
     examples = Examples(features, torch.from_numpy(targets), torch.ones(len(sample)), task.image_losses)
-    logits = held_out_logits(examples, torch.from_numpy(holdout.folds(sample, _FOLDS)), len(present)).numpy()
+    folds = torch.from_numpy(holdout.folds(sample, _FOLDS))
+    return held_out_logits(examples, folds, len(sample.classes_with_images())).numpy()
+
+
+def _scored(trial: Trial, logits: Floats, task: LabellingTask, targets: Targets) -> Trial:
     top1, mean_ap = task.as_top1_and_map(task.accuracy(logits, targets))
-    loss = float(task.cross_entropies(logits, targets).mean())
-    return _Score(task.decide(logits) == targets, loss, top1, mean_ap)
+    return replace(trial, top1=top1, map=mean_ap, loss=float(task.cross_entropies(logits, targets).mean()))
+
+
+def most_accurate(logits: dict[int, Floats], task: LabellingTask, targets: Targets) -> int:
+    """Return the best one's key. Where accuracy is within the sample's noise, the steadier loss decides."""
+    leader = max(logits.values(), key=lambda each: task.accuracy(each, targets))
+    tied = [key for key in logits if not task.paired(leader, logits[key], targets).differs()]
+    return min(tied, key=lambda key: task.cross_entropies(logits[key], targets).mean())
