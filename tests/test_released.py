@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import pipe_classifier
 import pipeline
 import stages
 from pipeline.bundle import image_lists
@@ -101,10 +102,12 @@ def public_names():
         ]
         for name, command in commands.items()
     }
-    for package in (pipeline, stages):
+    for package in (pipeline, stages, pipe_classifier):
         for name in package.__all__:
             thing = getattr(package, name)
-            if inspect.isclass(thing):
+            if not callable(thing):
+                members = []
+            elif inspect.isclass(thing):
                 members = [*getattr(thing, "__dataclass_fields__", ()), *vars(thing)]
             else:
                 members = [*inspect.signature(thing).parameters]
@@ -117,6 +120,7 @@ def public_names():
     return found
 
 
-def test_its_flags_and_python_names_are_all_still_there():
-    now, promised = public_names(), json.loads((RELEASED / "names.json").read_bytes())
+@pytest.mark.parametrize("release", ["format-1", "format-5"])
+def test_its_flags_and_python_names_are_all_still_there(release):
+    now, promised = public_names(), json.loads((RELEASED.parent / release / "names.json").read_bytes())
     assert {name: lost for name, members in promised.items() if (lost := {*members} - {*now[name]})} == {}
