@@ -11,7 +11,6 @@ import pipe_classifier
 from pipeline.bundle.store import Bundle
 from pipeline.data.column_choice import ColumnChoice, ColumnError
 from pipeline.data.sources import open_data
-from pipeline.errors import BadInput
 from tests.helpers import colour_folders
 from tests.test_archives import labels_of, write_tar, write_zip
 
@@ -122,6 +121,7 @@ def test_a_column_called_labels_outranks_another_class_label(table):
     ("heading", "named", "subject"),
     [
         ("day", "day", lambda number: datetime.date(2020, 1, number)),
+        ("subject", None, lambda number: pyarrow.scalar(number, pyarrow.timestamp("ns"))),
         ("patient", None, lambda number: bytes([200, number])),
     ],
 )
@@ -130,13 +130,15 @@ def test_groups_may_be_of_any_type(table, heading, named, subject):
     assert len(set(open_data(data, ColumnChoice(group_column=named)).first_of().groups)) == 4
 
 
-def test_a_wildcard_does_not_hide_a_missing_shard(table, tmp_path):
+def test_a_wildcard_does_not_hide_a_missing_shard(table, tmp_path, notes):
     for number in (0, 2):
         table(f"train-0000{number}-of-00003", label=[0, 1])
-    with pytest.raises(BadInput, match="Only 2 of the 3 shards"):
-        open_data(str(tmp_path / "*.parquet"))
+    assert len(open_data(str(tmp_path / "*.parquet")).first_of()) == 4
+    assert any("Only 2 of the 3 shards" in note for note in notes)
+    notes.clear()
     table("train-00001-of-00003", label=[0, 1])
     assert len(open_data(str(tmp_path / "train-00001-*")).first_of()) == 2
+    assert not any("Only" in note for note in notes)
 
 
 def test_a_pattern_that_joins_two_series_gets_a_warning(table, tmp_path, notes):
@@ -144,3 +146,49 @@ def test_a_pattern_that_joins_two_series_gets_a_warning(table, tmp_path, notes):
         table(f"{name}-00000-of-00001", label=[0, 1])
     assert len(open_data(str(tmp_path / "*.parquet")).first_of()) == 4
     assert any("several series of shards" in note for note in notes)
+
+
+def test_every_split_has_the_order_of_the_class_numbers(table):
+    for split in ("train", "test"):
+        data = table(split, label=[0, 1, 2], label_name=list(NAMES))
+    assert open_data(data).split("test").classes == NAMES
+
+
+@pytest.mark.parametrize(
+    ("training", "testing"),
+    [
+        ({"eel/0": 1, "dog/1": 2, "cat/2": 3}, {"eel/0": 1, "dog/1": 2}),
+        ({"north/0": 0, "north/1": 1, "south/2": 2}, {"north/0": 0, "south/1": 1}),
+    ],
+)
+def test_numbers_stay_numbers_unless_the_training_split_names_them_from_0(
+    pictures, tmp_path, training, testing
+):
+    for split, numbers in (("train", training), ("test", testing)):
+        images = {f"{key}.png": pictures[0] for key in numbers}
+        labels = {f"{key}.cls": str(number).encode() for key, number in numbers.items()}
+        write_tar(tmp_path / f"{split}-0.tar", dict(sorted((images | labels).items())))
+    data = open_data(str(tmp_path))
+    assert data.split("train").classes == tuple(map(str, training.values()))
+    assert data.split("test").classes == tuple(map(str, testing.values()))
+
+
+def test_a_split_with_only_the_tags_0_and_1_is_not_a_column_of_bits(table):
+    table("train", tags=["0 1", "2", "1", "0"] * 2)
+    data = open_data(table("val", tags=["0", "1"]), ColumnChoice(label_column="tags"))
+    assert tags_of(data.split("val")) == [["0"], ["1"]]
+
+
+def test_a_split_of_one_class_folder_is_labelled_with_a_warning(pictures, tmp_path, notes):
+    for index, name in enumerate(NAMES):
+        write_tar(tmp_path / f"train-{index}.tar", {f"{name}/0.png": pictures[index]})
+    write_tar(tmp_path / "val-0.tar", {"dog/1.png": pictures[3]})
+    assert labels_of(open_data(str(tmp_path)).split("val")) == ["dog"]
+    assert any("gets its folder's class, 'dog'" in note for note in notes)
+
+
+@pytest.mark.parametrize("other", [{"source": 1}, [101, 7, 102]])
+def test_a_nested_column_called_labels_does_not_outrank_a_class_label(table, other):
+    features = {"category": {"_type": "ClassLabel", "names": NAMES}}
+    data = table("train", features, category=[0, 1, 2], labels=[other] * 3)
+    assert open_data(data).first_of().classes == NAMES

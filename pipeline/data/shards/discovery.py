@@ -49,7 +49,8 @@ def matching(pattern: str, *, skip_bad: bool) -> list[Path]:
             f"{len(missing):,} shard(s) of {pattern} are missing, such as {missing[0]}.", skip_bad=skip_bad
         )
     if "*" in pattern:  # other patterns say how many shards they mean
-        require_whole_series(_rest_of_their_series(shards), skip_bad=skip_bad)
+        for problem in _gaps_in_series(_rest_of_their_series(shards)):
+            events.warn(f"{problem} Unless you mean to use a part, download the rest.")
     return list(dict.fromkeys(shards))
 
 
@@ -138,6 +139,11 @@ def require_one_kind(shards: list[Path]) -> None:
 
 def require_whole_series(shards: list[Path], *, skip_bad: bool) -> None:
     """Check that a folder has every shard that names such as train-00000-of-00003 promise."""
+    for problem in _gaps_in_series(shards):
+        _report_missing(problem, skip_bad=skip_bad)
+
+
+def _gaps_in_series(shards: list[Path]) -> Iterator[str]:
     series = defaultdict(list)
     for shard in shards:
         match = _NUMBERED.match(shard.stem)
@@ -145,8 +151,7 @@ def require_whole_series(shards: list[Path], *, skip_bad: bool) -> None:
             series[shard.parent / match["series"], int(match["count"])].append(shard)
     for (name, count), present in series.items():
         if len(present) < count:
-            problem = f"Only {len(present):,} of the {count:,} shards {name}-* are there."
-            _report_missing(problem, skip_bad=skip_bad)
+            yield f"Only {len(present):,} of the {count:,} shards {name}-* are there."
 
 
 def require_one_series(shards: list[Path]) -> None:

@@ -29,6 +29,10 @@ class Convention(NamedTuple):
     """How the training split is labelled, which a small split may not show by itself."""
 
     label_column: str | None = None
+    number_column: str | None = None
+    """That of the class numbers, where the labels are their names."""
+    name_of: dict[str, str] | None = None
+    """Where the labels are numbers, the names that another column gives them. Empty if none does."""
     classes: frozenset[str] = frozenset()
     tags: tuple[str, ...] | None = None
     """Only if it is multi-label."""
@@ -78,15 +82,22 @@ def datasets(
         sample, column, numbered_rows, ImageFinder(root), choice, split, may_be_unlabelled=True
     )
     has_groups = listed_images.takes_groups(listed)
-    are_numbers = all(is_number(entry.label) for entry in listed.all_entries() if entry.label)
-    name_of = _class_names(samples, table, column.labels[0], root) if are_numbers else None
+    labels = {entry.label for entry in listed.all_entries() if entry.label}
+    names = name_of = None
+    if label_column == _FOLDER and len(labels) == 1:
+        events.warn(f"Every image of the {split} split of {source} gets its folder's class, '{min(labels)}'.")
+    if label_column != _FOLDER and all(map(is_number, labels)):
+        name_of = _pairings(table, column.labels[0])
+        names = _stated_names(samples, table.written_heading[column.labels[0]], root)
+        names = names or _paired_names(name_of, labels, convention)
     by_split = {}
     for name, entries in listed.entries.items():
         located = [(entry.file, entry) for entry in entries]
         dataset = listed_images.dataset_of(source, name, located, listed, has_groups)
-        by_split[name] = _sorted_by_class(_named(dataset, name_of) if name_of else dataset)
+        by_split[name] = _sorted_by_class(_named(dataset, names) if names else dataset)
     classes = frozenset(name for dataset in by_split.values() for name in dataset.classes)
-    return Labelled(by_split, Convention(label_column, classes, listed.tags))
+    number_column = None if column.number is None else table.written_heading[column.number]
+    return Labelled(by_split, Convention(label_column, number_column, name_of, classes, listed.tags))
 
 
 def _clean_labels(table: ListSample, column: int) -> None:
@@ -149,9 +160,12 @@ def _columns(
             )
         return None
     try:
-        return columns.columns_of(sample, replace(choice, label_column=label_column))
+        found = columns.columns_of(sample, replace(choice, label_column=label_column))
     except NotAList:
         return None
+    if convention.number_column and convention.number_column in sample.written_heading:
+        return found._replace(number=sample.written_heading.index(convention.number_column))
+    return found
 
 
 def _split_column(table: ListSample) -> int | None:
@@ -167,39 +181,42 @@ def _split_column(table: ListSample) -> int | None:
     return None
 
 
-def _class_names(samples: Samples, table: ListSample, column: int, root: Path) -> dict[int, str] | None:
-    heading = table.written_heading[column]
-    if heading == _FOLDER:
-        return None
-    names = samples.class_names.get(heading) or class_names.beside(samples.path, root, heading)
-    return dict(enumerate(names)) if names else _names_from_other_column(table, column)
+def _stated_names(samples: Samples, heading: str, root: Path) -> tuple[str, ...] | None:
+    return samples.class_names.get(heading) or class_names.beside(samples.path, root, heading)
 
 
-def _names_from_other_column(table: ListSample, column: int) -> dict[int, str] | None:
-    """Return the class folders or class names that go one to one with the numbers. A split may lack some."""
+def _pairings(table: ListSample, column: int) -> dict[str, str]:
+    """Return each number's class folder or class name, if a column goes one to one with the numbers."""
     others = headings.find_columns(table.heading, list(table.every_column), f"{headings.LABEL}|{_FOLDER}")
     for other in others:
         pairs = {(cells[column], cells[other]) for cells in table.rows if cells[column]}
-        name_of = {int(number): name for number, name in pairs if is_number(number) and name}
-        names = set(name_of.values())
-        if other != column and len(names) == len(pairs) and not all(map(is_number, names)):
-            return dict(sorted(name_of.items()))
+        name_of = dict(pairs)
+        names = set(name_of.values()) - {""}
+        if len(name_of) == len(names) == len(pairs) and not all(map(is_number, names)):
+            return name_of
+    return {}
+
+
+def _paired_names(own: dict[str, str], numbers: set[str], convention: Convention) -> tuple[str, ...] | None:
+    """Return the names if they number the classes from 0. The training split fills in absent ones."""
+    if convention.name_of == {}:  # a few images can pair up by chance
+        return None
+    for name_of in (own, (convention.name_of or {}) | own):
+        names = tuple(name_of.get(str(number), "") for number in range(len(name_of)))
+        if numbers <= name_of.keys() and all(names) and len(set(names)) == len(names):
+            return names
     return None
 
 
-def _named(dataset: Dataset, name_of: dict[int, str]) -> Dataset:
+def _named(dataset: Dataset, names: tuple[str, ...]) -> Dataset:
     assert dataset.targets is not None
-    numbers = list(map(int, dataset.classes))
-    unnamed = set(numbers) - name_of.keys()
-    if unnamed:
+    numbers = np.array(list(map(int, dataset.classes)))
+    if numbers.max() >= len(names):
         raise BadInput(
-            f"{dataset.describe()} has the class number {max(unnamed)}, and its {len(name_of):,} class names "
-            f"are numbered from 0 to {max(name_of)}. Correct the names, or the labels."
+            f"{dataset.describe()} has the class number {numbers.max()}, and its {len(names):,} class names "
+            f"are numbered from 0 to {len(names) - 1}. Correct the names, or the labels."
         )
-    position_of = {number: position for position, number in enumerate(name_of)}
-    positions = np.array([position_of[number] for number in numbers], np.int64)
-    targets = renumbered(dataset.targets, positions, len(name_of))
-    return replace(dataset, targets=targets, classes=tuple(name_of.values()))
+    return replace(dataset, targets=renumbered(dataset.targets, numbers, len(names)), classes=names)
 
 
 def _sorted_by_class(dataset: Dataset) -> Dataset:

@@ -25,7 +25,7 @@ def read(shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> Samples
                 image_column = _image_column(shard, schema, choice.image_column)
                 label_columns = _label_columns(shard, schema, choice)
                 wanted = {*_plain_columns(schema), *label_columns, *_group_columns(shard, schema, choice)}
-                columns = table.read(sorted(wanted - {image_column}), use_threads=False).to_pydict()
+                columns = _as_lists(table.read(sorted(wanted - {image_column}), use_threads=False))
         except parquet.errors() as error:
             report_damage(shard, summarize(error).rstrip("."), 0, skip_bad=skip_bad)
             continue
@@ -41,6 +41,16 @@ def read(shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> Samples
             samples.rows.append(Sample(image, (name.rpartition("/")[2],), cells))
     _warn_if_slow(samples)
     return samples
+
+
+def _as_lists(table: Any) -> dict[str, list[Any]]:
+    """Times become text, since Python's own hold no nanoseconds."""
+    from pyarrow import types
+
+    return {
+        name: (column.cast("string") if types.is_temporal(column.type) else column).to_pylist()
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
 
 
 def _warn_if_slow(samples: Samples) -> None:
@@ -73,8 +83,9 @@ def _take_schema(samples: Samples, shard: Path, schema: Any, image_column: str) 
         samples.class_names = class_names
         # A lone ClassLabel beside a column called label is something else, such as the domain.
         if len(class_names) == 1:
+            plural = ["labels"] if "labels" in _plain_columns(schema) else []
             samples.label_column = next(
-                name for name in ("label", "labels", *class_names) if name in schema.names
+                name for name in ("label", *plural, *class_names) if name in schema.names
             )
     elif set(schema.names) != set(samples.heading) or class_names != samples.class_names:
         raise BadInput(
@@ -113,7 +124,8 @@ def _label_columns(shard: Path, schema: Any, choice: ColumnChoice) -> set[str]:
 def _group_columns(shard: Path, schema: Any, choice: ColumnChoice) -> list[str]:
     """A subject may be named by a value of any type, such as a date or a binary id."""
     words = headings.IMAGE_LIST.words(schema.names)
-    headed = headings.find_columns(words, range(len(words)), *headings.GROUPS)
+    flat = [column for column, field in enumerate(schema) if not field.type.num_fields]
+    headed = headings.find_columns(words, flat, *headings.GROUPS)
     return _called(shard, schema, choice.group_column) or [schema.names[column] for column in headed]
 
 

@@ -1,5 +1,6 @@
 """Opens shards as a data set. A split's shards are indexed when the split is first used."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +17,8 @@ from pipeline.data.shards.labelling import Convention
 from pipeline.data.shards.samples import Samples
 from pipeline.data.tabular.list_sample import NoSuchColumn
 from pipeline.errors import BadInput
+
+_MAX_SAMPLED_SHARDS = 16
 
 
 def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bool) -> DatasetSplits:
@@ -43,12 +46,14 @@ def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bo
 
     @cache
     def training_convention() -> Convention:
-        """Two shards stand for the training split, since testing should not wait for all to be indexed."""
+        """Some shards stand for a large training split, so that testing need not index them all."""
         paths = by_split.get("train")
         if not paths:
             return Convention()
         with events.silenced(), suppress(BadInput):  # faults are reported when the split is used
-            return labelled("train", sorted({paths[0], paths[-1]}), skip_bad=True).convention
+            return labelled(
+                "train", paths[:: math.ceil(len(paths) / _MAX_SAMPLED_SHARDS)], skip_bad=True
+            ).convention
         return Convention()
 
     def datasets(split: str, paths: list[Path], *, skip_bad: bool = skip_bad) -> dict[str, Dataset]:

@@ -85,6 +85,8 @@ def has_bit_columns(sample: ListSample, column: Columns, choice: ColumnChoice) -
         return any(are_bits) if sample.heading else all(are_bits)
     if not (choice.multi_label and column.labels and sample.heading):
         return False
+    if len(choice.known_tags) > 1 and set(sample.values(column.labels[0])) <= set(choice.known_tags):
+        return sample.written_heading[column.labels[0]] in choice.known_tags  # or else they are tag numbers
     return all(are_bits) and not headings.matches(sample.heading[column.labels[0]], headings.LABEL)
 
 
@@ -121,8 +123,8 @@ def _are_bit_vectors(cells: list[str], choice: ColumnChoice) -> bool:
     vectors = [list(map(tables.whole_number, _items_in(cell))) for cell in cells if cell]
     lengths = set(map(len, vectors))
     has_only_bits = all(set(vector) <= {"0", "1"} for vector in vectors)
-    min_length = 3 if len(choice.known_tags) > 2 else 2  # [0, 1] is then the first two tags
-    return has_only_bits and len(lengths) == 1 and min(lengths) >= min_length
+    are_first_two_tags = len(choice.known_tags) > 2 and all(vector == ["0", "1"] for vector in vectors)
+    return has_only_bits and len(lengths) == 1 and min(lengths) > 1 and not are_first_two_tags
 
 
 def _columns_with_ones(
