@@ -141,9 +141,8 @@ def _sample_images(training: LabelledFeed, settings: TrainSettings, size: int) -
     indices = rng.permutation(len(training.targets))
     if len(indices) > size:
         ranks = ranks_within_class(strata(training.targets)[indices])
-        per_class = max(
-            _MIN_IMAGES_PER_CLASS, np.sort(ranks)[size]
-        )  # large classes fill what small ones leave
+        # Large classes fill the room that small ones leave.
+        per_class = max(_MIN_IMAGES_PER_CLASS, np.sort(ranks)[size])
         indices = indices[ranks < per_class]
     adds_flips = augmentation.MIRROR in settings.augment and 2 * len(indices) <= _SAMPLE_BEFORE_FINE_TUNING
     copies = 2 if adds_flips else 1

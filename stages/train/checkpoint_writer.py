@@ -16,6 +16,7 @@ from pipeline.bundle.manifest import BEST, LAST, TENSORBOARD, Provenance, now
 from pipeline.bundle.store import Bundle
 from pipeline.feeds.registry import open_feed
 from pipeline.images.preprocessing import Preprocess
+from pipeline.models.graph_classifier import GraphClassifier
 from pipeline.system.distributed.dist_info import DistInfo
 from pipeline.system.distributed.process_group import ProcessGroup
 from pipeline.training import checkpoints
@@ -128,7 +129,10 @@ class CheckpointWriter:
 
     def _write_splits_and_config(self, bundle: Bundle) -> None:
         self._split_records.write(bundle)
-        config = _as_toml(self._training_record["settings"], bundle.preprocess, self._setup.settings.unused)
+        unused = self._setup.settings.unused
+        if isinstance(self._setup.model, GraphClassifier):
+            unused.add("freeze_bn")
+        config = _as_toml(self._training_record["settings"], bundle.preprocess, unused)
         with bundle.writing(CONFIG, Provenance()) as (temporary, _):
             temporary.write_text(config, encoding="utf-8", errors="replace")
 

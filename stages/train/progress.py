@@ -223,7 +223,9 @@ def _warn_of_gradient_settings(setup: TrainingSetup) -> None:
         return
     unused = [flag_of(name) for name in setup.options.given_settings if name in setup.settings.unused]
     if unused:
-        events.warn(f"With --epochs 0 these have no effect: {', '.join(unused)}. Give 1 or more to use them.")
+        events.warn(
+            f"With --epochs 0 these have no effect: {', '.join(unused)}. They need --epochs 1 or more."
+        )
     hiding = [kind for kind in setup.settings.augment if kind != augmentation.MIRROR]
     if hiding:
         events.warn(f"With --epochs 0, {hiding[0]} is drawn once, so it only hides a part of each image.")
