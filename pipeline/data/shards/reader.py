@@ -50,10 +50,9 @@ def read(source: Path, shards: list[Path], choice: ColumnChoice, *, skip_bad: bo
         paths = by_split.get("train")
         if not paths:
             return Convention()
+        stride = math.ceil(len(paths) / _MAX_SAMPLED_SHARDS)
         with events.silenced(), suppress(BadInput):  # faults are reported when the split is used
-            return labelled(
-                "train", paths[:: math.ceil(len(paths) / _MAX_SAMPLED_SHARDS)], skip_bad=True
-            ).convention
+            return labelled("train", paths[::stride], skip_bad=True).convention
         return Convention()
 
     def datasets(split: str, paths: list[Path], *, skip_bad: bool = skip_bad) -> dict[str, Dataset]:
